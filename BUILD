@@ -1,0 +1,25 @@
+load("//tools/build:flags.bzl", "bool_flag", "list_flag")
+
+package(default_visibility = ["//visibility:public"])
+
+# Set by --config=cuda.
+bool_flag(
+    name = "cuda",
+    build_setting_default = False,
+)
+
+# sm_NN embeds machine code and compute_NN embeds PTX, which newer GPUs compile when it is loaded.
+list_flag(
+    name = "cuda_archs",
+    build_setting_default = [
+        "sm_80",
+        "sm_90",
+        "compute_90",
+    ],
+)
+
+# Off by default, so that a workspace that only uses the library does not pay for all of LibTorch's headers.
+bool_flag(
+    name = "precompile",
+    build_setting_default = False,
+)

@@ -1,0 +1,80 @@
+load("//tools/build:cuda.bzl", "cuda_object")
+load("//tools/build:rules.bzl", "KERNEL_COPTS", "if_cuda")
+
+cc_library(
+    name = "headers",
+    hdrs = glob(["*.h"]),
+    textual_hdrs = glob([
+        "*.inc",
+        "cuda/*.cuh",
+        "gpu/*",
+    ]),
+)
+
+cuda_object(
+    name = "cuda_backend",
+    src = "cuda/cuda_backend.cu",
+    # Keeps `//...` from fetching the CUDA Toolkit in a CPU build.
+    tags = ["manual"],
+    deps = [":headers"],
+)
+
+cc_library(
+    name = "kernels",
+    srcs = glob(
+        [
+            "*.cc",
+            "cpu/*.cc",
+        ],
+        exclude = ["**/*_test.cc"],
+    ) + if_cuda(
+        [":cuda_backend"],
+        ["cuda/without_cuda.cc"],
+    ),
+    hdrs = glob(["cpu/*.h"]),
+    copts = KERNEL_COPTS,
+    implementation_deps = ["@ampguard_libraries//:highway"],
+    textual_hdrs = ["cpu/vector_loops.cc"],
+    visibility = ["//lib:__pkg__"],
+    deps = [":headers"] + if_cuda(["@ampguard_cuda//:runtime"]),
+)
+
+cc_library(
+    name = "emulator",
+    testonly = True,
+    srcs = glob(
+        ["emulator/*.cc"],
+        exclude = ["**/*_test.cc"],
+    ),
+    hdrs = glob(["emulator/*.h"]),
+    copts = KERNEL_COPTS,
+    visibility = ["//lib:__pkg__"],
+    deps = [":headers"],
+)
+
+cc_library(
+    name = "testing",
+    testonly = True,
+    srcs = glob(["testing/*.cc"]),
+    hdrs = glob(["testing/*.h"]),
+    copts = KERNEL_COPTS,
+    visibility = ["//lib:__pkg__"],
+    deps = [
+        ":emulator",
+        ":kernels",
+        "@ampguard_libraries//:gtest",
+    ],
+)
+
+[
+    cc_test(
+        name = source.removesuffix(".cc"),
+        srcs = [source],
+        copts = KERNEL_COPTS,
+        deps = [
+            ":testing",
+            "@ampguard_libraries//:gtest_main",
+        ],
+    )
+    for source in glob(["**/*_test.cc"])
+]

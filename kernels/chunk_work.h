@@ -1,0 +1,50 @@
+// Everything that the elements of one chunk share, gathered once before the loop over them.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/decision.h"
+#include "kernels/portability.h"
+#include "kernels/step.h"
+
+namespace ampguard::kernels {
+
+// The elements [begin, end) of a tensor.
+struct Span {
+  int64_t begin = 0;
+  int64_t end = 0;
+};
+
+AMPGUARD_ANYWHERE Span span_of(const Chunk& chunk, int64_t tensor_size) {
+  const int64_t begin = static_cast<int64_t>(chunk.index) * kChunkSize;
+  return {.begin = begin, .end = begin + kChunkSize < tensor_size ? begin + kChunkSize : tensor_size};
+}
+
+// Held by value: behind pointers, each store to a weight would make the compiler load all of it again.
+struct CommitWork {
+  TensorSlot slot;
+  GroupRule group;
+  Coefficients coefficients;
+  Span span;
+  float unscale = 1;
+  float clip = 1;
+  float max_value = 0;
+};
+
+AMPGUARD_ANYWHERE bool has_work(const TensorSlot& slot) { return slot.gradient != nullptr || slot.average != nullptr; }
+
+AMPGUARD_ANYWHERE CommitWork commit_work(const Step& step, const Chunk& chunk) {
+  const TensorSlot& slot = step.tensors[chunk.tensor];
+  const GroupRule& group = step.groups[slot.group];
+  return {
+      .slot = slot,
+      .group = group,
+      .coefficients = step.coefficients[chunk.tensor],
+      .span = span_of(chunk, slot.size),
+      .unscale = unscale_factor(step),
+      .clip = step.verdict->clip * group.sign,
+      .max_value = step.max_value,
+  };
+}
+
+}  // namespace ampguard::kernels

@@ -1,0 +1,27 @@
+// The loops over one chunk, in each vector width that this processor can run.
+#pragma once
+
+#include <vector>
+
+#include "kernels/chunk_work.h"
+#include "kernels/step.h"
+
+namespace ampguard::kernels::cpu {
+
+struct ChunkLoops {
+  const char* name;
+  Partial (*measure)(const TensorSlot& slot, Span span, float unscale);
+  void (*commit)(const CommitWork& work);
+};
+
+// Plain C++, for any processor. The vector loops leave their tails to it.
+Partial measure_portably(const TensorSlot& slot, Span span, float unscale);
+void commit_portably(const CommitWork& work);
+
+// Widest first. Empty in a build without Highway, and on processors other than x86-64 with AVX2.
+std::vector<ChunkLoops> vector_loops();
+
+// The vector loops, then the portable ones.
+std::vector<ChunkLoops> available_loops();
+
+}  // namespace ampguard::kernels::cpu

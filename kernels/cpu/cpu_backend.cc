@@ -1,0 +1,90 @@
+#include "kernels/cpu/cpu_backend.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <new>
+
+#include "kernels/decision.h"
+
+namespace ampguard::kernels {
+namespace cpu {
+namespace {
+
+// Long enough for the hardware's prefetcher to get going, and short enough to share uneven tensors out evenly.
+constexpr int64_t kChunksPerTurn = 16;
+constexpr std::align_val_t kAlignment{64};
+
+template <class Body>
+void for_each_chunk(const Step& step, const Context& context, const Body& body) {
+  std::atomic<int64_t> next = 0;
+  const auto take_turns = [&] {
+    for (int64_t first = 0; (first = next.fetch_add(kChunksPerTurn, std::memory_order_relaxed)) < step.chunk_count;) {
+      const int64_t last = std::min<int64_t>(first + kChunksPerTurn, step.chunk_count);
+      for (int64_t chunk = first; chunk < last; ++chunk) body(chunk);
+    }
+  };
+  if (context.on_each_thread && step.chunk_count > kChunksPerTurn) {
+    context.on_each_thread(take_turns);
+  } else {
+    take_turns();
+  }
+}
+
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(const ChunkLoops& loops) : loops_(loops) {}
+
+  void measure(const Step& step, const Context& context) override {
+    const float unscale = unscale_factor(step);
+    for_each_chunk(step, context, [&](int64_t index) {
+      const Chunk chunk = step.chunks[index];
+      const TensorSlot& slot = step.tensors[chunk.tensor];
+      step.partials[index] =
+          slot.gradient != nullptr ? loops_.measure(slot, span_of(chunk, slot.size), unscale) : Partial{};
+    });
+  }
+
+  void decide(const Step& step, const Context& /*context*/) override {
+    Totals totals;
+    for (int64_t chunk = 0; chunk < step.chunk_count; ++chunk) totals = combine(totals, totals_of_chunk(step, chunk));
+    *step.verdict = judge(step, totals);
+    if (step.verdict->outcome != Outcome::kApplied || step.progress == nullptr) return;
+    for (int64_t tensor = 0; tensor < step.tensor_count; ++tensor) advance_tensor(step, tensor);
+  }
+
+  void commit(const Step& step, const Context& context) override {
+    if (step.verdict->outcome != Outcome::kApplied) return;
+    for_each_chunk(step, context, [&](int64_t index) {
+      const Chunk chunk = step.chunks[index];
+      if (has_work(step.tensors[chunk.tensor])) loops_.commit(commit_work(step, chunk));
+    });
+  }
+
+  void* allocate(size_t bytes) override { return ::operator new(bytes, kAlignment); }
+  void release(void* memory) override { ::operator delete(memory, kAlignment); }
+  void upload(void* destination, const void* source, size_t bytes, const Context& /*context*/) override {
+    if (bytes > 0) std::memcpy(destination, source, bytes);
+  }
+  void download(void* destination, const void* source, size_t bytes, const Context& context) override {
+    upload(destination, source, bytes, context);
+  }
+  Counters counters() const override { return {}; }
+
+ private:
+  ChunkLoops loops_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(const ChunkLoops& loops) { return std::make_unique<CpuBackend>(loops); }
+
+}  // namespace cpu
+
+Backend& cpu_backend() {
+  // Never destroyed: a static optimizer may still give its memory back at exit.
+  static Backend* const backend = cpu::make_backend(cpu::available_loops().front()).release();
+  return *backend;
+}
+
+}  // namespace ampguard::kernels

@@ -1,0 +1,27 @@
+#include "kernels/cpu/chunk_loops.h"
+#include "kernels/scalar_lanes.h"
+
+namespace ampguard::kernels::cpu {
+namespace {
+#include "kernels/update_rule.inc"
+}  // namespace
+
+Partial measure_portably(const TensorSlot& slot, Span span, float unscale) {
+  Partial partial;
+  for (int64_t at = span.begin; at < span.end; ++at) {
+    add_element(partial, load_gradient<ScalarLanes>(slot, at) * unscale);
+  }
+  return partial;
+}
+
+void commit_portably(const CommitWork& work) {
+  for (int64_t at = work.span.begin; at < work.span.end; ++at) commit_elements<ScalarLanes>(work, at);
+}
+
+std::vector<ChunkLoops> available_loops() {
+  std::vector<ChunkLoops> loops = vector_loops();
+  loops.push_back({.name = "portable", .measure = measure_portably, .commit = commit_portably});
+  return loops;
+}
+
+}  // namespace ampguard::kernels::cpu

@@ -1,0 +1,82 @@
+// The CUDA side of gpu/device.h. Only a GPU can run this file, so it stays thin.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+#include <cstring>
+#include <stdexcept>
+#include <string>
+
+#include "kernels/gpu/packet.h"
+
+#define AMPGUARD_KERNEL(threads) __global__ void __launch_bounds__(threads)
+#define AMPGUARD_DEVICE __device__ __forceinline__
+#define AMPGUARD_DEVICE_NAMESPACE on_cuda
+
+namespace ampguard::kernels::device {
+inline namespace on_cuda {
+
+AMPGUARD_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+AMPGUARD_DEVICE int64_t block_index() { return blockIdx.x; }
+AMPGUARD_DEVICE void sync_block() { __syncthreads(); }
+
+template <class T>
+AMPGUARD_DEVICE T shuffle_down(T value, int distance) {
+  return __shfl_down_sync(0xFFFFFFFFU, value, distance);
+}
+
+template <class T>
+AMPGUARD_DEVICE T& shared() {
+  // Bytes, because a __shared__ variable may not have a constructor that does anything.
+  __shared__ __align__(16) unsigned char bytes[sizeof(T)];
+  return *reinterpret_cast<T*>(bytes);
+}
+
+// Through uint4, which the compiler moves in one instruction; it splits an aligned struct into its members.
+template <class T>
+__host__ __device__ __forceinline__ Packet<T> load_packet(const T* from) {
+  const uint4 raw = *reinterpret_cast<const uint4*>(from);
+  Packet<T> packet;
+  memcpy(&packet, &raw, sizeof(raw));
+  return packet;
+}
+
+template <class T>
+__host__ __device__ __forceinline__ void store_packet(T* to, const Packet<T>& packet) {
+  uint4 raw;
+  memcpy(&raw, &packet, sizeof(raw));
+  *reinterpret_cast<uint4*>(to) = raw;
+}
+
+inline void check(cudaError_t status, const char* call) {
+  if (status == cudaSuccess) return;
+  // Clears the error, or LibTorch's next check would report it as its own.
+  static_cast<void>(cudaGetLastError());
+  throw std::runtime_error(std::string("ampguard: CUDA failed in ") + call + ": " + cudaGetErrorString(status));
+}
+
+// cudaLaunchKernel returns this launch's own status; after <<<>>> it could not be told from an older error.
+template <class Argument>
+void launch(const char* name, void (*kernel)(Argument), int64_t blocks, int threads, void* stream, Argument argument) {
+  void* arguments[] = {&argument};
+  check(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), dim3(static_cast<unsigned>(blocks)), dim3(threads),
+                         arguments, 0, static_cast<cudaStream_t>(stream)),
+        name);
+}
+
+inline void* allocate(size_t bytes) {
+  void* memory = nullptr;
+  check(cudaMalloc(&memory, bytes), "cudaMalloc");
+  return memory;
+}
+
+inline void release(void* memory) { check(cudaFree(memory), "cudaFree"); }
+
+inline void copy_and_wait(void* to, const void* from, size_t bytes, void* stream) {
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, static_cast<cudaStream_t>(stream)), "cudaMemcpyAsync");
+  check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)), "cudaStreamSynchronize");
+}
+
+}  // namespace on_cuda
+}  // namespace ampguard::kernels::device

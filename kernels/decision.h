@@ -1,0 +1,125 @@
+// The arithmetic of the decide phase, for every back end.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "kernels/portability.h"
+#include "kernels/scalar_lanes.h"
+#include "kernels/step.h"
+
+namespace ampguard::kernels {
+
+inline constexpr int32_t kNoTensor = INT32_MAX;
+
+// The sum of some chunks' partials.
+struct Totals {
+  double sum_of_squares = 0;
+  int64_t non_finite = 0;
+  int32_t first_non_finite = kNoTensor;
+};
+
+AMPGUARD_ANYWHERE Totals combine(const Totals& a, const Totals& b) {
+  return {
+      .sum_of_squares = a.sum_of_squares + b.sum_of_squares,
+      .non_finite = a.non_finite + b.non_finite,
+      .first_non_finite = a.first_non_finite < b.first_non_finite ? a.first_non_finite : b.first_non_finite,
+  };
+}
+
+AMPGUARD_ANYWHERE Totals totals_of_chunk(const Step& step, int64_t chunk) {
+  const Partial partial = step.partials[chunk];
+  return {
+      .sum_of_squares = partial.sum_of_squares,
+      .non_finite = partial.non_finite,
+      .first_non_finite = partial.non_finite > 0 ? step.chunks[chunk].tensor : kNoTensor,
+  };
+}
+
+// Measure and commit both multiply by this, so what is checked is exactly what is applied.
+AMPGUARD_ANYWHERE float unscale_factor(const Step& step) {
+  const double scale = step.already_unscaled ? 1.0 : static_cast<double>(step.scale->scale);
+  return static_cast<float>(1.0 / (scale * step.divisor));
+}
+
+// PyTorch's rule, products in double included, held between a floor and a ceiling.
+AMPGUARD_ANYWHERE ScaleState next_scale(const ScaleState& now, const ScalePolicy& policy, bool overflowed) {
+  ScaleState next{.scale = now.scale, .overflowed = overflowed ? 1 : 0};
+  if (overflowed) {
+    next.overflow_streak = now.overflow_streak + 1;
+    next.floor_streak = now.scale <= policy.min_scale ? now.floor_streak + 1 : 0;
+    if (next.overflow_streak >= policy.hysteresis) {
+      next.scale = fmaxf(static_cast<float>(now.scale * policy.backoff_factor), policy.min_scale);
+    }
+  } else if (now.clean_streak + 1 < policy.growth_interval) {
+    next.clean_streak = now.clean_streak + 1;
+  } else {
+    const auto grown = static_cast<float>(now.scale * policy.growth_factor);
+    if (is_finite(grown)) next.scale = fminf(grown, policy.max_scale);
+  }
+  return next;
+}
+
+AMPGUARD_ANYWHERE Verdict judge(const Step& step, const Totals& totals) {
+  Verdict verdict{
+      .next = step.pending != nullptr ? *step.pending : *step.scale,
+      .norm = sqrt(totals.sum_of_squares),
+      .non_finite = totals.non_finite,
+      .first_non_finite = totals.non_finite > 0 ? totals.first_non_finite : -1,
+      .scale = step.scale->scale,
+  };
+  if (totals.non_finite == 0 && step.earlier != nullptr) {
+    verdict.non_finite = step.earlier->non_finite;
+    verdict.first_non_finite = step.earlier->first_non_finite;
+  }
+  const bool overflowed = verdict.non_finite > 0;
+  const bool another_overflowed = step.pending != nullptr && step.pending->overflowed != 0;
+  if (!step.has_gradient && !overflowed) {
+    verdict.next.overflowed = another_overflowed ? 1 : 0;
+    return verdict;
+  }
+  verdict.outcome = overflowed ? Outcome::kOverflow : Outcome::kApplied;
+  verdict.next = next_scale(*step.scale, step.policy, overflowed || another_overflowed);
+  if (!overflowed && step.max_norm > 0) {
+    verdict.clip = static_cast<float>(fmin(1.0, step.max_norm / (verdict.norm + 1e-6)));
+  }
+  return verdict;
+}
+
+// By squaring rather than with pow(), whose last bit differs between a CPU's library and a GPU's.
+AMPGUARD_ANYWHERE double integer_power(double base, int64_t exponent) {
+  double result = 1;
+  for (; exponent > 0; exponent >>= 1) {
+    if ((exponent & 1) != 0) result *= base;
+    base *= base;
+  }
+  return result;
+}
+
+// Counts an applied step for one tensor, and works out the factors that depend on its counts.
+AMPGUARD_ANYWHERE void advance_tensor(const Step& step, int64_t tensor) {
+  const TensorSlot& slot = step.tensors[tensor];
+  Progress progress = step.progress[tensor];
+  Coefficients coefficients;
+  if (slot.gradient != nullptr) {
+    const GroupRule& group = step.groups[slot.group];
+    ++progress.steps;
+    coefficients.step_size = static_cast<float>(group.lr);
+    if (group.rule == Rule::kSgd) {
+      // Momentum starts as the gradient itself, undampened.
+      coefficients.first_take = progress.steps == 1 ? 1.0F : group.first_take;
+    } else {
+      coefficients.first_take = group.first_take;
+      coefficients.step_size = static_cast<float>(group.lr / (1 - integer_power(group.beta1, progress.steps)));
+      coefficients.second_correction = static_cast<float>(1 / sqrt(1 - integer_power(group.beta2, progress.steps)));
+    }
+  }
+  if (slot.average != nullptr) {
+    ++progress.averaged;
+    coefficients.average_take = progress.averaged == 1 ? 1.0F : step.average_take;
+  }
+  step.progress[tensor] = progress;
+  step.coefficients[tensor] = coefficients;
+}
+
+}  // namespace ampguard::kernels

@@ -1,0 +1,70 @@
+// The emulated side of gpu/device.h.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <new>
+
+#include "kernels/emulator/emulator.h"
+#include "kernels/gpu/packet.h"
+
+#define AMPGUARD_KERNEL(threads) inline void
+#define AMPGUARD_DEVICE inline
+#define AMPGUARD_DEVICE_NAMESPACE on_emulator
+
+namespace ampguard::kernels::device {
+inline namespace on_emulator {
+
+using emulator::block_index;
+using emulator::thread_index;
+
+// The line tells two barriers apart: threads that wait at different ones are a fault.
+inline void sync_block(int line = __builtin_LINE()) { emulator::barrier(line); }
+
+template <class T>
+T shuffle_down(T value, int distance) {
+  static_assert(sizeof(T) == 4 || sizeof(T) == 8, "CUDA shuffles 32 or 64 bits");
+  uint64_t bits = 0;
+  std::memcpy(&bits, &value, sizeof(T));
+  bits = emulator::shuffle_down(bits, distance);
+  std::memcpy(&value, &bits, sizeof(T));
+  return value;
+}
+
+template <class T>
+T& shared() {
+  return *static_cast<T*>(emulator::shared_memory(sizeof(T)));
+}
+
+template <class T>
+Packet<T> load_packet(const T* from) {
+  emulator::check_alignment(from, sizeof(Packet<T>));
+  Packet<T> packet;
+  std::memcpy(&packet, from, sizeof(packet));
+  return packet;
+}
+
+template <class T>
+void store_packet(T* to, const Packet<T>& packet) {
+  emulator::check_alignment(to, sizeof(packet));
+  std::memcpy(to, &packet, sizeof(packet));
+}
+
+template <class Argument>
+void launch(const char* name, void (*kernel)(Argument), int64_t blocks, int threads, void* /*stream*/,
+            Argument argument) {
+  emulator::run_grid(name, blocks, threads, sizeof(Argument), [&] { kernel(argument); });
+}
+
+inline constexpr std::align_val_t kMallocAlignment{256};
+
+inline void* allocate(size_t bytes) {
+  return std::memset(::operator new(bytes, kMallocAlignment), emulator::kPoison, bytes);
+}
+
+inline void release(void* memory) { ::operator delete(memory, kMallocAlignment); }
+
+inline void copy_and_wait(void* to, const void* from, size_t bytes, void* /*stream*/) { std::memcpy(to, from, bytes); }
+
+}  // namespace on_emulator
+}  // namespace ampguard::kernels::device

@@ -1,0 +1,48 @@
+// Runs GPU code on the CPU, each GPU thread a fiber. For tests only, and never a substitute for a GPU run:
+// it knows nothing of streams, of memory order, or of threads that truly run at once.
+//
+//   emulator::set_schedule({.order = emulator::Order::kShuffled, .seed = 7});
+//   emulator::backend().measure(step, {});  // throws emulator::Fault where a GPU would hang or misbehave
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <stdexcept>
+
+#include "kernels/backend.h"
+
+namespace ampguard::kernels::emulator {
+
+// The CUDA kernels and their launch code, compiled for this emulator.
+Backend& backend();
+
+class Fault : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// The order of blocks, of the warps in a block and of the threads in a warp. In each, a warp runs as far as it
+// can before the next one starts, which is what exposes a missing barrier.
+enum class Order { kForward, kReverse, kShuffled };
+
+struct Schedule {
+  Order order = Order::kForward;
+  uint64_t seed = 0;
+};
+
+void set_schedule(const Schedule& schedule);
+
+// Fresh global and shared memory is full of this byte: NaN as any float, and -1 as any integer.
+inline constexpr unsigned char kPoison = 0xFF;
+
+// What emulated_device.h is made of.
+void run_grid(const char* name, int64_t blocks, int threads, size_t argument_bytes, const std::function<void()>& body);
+int thread_index();
+int64_t block_index();
+void barrier(int line);
+uint64_t shuffle_down(uint64_t bits, int distance);
+void* shared_memory(size_t bytes);
+void check_alignment(const void* address, size_t alignment);
+
+}  // namespace ampguard::kernels::emulator

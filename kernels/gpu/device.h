@@ -1,0 +1,17 @@
+// The one door between the GPU code and whatever runs it. Both sides offer, in `ampguard::kernels::device`:
+//
+//   AMPGUARD_KERNEL(threads), AMPGUARD_DEVICE      markers for a kernel and for a function that it calls
+//   thread_index(), block_index()
+//   sync_block()                                   a barrier that every thread of the block must reach
+//   shuffle_down(value, distance)                  within a whole warp
+//   shared<T>()                                    the block's one object in shared memory, uninitialised
+//   load_packet(from), store_packet(to, packet)    16 aligned bytes in one access
+//   launch(name, kernel, blocks, threads, stream, argument)
+//   allocate(bytes), release(memory), copy_and_wait(to, from, bytes, stream)
+#pragma once
+
+#ifdef __CUDACC__
+#include "kernels/cuda/cuda_device.cuh"
+#else
+#include "kernels/emulator/emulated_device.h"
+#endif

@@ -1,0 +1,82 @@
+// Eight elements a thread, so that fp32 and narrow arrays alike move in 16-byte accesses.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/gpu/device.h"
+#include "kernels/gpu/packet.h"
+#include "kernels/scalar_lanes.h"
+
+namespace ampguard::kernels::gpu {
+
+inline constexpr int kPackSize = 8;
+
+struct Pack {
+  float items[kPackSize];
+};
+
+// The loops over a pack have a fixed length, so the compiler unrolls them and the pack lives in registers.
+template <class Make>
+AMPGUARD_ANYWHERE Pack make_pack(const Make& make) {
+  Pack pack;
+  for (int i = 0; i < kPackSize; ++i) pack.items[i] = make(i);
+  return pack;
+}
+
+AMPGUARD_ANYWHERE Pack operator+(const Pack& a, const Pack& b) {
+  return make_pack([&](int i) { return a.items[i] + b.items[i]; });
+}
+AMPGUARD_ANYWHERE Pack operator-(const Pack& a, const Pack& b) {
+  return make_pack([&](int i) { return a.items[i] - b.items[i]; });
+}
+AMPGUARD_ANYWHERE Pack operator*(const Pack& a, const Pack& b) {
+  return make_pack([&](int i) { return a.items[i] * b.items[i]; });
+}
+AMPGUARD_ANYWHERE Pack operator/(const Pack& a, const Pack& b) {
+  return make_pack([&](int i) { return a.items[i] / b.items[i]; });
+}
+
+struct PackedLanes {
+  using Value = Pack;
+
+  static AMPGUARD_ANYWHERE Pack splat(float value) {
+    return make_pack([&](int /*i*/) { return value; });
+  }
+  static AMPGUARD_ANYWHERE Pack load(const float* from) {
+    const Packet<float> low = device::load_packet(from);
+    const Packet<float> high = device::load_packet(from + 4);
+    return make_pack([&](int i) { return i < 4 ? low.items[i % 4] : high.items[i % 4]; });
+  }
+  static AMPGUARD_ANYWHERE void store(float* to, const Pack& pack) {
+    device::store_packet(to, Packet<float>{{pack.items[0], pack.items[1], pack.items[2], pack.items[3]}});
+    device::store_packet(to + 4, Packet<float>{{pack.items[4], pack.items[5], pack.items[6], pack.items[7]}});
+  }
+  static AMPGUARD_ANYWHERE Pack load_narrow(const uint16_t* from, DType type) {
+    const Packet<uint16_t> bits = device::load_packet(from);
+    return make_pack([&](int i) { return widen(bits.items[i], type); });
+  }
+  static AMPGUARD_ANYWHERE void store_narrow(uint16_t* to, DType type, const Pack& pack) {
+    Packet<uint16_t> bits;
+    for (int i = 0; i < kPackSize; ++i) bits.items[i] = narrow(pack.items[i], type);
+    device::store_packet(to, bits);
+  }
+  static AMPGUARD_ANYWHERE Pack round_to(DType type, const Pack& pack) {
+    return make_pack([&](int i) { return ScalarLanes::round_to(type, pack.items[i]); });
+  }
+
+  static AMPGUARD_ANYWHERE Pack sqrt(const Pack& pack) {
+    return make_pack([&](int i) { return ScalarLanes::sqrt(pack.items[i]); });
+  }
+  static AMPGUARD_ANYWHERE Pack max(const Pack& a, const Pack& b) {
+    return make_pack([&](int i) { return ScalarLanes::max(a.items[i], b.items[i]); });
+  }
+  static AMPGUARD_ANYWHERE Pack min(const Pack& a, const Pack& b) {
+    return make_pack([&](int i) { return ScalarLanes::min(a.items[i], b.items[i]); });
+  }
+  static AMPGUARD_ANYWHERE Pack if_equal(const Pack& a, const Pack& b, const Pack& then, const Pack& otherwise) {
+    return make_pack(
+        [&](int i) { return ScalarLanes::if_equal(a.items[i], b.items[i], then.items[i], otherwise.items[i]); });
+  }
+};
+
+}  // namespace ampguard::kernels::gpu

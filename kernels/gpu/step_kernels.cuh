@@ -1,0 +1,161 @@
+// The three kernels and their launches. nvcc compiles this for a GPU, and the host's compiler for the emulator.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "kernels/backend.h"
+#include "kernels/chunk_work.h"
+#include "kernels/decision.h"
+#include "kernels/gpu/device.h"
+#include "kernels/gpu/packed_lanes.cuh"
+
+// Both compilations end up in one test program, so they differ in a namespace.
+namespace ampguard::kernels::gpu::AMPGUARD_DEVICE_NAMESPACE {
+
+#include "kernels/update_rule.inc"
+
+inline constexpr int kChunkThreads = 256;
+inline constexpr int kDecideThreads = 512;
+static_assert(kChunkSize % kPackSize == 0, "every chunk of an aligned tensor has to start on a pack");
+
+template <int kThreads>
+struct BlockMemory {
+  Totals warp_totals[kThreads / kWarpSize];
+  Outcome outcome;
+};
+
+// The block's sum, in thread 0 only. A fixed tree instead of atomics, so that it repeats bit for bit.
+template <int kThreads>
+AMPGUARD_DEVICE Totals sum_over_block(Totals mine, BlockMemory<kThreads>& memory) {
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+    mine = combine(mine, {.sum_of_squares = device::shuffle_down(mine.sum_of_squares, distance),
+                          .non_finite = device::shuffle_down(mine.non_finite, distance),
+                          .first_non_finite = device::shuffle_down(mine.first_non_finite, distance)});
+  }
+  const int thread = device::thread_index();
+  if (thread % kWarpSize == 0) memory.warp_totals[thread / kWarpSize] = mine;
+  device::sync_block();
+  if (thread == 0) {
+    for (int warp = 1; warp < kThreads / kWarpSize; ++warp) mine = combine(mine, memory.warp_totals[warp]);
+  }
+  return mine;
+}
+
+AMPGUARD_DEVICE uintptr_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+
+// Where whole packs end and single elements take over: at once, for a view that is not aligned to 16 bytes.
+AMPGUARD_DEVICE int64_t end_of_packs(Span span, uintptr_t addresses) {
+  return addresses % 16 == 0 ? span.end - ((span.end - span.begin) % kPackSize) : span.begin;
+}
+
+AMPGUARD_KERNEL(kChunkThreads) measure_kernel(const Step step) {
+  const int64_t index = device::block_index();
+  const int64_t thread = device::thread_index();
+  const Chunk chunk = step.chunks[index];
+  const TensorSlot slot = step.tensors[chunk.tensor];
+  if (slot.gradient == nullptr) {
+    if (thread == 0) step.partials[index] = {};
+    return;
+  }
+  const float unscale = unscale_factor(step);
+  const Span span = span_of(chunk, slot.size);
+  const int64_t packed_end = end_of_packs(span, address_of(slot.gradient));
+
+  Partial mine;
+  for (int64_t at = span.begin + (thread * kPackSize); at < packed_end; at += int64_t{kChunkThreads} * kPackSize) {
+    const Pack pack = load_gradient<PackedLanes>(slot, at);
+    for (const float item : pack.items) add_element(mine, item * unscale);
+  }
+  for (int64_t at = packed_end + thread; at < span.end; at += kChunkThreads) {
+    add_element(mine, load_gradient<ScalarLanes>(slot, at) * unscale);
+  }
+
+  const Totals sum = sum_over_block({.sum_of_squares = mine.sum_of_squares, .non_finite = mine.non_finite},
+                                    device::shared<BlockMemory<kChunkThreads>>());
+  if (thread == 0) step.partials[index] = {.sum_of_squares = sum.sum_of_squares, .non_finite = sum.non_finite};
+}
+
+// One block, because the verdict needs every partial and a barrier reaches no further than a block.
+AMPGUARD_KERNEL(kDecideThreads) decide_kernel(const Step step) {
+  const int64_t thread = device::thread_index();
+  auto& memory = device::shared<BlockMemory<kDecideThreads>>();
+
+  Totals mine;
+  for (int64_t chunk = thread; chunk < step.chunk_count; chunk += kDecideThreads) {
+    mine = combine(mine, totals_of_chunk(step, chunk));
+  }
+  const Totals sum = sum_over_block(mine, memory);
+  if (thread == 0) {
+    const Verdict verdict = judge(step, sum);
+    *step.verdict = verdict;
+    memory.outcome = verdict.outcome;
+  }
+  device::sync_block();
+
+  if (memory.outcome != Outcome::kApplied || step.progress == nullptr) return;
+  for (int64_t tensor = thread; tensor < step.tensor_count; tensor += kDecideThreads) advance_tensor(step, tensor);
+}
+
+AMPGUARD_KERNEL(kChunkThreads) commit_kernel(const Step step) {
+  const Chunk chunk = step.chunks[device::block_index()];
+  if (step.verdict->outcome != Outcome::kApplied || !has_work(step.tensors[chunk.tensor])) return;
+  const int64_t thread = device::thread_index();
+  const CommitWork work = commit_work(step, chunk);
+  const TensorSlot& slot = work.slot;
+  const int64_t packed_end = end_of_packs(
+      work.span, address_of(slot.gradient) | address_of(slot.master) | address_of(slot.narrow) |
+                     address_of(slot.first_moment) | address_of(slot.second_moment) |
+                     address_of(slot.max_second_moment) | address_of(slot.average));
+
+  for (int64_t at = work.span.begin + (thread * kPackSize); at < packed_end; at += int64_t{kChunkThreads} * kPackSize) {
+    commit_elements<PackedLanes>(work, at);
+  }
+  for (int64_t at = packed_end + thread; at < work.span.end; at += kChunkThreads) {
+    commit_elements<ScalarLanes>(work, at);
+  }
+}
+
+class GpuBackend final : public Backend {
+ public:
+  void measure(const Step& step, const Context& context) override {
+    if (step.chunk_count == 0) return;  // CUDA refuses an empty grid.
+    device::launch("measure", measure_kernel, step.chunk_count, kChunkThreads, context.stream, step);
+    ++measure_launches_;
+  }
+  void decide(const Step& step, const Context& context) override {
+    device::launch("decide", decide_kernel, 1, kDecideThreads, context.stream, step);
+    ++decide_launches_;
+  }
+  void commit(const Step& step, const Context& context) override {
+    if (step.chunk_count == 0) return;
+    device::launch("commit", commit_kernel, step.chunk_count, kChunkThreads, context.stream, step);
+    ++commit_launches_;
+  }
+
+  void* allocate(size_t bytes) override { return device::allocate(bytes); }
+  void release(void* memory) override { device::release(memory); }
+  void upload(void* destination, const void* source, size_t bytes, const Context& context) override {
+    download(destination, source, bytes, context);
+  }
+  void download(void* destination, const void* source, size_t bytes, const Context& context) override {
+    if (bytes == 0) return;
+    device::copy_and_wait(destination, source, bytes, context.stream);
+    ++waits_;
+  }
+
+  Counters counters() const override {
+    return {.measure_launches = measure_launches_,
+            .decide_launches = decide_launches_,
+            .commit_launches = commit_launches_,
+            .waits = waits_};
+  }
+
+ private:
+  std::atomic<int64_t> measure_launches_ = 0;
+  std::atomic<int64_t> decide_launches_ = 0;
+  std::atomic<int64_t> commit_launches_ = 0;
+  std::atomic<int64_t> waits_ = 0;
+};
+
+}  // namespace ampguard::kernels::gpu::AMPGUARD_DEVICE_NAMESPACE

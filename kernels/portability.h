@@ -1,0 +1,8 @@
+#pragma once
+
+// Marks a function that a CPU and a GPU both run.
+#ifdef __CUDACC__
+#define AMPGUARD_ANYWHERE __host__ __device__ __forceinline__
+#else
+#define AMPGUARD_ANYWHERE inline __attribute__((always_inline))
+#endif

@@ -1,0 +1,40 @@
+// One element at a time. This is the interface that update_rule.inc asks of every kind of lanes.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "kernels/narrow_float.h"
+#include "kernels/portability.h"
+#include "kernels/step.h"
+
+namespace ampguard::kernels {
+
+struct ScalarLanes {
+  using Value = float;
+
+  static AMPGUARD_ANYWHERE Value splat(float value) { return value; }
+  static AMPGUARD_ANYWHERE Value load(const float* from) { return *from; }
+  static AMPGUARD_ANYWHERE void store(float* to, Value value) { *to = value; }
+  static AMPGUARD_ANYWHERE Value load_narrow(const uint16_t* from, DType type) { return widen(*from, type); }
+  static AMPGUARD_ANYWHERE void store_narrow(uint16_t* to, DType type, Value value) { *to = narrow(value, type); }
+  static AMPGUARD_ANYWHERE Value round_to(DType type, Value value) { return widen(narrow(value, type), type); }
+
+  static AMPGUARD_ANYWHERE Value sqrt(Value value) { return sqrtf(value); }
+  static AMPGUARD_ANYWHERE Value max(Value a, Value b) { return a > b ? a : b; }
+  static AMPGUARD_ANYWHERE Value min(Value a, Value b) { return a < b ? a : b; }
+  static AMPGUARD_ANYWHERE Value if_equal(Value a, Value b, Value then, Value otherwise) {
+    return a == b ? then : otherwise;
+  }
+};
+
+// False for NaN too. Spelled as a comparison because it has to compile for a GPU as well.
+AMPGUARD_ANYWHERE bool is_finite(float value) { return fabsf(value) <= 0x1.fffffep127F; }
+
+// Squares are summed in double, so that finite gradients of any size have a finite norm.
+AMPGUARD_ANYWHERE void add_element(Partial& partial, float unscaled) {
+  partial.sum_of_squares += static_cast<double>(unscaled) * static_cast<double>(unscaled);
+  partial.non_finite += is_finite(unscaled) ? 0 : 1;
+}
+
+}  // namespace ampguard::kernels

@@ -1,0 +1,134 @@
+// The data that one optimizer step works on. Plain structs, because the same bytes are read by a CPU or a GPU.
+//
+//   backend.measure(step, context);  // one read of all gradients
+//   backend.decide(step, context);   // one verdict: apply or skip, the clip factor, the next scale
+//   backend.commit(step, context);   // one pass over the weights; on a skip it writes nothing
+#pragma once
+
+#include <cstdint>
+
+namespace ampguard::kernels {
+
+enum class DType : int32_t { kFloat32, kFloat16, kBFloat16 };
+
+// One parameter. All of its arrays have `size` elements in the same order; one that is not used is null.
+struct TensorSlot {
+  const void* gradient = nullptr;
+  float* master = nullptr;  // the fp32 weights
+  void* narrow = nullptr;   // their fp16 or bf16 copy
+  float* first_moment = nullptr;
+  float* second_moment = nullptr;
+  float* max_second_moment = nullptr;
+  float* average = nullptr;
+  int64_t size = 0;
+  DType gradient_type = DType::kFloat32;
+  DType narrow_type = DType::kFloat16;
+  int64_t group = 0;
+};
+
+// The unit of work: a GPU block, or a piece of a CPU thread's share. It never spans two tensors.
+inline constexpr int kChunkSize = 8192;
+
+struct Chunk {
+  int32_t tensor = 0;
+  int32_t index = 0;  // within the tensor
+};
+
+enum class Rule : int32_t { kSgd, kAdam, kAdamW };
+
+// A parameter group's options, in the form in which each element uses them.
+struct GroupRule {
+  double lr = 0;
+  double beta1 = 0;
+  double beta2 = 0;
+  Rule rule = Rule::kSgd;
+  int32_t nesterov = 0;
+  float sign = 1;          // -1 to maximize
+  float weight_decay = 0;  // added to the gradient
+  float weight_keep = 1;   // AdamW's factor on the weights
+  float first_keep = 0;    // momentum, or beta1
+  float first_take = 1;    // 1 - dampening, or 1 - beta1
+  float second_keep = 0;
+  float second_take = 0;
+  float eps = 0;
+};
+
+// What `measure` finds in one chunk, after unscaling.
+struct Partial {
+  double sum_of_squares = 0;
+  int64_t non_finite = 0;
+};
+
+// Per tensor, and advanced by `decide`: the host does not know which steps were applied.
+struct Progress {
+  int64_t steps = 0;
+  int64_t averaged = 0;
+};
+
+// Per tensor, from `decide` to `commit`.
+struct Coefficients {
+  float step_size = 0;
+  float second_correction = 1;
+  float first_take = 1;
+  float average_take = 1;
+};
+
+struct ScalePolicy {
+  double growth_factor = 1;
+  double backoff_factor = 1;
+  float min_scale = 1;
+  float max_scale = 1;
+  int64_t growth_interval = 1;
+  int64_t hysteresis = 1;
+};
+
+struct ScaleState {
+  float scale = 1;
+  int32_t overflowed = 0;  // in the iteration that led here
+  int64_t clean_streak = 0;
+  int64_t overflow_streak = 0;
+  int64_t floor_streak = 0;  // overflows in a row that no lower scale could answer
+};
+
+enum class Outcome : int32_t { kApplied, kOverflow, kNoGradient };
+
+struct Verdict {
+  ScaleState next;
+  double norm = 0;  // unscaled, before clipping
+  int64_t non_finite = 0;
+  Outcome outcome = Outcome::kNoGradient;
+  int32_t first_non_finite = -1;  // a tensor's index
+  float scale = 1;
+  float clip = 1;
+};
+
+// Every pointer is to the back end's memory.
+struct Step {
+  const TensorSlot* tensors = nullptr;
+  const Chunk* chunks = nullptr;
+  const GroupRule* groups = nullptr;
+  int32_t tensor_count = 0;
+  int32_t chunk_count = 0;
+
+  Partial* partials = nullptr;  // one a chunk
+  Progress* progress = nullptr;  // one a tensor; null to judge the gradients with no commit to follow
+  Coefficients* coefficients = nullptr;
+  Verdict* verdict = nullptr;
+
+  const ScaleState* scale = nullptr;
+  // The `next` of an earlier verdict in this iteration, if there is one. With it several optimizers move the
+  // scale once between them, and updating the scale takes no launch of its own.
+  const ScaleState* pending = nullptr;
+  // An earlier verdict on these same gradients, if there is one. Its overflow stands even if it was clamped away.
+  const Verdict* earlier = nullptr;
+  ScalePolicy policy;
+
+  double divisor = 1;  // the count that the gradients were summed over
+  double max_norm = 0;  // 0 for no clipping, here and below
+  float max_value = 0;
+  float average_take = 0;  // 1 - decay
+  bool already_unscaled = false;
+  bool has_gradient = false;
+};
+
+}  // namespace ampguard::kernels

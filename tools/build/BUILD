@@ -1,0 +1,27 @@
+load(":precompiled_header.bzl", "precompiled_header")
+load(":rules.bzl", "COPTS", "if_cuda")
+
+package(default_visibility = ["//:__subpackages__"])
+
+config_setting(
+    name = "with_cuda",
+    flag_values = {"//:cuda": "true"},
+)
+
+alias(
+    name = "libtorch",
+    actual = if_cuda("@ampguard_libtorch_cuda//:libtorch", "@ampguard_libtorch_cpu//:libtorch"),
+    visibility = [
+        "//cases:__subpackages__",
+        "//harness:__subpackages__",
+        "//lib:__subpackages__",
+        "//tools/bench:__pkg__",
+    ],
+)
+
+precompiled_header(
+    name = "libtorch_headers",
+    copts = COPTS,
+    headers = ["torch/torch.h"],
+    deps = [":libtorch"],
+)

@@ -1,0 +1,52 @@
+"""The repositories that ampguard builds against. Each is installed when a build first needs it."""
+
+load(":libtorch.bzl", "libtorch_repository")
+load(":prefix.bzl", "header_library", "install", "search_flags")
+
+def _libraries_impl(ctx):
+    prefix = install(ctx, "libraries")
+    ctx.symlink(prefix.get_child("include"), "include")
+    search = search_flags(prefix.get_child("lib"))
+    ctx.file("BUILD", "".join([
+        header_library("gtest", ["include/gtest/**", "include/gmock/**"], linkopts = search + ["-lgmock", "-lgtest"]),
+        header_library("gtest_main", [], linkopts = ["-lgtest_main"], deps = [":gtest"]),
+        header_library("highway", ["include/hwy/**"]),
+        header_library("json", ["include/nlohmann/**"]),
+        header_library("cli11", ["include/CLI/**"]),
+        header_library("inja", ["include/inja/**"], deps = [":json"]),
+        header_library("pugixml", ["include/pugi*"], linkopts = search + ["-lpugixml"]),
+    ]))
+
+_libraries_repository = repository_rule(implementation = _libraries_impl)
+
+def _cuda_impl(ctx):
+    chosen = ctx.getenv("AMPGUARD_CUDA_ROOT", "")
+    root = ctx.path(chosen) if chosen else install(ctx, "cuda-toolkit")
+    targets = [root.get_child("targets", name) for name in ["x86_64-linux", "sbsa-linux"]]
+    targets = [target for target in targets if target.get_child("include/cuda_runtime.h").exists]
+    if not targets or not root.get_child("bin/nvcc").exists:
+        fail("AMPGUARD_CUDA_ROOT is '%s', which is not a CUDA Toolkit with bin/nvcc and targets/*/include" % root)
+    host_compiler = ctx.which("g++")
+    if not host_compiler:
+        fail("nvcc needs g++ on PATH; install it")
+
+    ctx.symlink(targets[0].get_child("include"), "include")
+
+    # Scripts, not links: nvcc finds its parts from its own path, and a changed path has to rebuild the kernels.
+    ctx.file("nvcc", '#!/bin/sh\nexec "%s/bin/nvcc" -ccbin "%s" "$@"\n' % (root, host_compiler))
+    ctx.file("cuobjdump", '#!/bin/sh\nPATH="{0}/bin:$PATH" exec "{0}/bin/cuobjdump" "$@"\n'.format(root))
+    ctx.file("BUILD", 'exports_files(["cuobjdump", "nvcc"])\n' + header_library(
+        "runtime",
+        ["include/*.h", "include/*.hpp", "include/crt/**"],
+        linkopts = search_flags(targets[0].get_child("lib")) + ["-lcudart"],
+    ))
+
+_cuda_repository = repository_rule(implementation = _cuda_impl)
+
+# buildifier: disable=unnamed-macro
+def ampguard_dependencies():
+    """Declares the repositories. Call it from WORKSPACE."""
+    libtorch_repository(name = "ampguard_libtorch_cpu")
+    libtorch_repository(name = "ampguard_libtorch_cuda", cuda = True)
+    _libraries_repository(name = "ampguard_libraries")
+    _cuda_repository(name = "ampguard_cuda")

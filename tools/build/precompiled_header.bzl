@@ -1,0 +1,57 @@
+"""Precompiles a header with the flags of the current configuration, for GCC or clang."""
+
+load("@bazel_tools//tools/cpp:toolchain_utils.bzl", "find_cpp_toolchain", "use_cpp_toolchain")
+load(":flags.bzl", "FlagInfo")
+
+def _precompiled_header_impl(ctx):
+    if not ctx.attr._enabled[FlagInfo].value:
+        return [platform_common.TemplateVariableInfo({"USE_PRECOMPILED_HEADER": "-Winvalid-pch"})]
+
+    toolchain = find_cpp_toolchain(ctx)
+    clang = toolchain.compiler == "clang"
+
+    # Compiled as an ordinary source, so that Bazel itself supplies exactly the flags that its users will get.
+    source = ctx.actions.declare_file(ctx.label.name + ".cc")
+    header = ctx.actions.declare_file(ctx.label.name + ".h")
+    for generated in [source, header]:
+        ctx.actions.write(generated, "".join(["#include <%s>\n" % name for name in ctx.attr.headers]))
+    _, outputs = cc_common.compile(
+        name = ctx.label.name,
+        actions = ctx.actions,
+        cc_toolchain = toolchain,
+        feature_configuration = cc_common.configure_features(ctx = ctx, cc_toolchain = toolchain),
+        srcs = [source],
+        compilation_contexts = [dep[CcInfo].compilation_context for dep in ctx.attr.deps],
+        user_compile_flags = ctx.attr.copts + ["-xc++-header"] +
+                             (["-fpch-instantiate-templates", "-Xclang", "-fno-pch-timestamp"] if clang else []),
+        disallow_nopic_outputs = True,
+    )
+    compiled = outputs.pic_objects[0]
+    if clang:
+        files = [source, compiled]
+
+        # Bazel already rebuilds it when a header changes; clang's own check goes by paths and times.
+        flags = "-include-pch %s -Xclang -fno-validate-pch" % compiled.path
+    else:
+        beside_header = ctx.actions.declare_file(header.basename + ".gch")
+        ctx.actions.symlink(output = beside_header, target_file = compiled)
+        files = [source, header, beside_header]
+        flags = "-include %s -Winvalid-pch" % header.path
+    return [
+        DefaultInfo(files = depset(files)),
+        platform_common.TemplateVariableInfo({"USE_PRECOMPILED_HEADER": flags}),
+    ]
+
+precompiled_header = rule(
+    implementation = _precompiled_header_impl,
+    doc = "Its users list it in additional_compiler_inputs and toolchains, and add $(USE_PRECOMPILED_HEADER) to copts.",
+    attrs = {
+        "copts": attr.string_list(),
+        "deps": attr.label_list(providers = [CcInfo]),
+        "headers": attr.string_list(),
+        "_cc_toolchain": attr.label(default = "@bazel_tools//tools/cpp:current_cc_toolchain"),
+        "_enabled": attr.label(default = "//:precompile"),
+    },
+    fragments = ["cpp"],
+    toolchains = use_cpp_toolchain(),
+)

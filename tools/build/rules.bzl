@@ -1,0 +1,47 @@
+"""The macros that BUILD files use."""
+
+COPTS = ["-std=c++20"]
+
+# Optimised in every mode, or the emulator would crawl. No fused multiply-adds, so that all back ends round alike.
+KERNEL_COPTS = COPTS + ["-O2", "-ffp-contract=off", "-fno-math-errno"]
+
+_PRECOMPILED = Label("//tools/build:libtorch_headers")
+
+def if_cuda(then, otherwise = []):
+    return select({Label("//tools/build:with_cuda"): then, "//conditions:default": otherwise})
+
+def torch_library(name, deps = [], **kwargs):
+    """A cc_library that includes LibTorch, and so takes the precompiled header."""
+    native.cc_library(
+        name = name,
+        additional_compiler_inputs = [_PRECOMPILED],
+        copts = COPTS + ["$(USE_PRECOMPILED_HEADER)"],
+        toolchains = [_PRECOMPILED],
+        deps = deps + [Label("//tools/build:libtorch")],
+        **kwargs
+    )
+
+def _main_library(name, srcs, deps, testonly):
+    # Only a cc_library can take the precompiled header as an input.
+    torch_library(
+        name = name + ".main",
+        srcs = srcs,
+        deps = deps,
+        alwayslink = True,
+        testonly = testonly,
+        visibility = ["//visibility:private"],
+    )
+    return [name + ".main"]
+
+def torch_test(name, srcs, deps, **kwargs):
+    """A cc_test that includes LibTorch. A filter that matches nothing fails it."""
+    native.cc_test(
+        name = name,
+        args = ["--gtest_fail_if_no_test_selected"],
+        deps = _main_library(name, srcs, deps, testonly = True),
+        **kwargs
+    )
+
+def torch_binary(name, srcs, deps, **kwargs):
+    """A cc_binary that includes LibTorch."""
+    native.cc_binary(name = name, deps = _main_library(name, srcs, deps, testonly = False), **kwargs)

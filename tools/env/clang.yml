@@ -1,0 +1,7 @@
+# The default compiler; docs/building.md says why.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - clang=22.1.0
+  - compiler-rt=22.1.0

@@ -1,0 +1,6 @@
+# The default LibTorch.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - libtorch=2.14.1=cpu_mkl*

@@ -1,0 +1,10 @@
+# The programs that tools/lint runs.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - clang-tools=22.1.0
+  - clang=22.1.0
+  - buildifier=8.5.1
+  - shellcheck=0.11.0
+  - actionlint=1.7.12
