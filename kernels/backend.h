@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <string>
+#include <vector>
 
 #include "kernels/step.h"
 
@@ -53,5 +54,14 @@ Backend* cuda_backend();
 
 // Why no CUDA kernel can run in this process, or empty if they can.
 std::string cuda_obstacle();
+
+// For the record of a run. Whatever is absent is empty.
+struct CudaEnvironment {
+  std::string runtime_version;
+  std::string driver_version;  // the newest CUDA that the driver supports
+  std::vector<std::string> gpus;
+};
+
+CudaEnvironment cuda_environment();
 
 }  // namespace ampguard::kernels

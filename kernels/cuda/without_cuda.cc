@@ -7,4 +7,6 @@ Backend* cuda_backend() { return nullptr; }
 
 std::string cuda_obstacle() { return "built without CUDA (Bazel: --config=cuda; CMake: -DAMPGUARD_CUDA=ON)"; }
 
+CudaEnvironment cuda_environment() { return {}; }
+
 }  // namespace ampguard::kernels

@@ -3,6 +3,10 @@
 load("@bazel_tools//tools/cpp:toolchain_utils.bzl", "find_cpp_toolchain", "use_cpp_toolchain")
 load(":flags.bzl", "FlagInfo")
 
+# Bazel rebuilds the header when its inputs change, which makes clang's own check, by paths and times, unnecessary.
+_CLANG_WRITE = ["-fpch-instantiate-templates", "-Xclang=-fno-pch-timestamp"]
+_CLANG_READ = "-Xclang=-fno-validate-pch"
+
 def _precompiled_header_impl(ctx):
     if not ctx.attr._enabled[FlagInfo].value:
         return [platform_common.TemplateVariableInfo({"USE_PRECOMPILED_HEADER": "-Winvalid-pch"})]
@@ -22,16 +26,13 @@ def _precompiled_header_impl(ctx):
         feature_configuration = cc_common.configure_features(ctx = ctx, cc_toolchain = toolchain),
         srcs = [source],
         compilation_contexts = [dep[CcInfo].compilation_context for dep in ctx.attr.deps],
-        user_compile_flags = ctx.attr.copts + ["-xc++-header"] +
-                             (["-fpch-instantiate-templates", "-Xclang", "-fno-pch-timestamp"] if clang else []),
+        user_compile_flags = ctx.attr.copts + ["-xc++-header"] + (_CLANG_WRITE if clang else []),
         disallow_nopic_outputs = True,
     )
     compiled = outputs.pic_objects[0]
     if clang:
         files = [source, compiled]
-
-        # Bazel already rebuilds it when a header changes; clang's own check goes by paths and times.
-        flags = "-include-pch %s -Xclang -fno-validate-pch" % compiled.path
+        flags = "-include-pch %s %s" % (compiled.path, _CLANG_READ)
     else:
         beside_header = ctx.actions.declare_file(header.basename + ".gch")
         ctx.actions.symlink(output = beside_header, target_file = compiled)

@@ -1,0 +1,237 @@
+#include <torch/torch.h>
+
+#include "ampguard/ampguard.h"
+#include "cases/upstream/python_scaler.h"
+#include "cases/upstream/stock_autocast.h"
+#include "harness/case.h"
+
+namespace ampguard::harness {
+namespace {
+
+namespace nn = torch::nn;
+
+const Report kReport = {
+    .url = "https://github.com/pytorch/pytorch/issues/65301",
+    .symptom = "The first backward pass of a small fp16 LSTM has the output gradient [-inf, 52672], and the run dies.",
+    .cause = "At scale 65536 the gradient is -96800, and fp16 ends at 65504. That overflow is routine, but anomaly "
+             "mode turns the NaN that follows it into a fatal error.",
+};
+
+constexpr double kReportedRate = 0.7320207424172239;
+
+Json recorded(const std::string& entry) { return named(load_reference("lstm_mse.json")["cases"], entry); }
+
+// The report's model, with the weights and the batch of one entry of the reference data.
+struct Forecaster : nn::Module {
+  Forecaster(Run& its_run, const std::string& entry) : run(its_run) {
+    const Json data = recorded(entry);
+    const auto hidden = data["hidden_size"].get<int64_t>();
+    input_norm = register_module("input_norm", nn::LayerNorm(nn::LayerNormOptions({1})));
+    lstm = register_module("lstm", nn::LSTM(1, hidden));
+    layer_norm = register_module("layer_norm", nn::LayerNorm(nn::LayerNormOptions({hidden})));
+    linear = register_module("linear", nn::Linear(hidden, 2));
+    load_into(*this, to_tensors(data["params"]));
+    to(run.device());
+    batch = {to_tensor(data["input"]).to(run.device()), to_tensor(data["target"]).to(run.device())};
+  }
+
+  // Stock autocast on a CPU cannot run the LSTM unless its input is cast first.
+  at::Tensor loss(at::ScalarType lstm_input = at::kFloat) {
+    const at::Tensor states = std::get<0>(lstm(input_norm(batch[0]).transpose(0, 1).to(lstm_input)));
+    const at::Tensor output = linear(layer_norm(states[-1].relu().to(at::kFloat)));
+    output.register_hook([this](const at::Tensor& gradient) {
+      const std::string name = c10::str("output gradient of step ", run.steps().size() + 1);
+      if (run.steps().size() < 2 && !run.has_observed(name)) run.observe(name, gradient);
+    });
+    return torch::mse_loss(output, batch[1]);
+  }
+
+  at::Tensor stock_loss() {
+    const upstream::StockAutocast fp16(run.device(), at::kHalf);
+    return loss(at::kHalf);
+  }
+
+  LossFunction loss_function() {
+    return [this](const Batch& /*batch*/) { return loss(); };
+  }
+
+  Run& run;
+  nn::LayerNorm input_norm = nullptr;
+  nn::LSTM lstm = nullptr;
+  nn::LayerNorm layer_norm = nullptr;
+  nn::Linear linear = nullptr;
+  Batch batch;
+};
+
+// With SGD at rate 1, this is the gradient that was applied.
+NamedTensors movement_of(const Forecaster& model, const NamedTensors& start) {
+  NamedTensors moved;
+  for (const auto& item : model.named_parameters()) moved.insert(item.key(), start[item.key()] - item->detach());
+  return moved;
+}
+
+double norm_of(const NamedTensors& tensors) {
+  return nn::utils::parameters_to_vector(tensors.values()).norm().item<double>();
+}
+
+Arm backward_in_anomaly_mode(const std::string& entry) {
+  return [entry](Run& run) {
+    Forecaster model(run, entry);
+    const torch::autograd::DetectAnomalyGuard anomaly_mode;
+    (model.stock_loss() * 65536).backward();
+  };
+}
+
+Check overflow_is_skipped() {
+  const auto reports_gradient = [](Expect& expect) {
+    expect.equal("output gradient of step 1", torch::tensor({{-INFINITY, 52672.0F}}));
+  };
+  return {
+      .name = "a_routine_overflow_is_skipped",
+      .expect =
+          [=](Expect& expect) {
+            reports_gradient(expect);
+            expect.equal("steps applied after one", 0);
+            expect.same("weights after one", "weights at first");
+            expect.same("optimizer after one", "optimizer at first");
+            expect.equal("scale after one", 32768);
+            expect.equal("output gradient of step 2", torch::tensor({{-48384.0F, 26336.0F}}));
+            expect.equal("steps applied after two", 1);
+            expect.below("loss at step 200", 1e-4);
+          },
+      .recipe = Recipe::kStock,
+      .reported = backward_in_anomaly_mode("report"),
+      .symptom = {.error = "returned nan values", .shows = reports_gradient},
+      .fixed =
+          [](Run& run) {
+            Forecaster model(run, "report");
+            Adam optimizer(model.named_parameters(), {.lr = kReportedRate, .max_grad_norm = 1.0});
+            Trainer trainer(model, optimizer, model.loss_function(),
+                            {.precision = at::kHalf, .detect_anomaly = true, .callbacks = run.recorder()});
+            run.observe("weights at first", state_of(model));
+            run.observe("optimizer at first", optimizer.state_dict());
+            trainer.train_batch(model.batch);
+            run.observe("steps applied after one", trainer.applied_steps());
+            run.observe("weights after one", state_of(model));
+            run.observe("optimizer after one", optimizer.state_dict());
+            run.observe("scale after one", trainer.scaler().get_scale());
+            trainer.train_batch(model.batch);
+            run.observe("steps applied after two", trainer.applied_steps());
+            while (run.steps().size() < 200) trainer.train_batch(model.batch);
+            run.observe("loss at step 200", run.steps().back().loss.value_or(NAN));
+          },
+  };
+}
+
+// The report's LayerNorm over one element erases the input, so only this entry gives the LSTM's matrices a gradient.
+Check lstm_gradients_are_right() {
+  return {
+      .name = "a_lstm_gradients_match_pytorch",
+      .expect =
+          [](Expect& expect) {
+            const NamedTensors gradients = to_tensors(recorded("sequence")["fp16"]["unscaled_grads"]);
+            const auto largest = nn::utils::parameters_to_vector(gradients.values()).abs().max().item<double>();
+            expect.equal("applied gradient", gradients, {.absolute = 0.01 * largest});
+          },
+      .recipe = Recipe::kStock,
+      .reported = backward_in_anomaly_mode("sequence"),
+      .symptom = {.error = "returned nan values"},
+      .fixed =
+          [](Run& run) {
+            Forecaster model(run, "sequence");
+            const NamedTensors start = state_of(model);
+            SGD optimizer(model.named_parameters(), {.lr = 1});
+            const torch::autograd::DetectAnomalyGuard anomaly_mode;
+            Trainer trainer(model, optimizer, model.loss_function(),
+                            {.precision = at::kHalf, .callbacks = run.recorder()});
+            while (trainer.applied_steps() == 0) trainer.train_batch(model.batch);
+            run.observe("applied gradient", movement_of(model, start));
+          },
+  };
+}
+
+// The usual way round the report is to switch anomaly mode off, and then a real fault is skipped in silence.
+Check own_nan_is_still_reported() {
+  const auto root_of_zero = [](Forecaster& model) { return (model.linear->bias.sum() * 0).sqrt(); };
+  return {
+      .name = "a_models_own_nan_is_still_reported",
+      .expect = [](Expect& expect) { expect.equal("an error names the operator", 1); },
+      .recipe = Recipe::kModelled,
+      .reported =
+          [=](Run& run) {
+            Forecaster model(run, "report");
+            torch::optim::Adam optimizer(model.parameters(), kReportedRate);
+            upstream::PythonScaler scaler(run);
+            scaler.scale(model.stock_loss() + root_of_zero(model)).backward();
+            scaler.step(optimizer);
+            run.observe("an error names the operator", 0);
+          },
+      .symptom = {.violates = {"an error names the operator"}},
+      .fixed =
+          [=](Run& run) {
+            Forecaster model(run, "report");
+            Adam optimizer(model.named_parameters(), {.lr = kReportedRate});
+            Trainer trainer(model, optimizer, [&](const Batch& /*batch*/) { return model.loss() + root_of_zero(model); },
+                            {.precision = at::kHalf, .detect_anomaly = true, .callbacks = run.recorder()});
+            std::string error;
+            try {
+              trainer.train_batch(model.batch);
+            } catch (const BadBatchError& raised) {
+              error = raised.what();
+            }
+            run.observe("an error names the operator", error.find("MulBackward") != std::string::npos ? 1 : 0);
+          },
+      .takes_steps = false,
+  };
+}
+
+// https://github.com/Lightning-AI/pytorch-lightning/issues/9330, which the report mentions.
+Check clipping_follows_unscaling() {
+  static constexpr std::array kScales = {1.0, 1024.0, 16384.0};
+  const auto norm_at = [](double scale) { return c10::str("clipped norm at scale ", scale, "."); };
+  return {
+      .name = "b_clipping_follows_unscaling",
+      .expect =
+          [=](Expect& expect) {
+            for (const double scale : kScales) expect.equal(norm_at(scale), 1, {.relative = 1e-5});
+          },
+      .recipe = Recipe::kModelled,
+      .reported =
+          [=](Run& run) {
+            for (const double scale : kScales) {
+              Forecaster model(run, "report");
+              const NamedTensors start = state_of(model);
+              torch::optim::SGD optimizer(model.parameters(), 1);
+              upstream::PythonScaler scaler(run, {.init_scale = scale});
+              scaler.scale(model.stock_loss()).backward();
+              nn::utils::clip_grad_norm_(model.parameters(), 1.0);
+              scaler.step(optimizer);
+              run.observe(norm_at(scale), norm_of(movement_of(model, start)));
+            }
+          },
+      .symptom = {.violates = {norm_at(1024), norm_at(16384)},
+                  .shows = [=](Expect& shown) { shown.equal(norm_at(1024), 1.0 / 1024, {.relative = 1e-3}); }},
+      .fixed =
+          [=](Run& run) {
+            for (const double scale : kScales) {
+              Forecaster model(run, "report");
+              const NamedTensors start = state_of(model);
+              SGD optimizer(model.named_parameters(), {.lr = 1, .max_grad_norm = 1.0});
+              Trainer(model, optimizer, model.loss_function(),
+                      {.precision = at::kHalf, .scaler = {{.init_scale = scale}}, .callbacks = run.recorder()})
+                  .train_batch(model.batch);
+              run.observe(norm_at(scale), norm_of(movement_of(model, start)));
+            }
+          },
+  };
+}
+
+}  // namespace
+
+AMPGUARD_CASE(failure) {
+  failure.report = kReport;
+  failure.checks = {overflow_is_skipped(), lstm_gradients_are_right(), own_nan_is_still_reported(),
+                    clipping_follows_unscaling()};
+}
+
+}  // namespace ampguard::harness

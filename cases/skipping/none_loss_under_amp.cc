@@ -1,0 +1,231 @@
+#include <torch/torch.h>
+
+#include "ampguard/ampguard.h"
+#include "cases/upstream/lightning_loop.h"
+#include "harness/case.h"
+
+namespace ampguard::harness {
+namespace {
+
+namespace nn = torch::nn;
+
+const Report kReport = {
+    .url = "https://github.com/Lightning-AI/pytorch-lightning/issues/4956",
+    .symptom = "Returning no loss for a batch with dirty samples trips the scaler, and each workaround fails in its own way.",
+    .cause = "The loop steps the scaler whether or not backward ran, and weighs a window by its length rather than by "
+             "what contributed to it.",
+};
+
+// A model in which a forward pass leaves traces: it moves BatchNorm's statistics and draws random numbers.
+struct DirtyData {
+  DirtyData(const Run& run, bool with_dirty_batch) {
+    torch::manual_seed(4956);
+    model = nn::Sequential(nn::Linear(4, 16), nn::BatchNorm1d(16), nn::ReLU(), nn::Dropout(0.25), nn::Linear(16, 1));
+    model->to(run.device());
+    for (int batch = 0; batch < 6; ++batch) {
+      const at::Tensor rows = torch::randn({8, 4}).to(run.device());
+      batches.push_back({rows, rows.sum(1, /*keepdim=*/true)});
+    }
+    batches[3][0][5][2] = NAN;
+    if (!with_dirty_batch) batches.erase(batches.begin() + 3);
+  }
+
+  // The thread's advice is to return no loss in place of a NaN.
+  LossFunction training_step(bool drop_nan) {
+    return [this, drop_nan](const Batch& batch) -> std::optional<Loss> {
+      const at::Tensor loss = torch::mse_loss(model->forward(batch[0]), batch[1]);
+      if (drop_nan && loss.isnan().item<bool>()) return std::nullopt;
+      return loss;
+    };
+  }
+
+  nn::Sequential model;
+  std::vector<Batch> batches;
+};
+
+std::string ending(const std::string& what, bool dirty) { return what + (dirty ? " with" : " without") + " the batch"; }
+
+// Low enough to see no overflow, and growing often enough that a step counted for the dirty batch would show.
+constexpr double kLowScale = 256;
+constexpr int64_t kShortInterval = 2;
+
+Check dirty_batch_leaves_no_trace(const std::string& name, at::ScalarType precision, bool drop_nan, Symptom symptom) {
+  return {
+      .name = name,
+      .expect =
+          [=](Expect& expect) {
+            expect.finite(ending("model", false));
+            expect.same(ending("model", true), ending("model", false));
+            // Five clean steps: the scale has doubled twice. bf16 needs none.
+            expect.equal(ending("scale", true), precision == at::kHalf ? kLowScale * 4 : 1);
+          },
+      .recipe = Recipe::kModelled,
+      .reported =
+          [=](Run& run) {
+            for (const bool dirty : {false, true}) {
+              DirtyData data(run, dirty);
+              torch::optim::Adam optimizer(data.model->parameters(), 0.01);
+              upstream::LightningLoop loop(
+                  run, optimizer, data.training_step(drop_nan),
+                  {.precision = precision, .scaler = {.init_scale = kLowScale, .growth_interval = kShortInterval}});
+              loop.train_epoch(data.batches);
+              run.observe(ending("model", dirty), state_of(*data.model));
+              run.observe(ending("scale", dirty), loop.scale());
+            }
+          },
+      .symptom = std::move(symptom),
+      .fixed =
+          [=](Run& run) {
+            for (const bool dirty : {false, true}) {
+              DirtyData data(run, dirty);
+              Adam optimizer(data.model->named_parameters(), {.lr = 0.01});
+              TrainerOptions options{.precision = precision, .callbacks = run.recorder()};
+              if (precision == at::kHalf) options.scaler = {.init_scale = kLowScale, .growth_interval = kShortInterval};
+              Trainer trainer(*data.model, optimizer, data.training_step(drop_nan), options);
+              trainer.fit(data.batches);
+              run.observe(ending("model", dirty), state_of(*data.model));
+              run.observe(ending("scale", dirty), trainer.scaler().get_scale());
+            }
+          },
+  };
+}
+
+// 640 steps of a regression that the model can fit well, with the scale growing every 20.
+struct Regression {
+  static constexpr int64_t kGrowthInterval = 20;
+
+  explicit Regression(const Run& run) : model(nn::Linear(8, 32), nn::Tanh(), nn::Linear(32, 1)) {
+    model->to(run.device());
+    const at::Tensor truth = torch::randn({8, 1}) / 2;
+    for (int batch = 0; batch < 640; ++batch) {
+      const at::Tensor rows = torch::randn({16, 8});
+      batches.push_back({rows.to(run.device()), rows.mm(truth).to(run.device())});
+    }
+  }
+
+  LossFunction training_step() {
+    return [this](const Batch& batch) { return torch::mse_loss(model->forward(batch[0]), batch[1]); };
+  }
+
+  void observe_ending(Run& run, int64_t overflows, double scale) {
+    run.observe("steps that overflowed", overflows);
+    run.observe("final scale", scale);
+    run.observe("final loss", torch::mse_loss(model->forward(batches[0][0]), batches[0][1]));
+  }
+
+  nn::Sequential model;
+  std::vector<Batch> batches;
+};
+
+// The workaround of zeroing non-finite gradients hides each overflow from the scaler.
+Check scaler_sees_the_skip() {
+  return {
+      .name = "b_the_scaler_sees_each_overflow",
+      .expect =
+          [](Expect& expect) {
+            // At its limit a scale overflows about once a growth interval, which is 32 times.
+            expect.below("steps that overflowed", 64);
+            expect.below("final scale", 0x1p24);
+            expect.below("final loss", 0.1);
+          },
+      .recipe = Recipe::kModelled,
+      .reported =
+          [](Run& run) {
+            Regression data(run);
+            torch::optim::SGD optimizer(data.model->parameters(),
+                                        torch::optim::SGDOptions(0.02).momentum(0.9).weight_decay(0.02));
+            int64_t overflows = 0;
+            const auto zero_if_non_finite = [&] {
+              const at::Tensor all = nn::utils::parameters_to_vector(gradients_of(*data.model).values());
+              if (all.isfinite().all().item<bool>()) return;
+              ++overflows;
+              optimizer.zero_grad(/*set_to_none=*/false);
+            };
+            upstream::LightningLoop loop(
+                run, optimizer, data.training_step(),
+                {.scaler = {.growth_interval = Regression::kGrowthInterval}, .after_backward = zero_if_non_finite});
+            loop.train_epoch(data.batches);
+            data.observe_ending(run, overflows, loop.scale());
+          },
+      .symptom = {.violates = {"steps that overflowed", "final scale", "final loss"},
+                  // 2^16, doubled in every one of the 32 intervals.
+                  .shows = [](Expect& shown) { shown.equal("final scale", 0x1p48); }},
+      .fixed =
+          [](Run& run) {
+            Regression data(run);
+            SGD optimizer(data.model->named_parameters(), {.lr = 0.02, .momentum = 0.9, .weight_decay = 0.02});
+            Trainer trainer(*data.model, optimizer, data.training_step(),
+                            {.precision = at::kHalf,
+                             .scaler = {{.growth_interval = Regression::kGrowthInterval}},
+                             .callbacks = run.recorder()});
+            const EpochResult epoch = trainer.fit(data.batches).front();
+            data.observe_ending(run, epoch.steps_skipped, trainer.scaler().get_scale());
+          },
+  };
+}
+
+// One weight, whose gradient in each micro-batch is that batch's number.
+Check window_counts_what_contributed(const std::string& name, const std::vector<std::optional<float>>& gradients,
+                                     double right, double reported) {
+  const auto train = [=](Run& run, const std::function<void(nn::Module&, LossFunction, std::vector<Batch>)>& loop) {
+    nn::Linear model(nn::LinearOptions(1, 1).bias(false));
+    nn::init::zeros_(model->weight);
+    model->to(run.device());
+    std::vector<Batch> batches;
+    batches.reserve(gradients.size());
+    for (const std::optional<float>& gradient : gradients) {
+      batches.push_back(gradient ? Batch{torch::full({1, 1}, *gradient).to(run.device())} : Batch{});
+    }
+    const auto step = [&](const Batch& batch) -> std::optional<Loss> {
+      return batch.empty() ? std::nullopt : std::optional<Loss>(model(batch[0]).sum());
+    };
+    loop(*model, step, batches);
+    run.observe("applied gradient", -model->weight.item<double>());
+  };
+  return {
+      .name = name,
+      .expect = [=](Expect& expect) { expect.equal("applied gradient", right, {.relative = 1e-6}); },
+      .recipe = Recipe::kModelled,
+      .reported =
+          [=](Run& run) {
+            train(run, [&](nn::Module& model, const LossFunction& step, const std::vector<Batch>& batches) {
+              torch::optim::SGD optimizer(model.parameters(), 1);
+              upstream::LightningLoop(run, optimizer, step,
+                                      {.accumulate = 4, .scaler = {.init_scale = kLowScale}, .no_step_without_loss = true})
+                  .train_epoch(batches);
+            });
+          },
+      .symptom = {.violates = {"applied gradient"},
+                  .shows = [=](Expect& shown) { shown.equal("applied gradient", reported); }},
+      .fixed =
+          [=](Run& run) {
+            train(run, [&](nn::Module& model, const LossFunction& step, const std::vector<Batch>& batches) {
+              SGD optimizer(model.named_parameters(), {.lr = 1});
+              Trainer(model, optimizer, step,
+                      {.precision = at::kHalf,
+                       .accumulate = 4,
+                       .scaler = {{.init_scale = kLowScale}},
+                       .callbacks = run.recorder()})
+                  .fit(batches);
+            });
+          },
+  };
+}
+
+}  // namespace
+
+AMPGUARD_CASE(failure) {
+  failure.report = kReport;
+  failure.checks = {
+      dirty_batch_leaves_no_trace("a_no_loss_leaves_no_trace", at::kHalf, /*drop_nan=*/true,
+                                  {.error = "No inf checks were recorded"}),
+      scaler_sees_the_skip(),
+      window_counts_what_contributed("c_no_loss_last", {1, 2, 4, std::nullopt}, 7.0 / 3, /*reported=*/0),
+      window_counts_what_contributed("c_no_loss_first", {std::nullopt, 2, 4, 8}, 14.0 / 3, /*reported=*/14.0 / 4),
+      window_counts_what_contributed("c_nan_loss_inside", {1, 2, NAN, 8}, 11.0 / 3, /*reported=*/0),
+      dirty_batch_leaves_no_trace("e_bf16_still_needs_the_skip", at::kBFloat16, /*drop_nan=*/false,
+                                  {.violates = {ending("model", true)}}),
+  };
+}
+
+}  // namespace ampguard::harness

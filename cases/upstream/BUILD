@@ -1,0 +1,11 @@
+load("//tools/build:rules.bzl", "torch_library")
+
+# The recipes that reported arms share. They are faulty on purpose.
+torch_library(
+    name = "upstream",
+    testonly = True,
+    srcs = glob(["*.cc"]),
+    hdrs = glob(["*.h"]),
+    visibility = ["//cases:__pkg__"],
+    deps = ["//harness"],
+)

@@ -1,0 +1,60 @@
+#include "cases/upstream/lightning_loop.h"
+
+#include <torch/nn/modules/batchnorm.h>
+
+#include <utility>
+
+#include "cases/upstream/stock_autocast.h"
+
+namespace ampguard::upstream {
+
+LightningLoop::LightningLoop(harness::Run& run, torch::optim::Optimizer& optimizer, LossFunction training_step,
+                             const LightningOptions& options)
+    : run_(run), optimizer_(optimizer), training_step_(std::move(training_step)), options_(options) {
+  if (options.precision == at::kHalf) scaler_.emplace(run, options.scaler);
+}
+
+std::optional<Loss> LightningLoop::forward(const Batch& batch) const {
+  const StockAutocast autocast(run_.device(), options_.precision);
+  return training_step_(batch);
+}
+
+void LightningLoop::run_epoch(const std::vector<Batch>& batches, bool with_backward) {
+  const int64_t window = with_backward ? options_.accumulate : std::ssize(batches);
+  for (int64_t index = 0; index < std::ssize(batches); ++index) {
+    const std::optional<Loss> loss = forward(batches[index]);
+    if (with_backward && index % window == 0) optimizer_.zero_grad();
+    if (with_backward && loss) {
+      const at::Tensor share = loss->mean / window;
+      (scaler_ ? scaler_->scale(share) : share).backward();
+      if (options_.after_backward) options_.after_backward();
+    }
+    const bool window_ends = (index + 1) % window == 0 || index + 1 == std::ssize(batches);
+    if (!window_ends || (!loss && options_.no_step_without_loss)) continue;
+    if (scaler_) {
+      scaler_->step(optimizer_);
+      scaler_->update();
+    } else {
+      optimizer_.step();
+      run_.record({.loss = loss ? std::optional(loss->mean.item<double>()) : std::nullopt, .applied = true});
+    }
+  }
+}
+
+void LightningLoop::validate(const Batch& batch) {
+  optimizer_.zero_grad();
+  const at::NoGradGuard no_grad;
+  forward(batch);
+}
+
+void LightningLoop::batch_norm_epoch(torch::nn::Module& model, const std::vector<Batch>& batches) {
+  for (const auto& module : model.modules(/*include_self=*/false)) {
+    if (auto* norm = module->as<torch::nn::BatchNorm1d>()) {
+      norm->reset_running_stats();
+      norm->options.momentum(std::nullopt);
+    }
+  }
+  run_epoch(batches, /*with_backward=*/false);
+}
+
+}  // namespace ampguard::upstream

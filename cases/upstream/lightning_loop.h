@@ -1,0 +1,48 @@
+// The order in which Lightning's automatic optimization does things under mixed precision.
+#pragma once
+
+#include <torch/nn/module.h>
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "ampguard/train/trainer.h"
+#include "cases/upstream/python_scaler.h"
+
+namespace ampguard::upstream {
+
+struct LightningOptions {
+  at::ScalarType precision = at::kHalf;  // only fp16 has a scaler
+  int64_t accumulate = 1;
+  PythonScalerOptions scaler = {};
+  // Later releases leave the step out when the window's last batch returned no loss.
+  bool no_step_without_loss = false;
+  std::function<void()> after_backward = nullptr;
+};
+
+class LightningLoop {
+ public:
+  LightningLoop(harness::Run& run, torch::optim::Optimizer& optimizer, LossFunction training_step,
+                const LightningOptions& options);
+
+  void train_epoch(const std::vector<Batch>& batches) { run_epoch(batches, /*with_backward=*/true); }
+  // Validation begins by dropping the gradients.
+  void validate(const Batch& batch);
+  // The epoch that weight averaging adds for BatchNorm: the same loop with no backward, as one window.
+  void batch_norm_epoch(torch::nn::Module& model, const std::vector<Batch>& batches);
+
+  double scale() const { return scaler_ ? scaler_->get_scale() : 1; }
+
+ private:
+  std::optional<Loss> forward(const Batch& batch) const;
+  void run_epoch(const std::vector<Batch>& batches, bool with_backward);
+
+  harness::Run& run_;
+  torch::optim::Optimizer& optimizer_;
+  LossFunction training_step_;
+  LightningOptions options_;
+  std::optional<PythonScaler> scaler_;
+};
+
+}  // namespace ampguard::upstream

@@ -1,0 +1,33 @@
+load("//tools/build:rules.bzl", "torch_library", "torch_test")
+
+torch_library(
+    name = "harness",
+    testonly = True,
+    srcs = glob(
+        ["*.cc"],
+        exclude = [
+            "*_test.cc",
+            "main.cc",
+        ],
+    ),
+    hdrs = glob(["*.h"]),
+    visibility = ["//cases:__subpackages__"],
+    deps = ["//lib:testing"],
+)
+
+torch_library(
+    name = "main",
+    testonly = True,
+    srcs = ["main.cc"],
+    visibility = ["//cases:__pkg__"],
+    deps = [":harness"],
+)
+
+torch_test(
+    name = "harness_test",
+    srcs = ["harness_test.cc"],
+    deps = [
+        ":harness",
+        "@ampguard_libraries//:gtest_main",
+    ],
+)

@@ -1,0 +1,37 @@
+// Everything that a case file needs. docs/cases.md shows how to write one.
+//
+//   AMPGUARD_CASE(failure) {
+//     failure.report = {.url = "https://...", .symptom = "...", .cause = "..."};
+//     failure.checks.push_back({.name = "a_...", .expect = ..., .reported = ..., .symptom = ..., .fixed = ...});
+//   }
+//
+// The case is named after its file, cases/<family>/<name>.cc. Each check becomes the GoogleTest tests
+// <family>/<name>.<check>/cpu, /emulated and /cuda.
+#pragma once
+
+#include "ampguard/testing/reference.h"
+#include "ampguard/testing/tensors.h"
+#include "harness/check.h"
+
+namespace ampguard::harness {
+
+using testing::copies_of;
+using testing::gradients_of;
+using testing::Json;
+using testing::load_into;
+using testing::load_reference;
+using testing::named;
+using testing::state_of;
+using testing::to_number;
+using testing::to_tensor;
+using testing::to_tensors;
+
+// AMPGUARD_CASE defines these two, and main.cc calls them.
+const char* case_file();
+void describe_case(Case& failure);
+
+}  // namespace ampguard::harness
+
+#define AMPGUARD_CASE(failure)                 \
+  const char* case_file() { return __FILE__; } \
+  void describe_case(Case& failure)  // NOLINT(bugprone-macro-parentheses): it is a parameter's name

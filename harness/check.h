@@ -1,0 +1,60 @@
+// A reported failure, and the checks that reproduce it and show it fixed.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "harness/expect.h"
+#include "harness/run.h"
+
+namespace ampguard::harness {
+
+struct Report {
+  std::string url;
+  std::string symptom;
+  std::string cause;
+};
+
+enum class Recipe : uint8_t {
+  kStock,     // LibTorch as it is
+  kModelled,  // upstream's logic, written anew in C++
+};
+
+using Arm = std::function<void(Run&)>;
+using Expectation = std::function<void(Expect&)>;
+
+// How the reported arm has to fail. Failing in any other way as well turns the check red.
+struct Symptom {
+  // Part of the message of the exception that ends it. Empty if it must not throw.
+  std::string error = {};
+  // Parts of the names that violate the expectation. Each must match a violation, and each violation one of them.
+  std::vector<std::string> violates = {};
+  // What else the report says about the failure.
+  Expectation shows = nullptr;
+};
+
+struct Check {
+  std::string name;
+  Expectation expect;
+  Recipe recipe = Recipe::kStock;
+  Arm reported;
+  Symptom symptom;
+  Arm fixed;
+  // On `emulated` and `cuda`, the fixed arm must launch all three of our kernels.
+  bool takes_steps = true;
+  // The LibTorch {major, minor} from which a stock recipe no longer fails.
+  std::optional<std::pair<int, int>> fixed_upstream_in = std::nullopt;
+  // Why there is no fix yet. The fixed arm then has to fail, and turns the check red once it passes.
+  std::string open = {};
+};
+
+struct Case {
+  Report report;
+  std::vector<Check> checks;
+};
+
+}  // namespace ampguard::harness

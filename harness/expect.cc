@@ -1,0 +1,59 @@
+#include "harness/expect.h"
+
+#include <ATen/ops/scalar_tensor.h>
+
+namespace ampguard::harness {
+
+const Observation& Expect::find(const std::string& name) const {
+  const auto found = run_.observations().find(name);
+  if (found == run_.observations().end()) throw NotObserved("'" + name + "' was never observed");
+  return found->second;
+}
+
+void Expect::judge(const std::string& name, const std::string& part, const std::string& detail) {
+  ++comparisons_;
+  if (detail.empty()) return;
+  violations_.push_back({.name = part.empty() ? name : name + ": " + part, .step = find(name).step, .detail = detail});
+}
+
+void Expect::equal(const std::string& name, double expected, const Tolerance& tolerance) {
+  equal(name, at::scalar_tensor(expected, at::kDouble), tolerance);
+}
+
+void Expect::equal(const std::string& name, const at::Tensor& expected, const Tolerance& tolerance) {
+  equal(name, NamedTensors{{"", expected}}, tolerance);
+}
+
+void Expect::equal(const std::string& name, const NamedTensors& expected, const Tolerance& tolerance) {
+  const NamedTensors& actual = seen(name);
+  for (const auto& item : expected) {
+    const at::Tensor* found = actual.find(item.key());
+    judge(name, item.key(), testing::difference(found != nullptr ? *found : at::Tensor(), item.value(), tolerance));
+  }
+  for (const auto& item : actual) {
+    if (expected.contains(item.key())) continue;
+    judge(name, item.key(), "expected nothing, actual " + testing::preview(item.value()));
+  }
+}
+
+void Expect::each_element(const std::string& name, const std::string& wanted,
+                          const std::function<at::Tensor(const at::Tensor&)>& holds) {
+  for (const auto& item : seen(name)) {
+    const bool good = holds(item->to(at::kDouble)).all().item<bool>();
+    judge(name, item.key(), good ? "" : "expected " + wanted + ", actual " + testing::preview(item.value()));
+  }
+}
+
+void Expect::below(const std::string& name, double limit) {
+  each_element(name, c10::str("below ", limit), [&](const at::Tensor& values) { return values.lt(limit); });
+}
+
+void Expect::above(const std::string& name, double limit) {
+  each_element(name, c10::str("above ", limit), [&](const at::Tensor& values) { return values.gt(limit); });
+}
+
+void Expect::finite(const std::string& name) {
+  each_element(name, "finite values", [](const at::Tensor& values) { return values.isfinite(); });
+}
+
+}  // namespace ampguard::harness

@@ -1,0 +1,62 @@
+// What must be true of an arm's observations. Nothing here stops at the first violation, so that the harness can
+// tell whether a reported arm failed with its symptom and with nothing else.
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "ampguard/testing/tensors.h"
+#include "harness/run.h"
+
+namespace ampguard::harness {
+
+using testing::Tolerance;
+
+struct Violation {
+  std::string name;  // the observation's, then the tensor's if it holds several
+  int64_t step = 0;
+  std::string detail;
+};
+
+class NotObserved : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+class Expect {
+ public:
+  explicit Expect(const Run& run) : run_(run) {}
+
+  // Exactly, unless given a tolerance.
+  void equal(const std::string& name, double expected, const Tolerance& tolerance = {});
+  void equal(const std::string& name, const at::Tensor& expected, const Tolerance& tolerance = {});
+  void equal(const std::string& name, const NamedTensors& expected, const Tolerance& tolerance = {});
+  // Bit for bit what was observed as `other`.
+  void same(const std::string& name, const std::string& other) { equal(name, seen(other)); }
+
+  // Of every element.
+  void below(const std::string& name, double limit);
+  void above(const std::string& name, double limit);
+  void finite(const std::string& name);
+
+  // For expected values that depend on the run. All of the above throw NotObserved as these do.
+  const NamedTensors& seen(const std::string& name) const { return find(name).values; }
+  const Run& run() const { return run_; }
+
+  const std::vector<Violation>& violations() const { return violations_; }
+  int64_t comparisons() const { return comparisons_; }
+
+ private:
+  const Observation& find(const std::string& name) const;
+  void judge(const std::string& name, const std::string& part, const std::string& detail);
+  void each_element(const std::string& name, const std::string& wanted,
+                    const std::function<at::Tensor(const at::Tensor&)>& holds);
+
+  const Run& run_;
+  std::vector<Violation> violations_;
+  int64_t comparisons_ = 0;
+};
+
+}  // namespace ampguard::harness

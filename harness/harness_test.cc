@@ -1,0 +1,175 @@
+#include <gmock/gmock.h>
+#include <gtest/gtest-spi.h>
+#include <torch/types.h>
+
+#include <cmath>
+#include <cstdlib>
+
+#include "ampguard/optim/optimizers.h"
+#include "ampguard/testing/reference.h"
+#include "harness/record.h"
+#include "harness/registration.h"
+
+namespace ampguard::harness {
+namespace {
+
+using testing::BackendName;
+using ::testing::HasSubstr;
+
+Arm observing(double answer, double other = 0) {
+  return [=](Run& run) {
+    run.record({.loss = NAN, .scale = 8, .applied = true});
+    run.observe("answer", answer);
+    run.observe("other", other);
+  };
+}
+
+Arm throwing(const std::string& message) {
+  return [=](Run& /*run*/) { throw std::runtime_error(message); };
+}
+
+Check sound_check() {
+  return {.name = "answer",
+          .expect =
+              [](Expect& expect) {
+                expect.equal("answer", 42);
+                expect.below("other", 1);
+              },
+          .reported = observing(41),
+          .symptom = {.violates = {"answer"}},
+          .fixed = observing(42),
+          .takes_steps = false};
+}
+
+Report some_report() { return {.url = "https://example.org/7", .symptom = "off by one", .cause = "arithmetic"}; }
+
+// Judges the sound check with one thing changed.
+Judgement judged(const std::function<void(Check&)>& change, BackendName backend = BackendName::kCpu) {
+  Check check = sound_check();
+  change(check);
+  return judge(check, backend);
+}
+
+void expect_red(const Judgement& judgement, Status status, const std::string& message) {
+  EXPECT_EQ(to_string(judgement.status), to_string(status));
+  EXPECT_NONFATAL_FAILURE(conclude_test(some_report(), judgement), message);
+  EXPECT_NONFATAL_FAILURE(conclude_test(some_report(), judgement), "report: https://example.org/7");
+}
+
+TEST(Harness, VerifiesASoundCheck) { EXPECT_EQ(judge(sound_check(), BackendName::kCpu).status, Status::kVerified); }
+
+TEST(Harness, IsRedWhenTheReportedArmPasses) {
+  expect_red(judged([](Check& check) { check.reported = observing(42); }), Status::kNotReproduced, "proves nothing");
+}
+
+TEST(Harness, IsRedWhenTheReportedArmFailsInAnotherWay) {
+  expect_red(judged([](Check& check) { check.reported = observing(42, 5); }), Status::kNotReproduced,
+             "expected 'answer' to be wrong");
+  expect_red(judged([](Check& check) { check.reported = observing(41, 5); }), Status::kNotReproduced,
+             "other: expected below 1, actual 5");
+  expect_red(judged([](Check& check) { check.reported = throwing("typo"); }), Status::kNotReproduced, "threw: typo");
+  expect_red(judged([](Check& check) { check.reported = [](harness::Run& /*run*/) {}; }), Status::kNotReproduced,
+             "never observed");
+  expect_red(judged([](Check& check) { check.symptom.shows = [](Expect& shown) { shown.equal("answer", 40); }; }),
+             Status::kNotReproduced, "expected 40, actual 41");
+}
+
+TEST(Harness, MatchesAnErrorByItsMessage) {
+  const auto reporting = [](const Arm& arm) {
+    return judged([&](Check& check) {
+      check.reported = arm;
+      check.symptom = {.error = "no inf checks"};
+    });
+  };
+  EXPECT_EQ(reporting(throwing("saw no inf checks")).status, Status::kVerified);
+  expect_red(reporting(throwing("out of memory")), Status::kNotReproduced, "out of memory");
+  expect_red(reporting(observing(41)), Status::kNotReproduced, "expected an error");
+}
+
+TEST(Harness, IsRedWhenTheFixedArmFailsAndSaysWhere) {
+  expect_red(judged([](Check& check) { check.fixed = observing(43); }), Status::kRegressed,
+             "after step 1, answer: expected 42, actual 43");
+  expect_red(judged([](Check& check) { check.fixed = observing(42, NAN); }), Status::kRegressed, "actual nan");
+  expect_red(judged([](Check& check) { check.fixed = throwing("boom"); }), Status::kRegressed, "threw: boom");
+}
+
+TEST(Harness, IsRedWhenTheExpectationComparesNothing) {
+  expect_red(judged([](Check& check) { check.expect = [](Expect& /*expect*/) {}; }), Status::kRegressed,
+             "compares nothing");
+}
+
+TEST(Harness, WantsOurKernelsLaunchedOnTheEmulator) {
+  expect_red(judged([](Check& check) { check.takes_steps = true; }, BackendName::kEmulated), Status::kRegressed,
+             "launches of all three kernels");
+  const Judgement stepping = judged(
+      [](Check& check) {
+        check.takes_steps = true;
+        check.fixed = [](harness::Run& run) {
+          const at::Tensor weight = torch::ones({3}, torch::requires_grad());
+          weight.sum().backward();
+          SGD({{"weight", weight}}).step();
+          observing(42)(run);
+        };
+      },
+      BackendName::kEmulated);
+  EXPECT_EQ(stepping.status, Status::kVerified);
+  EXPECT_EQ(stepping.fixed.launches.commit_launches, 1);
+}
+
+TEST(Harness, AllowsAnUpstreamFixOnlyFromItsVersion) {
+  const auto mended_in = [](int major, Recipe recipe) {
+    return judged([&](Check& check) {
+             check.reported = observing(42);
+             check.recipe = recipe;
+             check.fixed_upstream_in = {major, 0};
+           })
+        .status;
+  };
+  EXPECT_EQ(mended_in(2, Recipe::kStock), Status::kFixedUpstream);
+  EXPECT_EQ(mended_in(99, Recipe::kStock), Status::kNotReproduced);
+  EXPECT_EQ(mended_in(2, Recipe::kModelled), Status::kNotReproduced);
+}
+
+TEST(Harness, IsRedOnceAnOpenCheckPasses) {
+  expect_red(judged([](Check& check) { check.open = "no fix yet"; }), Status::kRegressed, "remove the mark");
+  const Judgement still_open = judged([](Check& check) {
+    check.open = "no fix yet";
+    check.fixed = observing(41);
+  });
+  EXPECT_EQ(still_open.status, Status::kOpen);
+}
+
+TEST(Harness, SkipsWhatCannotRunUnlessCudaIsRequired) {
+  const auto outcome_when = [](const char* required) {
+    setenv("AMPGUARD_REQUIRE_CUDA", required, /*overwrite=*/1);
+    ::testing::TestPartResultArray results;
+    const ::testing::ScopedFakeTestPartResultReporter intercept(&results);
+    conclude_test(some_report(), {.status = Status::kNotRun, .reason = "no GPU"});
+    return results.GetTestPartResult(0).type();
+  };
+  EXPECT_EQ(outcome_when("0"), ::testing::TestPartResult::kSkip);
+  EXPECT_EQ(outcome_when("1"), ::testing::TestPartResult::kFatalFailure);
+}
+
+TEST(Harness, RefusesAnIncompleteCase) {
+  EXPECT_EQ(flaw_in({some_report(), {sound_check()}}), "");
+  EXPECT_THAT(flaw_in({some_report(), {}}), HasSubstr("no checks"));
+  EXPECT_THAT(flaw_in({{}, {sound_check()}}), HasSubstr("url"));
+  EXPECT_THAT(flaw_in({some_report(), {sound_check(), sound_check()}}), HasSubstr("twice"));
+  Check vague = sound_check();
+  vague.symptom = {};
+  EXPECT_THAT(flaw_in({some_report(), {vague}}), HasSubstr("symptom"));
+}
+
+TEST(Harness, RecordsStepsAndEnvironment) {
+  const Check check = sound_check();
+  const auto record = testing::Json::parse(
+      make_record("family/name", {some_report(), {check}}, check, BackendName::kCpu, judge(check, BackendName::kCpu)));
+  EXPECT_EQ(record["status"], "verified");
+  EXPECT_EQ(record["fixed"]["steps"].dump(), R"([["nan",8.0,true]])");
+  EXPECT_EQ(record["reported"]["violations"][0], "answer: expected 42, actual 41");
+  EXPECT_THAT(record["environment"]["libtorch"].get<std::string>(), ::testing::StartsWith("2."));
+}
+
+}  // namespace
+}  // namespace ampguard::harness

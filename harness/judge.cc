@@ -1,0 +1,142 @@
+#include "harness/judge.h"
+
+#include <torch/version.h>
+
+#include <algorithm>
+
+namespace ampguard::harness {
+namespace {
+
+struct ArmResult {
+  ArmRecord record;
+  std::string fault;      // of the check itself, as opposed to a violation
+  std::string not_shown;  // where Symptom::shows does not hold
+};
+
+std::string message_of(const std::exception& error) {
+  const auto* libtorch = dynamic_cast<const c10::Error*>(&error);
+  return libtorch != nullptr ? libtorch->what_without_backtrace() : error.what();
+}
+
+std::string describe(const Violation& violation) {
+  return c10::str("\n  after step ", violation.step, ", ", violation.name, ": ", violation.detail);
+}
+
+// Returns what is wrong with the expectation itself, if anything.
+std::string evaluate(const Expectation& expectation, Expect& expect, bool arm_was_cut_short) {
+  try {
+    expectation(expect);
+  } catch (const NotObserved& error) {
+    return arm_was_cut_short ? "" : c10::str("\n  ", error.what());
+  } catch (const std::exception& error) {
+    return "\n  the expectation threw: " + message_of(error);
+  }
+  return expect.comparisons() == 0 ? "\n  the expectation compares nothing" : "";
+}
+
+ArmResult run_arm(const Arm& arm, const Expectation& expectation, const Expectation& shows, testing::BackendName name) {
+  const testing::BackendScope scope(name);
+  const kernels::Backend& backend = testing::backend_named(name);
+  const kernels::Counters before = backend.counters();
+  Run run(testing::device_of(name));
+  ArmResult result;
+  try {
+    arm(run);
+  } catch (const std::exception& error) {
+    result.record.error = message_of(error);
+  }
+  const kernels::Counters after = backend.counters();
+  result.record.steps = run.steps();
+  result.record.launches = {.measure_launches = after.measure_launches - before.measure_launches,
+                            .decide_launches = after.decide_launches - before.decide_launches,
+                            .commit_launches = after.commit_launches - before.commit_launches};
+
+  Expect expect(run);
+  result.fault = evaluate(expectation, expect, result.record.error.has_value());
+  result.record.violations = expect.violations();
+  if (shows) {
+    Expect shown(run);
+    result.not_shown = evaluate(shows, shown, /*arm_was_cut_short=*/false);
+    for (const Violation& violation : shown.violations()) result.not_shown += describe(violation);
+  }
+  return result;
+}
+
+std::string describe_error(const ArmRecord& record) {
+  return record.error ? c10::str("\n  after step ", record.steps.size(), ", it threw: ", *record.error) : "";
+}
+
+std::string failures_of(const ArmResult& arm) {
+  std::string text = arm.fault + describe_error(arm.record);
+  for (const Violation& violation : arm.record.violations) text += describe(violation);
+  return text;
+}
+
+std::string departures_from(const Symptom& symptom, const ArmResult& arm) {
+  const auto mentions = [](const std::string& text, const std::string& part) {
+    return text.find(part) != std::string::npos;
+  };
+  std::string text = arm.fault + arm.not_shown;
+  if (symptom.error.empty()) {
+    text += describe_error(arm.record);
+  } else if (!arm.record.error || !mentions(*arm.record.error, symptom.error)) {
+    text += "\n  expected an error with '" + symptom.error + "'" + describe_error(arm.record);
+  }
+  for (const Violation& violation : arm.record.violations) {
+    const auto explains = [&](const std::string& part) { return mentions(violation.name, part); };
+    if (std::ranges::none_of(symptom.violates, explains)) text += describe(violation);
+  }
+  for (const std::string& part : symptom.violates) {
+    const auto matches = [&](const Violation& violation) { return mentions(violation.name, part); };
+    if (std::ranges::none_of(arm.record.violations, matches)) text += "\n  expected '" + part + "' to be wrong, but it holds";
+  }
+  return text;
+}
+
+std::string missing_launches(const Check& check, testing::BackendName backend, const kernels::Counters& launches) {
+  if (!check.takes_steps || backend == testing::BackendName::kCpu) return "";
+  if (launches.measure_launches > 0 && launches.decide_launches > 0 && launches.commit_launches > 0) return "";
+  return c10::str("\n  expected launches of all three kernels, actual measure ", launches.measure_launches, ", decide ",
+                  launches.decide_launches, ", commit ", launches.commit_launches);
+}
+
+bool mended_in_this_libtorch(const Check& check) {
+  return check.recipe == Recipe::kStock && check.fixed_upstream_in &&
+         *check.fixed_upstream_in <= std::pair(TORCH_VERSION_MAJOR, TORCH_VERSION_MINOR);
+}
+
+}  // namespace
+
+std::string to_string(Status status) {
+  constexpr std::array kNames = {"verified", "fixed upstream", "regressed", "not reproduced", "open", "not run"};
+  return kNames.at(static_cast<size_t>(status));
+}
+
+Judgement judge(const Check& check, testing::BackendName backend) {
+  if (std::string obstacle = testing::obstacle_to(backend); !obstacle.empty()) return {.reason = std::move(obstacle)};
+
+  const ArmResult reported = run_arm(check.reported, check.expect, check.symptom.shows, backend);
+  const ArmResult fixed = run_arm(check.fixed, check.expect, nullptr, backend);
+  const auto conclude = [&](Status status, const std::string& reason) {
+    return Judgement{.status = status, .reason = reason, .reported = reported.record, .fixed = fixed.record};
+  };
+
+  const std::string failures = failures_of(fixed) + missing_launches(check, backend, fixed.record.launches);
+  if (check.open.empty() && !failures.empty()) return conclude(Status::kRegressed, "the fixed arm fails:" + failures);
+  if (!check.open.empty() && failures.empty()) {
+    return conclude(Status::kRegressed, "the check is marked open, but its fixed arm passes: remove the mark");
+  }
+
+  const bool reported_passes = failures_of(reported).empty();
+  if (reported_passes && !mended_in_this_libtorch(check)) {
+    return conclude(Status::kNotReproduced, "the reported arm meets the expectation, so it proves nothing");
+  }
+  if (const std::string departures = departures_from(check.symptom, reported); !reported_passes && !departures.empty()) {
+    return conclude(Status::kNotReproduced, "the reported arm does not fail as reported:" + departures);
+  }
+  if (!check.open.empty()) return conclude(Status::kOpen, check.open);
+  if (reported_passes) return conclude(Status::kFixedUpstream, "LibTorch " TORCH_VERSION " does not have this bug");
+  return conclude(Status::kVerified, "");
+}
+
+}  // namespace ampguard::harness

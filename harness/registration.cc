@@ -1,0 +1,71 @@
+#include "harness/registration.h"
+
+#include <gtest/gtest.h>
+
+#include <filesystem>
+#include <iostream>
+#include <set>
+#include <utility>
+
+#include "harness/record.h"
+
+namespace ampguard::harness {
+namespace {
+
+class FunctionTest final : public ::testing::Test {
+ public:
+  explicit FunctionTest(std::function<void()> body) : body_(std::move(body)) {}
+  void TestBody() override { body_(); }
+
+ private:
+  std::function<void()> body_;
+};
+
+}  // namespace
+
+std::string flaw_in(const Case& failure) {
+  const Report& report = failure.report;
+  if (report.url.empty() || report.symptom.empty() || report.cause.empty()) {
+    return "its report needs a url, a symptom and a cause";
+  }
+  if (failure.checks.empty()) return "it has no checks";
+  std::set<std::string> names;
+  for (const Check& check : failure.checks) {
+    const std::string lead = "check '" + check.name + "' ";
+    if (check.name.empty() || check.name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_") != std::string::npos) {
+      return lead + "needs a name of small letters, digits and underscores";
+    }
+    if (!names.insert(check.name).second) return lead + "stands twice";
+    if (!check.expect || !check.reported || !check.fixed) return lead + "needs an expectation and both arms";
+    if (check.symptom.error.empty() && check.symptom.violates.empty()) return lead + "needs a symptom";
+  }
+  return "";
+}
+
+void conclude_test(const Report& report, const Judgement& judgement) {
+  if (judgement.status == Status::kNotRun) {
+    testing::report_not_run(judgement.reason);
+  } else if (judgement.status == Status::kRegressed || judgement.status == Status::kNotReproduced) {
+    ADD_FAILURE() << to_string(judgement.status) << ": " << judgement.reason << "\nreport: " << report.url;
+  } else {
+    std::cout << to_string(judgement.status) << (judgement.reason.empty() ? "" : ": ") << judgement.reason << '\n';
+  }
+}
+
+void register_case(const char* file, const Case& failure) {
+  const std::filesystem::path path(file);
+  const std::string name = (path.parent_path().filename() / path.stem()).string();
+  for (const Check& check : failure.checks) {
+    for (const testing::BackendName backend : testing::kAllBackends) {
+      const auto body = [name, &failure, &check, backend] {
+        const Judgement judgement = judge(check, backend);
+        ::testing::Test::RecordProperty("ampguard", make_record(name, failure, check, backend, judgement));
+        conclude_test(failure.report, judgement);
+      };
+      ::testing::RegisterTest(name.c_str(), (check.name + "/" + to_string(backend)).c_str(), nullptr, nullptr, file, 1,
+                              [body]() -> ::testing::Test* { return new FunctionTest(body); });
+    }
+  }
+}
+
+}  // namespace ampguard::harness

@@ -1,0 +1,20 @@
+// Turns a case into GoogleTest tests.
+#pragma once
+
+#include <string>
+
+#include "harness/check.h"
+#include "harness/judge.h"
+
+namespace ampguard::harness {
+
+// Empty if the case is complete enough to run.
+std::string flaw_in(const Case& failure);
+
+// Passes, fails or skips the current test.
+void conclude_test(const Report& report, const Judgement& judgement);
+
+// `failure` must outlive the tests.
+void register_case(const char* file, const Case& failure);
+
+}  // namespace ampguard::harness

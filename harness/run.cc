@@ -1,0 +1,47 @@
+#include "harness/run.h"
+
+#include <ATen/ops/scalar_tensor.h>
+#include <torch/cuda.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "ampguard/testing/tensors.h"
+
+namespace ampguard::harness {
+
+std::vector<at::Device> Run::devices(int64_t count) const {
+  std::vector<at::Device> devices(count, device_);
+  for (int64_t index = 0; device_.is_cuda() && index < count; ++index) {
+    devices[index].set_index(static_cast<at::DeviceIndex>(index % torch::cuda::device_count()));
+  }
+  return devices;
+}
+
+void Run::observe(const std::string& name, const NamedTensors& values) {
+  TORCH_CHECK(!has_observed(name), "'", name, "' is observed twice");
+  observations_.emplace(name, Observation{.values = testing::copies_of(values), .step = std::ssize(steps_)});
+}
+
+void Run::observe(const std::string& name, const at::Tensor& value) { observe(name, NamedTensors{{"", value}}); }
+
+void Run::observe(const std::string& name, double value) { observe(name, at::scalar_tensor(value, at::kDouble)); }
+
+void Run::record(const at::Tensor& loss, const StepResult& step) {
+  record({.loss = loss.item<double>(), .scale = step.scale(), .applied = step.applied()});
+}
+
+Callbacks Run::recorder() {
+  return {.on_batch =
+              [this](const Batch& /*batch*/, const BatchResult& result) {
+                if (result.loss) latest_loss_ = result.loss;
+              },
+          .on_step =
+              [this](const StepResult& step) {
+                record({.loss = std::exchange(latest_loss_, {}), .scale = step.scale(), .applied = step.applied()});
+              }};
+}
+
+int64_t Run::steps_applied() const { return std::ranges::count(steps_, true, &StepRecord::applied); }
+
+}  // namespace ampguard::harness

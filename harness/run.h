@@ -1,0 +1,58 @@
+// One arm of a check as it runs: where it runs, the steps it takes and what it observes.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ampguard/amp/step_result.h"
+#include "ampguard/train/trainer.h"
+#include "ampguard/types.h"
+
+namespace ampguard::harness {
+
+struct StepRecord {
+  std::optional<double> loss;
+  double scale = 1;
+  bool applied = false;
+};
+
+struct Observation {
+  NamedTensors values;  // a single value has the empty name
+  int64_t step = 0;     // how many steps had been recorded
+};
+
+class Run {
+ public:
+  explicit Run(at::Device device) : device_(device) {}
+
+  at::Device device() const { return device_; }
+  // `count` devices for replicas: the GPUs in turn, or the CPU each time.
+  std::vector<at::Device> devices(int64_t count) const;
+
+  // Takes a copy, for the expectation to judge. Each name can be used once.
+  void observe(const std::string& name, const NamedTensors& values);
+  void observe(const std::string& name, const at::Tensor& value);
+  void observe(const std::string& name, double value);
+  bool has_observed(const std::string& name) const { return observations_.contains(name); }
+
+  // Adds to the history that failures and the report show.
+  void record(const StepRecord& step) { steps_.push_back(step); }
+  void record(const at::Tensor& loss, const StepResult& step);
+  // Callbacks that record each of a Trainer's steps.
+  Callbacks recorder();
+
+  const std::vector<StepRecord>& steps() const { return steps_; }
+  int64_t steps_applied() const;
+  const std::map<std::string, Observation>& observations() const { return observations_; }
+
+ private:
+  at::Device device_;
+  std::map<std::string, Observation> observations_;
+  std::vector<StepRecord> steps_;
+  std::optional<double> latest_loss_;
+};
+
+}  // namespace ampguard::harness

@@ -1,0 +1,103 @@
+// A set of tensors in a back end's memory, stepped by its three phases.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "kernels/backend.h"
+#include "kernels/tables.h"
+
+namespace ampguard::testing {
+
+// Rounds to nearest, ties to even, from the formats' definitions rather than from their bits.
+double rounded_to(kernels::DType type, double value);
+
+struct TensorSpec {
+  std::vector<double> weights;
+  kernels::DType weight_type = kernels::DType::kFloat32;
+  kernels::DType gradient_type = kernels::DType::kFloat32;
+  int group = 0;
+  // How many elements past an aligned address they start.
+  int weight_offset = 0;
+  int gradient_offset = 0;
+};
+
+struct GroupSpec {
+  kernels::Hyperparameters options;
+  bool amsgrad = false;
+};
+
+struct Problem {
+  std::vector<TensorSpec> tensors;
+  std::vector<GroupSpec> groups;
+  float scale = 1;
+  double divisor = 1;
+  double max_norm = 0;
+  double max_value = 0;
+  double average_take = 0;  // 0 for no average
+};
+
+// One for each tensor, still scaled. One whose size is not the tensor's stands for a missing gradient.
+using Gradients = std::vector<std::vector<double>>;
+
+struct TensorValues {
+  std::vector<double> master;
+  std::vector<double> narrow;
+  std::vector<double> first_moment;
+  std::vector<double> second_moment;
+  std::vector<double> max_second_moment;
+  std::vector<double> average;
+  int64_t steps = 0;
+
+  bool operator==(const TensorValues&) const = default;
+};
+
+// Memory of a back end. Each array is an allocation of its own, so that a sanitizer sees an overrun.
+class DeviceMemory {
+ public:
+  explicit DeviceMemory(kernels::Backend& backend) : backend_(backend) {}
+  ~DeviceMemory();
+  DeviceMemory(const DeviceMemory&) = delete;
+  DeviceMemory& operator=(const DeviceMemory&) = delete;
+
+  template <class T>
+  T* allocate(size_t count, size_t offset = 0) {
+    return static_cast<T*>(blocks_.emplace_back(backend_.allocate((count + offset) * sizeof(T)))) + offset;
+  }
+  template <class T>
+  T* hold(const std::vector<T>& values, size_t offset = 0) {
+    T* memory = allocate<T>(values.size(), offset);
+    backend_.upload(memory, values.data(), values.size() * sizeof(T), {});
+    return memory;
+  }
+  template <class T>
+  std::vector<T> read(const T* memory, size_t count) const {
+    std::vector<T> values(memory != nullptr ? count : 0);
+    backend_.download(values.data(), memory, values.size() * sizeof(T), {});
+    return values;
+  }
+
+ private:
+  kernels::Backend& backend_;
+  std::vector<void*> blocks_;
+};
+
+class Rig {
+ public:
+  Rig(kernels::Backend& backend, Problem problem);
+
+  kernels::Verdict step(const Gradients& gradients, const kernels::Context& context = {});
+  std::vector<TensorValues> values() const;
+
+ private:
+  void* hold_as(kernels::DType type, const std::vector<double>& values, int offset);
+
+  kernels::Backend& backend_;
+  Problem problem_;
+  DeviceMemory memory_;
+  std::vector<kernels::TensorSlot> slots_;
+  kernels::Progress* progress_ = nullptr;
+};
+
+}  // namespace ampguard::testing

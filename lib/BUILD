@@ -1,0 +1,64 @@
+load("//tools/build:rules.bzl", "if_cuda", "torch_library", "torch_test")
+
+# Puts this folder's headers at <ampguard/...>.
+cc_library(
+    name = "headers",
+    hdrs = glob(
+        ["**/*.h"],
+        exclude = ["testing/**"],
+    ),
+    include_prefix = "ampguard",
+    strip_include_prefix = "/lib",
+)
+
+torch_library(
+    name = "ampguard",
+    srcs = glob(
+        ["**/*.cc"],
+        exclude = [
+            "**/*_test.cc",
+            "testing/**",
+        ],
+    ),
+    local_defines = if_cuda(["AMPGUARD_WITH_CUDA"]),
+    visibility = ["//visibility:public"],
+    deps = [
+        ":headers",
+        "//kernels",
+    ],
+)
+
+cc_library(
+    name = "testing_headers",
+    testonly = True,
+    hdrs = glob(["testing/*.h"]),
+    include_prefix = "ampguard",
+    strip_include_prefix = "/lib",
+)
+
+torch_library(
+    name = "testing",
+    testonly = True,
+    srcs = glob(["testing/*.cc"]),
+    data = glob(["testing/reference/*.json"]),
+    visibility = ["//harness:__pkg__"],
+    deps = [
+        ":ampguard",
+        ":testing_headers",
+        "//kernels:testing",
+        "@ampguard_libraries//:json",
+    ],
+)
+
+[
+    torch_test(
+        name = source.split("/")[-1].removesuffix(".cc"),
+        srcs = [source],
+        data = glob(["testing/saved/*"]),
+        deps = [
+            ":testing",
+            "@ampguard_libraries//:gtest_main",
+        ],
+    )
+    for source in glob(["**/*_test.cc"])
+]

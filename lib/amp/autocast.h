@@ -1,0 +1,37 @@
+// Runs the operators in its scope in mixed precision.
+//
+//   {
+//     ampguard::Autocast fp16(device, torch::kHalf);
+//     loss = torch::mse_loss(model->forward(x), y);
+//   }
+//
+// Guards nest, and hold for the calling thread and for those that get its at::ThreadLocalState. Casts are never
+// cached, so a guard may stay open across optimizer steps. On the CPU, RNNs run in the narrow type, and sums,
+// softmax, norms and losses in fp32, as they do on CUDA. Outside a guard LibTorch behaves as it always does.
+#pragma once
+
+#include <c10/core/Device.h>
+#include <c10/core/ScalarType.h>
+#include <c10/util/ThreadLocalDebugInfo.h>
+
+#include <optional>
+
+namespace ampguard {
+
+class Autocast {
+ public:
+  // `dtype` is kHalf, kBFloat16, or kFloat to switch autocast off inside the scope.
+  Autocast(c10::Device device, c10::ScalarType dtype);
+  ~Autocast();
+  Autocast(const Autocast&) = delete;
+  Autocast& operator=(const Autocast&) = delete;
+
+ private:
+  c10::DeviceType device_type_;
+  bool was_enabled_ = false;
+  bool was_caching_ = false;
+  c10::ScalarType previous_dtype_ = c10::kFloat;
+  std::optional<c10::DebugInfoGuard> cpu_rules_;
+};
+
+}  // namespace ampguard

@@ -1,0 +1,21 @@
+#include "ampguard/amp/cast_weights.h"
+
+#include "ampguard/internal/checks.h"
+#include "ampguard/internal/modules.h"
+
+namespace ampguard {
+
+void cast_weights(torch::nn::Module& model, c10::ScalarType dtype) {
+  AMPGUARD_CHECK_OPTION(c10::isFloatingType(dtype), "cast_weights' dtype", dtype, "a floating type");
+  for (torch::nn::Module* module : internal::all_modules(model)) {
+    if (module->named_buffers(/*recurse=*/false).contains("running_mean")) continue;
+    for (const at::Tensor& weight : module->parameters(/*recurse=*/false)) {
+      if (!weight.is_floating_point() || weight.scalar_type() == dtype) continue;
+      weight.set_data(weight.detach().to(dtype));
+      if (weight.grad().defined()) weight.mutable_grad() = weight.grad().to(dtype);
+    }
+  }
+  internal::flatten_rnns(model);
+}
+
+}  // namespace ampguard

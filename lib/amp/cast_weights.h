@@ -1,0 +1,20 @@
+// Casts a model's weights, and only those.
+//
+//   ampguard::cast_weights(*model, torch::kHalf);
+//   ampguard::AdamW optimizer(model->named_parameters());  // keeps fp32 masters on its own
+//
+// Module::to(dtype) casts every buffer too, which ruins counters, indices and running statistics. This leaves
+// all buffers alone, and with them the weights of layers that keep running statistics, whose types must agree.
+#pragma once
+
+#include <c10/core/ScalarType.h>
+
+namespace torch::nn {
+class Module;
+}
+
+namespace ampguard {
+
+void cast_weights(torch::nn::Module& model, c10::ScalarType dtype);
+
+}  // namespace ampguard

@@ -1,0 +1,53 @@
+#include "ampguard/internal/anomaly.h"
+
+#include <torch/csrc/autograd/anomaly_mode.h>
+#include <torch/csrc/autograd/autograd.h>
+
+#include <algorithm>
+
+#include "ampguard/train/trainer.h"
+
+namespace ampguard::internal {
+namespace {
+
+using torch::autograd::AnomalyMode;
+
+bool is_finite(const at::Tensor& gradient) {
+  if (!gradient.defined()) return true;
+  return (gradient.is_sparse() ? gradient._values() : gradient).isfinite().all().item<bool>();
+}
+
+}  // namespace
+
+AnomalyGuard::AnomalyGuard(bool check_nan)
+    : was_enabled_(AnomalyMode::is_enabled()), was_checking_(AnomalyMode::should_check_nan()) {
+  AnomalyMode::set_enabled(true, check_nan);
+}
+
+AnomalyGuard::~AnomalyGuard() { AnomalyMode::set_enabled(was_enabled_, was_checking_); }
+
+bool libtorch_checks_for_nan() { return AnomalyMode::is_enabled() && AnomalyMode::should_check_nan(); }
+
+void check_for_anomaly(const at::Tensor& loss, const Tensors& parameters, int64_t batch) {
+  Tensors suspects;
+  for (const at::Tensor& parameter : parameters) {
+    if (!is_finite(parameter.grad())) suspects.push_back(parameter);
+  }
+  if (suspects.empty()) return;
+
+  const std::string lead = c10::str("ampguard: batch ", batch, " has a non-finite gradient even at scale 1: ");
+  Tensors replayed;
+  try {
+    const AnomalyGuard strict(/*check_nan=*/true);
+    replayed = torch::autograd::grad({loss}, suspects, {}, /*retain_graph=*/false, /*create_graph=*/false,
+                                     /*allow_unused=*/true);
+  } catch (const c10::Error& error) {
+    throw BadBatchError(lead + error.what_without_backtrace());
+  } catch (const std::runtime_error& error) {
+    throw BadBatchError(lead + error.what());
+  }
+  // LibTorch's own check passes over infinities.
+  if (!std::ranges::all_of(replayed, is_finite)) throw BadBatchError(lead + "backward produced an infinity");
+}
+
+}  // namespace ampguard::internal

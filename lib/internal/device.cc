@@ -1,0 +1,85 @@
+#include "ampguard/internal/device.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/TensorIterator.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <torch/cuda.h>
+
+#include <atomic>
+#include <cstring>
+
+#ifdef AMPGUARD_WITH_CUDA
+#include <c10/cuda/CUDAStream.h>
+#endif
+
+namespace ampguard::internal {
+namespace {
+
+std::atomic<kernels::Backend*> cpu_replacement = nullptr;
+
+// at::parallel_for is a template that runs on one thread unless its caller is built with the same OpenMP as
+// LibTorch. TensorIterator reaches the same pool from inside LibTorch, whatever we are built with.
+void on_each_libtorch_thread(const std::function<void()>& work) {
+  const at::Tensor one_for_each = at::empty({at::get_num_threads()}, at::kByte);
+  at::TensorIteratorConfig().add_const_input(one_for_each).check_all_same_dtype(false).build().for_each(
+      [&](char** /*data*/, const int64_t* /*strides*/, int64_t /*inner*/, int64_t /*outer*/) { work(); },
+      /*grain_size=*/1);
+}
+
+}  // namespace
+
+at::Device resolve_device(at::Device device) {
+  if (device.is_cpu()) return at::kCPU;
+  TORCH_CHECK_VALUE(device.is_cuda(), "ampguard: device must be the CPU or a CUDA device, but is ", device);
+  const auto count = static_cast<int>(torch::cuda::device_count());
+  TORCH_CHECK_VALUE(count > 0 && device.index() < count, "ampguard: device ", device,
+                    " does not exist; LibTorch sees ", count, " CUDA devices");
+  return device.has_index() ? device : c10::impl::VirtualGuardImpl(at::kCUDA).getDevice();
+}
+
+kernels::Backend& backend_for(at::Device device) {
+  if (device.is_cpu()) {
+    kernels::Backend* const replacement = cpu_replacement;
+    return replacement != nullptr ? *replacement : kernels::cpu_backend();
+  }
+  kernels::Backend* const backend = kernels::cuda_backend();
+  TORCH_CHECK(backend != nullptr, "ampguard: cannot work on ", device, ": ", kernels::cuda_obstacle());
+  return *backend;
+}
+
+void replace_cpu_backend(kernels::Backend* backend) { cpu_replacement = backend; }
+
+c10::Stream current_stream(at::Device device) { return c10::impl::VirtualGuardImpl(device.type()).getStream(device); }
+
+kernels::Context context_for([[maybe_unused]] c10::Stream stream) {
+#ifdef AMPGUARD_WITH_CUDA
+  if (stream.device().is_cuda()) return {.stream = c10::cuda::CUDAStream(stream).stream()};
+#endif
+  return {.on_each_thread = on_each_libtorch_thread};
+}
+
+at::Tensor allocate_bytes(at::Device device, size_t bytes) {
+  const auto size = static_cast<int64_t>(bytes);
+  // cudaMalloc and cudaFree would wait for the device; LibTorch's cache does not.
+  if (device.is_cuda()) return at::empty({size}, at::device(device).dtype(at::kByte));
+  kernels::Backend& backend = backend_for(device);
+  return at::from_blob(
+      backend.allocate(bytes), {size}, [&backend](void* memory) { backend.release(memory); }, at::kByte);
+}
+
+void upload(const at::Tensor& destination, const void* source, size_t bytes) {
+  if (bytes == 0) return;
+  if (destination.is_cpu()) {
+    std::memcpy(destination.data_ptr(), source, bytes);
+    return;
+  }
+  // A copy from pageable memory may wait for the stream. LibTorch keeps a pinned block until its copy is done.
+  const at::Tensor staging = at::empty_like(destination, destination.options().device(at::kCPU).pinned_memory(true));
+  std::memcpy(staging.data_ptr(), source, bytes);
+  destination.copy_(staging, /*non_blocking=*/true);
+}
+
+}  // namespace ampguard::internal

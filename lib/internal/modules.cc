@@ -1,0 +1,29 @@
+#include "ampguard/internal/modules.h"
+
+#include <torch/nn/modules/batchnorm.h>
+#include <torch/nn/modules/rnn.h>
+
+namespace ampguard::internal {
+
+std::vector<torch::nn::Module*> all_modules(torch::nn::Module& model) {
+  std::vector<torch::nn::Module*> modules = {&model};
+  for (const auto& module : model.modules(/*include_self=*/false)) modules.push_back(module.get());
+  return modules;
+}
+
+torch::nn::BatchNormOptions* batch_norm_options(torch::nn::Module& module) {
+  if (auto* norm = module.as<torch::nn::BatchNorm1d>()) return &norm->options;
+  if (auto* norm = module.as<torch::nn::BatchNorm2d>()) return &norm->options;
+  if (auto* norm = module.as<torch::nn::BatchNorm3d>()) return &norm->options;
+  return nullptr;
+}
+
+void flatten_rnns(torch::nn::Module& model) {
+  for (torch::nn::Module* module : all_modules(model)) {
+    if (auto* lstm = module->as<torch::nn::LSTM>()) lstm->flatten_parameters();
+    if (auto* gru = module->as<torch::nn::GRU>()) gru->flatten_parameters();
+    if (auto* rnn = module->as<torch::nn::RNN>()) rnn->flatten_parameters();
+  }
+}
+
+}  // namespace ampguard::internal

@@ -1,0 +1,20 @@
+// What the library has to know about particular kinds of module.
+#pragma once
+
+#include <torch/nn/module.h>
+#include <torch/nn/options/batchnorm.h>
+
+#include <vector>
+
+namespace ampguard::internal {
+
+// `model` and everything under it, parents first. Unlike Module::modules(), it takes a model on the stack.
+std::vector<torch::nn::Module*> all_modules(torch::nn::Module& model);
+
+// Null unless `module` is a BatchNorm1d, 2d or 3d.
+torch::nn::BatchNormOptions* batch_norm_options(torch::nn::Module& module);
+
+// Puts each RNN's weights back into cuDNN's layout, after their storage was replaced.
+void flatten_rnns(torch::nn::Module& model);
+
+}  // namespace ampguard::internal

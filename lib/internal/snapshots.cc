@@ -1,0 +1,65 @@
+#include "ampguard/internal/snapshots.h"
+
+#include <ATen/Context.h>
+#include <torch/cuda.h>
+
+#include <algorithm>
+#include <mutex>
+
+#include "ampguard/internal/modules.h"
+
+namespace ampguard::internal {
+
+BufferSnapshot::BufferSnapshot(const torch::nn::Module& model) {
+  for (const at::Tensor& buffer : model.buffers()) live_and_saved_.emplace_back(buffer, buffer.detach().clone());
+}
+
+void BufferSnapshot::restore() const {
+  for (const auto& [live, saved] : live_and_saved_) {
+    if (live.sizes() == saved.sizes() && live.is_non_overlapping_and_dense()) {
+      live.detach().copy_(saved);
+    } else {
+      live.set_data(saved.clone());
+    }
+  }
+}
+
+bool BufferSnapshot::still_finite() const {
+  return std::ranges::all_of(live_and_saved_, [](const std::pair<at::Tensor, at::Tensor>& buffer) {
+    const auto finite = [](const at::Tensor& tensor) { return tensor.isfinite().all().item<bool>(); };
+    return finite(buffer.first) || !finite(buffer.second);
+  });
+}
+
+RandomSnapshot::RandomSnapshot(at::Device device) {
+  std::vector<at::Device> devices = {at::kCPU};
+  for (int index = 0; device.is_cuda() && index < static_cast<int>(torch::cuda::device_count()); ++index) {
+    devices.emplace_back(at::kCUDA, index);
+  }
+  for (const at::Device each : devices) {
+    at::Generator generator = at::globalContext().defaultGenerator(each);
+    const std::scoped_lock lock(generator.mutex());
+    generators_and_states_.emplace_back(generator, generator.get_state());
+  }
+}
+
+void RandomSnapshot::restore() const {
+  for (const auto& [shared, state] : generators_and_states_) {
+    at::Generator generator = shared;
+    const std::scoped_lock lock(generator.mutex());
+    generator.set_state(state);
+  }
+}
+
+ModeGuard::ModeGuard(torch::nn::Module& model) {
+  for (torch::nn::Module* module : all_modules(model)) modes_.emplace_back(module, module->is_training());
+}
+
+ModeGuard::~ModeGuard() {
+  // train() sets a whole subtree, and parents come first.
+  for (const auto& [module, training] : modes_) {
+    if (module->is_training() != training) module->train(training);
+  }
+}
+
+}  // namespace ampguard::internal

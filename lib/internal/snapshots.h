@@ -1,0 +1,46 @@
+// State that a forward pass changes as a side effect, saved so that it can be put back.
+#pragma once
+
+#include <ATen/core/Generator.h>
+#include <ATen/core/Tensor.h>
+#include <torch/nn/module.h>
+
+#include <utility>
+#include <vector>
+
+namespace ampguard::internal {
+
+class BufferSnapshot {
+ public:
+  explicit BufferSnapshot(const torch::nn::Module& model);
+  void restore() const;
+  // Whether every floating buffer that was finite still is. Waits for the device.
+  bool still_finite() const;
+
+ private:
+  std::vector<std::pair<at::Tensor, at::Tensor>> live_and_saved_;
+};
+
+// The CPU's default generator and, given a CUDA device, those of all CUDA devices: replicas draw from them too.
+class RandomSnapshot {
+ public:
+  explicit RandomSnapshot(at::Device device);
+  void restore() const;
+
+ private:
+  std::vector<std::pair<at::Generator, at::Tensor>> generators_and_states_;
+};
+
+// Gives each submodule its own training mode back when it ends, so that a layer frozen in eval stays frozen.
+class ModeGuard {
+ public:
+  explicit ModeGuard(torch::nn::Module& model);
+  ~ModeGuard();
+  ModeGuard(const ModeGuard&) = delete;
+  ModeGuard& operator=(const ModeGuard&) = delete;
+
+ private:
+  std::vector<std::pair<torch::nn::Module*, bool>> modes_;
+};
+
+}  // namespace ampguard::internal

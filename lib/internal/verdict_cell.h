@@ -1,0 +1,48 @@
+// One verdict in device memory, written once. The scale that follows from it is part of it, so a scaler moves on
+// by pointing at a newer cell, with no launch and no wait.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/Stream.h>
+
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "kernels/step.h"
+
+namespace ampguard::internal {
+
+using Names = std::shared_ptr<const std::vector<std::string>>;
+
+class VerdictCell {
+ public:
+  // For the decide kernel to fill on the current stream. `names` are those of the step's tensors.
+  VerdictCell(at::Device device, Names names, int64_t max_overflows_at_floor);
+  // Holds nothing but a scale to start from.
+  VerdictCell(at::Device device, const kernels::ScaleState& state);
+
+  // For a kernel on `stream`.
+  kernels::Verdict* address(c10::Stream stream) const;
+  // The next scale, as an fp32 scalar on the device.
+  at::Tensor next_scale() const;
+
+  // The first call waits for the device.
+  const kernels::Verdict& read() const;
+
+  const Names& names() const { return names_; }
+  int64_t max_overflows_at_floor() const { return max_overflows_at_floor_; }
+
+ private:
+  at::Tensor bytes_;
+  c10::Stream stream_;
+  Names names_;
+  int64_t max_overflows_at_floor_ = 0;
+  mutable std::once_flag downloaded_;
+  mutable kernels::Verdict on_host_;
+};
+
+using SharedVerdict = std::shared_ptr<const VerdictCell>;
+
+}  // namespace ampguard::internal

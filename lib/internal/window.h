@@ -1,0 +1,27 @@
+// The gradients of the micro-batches that make up one step.
+#pragma once
+
+#include <optional>
+
+#include "ampguard/internal/snapshots.h"
+#include "ampguard/types.h"
+
+namespace ampguard::internal {
+
+struct Window {
+  // Moves the parameters' gradients into the sums, times `count`. The sums are fp32 or wider, and apart from the
+  // parameters so that a backward pass that fails halfway cannot spoil them.
+  void absorb(const Tensors& parameters, int64_t count);
+
+  // Makes the sums the parameters' gradients.
+  void hand_over(const Tensors& parameters) const;
+
+  int64_t batches = 0;  // left-out ones included
+  int64_t total_count = 0;
+  Tensors sums;
+  std::optional<BufferSnapshot> buffers_at_start;
+};
+
+void clear_gradients(const Tensors& parameters);
+
+}  // namespace ampguard::internal

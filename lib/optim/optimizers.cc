@@ -1,0 +1,146 @@
+#include "ampguard/optim/optimizers.h"
+
+#include <c10/core/GradMode.h>
+#include <torch/serialize/archive.h>
+
+#include "ampguard/internal/checks.h"
+#include "ampguard/internal/fused_optimizer.h"
+#include "ampguard/internal/group_settings.h"
+#include "ampguard/internal/precision.h"
+
+namespace ampguard {
+namespace {
+
+using internal::GroupSettings;
+using internal::ParameterState;
+
+constexpr const char* kArchiveKey = "ampguard_optimizer";
+
+std::unique_ptr<GroupSettings> sgd_settings(const SGDOptions& options) {
+  return std::make_unique<GroupSettings>(kernels::Hyperparameters{.rule = kernels::Rule::kSgd,
+                                                                  .lr = options.lr,
+                                                                  .weight_decay = options.weight_decay,
+                                                                  .maximize = options.maximize,
+                                                                  .momentum = options.momentum,
+                                                                  .dampening = options.dampening,
+                                                                  .nesterov = options.nesterov},
+                                         false);
+}
+
+template <class Options>
+std::unique_ptr<GroupSettings> adam_settings(kernels::Rule rule, const Options& options) {
+  return std::make_unique<GroupSettings>(kernels::Hyperparameters{.rule = rule,
+                                                                  .lr = options.lr,
+                                                                  .weight_decay = options.weight_decay,
+                                                                  .maximize = options.maximize,
+                                                                  .beta1 = options.betas.first,
+                                                                  .beta2 = options.betas.second,
+                                                                  .eps = options.eps},
+                                         options.amsgrad);
+}
+
+}  // namespace
+
+Optimizer::Optimizer(const NamedTensors& parameters, std::unique_ptr<torch::optim::OptimizerOptions> defaults,
+                     std::optional<double> max_grad_norm, std::optional<double> max_grad_value)
+    : torch::optim::Optimizer(std::vector<torch::optim::OptimizerParamGroup>(), std::move(defaults)),
+      fused_(std::make_unique<internal::FusedOptimizer>(
+          *this, internal::FusedOptimizer::Settings{
+                     .max_grad_norm = max_grad_norm, .max_grad_value = max_grad_value, .ema_decay = std::nullopt})) {
+  add_group(parameters);
+}
+
+Optimizer::~Optimizer() = default;
+
+void Optimizer::add_group(const NamedTensors& parameters, const GroupOptions& options, const std::string& prefix) {
+  fused_->add_group(parameters, dynamic_cast<const GroupSettings&>(defaults()).overridden(options), prefix);
+}
+
+void Optimizer::set_group_options(size_t group, const GroupOptions& options) {
+  AMPGUARD_CHECK_OPTION(group < param_groups().size(), "group", group, c10::str("below ", param_groups().size()));
+  param_groups()[group].set_options(GroupSettings::of(param_groups()[group]).overridden(options).clone());
+}
+
+at::Tensor Optimizer::step(LossClosure closure) {
+  at::Tensor loss;
+  if (closure) {
+    const at::AutoGradMode with_grad(true);
+    loss = closure();
+  }
+  fused_->step_without_scaler();
+  return loss;
+}
+
+StepResult Optimizer::last_step() const {
+  TORCH_CHECK(fused_->last_verdict(), "ampguard: last_step() before any step");
+  return StepResult(fused_->last_verdict());
+}
+
+NamedTensors Optimizer::master_weights() const {
+  NamedTensors weights;
+  for (const ParameterState& parameter : fused_->parameters()) {
+    weights.insert(parameter.name(), parameter.precise_weight());
+  }
+  return weights;
+}
+
+void Optimizer::load_weights(const NamedTensors& weights) {
+  std::unordered_map<std::string, ParameterState*> by_name;
+  for (ParameterState& parameter : fused_->parameters()) by_name[parameter.name()] = &parameter;
+  for (const auto& item : weights) {
+    TORCH_CHECK_VALUE(by_name.contains(item.key()), "ampguard: the optimizer has no parameter '", item.key(), "'");
+    const at::Tensor& weight = by_name[item.key()]->weight();
+    TORCH_CHECK_VALUE(item->sizes() == weight.sizes(), "ampguard: parameter '", item.key(), "' is ", weight.sizes(),
+                      ", but the weights for it are ", item->sizes());
+  }
+  for (const auto& item : weights) {
+    ParameterState& parameter = *by_name[item.key()];
+    const at::Tensor values = item->detach().to(at::kFloat);
+    if (internal::is_narrow(parameter.weight().scalar_type())) parameter.set_array(ParameterState::kMaster, values);
+    parameter.weight().detach().copy_(values);
+  }
+}
+
+void Optimizer::enable_ema(double decay) { fused_->enable_ema(decay); }
+
+NamedTensors Optimizer::ema_weights() const {
+  TORCH_CHECK(fused_->settings().ema_decay, "ampguard: ema_weights() without enable_ema()");
+  NamedTensors weights;
+  for (const ParameterState& parameter : fused_->parameters()) {
+    const at::Tensor& average = parameter.array(ParameterState::kAverage);
+    weights.insert(parameter.name(), average.defined() ? average.clone() : parameter.precise_weight());
+  }
+  return weights;
+}
+
+NamedTensors Optimizer::state_dict() const { return fused_->state_dict(); }
+
+void Optimizer::load_state_dict(const NamedTensors& state) { fused_->load_state_dict(state); }
+
+void Optimizer::save(torch::serialize::OutputArchive& archive) const {
+  c10::Dict<std::string, at::Tensor> saved;
+  for (const auto& item : state_dict()) saved.insert(item.key(), item.value());
+  archive.write(kArchiveKey, c10::IValue(saved));
+}
+
+void Optimizer::load(torch::serialize::InputArchive& archive) {
+  c10::IValue saved;
+  TORCH_CHECK_VALUE(archive.try_read(kArchiveKey, saved) && saved.isGenericDict(),
+                    "ampguard: this archive was not saved from an ampguard optimizer");
+  NamedTensors state;
+  for (const auto& item : saved.toGenericDict()) state.insert(item.key().toStringRef(), item.value().toTensor());
+  load_state_dict(state);
+}
+
+SGD::SGD(const NamedTensors& parameters, const SGDOptions& options)
+    : Optimizer(parameters, sgd_settings(options), options.max_grad_norm, options.max_grad_value) {}
+
+Adam::Adam(const NamedTensors& parameters, const AdamOptions& options)
+    : Optimizer(parameters, adam_settings(kernels::Rule::kAdam, options), options.max_grad_norm,
+                options.max_grad_value) {}
+
+AdamW::AdamW(const NamedTensors& parameters, const AdamWOptions& options)
+    : Optimizer(parameters, adam_settings(kernels::Rule::kAdamW, options), options.max_grad_norm,
+                options.max_grad_value) {}
+
+}  // namespace ampguard

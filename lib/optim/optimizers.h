@@ -1,0 +1,127 @@
+// SGD, Adam and AdamW whose step is a transaction: it is applied whole, or skipped with nothing changed.
+//
+//   ampguard::AdamW optimizer(model->named_parameters(), {.lr = 1e-3, .weight_decay = 0.01, .max_grad_norm = 1.0});
+//   optimizer.add_group(head->named_parameters(), {.weight_decay = 0});  // the rest is inherited
+//
+// The options mean what PyTorch's do, and LibTorch's schedulers work on them. Parameters are fp32, fp16 or bf16
+// and on one device. Narrow ones get fp32 masters; moments are always fp32. Weights that are changed from outside
+// between steps, by loading or clamping, win over their masters.
+#pragma once
+
+#include <torch/optim/optimizer.h>
+
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include "ampguard/amp/step_result.h"
+#include "ampguard/types.h"
+
+namespace ampguard {
+
+namespace internal {
+class FusedOptimizer;
+}
+
+struct SGDOptions {
+  double lr = 1e-3;
+  double momentum = 0;
+  double dampening = 0;
+  double weight_decay = 0;
+  bool nesterov = false;
+  bool maximize = false;
+  std::optional<double> max_grad_norm = std::nullopt;   // over all groups, after unscaling
+  std::optional<double> max_grad_value = std::nullopt;  // for each element, after that
+};
+
+struct AdamOptions {
+  double lr = 1e-3;
+  std::pair<double, double> betas = {0.9, 0.999};
+  double eps = 1e-8;
+  double weight_decay = 0;
+  bool amsgrad = false;
+  bool maximize = false;
+  std::optional<double> max_grad_norm = std::nullopt;
+  std::optional<double> max_grad_value = std::nullopt;
+};
+
+struct AdamWOptions {
+  double lr = 1e-3;
+  std::pair<double, double> betas = {0.9, 0.999};
+  double eps = 1e-8;
+  double weight_decay = 1e-2;
+  bool amsgrad = false;
+  bool maximize = false;
+  std::optional<double> max_grad_norm = std::nullopt;
+  std::optional<double> max_grad_value = std::nullopt;
+};
+
+// Where a group differs from its optimizer. An option that the optimizer does not have is refused.
+struct GroupOptions {
+  std::optional<double> lr = std::nullopt;
+  std::optional<double> momentum = std::nullopt;
+  std::optional<double> dampening = std::nullopt;
+  std::optional<std::pair<double, double>> betas = std::nullopt;
+  std::optional<double> eps = std::nullopt;
+  std::optional<double> weight_decay = std::nullopt;
+  std::optional<bool> nesterov = std::nullopt;
+  std::optional<bool> amsgrad = std::nullopt;
+  std::optional<bool> maximize = std::nullopt;
+};
+
+class Optimizer : public torch::optim::Optimizer {
+ public:
+  ~Optimizer() override;
+  Optimizer(const Optimizer&) = delete;
+  Optimizer& operator=(const Optimizer&) = delete;
+
+  // State is keyed by name, so names must be new. `prefix` goes in front of them, as in "head.".
+  void add_group(const NamedTensors& parameters, const GroupOptions& options = {}, const std::string& prefix = "");
+  // Changes the options that are set and leaves the others.
+  void set_group_options(size_t group, const GroupOptions& options);
+
+  // A step without a scaler. Non-finite gradients still skip it; last_step() says whether they did.
+  at::Tensor step(LossClosure closure = nullptr) override;
+  StepResult last_step() const;
+
+  // fp32 copies of the weights, at the masters' precision.
+  NamedTensors master_weights() const;
+  // Sets weights and masters, for the names given.
+  void load_weights(const NamedTensors& weights);
+
+  // From now on each applied step also moves an fp32 average towards the weights by 1 - decay, in the same pass.
+  void enable_ema(double decay);
+  NamedTensors ema_weights() const;
+
+  // Copies, on the CPU, of masters, moments, step counts, averages and options. Loading checks all of it first.
+  NamedTensors state_dict() const;
+  void load_state_dict(const NamedTensors& state);
+  // The same, for torch::save and torch::load.
+  void save(torch::serialize::OutputArchive& archive) const override;
+  void load(torch::serialize::InputArchive& archive) override;
+
+ protected:
+  Optimizer(const NamedTensors& parameters, std::unique_ptr<torch::optim::OptimizerOptions> defaults,
+            std::optional<double> max_grad_norm, std::optional<double> max_grad_value);
+
+ private:
+  friend class internal::FusedOptimizer;
+  std::unique_ptr<internal::FusedOptimizer> fused_;
+};
+
+class SGD : public Optimizer {
+ public:
+  explicit SGD(const NamedTensors& parameters, const SGDOptions& options = {});
+};
+
+class Adam : public Optimizer {
+ public:
+  explicit Adam(const NamedTensors& parameters, const AdamOptions& options = {});
+};
+
+class AdamW : public Optimizer {
+ public:
+  explicit AdamW(const NamedTensors& parameters, const AdamWOptions& options = {});
+};
+
+}  // namespace ampguard

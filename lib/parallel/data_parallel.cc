@@ -1,0 +1,77 @@
+#include "ampguard/parallel/data_parallel.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/ThreadLocalState.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/util/ScopeExit.h>
+
+#include <future>
+
+#include "ampguard/internal/device.h"
+#include "ampguard/internal/replica_set.h"
+#include "ampguard/internal/scatter_gather.h"
+#include "ampguard/internal/snapshots.h"
+
+namespace ampguard {
+
+struct DataParallel::Impl {
+  Impl(torch::nn::Module& model, DataParallelOptions given) : replicas(model), options(std::move(given)) {}
+
+  std::vector<Tensors> run_in_parallel(const std::vector<Tensors>& inputs) const {
+    const at::ThreadLocalState callers_state;
+    // A future from std::async waits in its destructor, so no thread outlives an exception here.
+    std::vector<std::future<Tensors>> others;
+    for (size_t replica = 1; replica < inputs.size(); ++replica) {
+      const c10::Stream stream = internal::current_stream(devices[replica]);
+      others.push_back(std::async(std::launch::async, [&, replica, stream] {
+        at::init_num_threads();
+        const at::ThreadLocalStateGuard as_the_caller(callers_state);
+        const c10::StreamGuard on_stream(stream);
+        return forwards[replica](inputs[replica]);
+      }));
+    }
+    const c10::DeviceGuard on_device(devices.front());
+    std::vector<Tensors> outputs = {forwards.front()(inputs.front())};
+    for (std::future<Tensors>& other : others) outputs.push_back(other.get());
+    return outputs;
+  }
+
+  internal::ReplicaSet replicas;
+  DataParallelOptions options;
+  std::vector<at::Device> devices;
+  std::vector<std::function<Tensors(const Tensors&)>> forwards;
+};
+
+DataParallel::DataParallel(torch::nn::Module& model, const std::function<Replica()>& factory,
+                           const std::vector<at::Device>& devices, const DataParallelOptions& options)
+    : impl_(std::make_unique<Impl>(model, options)) {
+  TORCH_CHECK_VALUE(!devices.empty(), "ampguard: DataParallel's devices must not be empty");
+  TORCH_CHECK_VALUE(factory, "ampguard: DataParallel's factory is empty");
+  for (const at::Device device : devices) impl_->devices.push_back(internal::resolve_device(device));
+  impl_->options.output_device = internal::resolve_device(options.output_device.value_or(devices.front()));
+
+  for (const at::Device device : impl_->devices) {
+    const internal::RandomSnapshot random(device);
+    const auto give_back = c10::make_scope_exit([&] { random.restore(); });
+    Replica replica = factory();
+    TORCH_CHECK_VALUE(replica.module && replica.forward, "ampguard: the factory must return a module and its forward");
+    impl_->replicas.add(replica.module, device);
+    impl_->forwards.push_back(std::move(replica.forward));
+  }
+}
+
+DataParallel::~DataParallel() = default;
+DataParallel::DataParallel(DataParallel&&) noexcept = default;
+DataParallel& DataParallel::operator=(DataParallel&&) noexcept = default;
+
+Tensors DataParallel::forward(const Tensors& inputs) {
+  const internal::Scattered scattered = internal::scatter(inputs, impl_->options.inputs, impl_->devices);
+  impl_->replicas.refresh(scattered.inputs.size());
+  Tensors outputs = internal::gather(impl_->run_in_parallel(scattered.inputs), impl_->options.outputs, scattered.shares,
+                                     impl_->options.output_device.value_or(impl_->devices.front()));
+  impl_->replicas.merge_buffers(scattered.shares);
+  return outputs;
+}
+
+}  // namespace ampguard

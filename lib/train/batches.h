@@ -1,0 +1,57 @@
+// A batch, and a source of them that can be gone through once an epoch.
+//
+//   ampguard::Batches listed = std::vector<ampguard::Batch>{{x0, y0}, {x1, y1}};
+//   ampguard::Batches loaded = ampguard::Batches::from(*loader);  // a LibTorch data loader, or any range
+#pragma once
+
+#include <functional>
+#include <utility>
+#include <vector>
+
+#include "ampguard/types.h"
+
+namespace ampguard {
+
+// Whatever the loss function needs: inputs, targets, lengths, sample ids.
+using Batch = Tensors;
+
+class Batches {
+ public:
+  using Visitor = std::function<void(const Batch&)>;
+
+  // `source` calls its argument with each batch of one epoch.
+  explicit Batches(std::function<void(const Visitor&)> source) : source_(std::move(source)) {}
+
+  // NOLINTNEXTLINE(google-explicit-constructor): a list of batches is the plainest source
+  Batches(std::vector<Batch> batches)
+      : source_([batches = std::move(batches)](const Visitor& visit) {
+          for (const Batch& batch : batches) visit(batch);
+        }) {}
+
+  // `range` must outlive the result. `convert` turns one of its elements into a Batch.
+  template <class Range, class Convert>
+  static Batches from(Range& range, Convert convert) {
+    return Batches([&range, convert](const Visitor& visit) {
+      for (auto&& element : range) visit(convert(element));
+    });
+  }
+
+  // For elements that are batches or tensors, or that have a `data` and a `target` as torch::data::Example does.
+  template <class Range>
+  static Batches from(Range& range) {
+    return from(range, [](const auto& element) {
+      if constexpr (requires { element.target; }) {
+        return Batch{element.data, element.target};
+      } else {
+        return Batch{element};
+      }
+    });
+  }
+
+  void for_each(const Visitor& visit) const { source_(visit); }
+
+ private:
+  std::function<void(const Visitor&)> source_;
+};
+
+}  // namespace ampguard

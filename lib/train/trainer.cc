@@ -1,0 +1,193 @@
+#include "ampguard/train/trainer.h"
+
+#include <c10/util/ScopeExit.h>
+#include <torch/optim/schedulers/lr_scheduler.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "ampguard/amp/autocast.h"
+#include "ampguard/internal/anomaly.h"
+#include "ampguard/internal/checks.h"
+#include "ampguard/internal/precision.h"
+#include "ampguard/internal/stock_optimizer.h"
+#include "ampguard/internal/trainer_impl.h"
+
+namespace ampguard {
+namespace {
+
+const TrainerOptions& checked(const TrainerOptions& options) {
+  AMPGUARD_CHECK_OPTION(options.precision == at::kFloat || internal::is_narrow(options.precision), "precision",
+                        options.precision, "Half, BFloat16 or Float");
+  internal::check_at_least("accumulate", options.accumulate, 1);
+  internal::check_at_least("max_non_finite_losses", options.max_non_finite_losses, 1);
+  if (options.swa) {
+    internal::check_at_least("swa.start_epoch", options.swa->start_epoch, 0);
+    internal::check_at_least("swa.anneal_epochs", options.swa->anneal_epochs, 0);
+    internal::check_non_negative("swa.lr", options.swa->lr.value_or(0));
+  }
+  return options;
+}
+
+at::Device device_of(const torch::optim::Optimizer& optimizer) {
+  const Tensors parameters = internal::parameters_of(optimizer);
+  TORCH_CHECK_VALUE(!parameters.empty(), "ampguard: the Trainer's optimizer has no parameters");
+  return parameters.front().device();
+}
+
+GradScalerOptions scaler_options(const torch::nn::Module& model, const TrainerOptions& options) {
+  const auto is_fp16 = [](const at::Tensor& weight) { return weight.scalar_type() == at::kHalf; };
+  return options.scaler.value_or(
+      GradScalerOptions{.enabled = options.precision == at::kHalf || std::ranges::any_of(model.parameters(), is_fp16)});
+}
+
+std::string why_left_out(const BatchResult& result) {
+  const std::string batch = c10::str("ampguard: batch ", result.index, " was left out: ");
+  if (result.status == BatchStatus::kNoLoss) return batch + "it has no loss";
+  if (result.status == BatchStatus::kVetoed) return batch + "it was vetoed";
+  return c10::str(batch, "its loss is ", result.loss.value_or(NAN));
+}
+
+}  // namespace
+
+Trainer::Impl::Impl(torch::nn::Module& trained, torch::optim::Optimizer& stepper, LossFunction loss,
+                    const TrainerOptions& given)
+    : model(trained),
+      optimizer(stepper),
+      loss_function(std::move(loss)),
+      options(checked(given)),
+      device(device_of(stepper)),
+      scaler(device, scaler_options(trained, given)) {
+  TORCH_CHECK_VALUE(loss_function, "ampguard: the Trainer's loss function is empty");
+}
+
+std::optional<Loss> Trainer::Impl::evaluate(const Batch& batch) const {
+  const Autocast autocast(device, options.precision);
+  std::optional<Loss> loss = loss_function(batch);
+  if (!loss || !loss->mean.defined() || loss->count == 0) return std::nullopt;
+  internal::check_at_least("a loss's count", loss->count, 0);
+  TORCH_CHECK_VALUE(loss->mean.numel() == 1, "ampguard: the loss must be one number, but is ", loss->mean.sizes());
+  return loss;
+}
+
+BatchResult Trainer::Impl::run_micro_batch(const Batch& batch) {
+  const Tensors parameters = internal::parameters_of(optimizer);
+  internal::clear_gradients(parameters);
+  const internal::BufferSnapshot buffers(model);
+  const internal::RandomSnapshot random(device);
+  auto leave_out = c10::make_scope_exit([&] {
+    internal::clear_gradients(parameters);
+    buffers.restore();
+    random.restore();
+  });
+
+  // Still records where each operator was called, but does not raise: a routine overflow makes NaNs too.
+  std::optional<internal::AnomalyGuard> anomaly;
+  if (options.detect_anomaly || internal::libtorch_checks_for_nan()) anomaly.emplace(/*check_nan=*/false);
+
+  BatchResult result{.index = batches_seen};
+  const std::optional<Loss> loss = evaluate(batch);
+  if (!loss) return result;
+  const auto value = loss->mean.item<double>();
+  result.loss = value;
+  result.count = loss->count;
+  if (!std::isfinite(value)) {
+    result.status = BatchStatus::kNonFiniteLoss;
+    return result;
+  }
+  if (options.callbacks.veto && options.callbacks.veto(batch, value)) {
+    result.status = BatchStatus::kVetoed;
+    return result;
+  }
+
+  // On the mean, and weighted afterwards: backward on a sum over many tokens would overflow fp16.
+  scaler.scale(loss->mean).backward({}, /*retain_graph=*/anomaly.has_value());
+  if (anomaly) internal::check_for_anomaly(loss->mean, parameters, result.index);
+  if (options.accumulate > 1) window.absorb(parameters, loss->count);
+  if (!window.buffers_at_start) window.buffers_at_start = buffers;
+  leave_out.release();
+
+  epoch_loss_sum += value * static_cast<double>(loss->count);
+  epoch_count += loss->count;
+  result.status = BatchStatus::kUsed;
+  return result;
+}
+
+StepResult Trainer::Impl::close_window() {
+  const internal::Window closing = std::exchange(window, {});
+  const Tensors parameters = internal::parameters_of(optimizer);
+  bool applied = false;
+  const auto tidy_up = c10::make_scope_exit([&] {
+    internal::clear_gradients(parameters);
+    internal::clear_gradients(model.parameters());
+    if (!applied && closing.buffers_at_start) closing.buffers_at_start->restore();
+  });
+
+  closing.hand_over(parameters);
+  const StepResult step = scaler.step(optimizer, std::max<int64_t>(closing.total_count, 1));
+  scaler.update();
+  applied = !step.stalled() && step.applied();
+  applied_steps += applied ? 1 : 0;
+  ++(applied ? epoch.steps_applied : epoch.steps_skipped);
+  if (applied && scheduled_by(ScheduleBy::kAppliedStep)) options.scheduler->step();
+  return step;
+}
+
+void Trainer::Impl::announce(const StepResult& step) const {
+  step.outcome();  // throws if training has stalled
+  if (options.callbacks.on_step) options.callbacks.on_step(step);
+}
+
+void Trainer::Impl::complain_about(const BatchResult& result) {
+  if (result.status == BatchStatus::kUsed) return;
+  if (result.status == BatchStatus::kNonFiniteLoss) {
+    if (options.on_bad_batch == BadBatchPolicy::kStop) throw BadBatchError(why_left_out(result));
+    if (non_finite_streak >= options.max_non_finite_losses) {
+      throw StalledError(c10::str("ampguard: ", non_finite_streak, " losses in a row were not finite, the last in batch ",
+                                  result.index, ". None of them was used. Look at the data, and for an overflow in "
+                                  "the forward pass."));
+    }
+  }
+  if (options.on_bad_batch != BadBatchPolicy::kSilent) TORCH_WARN(why_left_out(result));
+}
+
+Trainer::Trainer(torch::nn::Module& model, torch::optim::Optimizer& optimizer, LossFunction loss,
+                 const TrainerOptions& options)
+    : impl_(std::make_unique<Impl>(model, optimizer, std::move(loss), options)) {}
+
+Trainer::~Trainer() = default;
+Trainer::Trainer(Trainer&&) noexcept = default;
+Trainer& Trainer::operator=(Trainer&&) noexcept = default;
+
+BatchResult Trainer::train_batch(const Batch& batch) {
+  Impl& state = *impl_;
+  BatchResult result = state.run_micro_batch(batch);
+  ++state.batches_seen;
+  ++state.epoch.batches;
+  if (result.status != BatchStatus::kUsed) ++state.epoch.batches_left_out;
+  if (result.status == BatchStatus::kNonFiniteLoss) {
+    ++state.non_finite_streak;
+  } else if (result.loss) {
+    state.non_finite_streak = 0;
+  }
+  if (++state.window.batches >= state.options.accumulate) result.step = state.close_window();
+
+  if (state.options.callbacks.on_batch) state.options.callbacks.on_batch(batch, result);
+  if (result.step) state.announce(*result.step);
+  state.complain_about(result);
+  return result;
+}
+
+std::optional<StepResult> Trainer::finish_window() {
+  if (impl_->window.batches == 0) return std::nullopt;
+  const StepResult step = impl_->close_window();
+  impl_->announce(step);
+  return step;
+}
+
+int64_t Trainer::applied_steps() const { return impl_->applied_steps; }
+int64_t Trainer::epochs_done() const { return impl_->epoch.epoch; }
+const GradScaler& Trainer::scaler() const { return impl_->scaler; }
+const WeightAverage& Trainer::average() const { return impl_->average; }
+
+}  // namespace ampguard

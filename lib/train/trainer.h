@@ -1,0 +1,143 @@
+// Owns the order of a training step: autocast, scaling, accumulation, skipping, schedule and averaging.
+//
+//   ampguard::Trainer trainer(*model, optimizer, [&](const ampguard::Batch& batch) -> std::optional<ampguard::Loss> {
+//     if (is_dirty(batch)) return std::nullopt;
+//     return ampguard::Loss(torch::mse_loss(model->forward(batch[0]), batch[1]), batch[0].size(0));
+//   }, {.precision = torch::kHalf, .accumulate = 4});
+//   trainer.fit(batches, {.epochs = 10});
+//
+// Weights, moments, schedule, averages and module buffers advance together or not at all. A micro-batch with no
+// loss, a non-finite loss or a veto is left out, with its buffer updates and the random numbers it drew; the rest
+// of its window counts. A window whose gradients overflow is skipped whole.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <stdexcept>
+#include <vector>
+
+#include "ampguard/amp/grad_scaler.h"
+#include "ampguard/averaging/weight_average.h"
+#include "ampguard/train/batches.h"
+
+namespace torch::nn {
+class Module;
+}
+namespace torch::optim {
+class LRScheduler;
+}
+
+namespace ampguard {
+
+// A mean over `count` rows or tokens. Within a window, each micro-batch weighs as much as its count.
+struct Loss {
+  // NOLINTNEXTLINE(google-explicit-constructor): a loss function may return a bare tensor
+  Loss(at::Tensor mean_loss, int64_t items = 1) : mean(std::move(mean_loss)), count(items) {}
+
+  at::Tensor mean;
+  int64_t count;
+};
+
+// Runs under the Trainer's autocast. No loss, an undefined tensor and a count of 0 all leave the batch out.
+using LossFunction = std::function<std::optional<Loss>(const Batch&)>;
+
+// From BadBatchPolicy::kStop and from anomaly detection. The batch has been left out, and training can go on.
+class BadBatchError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+enum class BatchStatus { kUsed, kNoLoss, kNonFiniteLoss, kVetoed };
+
+struct BatchResult {
+  int64_t index = 0;  // among all batches that this Trainer has been given, from 0
+  BatchStatus status = BatchStatus::kNoLoss;
+  std::optional<double> loss = std::nullopt;
+  int64_t count = 0;
+  std::optional<StepResult> step = std::nullopt;  // if this batch ended a window
+};
+
+struct EpochResult {
+  int64_t epoch = 0;
+  std::optional<double> loss = std::nullopt;  // the mean over the batches that were used, by count
+  std::optional<double> validation_loss = std::nullopt;
+  int64_t batches = 0;
+  int64_t batches_left_out = 0;
+  int64_t steps_applied = 0;
+  int64_t steps_skipped = 0;
+};
+
+struct Callbacks {
+  // Sees each finite loss before backward, and returns true to leave the batch out.
+  std::function<bool(const Batch&, double loss)> veto = nullptr;
+  // These three are called once the state is whole again.
+  std::function<void(const Batch&, const BatchResult&)> on_batch = nullptr;
+  std::function<void(const StepResult&)> on_step = nullptr;
+  std::function<void(const EpochResult&)> on_epoch = nullptr;
+};
+
+enum class BadBatchPolicy {
+  kWarn,    // leave it out and warn, through LibTorch's warning handler
+  kSilent,  // leave it out
+  kStop,    // throw BadBatchError at the first non-finite loss; warn of the others
+};
+
+enum class ScheduleBy { kAppliedStep, kEpoch };
+
+struct TrainerOptions {
+  at::ScalarType precision = at::kFloat;  // for autocast: kHalf, kBFloat16, or kFloat for none
+  int64_t accumulate = 1;                 // micro-batches a window, left-out ones included
+  // Unset: the defaults if the precision or any weight is fp16, and otherwise no scaling.
+  std::optional<GradScalerOptions> scaler = std::nullopt;
+  torch::optim::LRScheduler* scheduler = nullptr;
+  ScheduleBy schedule_by = ScheduleBy::kAppliedStep;
+  std::optional<SwaOptions> swa = std::nullopt;
+  BadBatchPolicy on_bad_batch = BadBatchPolicy::kWarn;
+  int64_t max_non_finite_losses = 50;  // in a row, before StalledError
+  // Replays a non-finite backward pass at scale 1 and throws BadBatchError only if it is still non-finite, so a
+  // routine overflow passes and a NaN of the model's own does not. LibTorch's anomaly mode turns this on too.
+  bool detect_anomaly = false;
+  Callbacks callbacks = {};
+};
+
+struct FitOptions {
+  int64_t epochs = 1;  // in all, counting those that this Trainer has already done
+  std::optional<Batches> validation = std::nullopt;
+};
+
+class Trainer {
+ public:
+  // `model`, `optimizer` and the scheduler must outlive the Trainer. It works on the optimizer's device.
+  Trainer(torch::nn::Module& model, torch::optim::Optimizer& optimizer, LossFunction loss,
+          const TrainerOptions& options = {});
+  ~Trainer();
+  Trainer(Trainer&&) noexcept;
+  Trainer& operator=(Trainer&&) noexcept;
+
+  // One micro-batch, and the step if it fills the window. If the loss function, the veto or backward throws, it is
+  // as if this call had not been made.
+  BatchResult train_batch(const Batch& batch);
+
+  // Steps on a window that is not full, at full weight. Nothing if no window is open.
+  std::optional<StepResult> finish_window();
+
+  // Each epoch ends its last window. With SwaOptions the run ends by loading the average into the model and
+  // refreshing BatchNorm over `batches`, in a pass that has no backward and no step.
+  std::vector<EpochResult> fit(const Batches& batches, const FitOptions& options = {});
+
+  // The mean loss by count, in eval mode, over the batches that have a finite one. Changes nothing.
+  std::optional<double> validate(const Batches& batches);
+
+  int64_t applied_steps() const;
+  int64_t epochs_done() const;
+  const GradScaler& scaler() const;
+  const WeightAverage& average() const;
+
+ private:
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace ampguard
