@@ -88,7 +88,8 @@ std::string departures_from(const Symptom& symptom, const ArmResult& arm) {
   }
   for (const std::string& part : symptom.violates) {
     const auto matches = [&](const Violation& violation) { return mentions(violation.name, part); };
-    if (std::ranges::none_of(arm.record.violations, matches)) text += "\n  expected '" + part + "' to be wrong, but it holds";
+    if (std::ranges::none_of(arm.record.violations, matches))
+      text += "\n  expected '" + part + "' to be wrong, but it holds";
   }
   return text;
 }
@@ -131,7 +132,8 @@ Judgement judge(const Check& check, testing::BackendName backend) {
   if (reported_passes && !mended_in_this_libtorch(check)) {
     return conclude(Status::kNotReproduced, "the reported arm meets the expectation, so it proves nothing");
   }
-  if (const std::string departures = departures_from(check.symptom, reported); !reported_passes && !departures.empty()) {
+  if (const std::string departures = departures_from(check.symptom, reported);
+      !reported_passes && !departures.empty()) {
     return conclude(Status::kNotReproduced, "the reported arm does not fail as reported:" + departures);
   }
   if (!check.open.empty()) return conclude(Status::kOpen, check.open);

@@ -32,7 +32,8 @@ std::string flaw_in(const Case& failure) {
   std::set<std::string> names;
   for (const Check& check : failure.checks) {
     const std::string lead = "check '" + check.name + "' ";
-    if (check.name.empty() || check.name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_") != std::string::npos) {
+    if (check.name.empty() ||
+        check.name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_") != std::string::npos) {
       return lead + "needs a name of small letters, digits and underscores";
     }
     if (!names.insert(check.name).second) return lead + "stands twice";

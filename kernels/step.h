@@ -110,7 +110,7 @@ struct Step {
   int32_t tensor_count = 0;
   int32_t chunk_count = 0;
 
-  Partial* partials = nullptr;  // one a chunk
+  Partial* partials = nullptr;   // one a chunk
   Progress* progress = nullptr;  // one a tensor; null to judge the gradients with no commit to follow
   Coefficients* coefficients = nullptr;
   Verdict* verdict = nullptr;
@@ -123,7 +123,7 @@ struct Step {
   const Verdict* earlier = nullptr;
   ScalePolicy policy;
 
-  double divisor = 1;  // the count that the gradients were summed over
+  double divisor = 1;   // the count that the gradients were summed over
   double max_norm = 0;  // 0 for no clipping, here and below
   float max_value = 0;
   float average_take = 0;  // 1 - decay

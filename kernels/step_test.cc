@@ -27,8 +27,9 @@ AMPGUARD_RUN_ON_EACH_BACKEND(Step);
 }
 
 Problem one_sgd_tensor(size_t size, DType weight_type, DType gradient_type) {
-  return {.tensors = {{.weights = std::vector<double>(size), .weight_type = weight_type, .gradient_type = gradient_type}},
-          .groups = {{.options = {.lr = 1}}}};
+  return {
+      .tensors = {{.weights = std::vector<double>(size), .weight_type = weight_type, .gradient_type = gradient_type}},
+      .groups = {{.options = {.lr = 1}}}};
 }
 
 TEST_P(Step, AgreesWithFp64OnRandomProblems) {
@@ -54,7 +55,8 @@ TEST_P(Step, AgreesWithFp64OnRandomProblems) {
       ASSERT_TRUE(agree(actual.second_moment, expected.second));
       ASSERT_TRUE(agree(actual.max_second_moment, expected.largest_second));
       ASSERT_TRUE(agree(actual.average, expected.average));
-      for (size_t at = 0; at < actual.narrow.size(); ++at) ASSERT_EQ(actual.narrow[at], rounded_to(type, actual.master[at]));
+      for (size_t at = 0; at < actual.narrow.size(); ++at)
+        ASSERT_EQ(actual.narrow[at], rounded_to(type, actual.master[at]));
     }
   }
 }

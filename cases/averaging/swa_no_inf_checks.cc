@@ -11,9 +11,11 @@ namespace nn = torch::nn;
 
 const Report kReport = {
     .url = "https://github.com/Lightning-AI/pytorch-lightning/issues/17245",
-    .symptom = "Weight averaging under fp16 crashes in its last epoch: \"No inf checks were recorded for this optimizer.\"",
-    .cause = "That epoch refreshes BatchNorm with no backward pass, but the loop still steps the scaler. If the last "
-             "gradients were never dropped, it applies them to the averaged weights instead.",
+    .symptom =
+        "Weight averaging under fp16 crashes in its last epoch: \"No inf checks were recorded for this optimizer.\"",
+    .cause =
+        "That epoch refreshes BatchNorm with no backward pass, but the loop still steps the scaler. If the last "
+        "gradients were never dropped, it applies them to the averaged weights instead.",
 };
 
 constexpr int64_t kEpochs = 10;

@@ -13,8 +13,9 @@ namespace nn = torch::nn;
 const Report kReport = {
     .url = "https://github.com/pytorch/pytorch/issues/65301",
     .symptom = "The first backward pass of a small fp16 LSTM has the output gradient [-inf, 52672], and the run dies.",
-    .cause = "At scale 65536 the gradient is -96800, and fp16 ends at 65504. That overflow is routine, but anomaly "
-             "mode turns the NaN that follows it into a fatal error.",
+    .cause =
+        "At scale 65536 the gradient is -96800, and fp16 ends at 65504. That overflow is routine, but anomaly "
+        "mode turns the NaN that follows it into a fatal error.",
 };
 
 constexpr double kReportedRate = 0.7320207424172239;
@@ -171,7 +172,8 @@ Check own_nan_is_still_reported() {
           [=](Run& run) {
             Forecaster model(run, "report");
             Adam optimizer(model.named_parameters(), {.lr = kReportedRate});
-            Trainer trainer(model, optimizer, [&](const Batch& /*batch*/) { return model.loss() + root_of_zero(model); },
+            Trainer trainer(model, optimizer,
+                            [&](const Batch& /*batch*/) { return model.loss() + root_of_zero(model); },
                             {.precision = at::kHalf, .detect_anomaly = true, .callbacks = run.recorder()});
             std::string error;
             try {

@@ -12,8 +12,9 @@ namespace nn = torch::nn;
 const Report kReport = {
     .url = "https://github.com/facebookresearch/fairscale/issues/834",
     .symptom = "With fp16 weights the scaler refuses the gradients: \"Attempting to unscale FP16 gradients.\"",
-    .cause = "Unscaling in place would flush small fp16 gradients to zero, so the scaler forbids it, and it has no "
-             "fp32 masters to unscale into.",
+    .cause =
+        "Unscaling in place would flush small fp16 gradients to zero, so the scaler forbids it, and it has no "
+        "fp32 masters to unscale into.",
 };
 
 constexpr double kRate = 0.1;
@@ -159,7 +160,8 @@ Check any_inf_skips() {
           [=](Run& run) {
             with_inf_in_each(run, [&](nn::Module& model) {
               torch::optim::SGD optimizer(model.parameters(), kRate);
-              upstream::PythonScaler(run, {.init_scale = 1, .unscale_fp16_in_place = true, .check_first_tensor_only = true})
+              upstream::PythonScaler(run,
+                                     {.init_scale = 1, .unscale_fp16_in_place = true, .check_first_tensor_only = true})
                   .step(optimizer);
             });
           },

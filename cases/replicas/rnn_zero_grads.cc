@@ -13,8 +13,9 @@ namespace rnn = torch::nn::utils::rnn;
 const Report kReport = {
     .url = "https://github.com/pytorch/pytorch/issues/35806",
     .symptom = "Split over several devices, a speech model's LSTM gets zero gradients while every other layer trains.",
-    .cause = "A replica is made by rebinding its parameters, but an RNN computes with a cached list of flat weights, "
-             "which still holds copies that are cut off from the model.",
+    .cause =
+        "A replica is made by rebinding its parameters, but an RNN computes with a cached list of flat weights, "
+        "which still holds copies that are cut off from the model.",
 };
 
 // The report's sizes, unless changed.
@@ -42,12 +43,14 @@ struct Recognizer : nn::Module {
 
   template <class Cell, class Options>
   void add_cell(const Shape& shape) {
-    const auto options = Options(shape.features, shape.hidden).num_layers(shape.layers).batch_first(true).bidirectional(true);
+    const auto options =
+        Options(shape.features, shape.hidden).num_layers(shape.layers).batch_first(true).bidirectional(true);
     Cell cell(register_module(shape.cell, Cell(options)));
     recur = [cell, packed = shape.packed](const at::Tensor& frames, const at::Tensor& lengths) mutable {
       cell->flatten_parameters();
       if (!packed) return std::get<0>(cell->forward(frames));
-      const auto states = std::get<0>(cell->forward_with_packed_input(rnn::pack_padded_sequence(frames, lengths, true)));
+      const auto states =
+          std::get<0>(cell->forward_with_packed_input(rnn::pack_padded_sequence(frames, lengths, true)));
       return std::get<0>(rnn::pad_packed_sequence(states, true, 0.0, frames.size(1)));
     };
   }
@@ -224,7 +227,8 @@ AMPGUARD_CASE(failure) {
                             .targets = entry["targets"],
                             .replica_counts = one_to_four,
                             .recorded = pytorch};
-    failure.checks.push_back(gradients_match("b_pytorch_" + entry["name"].get<std::string>(), scenario, entry["grads"]));
+    failure.checks.push_back(
+        gradients_match("b_pytorch_" + entry["name"].get<std::string>(), scenario, entry["grads"]));
   }
 
   // cuDNN takes another algorithm for packed input than for plain.

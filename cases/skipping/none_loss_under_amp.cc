@@ -11,9 +11,11 @@ namespace nn = torch::nn;
 
 const Report kReport = {
     .url = "https://github.com/Lightning-AI/pytorch-lightning/issues/4956",
-    .symptom = "Returning no loss for a batch with dirty samples trips the scaler, and each workaround fails in its own way.",
-    .cause = "The loop steps the scaler whether or not backward ran, and weighs a window by its length rather than by "
-             "what contributed to it.",
+    .symptom =
+        "Returning no loss for a batch with dirty samples trips the scaler, and each workaround fails in its own way.",
+    .cause =
+        "The loop steps the scaler whether or not backward ran, and weighs a window by its length rather than by "
+        "what contributed to it.",
 };
 
 // A model in which a forward pass leaves traces: it moves BatchNorm's statistics and draws random numbers.
@@ -190,8 +192,9 @@ Check window_counts_what_contributed(const std::string& name, const std::vector<
           [=](Run& run) {
             train(run, [&](nn::Module& model, const LossFunction& step, const std::vector<Batch>& batches) {
               torch::optim::SGD optimizer(model.parameters(), 1);
-              upstream::LightningLoop(run, optimizer, step,
-                                      {.accumulate = 4, .scaler = {.init_scale = kLowScale}, .no_step_without_loss = true})
+              upstream::LightningLoop(
+                  run, optimizer, step,
+                  {.accumulate = 4, .scaler = {.init_scale = kLowScale}, .no_step_without_loss = true})
                   .train_epoch(batches);
             });
           },

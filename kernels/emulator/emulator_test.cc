@@ -19,7 +19,9 @@ class Emulator : public ::testing::Test {
   void TearDown() override { set_schedule({}); }
 };
 
-void run(int64_t blocks, int threads, const std::function<void()>& body) { run_grid("planted", blocks, threads, 8, body); }
+void run(int64_t blocks, int threads, const std::function<void()>& body) {
+  run_grid("planted", blocks, threads, 8, body);
+}
 
 std::string fault_of(int64_t blocks, int threads, const std::function<void()>& body) {
   try {
@@ -38,7 +40,11 @@ TEST_F(Emulator, ShufflesAsCudaDoes) {
 }
 
 TEST_F(Emulator, CatchesABarrierThatNotAllThreadsReach) {
-  EXPECT_THAT(fault_of(1, 64, [] { if (thread_index() != 40) device::sync_block(); }), HasSubstr("63 of 64 threads"));
+  EXPECT_THAT(fault_of(1, 64,
+                       [] {
+                         if (thread_index() != 40) device::sync_block();
+                       }),
+              HasSubstr("63 of 64 threads"));
   const auto two_barriers = [] {
     if (thread_index() < 32) device::sync_block();
     if (thread_index() >= 32) device::sync_block();
@@ -48,7 +54,11 @@ TEST_F(Emulator, CatchesABarrierThatNotAllThreadsReach) {
 }
 
 TEST_F(Emulator, CatchesAShuffleThatNotAllLanesReach) {
-  EXPECT_THAT(fault_of(1, 32, [] { if (thread_index() > 0) device::shuffle_down(1, 1); }), HasSubstr("only 31 threads"));
+  EXPECT_THAT(fault_of(1, 32,
+                       [] {
+                         if (thread_index() > 0) device::shuffle_down(1, 1);
+                       }),
+              HasSubstr("only 31 threads"));
 }
 
 TEST_F(Emulator, ShowsAMissingBarrierInOneOrderOrAnother) {

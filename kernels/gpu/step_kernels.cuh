@@ -103,10 +103,10 @@ AMPGUARD_KERNEL(kChunkThreads) commit_kernel(const Step step) {
   const int64_t thread = device::thread_index();
   const CommitWork work = commit_work(step, chunk);
   const TensorSlot& slot = work.slot;
-  const int64_t packed_end = end_of_packs(
-      work.span, address_of(slot.gradient) | address_of(slot.master) | address_of(slot.narrow) |
-                     address_of(slot.first_moment) | address_of(slot.second_moment) |
-                     address_of(slot.max_second_moment) | address_of(slot.average));
+  const int64_t packed_end =
+      end_of_packs(work.span, address_of(slot.gradient) | address_of(slot.master) | address_of(slot.narrow) |
+                                  address_of(slot.first_moment) | address_of(slot.second_moment) |
+                                  address_of(slot.max_second_moment) | address_of(slot.average));
 
   for (int64_t at = work.span.begin + (thread * kPackSize); at < packed_end; at += int64_t{kChunkThreads} * kPackSize) {
     commit_elements<PackedLanes>(work, at);

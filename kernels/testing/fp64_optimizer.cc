@@ -40,7 +40,8 @@ void update(Fp64Optimizer::Tensor& tensor, size_t at, double gradient, const Gro
 Fp64Optimizer::Fp64Optimizer(Problem problem) : problem_(std::move(problem)) {
   for (const TensorSpec& tensor : problem_.tensors) {
     const std::vector<double> zeros(tensor.weights.size());
-    tensors_.push_back({.weights = tensor.weights, .first = zeros, .second = zeros, .largest_second = zeros, .average = {}});
+    tensors_.push_back(
+        {.weights = tensor.weights, .first = zeros, .second = zeros, .largest_second = zeros, .average = {}});
   }
 }
 

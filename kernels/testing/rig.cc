@@ -61,7 +61,8 @@ kernels::Verdict Rig::step(const Gradients& gradients, const kernels::Context& c
   for (size_t index = 0; index < slots_.size(); ++index) {
     const TensorSpec& tensor = problem_.tensors[index];
     const bool present = gradients[index].size() == tensor.weights.size() && !tensor.weights.empty();
-    slots_[index].gradient = present ? hold_as(tensor.gradient_type, gradients[index], tensor.gradient_offset) : nullptr;
+    slots_[index].gradient =
+        present ? hold_as(tensor.gradient_type, gradients[index], tensor.gradient_offset) : nullptr;
     has_gradient = has_gradient || present;
   }
   std::vector<kernels::GroupRule> rules;
@@ -80,7 +81,11 @@ kernels::Verdict Rig::step(const Gradients& gradients, const kernels::Context& c
       .coefficients = memory_.allocate<kernels::Coefficients>(slots_.size()),
       .verdict = memory_.allocate<kernels::Verdict>(1),
       .scale = memory_.hold(std::vector<kernels::ScaleState>{{.scale = problem_.scale}}),
-      .policy = {.growth_factor = 2, .backoff_factor = 0.5, .min_scale = 0x1p-20F, .max_scale = 0x1p30F, .growth_interval = 1},
+      .policy = {.growth_factor = 2,
+                 .backoff_factor = 0.5,
+                 .min_scale = 0x1p-20F,
+                 .max_scale = 0x1p30F,
+                 .growth_interval = 1},
       .divisor = problem_.divisor,
       .max_norm = problem_.max_norm,
       .max_value = static_cast<float>(problem_.max_value),

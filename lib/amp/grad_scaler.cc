@@ -29,9 +29,9 @@ kernels::ScalePolicy make_policy(const GradScalerOptions& options) {
   internal::check_at_least("growth_interval", options.growth_interval, 1);
   internal::check_at_least("hysteresis", options.hysteresis, 1);
   internal::check_at_least("max_overflows_at_floor", options.max_overflows_at_floor, 1);
-  for (const auto& [name, value] : {std::pair("init_scale", options.init_scale),
-                                    std::pair("min_scale", options.min_scale),
-                                    std::pair("max_scale", options.max_scale)}) {
+  for (const auto& [name, value] :
+       {std::pair("init_scale", options.init_scale), std::pair("min_scale", options.min_scale),
+        std::pair("max_scale", options.max_scale)}) {
     AMPGUARD_CHECK_OPTION(value >= kSmallest && value <= kLargest, name, value, "a positive number that fits fp32");
   }
   if (!options.enabled) return {};
@@ -39,9 +39,10 @@ kernels::ScalePolicy make_policy(const GradScalerOptions& options) {
     const auto fixed = static_cast<float>(options.init_scale);
     return {.min_scale = fixed, .max_scale = fixed};
   }
-  AMPGUARD_CHECK_OPTION(options.init_scale >= options.min_scale && options.init_scale <= options.max_scale,
-                        "init_scale", options.init_scale,
-                        c10::str("between min_scale (", options.min_scale, ") and max_scale (", options.max_scale, ")"));
+  AMPGUARD_CHECK_OPTION(
+      options.init_scale >= options.min_scale && options.init_scale <= options.max_scale, "init_scale",
+      options.init_scale,
+      c10::str("between min_scale (", options.min_scale, ") and max_scale (", options.max_scale, ")"));
   return {.growth_factor = options.growth_factor,
           .backoff_factor = options.backoff_factor,
           .min_scale = static_cast<float>(options.min_scale),
@@ -94,13 +95,14 @@ GradScaler::GradScaler(GradScaler&&) noexcept = default;
 GradScaler& GradScaler::operator=(GradScaler&&) noexcept = default;
 
 at::Tensor GradScaler::scale(const at::Tensor& loss) const {
-  TORCH_CHECK_VALUE(loss.defined(), "ampguard: scale() was given an undefined loss. With no loss, call neither "
-                                    "scale() nor backward(); step() then reports a skip.");
+  TORCH_CHECK_VALUE(loss.defined(),
+                    "ampguard: scale() was given an undefined loss. With no loss, call neither "
+                    "scale() nor backward(); step() then reports a skip.");
   at::Tensor scaled = internal::widened(loss) * impl_->scaling.scale->next_scale().to(loss.device());
   if (scaled.requires_grad()) {
     scaled.register_hook([awaiting_step = impl_->awaiting_step](const at::Tensor& /*gradient*/) {
-      TORCH_CHECK(*awaiting_step == 0, "ampguard: backward() after unscale() would add scaled gradients to unscaled ones.",
-                  kOrder);
+      TORCH_CHECK(*awaiting_step == 0,
+                  "ampguard: backward() after unscale() would add scaled gradients to unscaled ones.", kOrder);
     });
   }
   return scaled;
@@ -125,7 +127,8 @@ StepResult GradScaler::step(torch::optim::Optimizer& optimizer, int64_t count) {
   internal::check_at_least("count", count, 1);
   Impl::Turn turn = impl_->turn_of(optimizer);
   TORCH_CHECK(!turn.stepped, "ampguard: step() twice on the same optimizer.", kOrder);
-  TORCH_CHECK(count == 1 || !turn.after_unscaling, "ampguard: after unscale(), the count goes to unscale(), not step()");
+  TORCH_CHECK(count == 1 || !turn.after_unscaling,
+              "ampguard: after unscale(), the count goes to unscale(), not step()");
 
   internal::SharedVerdict verdict;
   if (internal::FusedOptimizer* fused = internal::FusedOptimizer::behind(optimizer)) {

@@ -49,7 +49,8 @@ double swa_learning_rate(const SwaOptions& options, double initial_lr, int64_t e
   if (!options.lr) return initial_lr;
   if (epochs >= options.anneal_epochs) return *options.lr;
   const double elapsed = static_cast<double>(std::max<int64_t>(epochs, 0)) / static_cast<double>(options.anneal_epochs);
-  const double share = options.annealing == Annealing::kLinear ? elapsed : (1 - std::cos(std::numbers::pi * elapsed)) / 2;
+  const double share =
+      options.annealing == Annealing::kLinear ? elapsed : (1 - std::cos(std::numbers::pi * elapsed)) / 2;
   return initial_lr + (share * (*options.lr - initial_lr));
 }
 

@@ -62,7 +62,8 @@ void add_rule(torch::Library& library, std::initializer_list<const char*> names)
   for (const char* name : names) {
     // A LibTorch that has a rule of its own keeps it.
     const auto op = c10::Dispatcher::singleton().findSchema(torch::jit::parseName(std::string("aten::") + name));
-    if (op && !op->hasKernelForDispatchKey(kKey)) library.impl(name, torch::CppFunction::makeFromBoxedFunction<kRule>());
+    if (op && !op->hasKernelForDispatchKey(kKey))
+      library.impl(name, torch::CppFunction::makeFromBoxedFunction<kRule>());
   }
 }
 
@@ -70,16 +71,48 @@ void add_rule(torch::Library& library, std::initializer_list<const char*> names)
 
 TORCH_LIBRARY_IMPL(aten, AutocastCPU, library) {
   // Left alone, LibTorch picks oneDNN for an fp32 input and only then casts to a type that oneDNN may not have.
-  add_rule<call_narrow>(library, {"lstm.input", "lstm.data", "gru.input", "gru.data", "rnn_tanh.input", "rnn_tanh.data",
-                                  "rnn_relu.input", "rnn_relu.data", "lstm_cell", "gru_cell", "rnn_tanh_cell",
-                                  "rnn_relu_cell"});
-  add_rule<call_wide>(library, {"sum", "sum.dim_IntList", "cumsum", "cumprod", "logsumexp", "softmax.int",
-                                "log_softmax.int", "softplus", "layer_norm", "native_layer_norm", "rms_norm",
-                                "group_norm", "norm.Scalar", "norm.ScalarOpt_dim", "frobenius_norm.dim",
-                                "linalg_vector_norm", "linalg_matrix_norm", "linalg_matrix_norm.str_ord", "renorm",
-                                "dist", "pdist", "cosine_similarity", "pow.Scalar", "pow.Tensor_Scalar",
-                                "pow.Tensor_Tensor", "exp", "expm1", "log", "log2", "log10", "log1p", "reciprocal",
-                                "rsqrt", "acos", "asin", "cosh", "sinh", "tan", "erfinv"});
+  add_rule<call_narrow>(
+      library, {"lstm.input", "lstm.data", "gru.input", "gru.data", "rnn_tanh.input", "rnn_tanh.data", "rnn_relu.input",
+                "rnn_relu.data", "lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"});
+  add_rule<call_wide>(library, {"sum",
+                                "sum.dim_IntList",
+                                "cumsum",
+                                "cumprod",
+                                "logsumexp",
+                                "softmax.int",
+                                "log_softmax.int",
+                                "softplus",
+                                "layer_norm",
+                                "native_layer_norm",
+                                "rms_norm",
+                                "group_norm",
+                                "norm.Scalar",
+                                "norm.ScalarOpt_dim",
+                                "frobenius_norm.dim",
+                                "linalg_vector_norm",
+                                "linalg_matrix_norm",
+                                "linalg_matrix_norm.str_ord",
+                                "renorm",
+                                "dist",
+                                "pdist",
+                                "cosine_similarity",
+                                "pow.Scalar",
+                                "pow.Tensor_Scalar",
+                                "pow.Tensor_Tensor",
+                                "exp",
+                                "expm1",
+                                "log",
+                                "log2",
+                                "log10",
+                                "log1p",
+                                "reciprocal",
+                                "rsqrt",
+                                "acos",
+                                "asin",
+                                "cosh",
+                                "sinh",
+                                "tan",
+                                "erfinv"});
 }
 
 void enter_cpu_autocast_rules(std::optional<c10::DebugInfoGuard>& guard) {

@@ -24,9 +24,12 @@ std::atomic<kernels::Backend*> cpu_replacement = nullptr;
 // LibTorch. TensorIterator reaches the same pool from inside LibTorch, whatever we are built with.
 void on_each_libtorch_thread(const std::function<void()>& work) {
   const at::Tensor one_for_each = at::empty({at::get_num_threads()}, at::kByte);
-  at::TensorIteratorConfig().add_const_input(one_for_each).check_all_same_dtype(false).build().for_each(
-      [&](char** /*data*/, const int64_t* /*strides*/, int64_t /*inner*/, int64_t /*outer*/) { work(); },
-      /*grain_size=*/1);
+  at::TensorIteratorConfig()
+      .add_const_input(one_for_each)
+      .check_all_same_dtype(false)
+      .build()
+      .for_each([&](char** /*data*/, const int64_t* /*strides*/, int64_t /*inner*/, int64_t /*outer*/) { work(); },
+                /*grain_size=*/1);
 }
 
 }  // namespace
@@ -35,8 +38,8 @@ at::Device resolve_device(at::Device device) {
   if (device.is_cpu()) return at::kCPU;
   TORCH_CHECK_VALUE(device.is_cuda(), "ampguard: device must be the CPU or a CUDA device, but is ", device);
   const auto count = static_cast<int>(torch::cuda::device_count());
-  TORCH_CHECK_VALUE(count > 0 && device.index() < count, "ampguard: device ", device,
-                    " does not exist; LibTorch sees ", count, " CUDA devices");
+  TORCH_CHECK_VALUE(count > 0 && device.index() < count, "ampguard: device ", device, " does not exist; LibTorch sees ",
+                    count, " CUDA devices");
   return device.has_index() ? device : c10::impl::VirtualGuardImpl(at::kCUDA).getDevice();
 }
 

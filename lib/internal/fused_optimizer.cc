@@ -30,7 +30,8 @@ FusedOptimizer* FusedOptimizer::behind(torch::optim::Optimizer& optimizer) {
   return ours != nullptr ? ours->fused_.get() : nullptr;
 }
 
-void FusedOptimizer::add_group(const NamedTensors& parameters, const GroupSettings& options, const std::string& prefix) {
+void FusedOptimizer::add_group(const NamedTensors& parameters, const GroupSettings& options,
+                               const std::string& prefix) {
   TORCH_CHECK_VALUE(!parameters.is_empty(), "ampguard: a parameter group needs at least one parameter");
   std::unordered_map<const void*, std::string> taken;
   for (const ParameterState& known : this->parameters()) taken[known.weight().unsafeGetTensorImpl()] = known.name();

@@ -58,9 +58,9 @@ GroupSettings GroupSettings::overridden(const GroupOptions& options) const {
 at::Tensor GroupSettings::to_tensor() const {
   const auto number = [](auto value) { return static_cast<double>(value); };
   const std::array<double, kSavedValues> saved = {
-      number(values.rule),     values.lr,    values.weight_decay, number(values.maximize), values.momentum,
-      values.dampening,        number(values.nesterov), values.beta1, values.beta2,        values.eps,
-      number(amsgrad)};
+      number(values.rule), values.lr,        values.weight_decay,     number(values.maximize),
+      values.momentum,     values.dampening, number(values.nesterov), values.beta1,
+      values.beta2,        values.eps,       number(amsgrad)};
   return at::tensor(at::ArrayRef<double>(saved), at::kDouble);
 }
 

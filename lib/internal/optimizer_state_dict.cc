@@ -121,7 +121,8 @@ void FusedOptimizer::load_state_dict(const NamedTensors& state) {
   progress_ = progress.to(progress_.device());
   settings_ = settings;
   parameters_ = std::move(parameters);
-  for (size_t group = 0; group < groups.size(); ++group) owner_.param_groups()[group].set_options(groups[group].clone());
+  for (size_t group = 0; group < groups.size(); ++group)
+    owner_.param_groups()[group].set_options(groups[group].clone());
 }
 
 }  // namespace ampguard::internal

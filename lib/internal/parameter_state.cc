@@ -79,7 +79,8 @@ at::Tensor ParameterState::usable_gradient(const at::Tensor& gradient) const {
     return laid_out_like_weight(gradient.detach().to(at::kFloat).to_dense(), at::kFloat);
   }
   if (!has_kernel(gradient.scalar_type())) return laid_out_like_weight(gradient, at::kFloat);
-  if (!same_order(gradient, weight_) || gradient.is_neg()) return laid_out_like_weight(gradient, gradient.scalar_type());
+  if (!same_order(gradient, weight_) || gradient.is_neg())
+    return laid_out_like_weight(gradient, gradient.scalar_type());
   return {};
 }
 

@@ -19,7 +19,8 @@ void default_or_check(std::vector<Layout>& layouts, size_t count, const char* wh
 
 int64_t checked_axis(const at::Tensor& tensor, int64_t axis, const char* what, size_t index) {
   TORCH_CHECK_VALUE(axis >= -tensor.dim() && axis < tensor.dim(), "ampguard: ", what, " ", index, " is ",
-                    tensor.sizes(), ", which has no batch axis ", axis, "; if it has none, set its axis to std::nullopt");
+                    tensor.sizes(), ", which has no batch axis ", axis,
+                    "; if it has none, set its axis to std::nullopt");
   return axis < 0 ? axis + tensor.dim() : axis;
 }
 
@@ -100,7 +101,8 @@ Tensors gather(const std::vector<Tensors>& outputs, std::vector<OutputLayout> la
       gathered.push_back(concatenate(std::move(parts), checked, layouts[index].pad, index));
     } else {
       at::Tensor mean = widened(parts.front()) * shares.front();
-      for (size_t replica = 1; replica < parts.size(); ++replica) mean = mean + widened(parts[replica]) * shares[replica];
+      for (size_t replica = 1; replica < parts.size(); ++replica)
+        mean = mean + widened(parts[replica]) * shares[replica];
       gathered.push_back(mean);
     }
   }

@@ -99,8 +99,9 @@ void StockMasters::step(torch::optim::Optimizer& optimizer) {
     if (!is_narrow(parameter.scalar_type()) || !parameter.grad().defined()) continue;
     Entry& entry = entries_[parameter.unsafeGetTensorImpl()];
     const bool known = entry.master.defined() && entry.master.sizes() == parameter.sizes();
-    entry = {.parameter = parameter,
-             .master = known ? reconciled(entry.master.to(parameter.device()), parameter) : widened(parameter.detach())};
+    entry = {
+        .parameter = parameter,
+        .master = known ? reconciled(entry.master.to(parameter.device()), parameter) : widened(parameter.detach())};
     swapped.emplace_back(parameter, parameter.variable_data());
     parameter.set_data(entry.master);
   }

@@ -51,7 +51,8 @@ std::string preview(const at::Tensor& tensor) {
 
 std::string difference(const at::Tensor& actual, const at::Tensor& expected, const Tolerance& tolerance) {
   if (!actual.defined()) return "expected " + preview(expected) + ", actual undefined";
-  if (actual.sizes() != expected.sizes()) return c10::str("expected shape ", expected.sizes(), ", actual ", actual.sizes());
+  if (actual.sizes() != expected.sizes())
+    return c10::str("expected shape ", expected.sizes(), ", actual ", actual.sizes());
   const at::Tensor got = as_doubles(actual);
   const at::Tensor wanted = as_doubles(expected);
   const at::Tensor close = got.isclose(wanted, tolerance.relative, tolerance.absolute, /*equal_nan=*/true);

@@ -81,9 +81,10 @@ BatchResult Trainer::Impl::run_micro_batch(const Batch& batch) {
     random.restore();
   });
 
-  // Still records where each operator was called, but does not raise: a routine overflow makes NaNs too.
-  std::optional<internal::AnomalyGuard> anomaly;
-  if (options.detect_anomaly || internal::libtorch_checks_for_nan()) anomaly.emplace(/*check_nan=*/false);
+  // LibTorch's anomaly mode goes on recording tracebacks, but must not raise: a routine overflow makes NaNs too.
+  std::optional<internal::AnomalyGuard> quietened;
+  if (internal::libtorch_checks_for_nan()) quietened.emplace(/*check_nan=*/false);
+  const bool anomaly = options.detect_anomaly || quietened;
 
   BatchResult result{.index = batches_seen};
   const std::optional<Loss> loss = evaluate(batch);
@@ -101,7 +102,7 @@ BatchResult Trainer::Impl::run_micro_batch(const Batch& batch) {
   }
 
   // On the mean, and weighted afterwards: backward on a sum over many tokens would overflow fp16.
-  scaler.scale(loss->mean).backward({}, /*retain_graph=*/anomaly.has_value());
+  scaler.scale(loss->mean).backward({}, /*retain_graph=*/anomaly);
   if (anomaly) internal::check_for_anomaly(loss->mean, parameters, result.index);
   if (options.accumulate > 1) window.absorb(parameters, loss->count);
   if (!window.buffers_at_start) window.buffers_at_start = buffers;
@@ -143,8 +144,9 @@ void Trainer::Impl::complain_about(const BatchResult& result) {
   if (result.status == BatchStatus::kNonFiniteLoss) {
     if (options.on_bad_batch == BadBatchPolicy::kStop) throw BadBatchError(why_left_out(result));
     if (non_finite_streak >= options.max_non_finite_losses) {
-      throw StalledError(c10::str("ampguard: ", non_finite_streak, " losses in a row were not finite, the last in batch ",
-                                  result.index, ". None of them was used. Look at the data, and for an overflow in "
+      throw StalledError(c10::str("ampguard: ", non_finite_streak,
+                                  " losses in a row were not finite, the last in batch ", result.index,
+                                  ". None of them was used. Look at the data, and for an overflow in "
                                   "the forward pass."));
     }
   }

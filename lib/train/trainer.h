@@ -97,7 +97,8 @@ struct TrainerOptions {
   BadBatchPolicy on_bad_batch = BadBatchPolicy::kWarn;
   int64_t max_non_finite_losses = 50;  // in a row, before StalledError
   // Replays a non-finite backward pass at scale 1 and throws BadBatchError only if it is still non-finite, so a
-  // routine overflow passes and a NaN of the model's own does not. LibTorch's anomaly mode turns this on too.
+  // routine overflow passes and a NaN of the model's own does not. LibTorch's anomaly mode turns this on too,
+  // and adds the forward pass's traceback at its usual, large cost.
   bool detect_anomaly = false;
   Callbacks callbacks = {};
 };

@@ -1,0 +1,125 @@
+#include "ampguard/amp/autocast.h"
+
+#include <ATen/ThreadLocalState.h>
+#include <ATen/autocast_mode.h>
+#include <torch/torch.h>
+
+#include <future>
+
+#include "ampguard/amp/cast_weights.h"
+#include "ampguard/testing/expect.h"
+#include "ampguard/testing/on_backend.h"
+
+namespace ampguard::testing {
+namespace {
+
+namespace nn = torch::nn;
+
+class Autocasting : public LibraryTest {
+ protected:
+  static at::ScalarType product_type() {
+    return torch::ones({2, 2}, device()).mm(torch::ones({2, 2}, device())).scalar_type();
+  }
+};
+AMPGUARD_RUN_ON_EACH_BACKEND(Autocasting);
+
+TEST_P(Autocasting, NestsAndRestores) {
+  {
+    const Autocast outer(device(), at::kHalf);
+    for (const at::ScalarType type : {at::kBFloat16, at::kFloat}) {
+      const Autocast inner(device(), type);
+      EXPECT_EQ(product_type(), type);
+    }
+    EXPECT_EQ(product_type(), at::kHalf);
+  }
+  EXPECT_EQ(product_type(), at::kFloat);
+  EXPECT_TRUE(at::autocast::is_autocast_cache_enabled());
+}
+
+TEST_P(Autocasting, NeverServesAStaleCast) {
+  nn::Conv2d conv(nn::Conv2dOptions(1, 1, 1).bias(false));
+  conv->to(device());
+  const Autocast fp16(device(), at::kHalf);
+  for (const float weight : {1.0F, 2.0F}) {
+    conv->weight.data().fill_(weight);
+    EXPECT_EQ(conv(torch::ones({1, 1, 1, 1}, device())).item<float>(), weight);
+  }
+}
+
+TEST_P(Autocasting, KeepsSumsSoftmaxAndLossesInFp32) {
+  const at::Tensor large = torch::full({4, 1000}, 300, torch::device(device()).dtype(at::kHalf));
+  const Autocast fp16(device(), at::kHalf);
+  EXPECT_EQ(large.sum().item<double>(), 1.2e6);
+  EXPECT_EQ(large.sum(1)[0].item<double>(), 3e5);
+  EXPECT_EQ(large.pow(2)[0][0].item<double>(), 9e4);
+  EXPECT_EQ(large.softmax(1).scalar_type(), at::kFloat);
+  EXPECT_EQ(large.log_softmax(1).scalar_type(), at::kFloat);
+  EXPECT_EQ(torch::mse_loss(large, -large).item<double>(), 3.6e5);
+  EXPECT_EQ(large.to(at::kLong).sum().scalar_type(), at::kLong);
+  EXPECT_EQ(large.to(at::kDouble).sum().scalar_type(), at::kDouble);
+}
+
+TEST_P(Autocasting, RunsAnLstmPackedOrNot) {
+  nn::LSTM lstm(3, 4);
+  lstm->to(device());
+  const at::Tensor input = torch::randn({5, 2, 3}, device());
+  const auto outputs = [&] {
+    const auto packed = [&](int shorter) {
+      const auto sequences = nn::utils::rnn::pack_padded_sequence(input, torch::tensor({5, shorter}));
+      return std::get<0>(lstm->forward_with_packed_input(sequences)).data();
+    };
+    return torch::cat({std::get<0>(lstm(input)).flatten(0, 1), packed(5), packed(3)});
+  };
+  const at::Tensor exact = outputs();
+  exact.sum().backward();
+  const NamedTensors exact_gradients = gradients_of(*lstm);
+  for (const auto& [type, spacing] : {std::pair(at::kHalf, 0x1p-10), std::pair(at::kBFloat16, 0x1p-7)}) {
+    lstm->zero_grad();
+    at::Tensor narrow;
+    {
+      const Autocast autocast(device(), type);
+      narrow = outputs();
+    }
+    narrow.sum().backward();
+    EXPECT_EQ(narrow.element_size(), 2);
+    EXPECT_TENSORS(narrow, exact, {.norm = 2 * spacing});
+    EXPECT_TENSORS(gradients_of(*lstm), exact_gradients, {.norm = 4 * spacing});
+  }
+}
+
+TEST(CpuRules, FollowThreadLocalStateAndLeaveStockAutocastAlone) {
+  const auto sum_type = [] { return torch::ones({2}, at::kBFloat16).sum().scalar_type(); };
+  {
+    const Autocast bf16(at::kCPU, at::kBFloat16);
+    const auto worker = [&, state = at::ThreadLocalState()] {
+      const at::ThreadLocalStateGuard guard(state);
+      return sum_type();
+    };
+    EXPECT_EQ(std::async(std::launch::async, worker).get(), at::kFloat);
+  }
+  at::autocast::set_autocast_enabled(at::kCPU, true);
+  EXPECT_EQ(sum_type(), at::kBFloat16);
+  // Stock autocast still reaches the products inside an operator that we have a rule for.
+  EXPECT_EQ(nn::RNNCell(2, 2)(torch::ones({1, 2})).scalar_type(), at::kBFloat16);
+  at::autocast::set_autocast_enabled(at::kCPU, false);
+}
+
+TEST(AutocastOptions, AreChecked) {
+  EXPECT_ERROR("dtype must be Half, BFloat16 or Float, but is Double", const Autocast guard(at::kCPU, at::kDouble));
+  EXPECT_ERROR("cuda:99 does not exist", const Autocast guard({at::kCUDA, 99}, at::kHalf));
+}
+
+TEST_P(Autocasting, CastWeightsLeavesBuffersAndNormalisationAlone) {
+  nn::Sequential model(nn::Linear(2, 2), nn::BatchNorm1d(2));
+  model->register_buffer("positions", torch::arange(1000, 1003, at::kFloat));
+  model->to(device());
+  const NamedTensors buffers = copies_of(model->named_buffers());
+  cast_weights(*model, at::kBFloat16);
+  EXPECT_TENSORS(model->named_buffers(), buffers);
+  EXPECT_EQ(model->named_buffers()["1.num_batches_tracked"].scalar_type(), at::kLong);
+  EXPECT_EQ(model->forward(torch::randn({3, 2}).to(device(), at::kBFloat16)).scalar_type(), at::kBFloat16);
+  EXPECT_EQ(model->named_buffers()["1.running_mean"].scalar_type(), at::kFloat);
+}
+
+}  // namespace
+}  // namespace ampguard::testing

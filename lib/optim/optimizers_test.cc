@@ -1,0 +1,193 @@
+#include "ampguard/optim/optimizers.h"
+
+#include <torch/torch.h>
+
+#include <sstream>
+
+#include "ampguard/testing/expect.h"
+#include "ampguard/testing/on_backend.h"
+
+namespace ampguard::testing {
+namespace {
+
+class Optimizing : public LibraryTest {
+ protected:
+  static at::Tensor weight_of(const at::Tensor& values, at::ScalarType type = at::kFloat) {
+    return values.to(device(), type).detach().requires_grad_();
+  }
+  static at::Tensor ones(at::ScalarType type = at::kFloat) { return weight_of(torch::ones({2}), type); }
+
+  static void step_with(Optimizer& optimizer, const Tensors& weights, double gradient) {
+    for (const at::Tensor& weight : weights) weight.mutable_grad() = torch::full_like(weight, gradient);
+    optimizer.step();
+  }
+};
+AMPGUARD_RUN_ON_EACH_BACKEND(Optimizing);
+
+// The same values in a layout that `kind` picks: plain, channels last, reversed axes, or an unaligned view.
+at::Tensor laid_out(const at::Tensor& values, int64_t kind) {
+  if (kind == 1) return values.contiguous(at::MemoryFormat::ChannelsLast);
+  if (kind == 2) return values.permute({3, 2, 1, 0}).contiguous().permute({3, 2, 1, 0});
+  if (kind == 3) return values.new_empty({values.numel() + 1}).slice(0, 1).view(values.sizes()).copy_(values);
+  return values.clone();
+}
+
+TEST_P(Optimizing, MatchesFp64AdamWWhateverTheLayoutsAndTypes) {
+  const auto below = [](int64_t limit) { return torch::randint(limit, {}).item<int64_t>(); };
+  for (int round = 0; round < 25; ++round) {
+    NamedTensors weights;
+    NamedTensors exact;
+    for (const std::string name : {"a", "b", "c"}) {
+      const at::ScalarType type = std::array{at::kFloat, at::kHalf, at::kBFloat16}.at(below(3));
+      const at::Tensor values = torch::randn({below(4), 3, 1 + below(40), 1 + below(40)}).to(device(), type);
+      weights.insert(name, laid_out(values, below(4)).detach().requires_grad_());
+      exact.insert(name, values.to(at::kCPU, at::kDouble).requires_grad_());
+    }
+    AdamW ours(weights, {.lr = 0.01, .max_grad_norm = 30});
+    torch::optim::AdamW stock(exact.values(), 0.01);
+    for (int step = 0; step < 4; ++step) {
+      for (auto& item : weights) {
+        // As to(memory_format) and flatten_parameters() do.
+        if (below(4) == 0) item->set_data(laid_out(item->detach(), below(4)));
+        const at::Tensor gradient = torch::randn(item->sizes()).to(item->options());
+        const bool missing = below(5) == 0;
+        item->mutable_grad() = missing ? at::Tensor() : laid_out(gradient, below(4));
+        exact[item.key()].mutable_grad() = missing ? at::Tensor() : gradient.to(at::kCPU, at::kDouble);
+      }
+      ours.step();
+      torch::nn::utils::clip_grad_norm_(exact.values(), 30);
+      stock.step();
+    }
+    const NamedTensors masters = ours.master_weights();
+    EXPECT_TENSORS(masters, exact, {.absolute = 1e-6, .relative = 1e-5});
+    for (const auto& item : weights) EXPECT_TENSORS(item.value(), masters[item.key()].to(item->scalar_type()));
+  }
+}
+
+TEST_P(Optimizing, GroupsInheritAndFollowLibTorchSchedulers) {
+  const at::Tensor a = ones();
+  const at::Tensor b = ones();
+  const at::Tensor c = ones();
+  SGD optimizer({{"w", a}}, {.lr = 0.5});
+  optimizer.add_group({{"w", b}}, {.weight_decay = 1}, "head.");
+  optimizer.add_param_group(Tensors{c});
+  torch::optim::StepLR halving(optimizer, 1, 0.5);
+  halving.step();
+  halving.step();
+  const double rate = optimizer.param_groups()[1].options().get_lr();
+  EXPECT_LT(rate, 0.5);
+  step_with(optimizer, {a, b, c}, 1);
+  EXPECT_TENSORS(torch::stack({a[0], b[0], c[0]}), torch::tensor({1 - rate, 1 - (2 * rate), 1 - rate}));
+  EXPECT_THAT(optimizer.master_weights().keys(), ::testing::ElementsAre("w", "head.w", "group2.parameter0"));
+}
+
+TEST_P(Optimizing, TiedParametersCountOnceAndFrozenOnesStay) {
+  const at::Tensor tied = ones();
+  const at::Tensor frozen = ones().requires_grad_(false);
+  SGD optimizer({{"embedding", tied}, {"frozen", frozen}, {"decoder", tied}}, {.lr = 0.25, .weight_decay = 1});
+  step_with(optimizer, {tied}, 1);
+  EXPECT_DOUBLE_EQ(optimizer.last_step().grad_norm(), std::sqrt(2));
+  EXPECT_TENSORS(torch::stack({tied[0], frozen[0]}), torch::tensor({0.5, 1.0}));
+}
+
+TEST_P(Optimizing, WeightsWrittenFromOutsideWinOverTheirMasters) {
+  const at::Tensor weight = ones(at::kHalf);
+  SGD optimizer({{"weight", weight}}, {.lr = 0x1p-14});
+  step_with(optimizer, {weight}, 1);
+  weight.data()[0] = 8;
+  step_with(optimizer, {weight}, 1);
+  EXPECT_TENSORS(optimizer.master_weights()["weight"], torch::tensor({8 - 0x1p-14, 1 - 0x1p-13}));
+}
+
+TEST_P(Optimizing, ASkippedStepLeavesNoTraceEvenInTheEma) {
+  const at::Tensor weight = ones(at::kBFloat16);
+  Adam optimizer({{"weight", weight}}, {.amsgrad = true});
+  optimizer.enable_ema(0.5);
+  for (int round = 0; round < 3; ++round) {
+    const NamedTensors before = optimizer.state_dict();
+    step_with(optimizer, {weight}, NAN);
+    EXPECT_EQ(optimizer.last_step().outcome(), StepOutcome::kOverflow);
+    EXPECT_TENSORS(optimizer.state_dict(), before);
+    step_with(optimizer, {weight}, 1);
+  }
+  // The weights were 0.999, 0.998 and 0.997.
+  EXPECT_TENSORS(optimizer.ema_weights()["weight"], torch::full({2}, 0.99775), {.absolute = 1e-6});
+}
+
+TEST_P(Optimizing, AutogradNoticesAStepUnderAnOldGraph) {
+  const at::Tensor weight = ones();
+  SGD optimizer({{"weight", weight}});
+  const at::Tensor old_loss = (weight * weight).sum();
+  step_with(optimizer, {weight}, 1);
+  EXPECT_ERROR("modified by an inplace operation", old_loss.backward());
+}
+
+TEST_P(Optimizing, ResumesBitForBitFromAnArchive) {
+  const at::Tensor weight = ones(at::kHalf);
+  AdamW unbroken({{"layer.weight", weight}}, {.lr = 0.01, .amsgrad = true, .max_grad_norm = 1});
+  unbroken.enable_ema(0.9);
+  for (const double gradient : {3.0, -0.25}) step_with(unbroken, {weight}, gradient);
+  std::stringstream file;
+  torch::save(unbroken, file);
+
+  const at::Tensor restored = weight.detach().clone().requires_grad_();
+  AdamW resumed({{"layer.weight", restored}});
+  torch::load(resumed, file);
+  step_with(unbroken, {weight}, 2);
+  step_with(resumed, {restored}, 2);
+  EXPECT_TENSORS(resumed.state_dict(), unbroken.state_dict());
+  EXPECT_TENSORS(restored, weight);
+}
+
+// Never save this file again: it stands for what users have stored. It holds one step of Adam at rate 0.125 on
+// fp16 ones, with gradient 2 and an EMA.
+TEST_P(Optimizing, LoadsFormatVersion1) {
+  const at::Tensor weight = weight_of(torch::full({2}, 0.875), at::kHalf);
+  Adam optimizer({{"layer.weight", weight}});
+  torch::load(optimizer, "lib/testing/saved/optimizer_v1.pt");
+  const NamedTensors state = optimizer.state_dict();
+  EXPECT_EQ(optimizer.param_groups()[0].options().get_lr(), 0.125);
+  EXPECT_TENSORS(state["parameter/layer.weight/counts"], torch::tensor({1, 1}));
+  EXPECT_TENSORS(state["parameter/layer.weight/first_moment"], torch::full({2}, 0.2), {.relative = 1e-6});
+  EXPECT_TENSORS(state["parameter/layer.weight/second_moment"], torch::full({2}, 0.004), {.relative = 1e-6});
+  EXPECT_TENSORS(optimizer.ema_weights()["layer.weight"], torch::full({2}, 0.875), {.relative = 1e-6});
+}
+
+TEST_P(Optimizing, RefusesAStateThatDoesNotFitAndChangesNothing) {
+  const at::Tensor weight = ones();
+  Adam optimizer({{"weight", weight}});
+  step_with(optimizer, {weight}, 1);
+  const NamedTensors before = optimizer.state_dict();
+  const auto load_with = [&](const std::string& key, const at::Tensor& value) {
+    NamedTensors state = copies_of(before);
+    state["parameter/weight/first_moment"].zero_();
+    (state.contains(key) ? state[key] : state.insert(key, value)) = value;
+    optimizer.load_state_dict(state);
+  };
+  EXPECT_ERROR("format version 2", load_with("version", torch::tensor({2})));
+  EXPECT_ERROR("is Float[3], not Float[2]", load_with("parameter/weight/second_moment", torch::ones({3})));
+  EXPECT_ERROR("no place for", load_with("parameter/other/counts", torch::tensor({0, 0})));
+  EXPECT_ERROR("another kind of optimizer", optimizer.load_state_dict(SGD({{"weight", ones()}}).state_dict()));
+  EXPECT_ERROR("no 'parameter/weight/counts'", optimizer.load_state_dict(Adam({{"other", ones()}}).state_dict()));
+  EXPECT_TENSORS(optimizer.state_dict(), before);
+}
+
+TEST_P(Optimizing, NamesWhatIsWrongWithItsArguments) {
+  const NamedTensors one = {{"w", ones()}};
+  EXPECT_ERROR("lr must be finite and at least 0, but is -1", SGD(one, {.lr = -1}));
+  EXPECT_ERROR("betas.second must be at least 0 and below 1, but is 1", Adam(one, {.betas = {0.9, 1}}));
+  EXPECT_ERROR("max_grad_norm must be finite and above 0, but is 0", AdamW(one, {.max_grad_norm = 0}));
+  EXPECT_ERROR("nesterov needs momentum", SGD(one, {.nesterov = true}));
+  EXPECT_ERROR("'w' is Double", SGD({{"w", ones(at::kDouble)}}));
+  EXPECT_ERROR("at least one parameter", SGD(NamedTensors{}));
+  EXPECT_ERROR("same memory", SGD({{"w", one["w"]}, {"alias", one["w"].detach()}}));
+
+  Adam optimizer(one);
+  EXPECT_ERROR("options of SGD", optimizer.add_group({{"v", ones()}}, {.momentum = 0.9}));
+  EXPECT_ERROR("already in a group", optimizer.add_group(one));
+  EXPECT_ERROR("two parameters are named 'w'", optimizer.add_group({{"w", ones()}}));
+  EXPECT_EQ(optimizer.param_groups().size(), 1);
+}
+
+}  // namespace
+}  // namespace ampguard::testing

@@ -1,0 +1,193 @@
+#include "ampguard/train/trainer.h"
+
+#include <torch/torch.h>
+
+#include "ampguard/optim/optimizers.h"
+#include "ampguard/testing/expect.h"
+#include "ampguard/testing/on_backend.h"
+
+namespace ampguard::testing {
+namespace {
+
+namespace nn = torch::nn;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+
+// Batches are {gradient, count, loss}. A forward pass also counts itself in a buffer.
+struct Scripted : nn::Module {
+  std::optional<Loss> operator()(const Batch& batch) {
+    passes += 1;
+    if (batch.empty()) return std::nullopt;
+    TORCH_CHECK(batch.size() == 3, "the user's code threw");
+    const at::Tensor zero = weight - weight.detach();
+    if (zero.requires_grad())
+      zero.register_hook([gradient = batch[0].item<float>()](const at::Tensor& scale) { return scale * gradient; });
+    return Loss(zero.sum() + batch[2].item<float>(), batch[1].item<int64_t>());
+  }
+
+  at::Tensor weight = register_parameter("weight", torch::zeros({1}));
+  at::Tensor passes = register_buffer("passes", torch::zeros({}));
+};
+
+Batch batch(float gradient, int64_t count = 1, float loss = 1) {
+  return {torch::tensor(gradient), torch::tensor(count), torch::tensor(loss)};
+}
+
+struct Warnings : c10::WarningHandler {
+  void process(const c10::Warning& warning) override { messages.push_back(warning.msg()); }
+  std::vector<std::string> messages;
+};
+
+class Training : public LibraryTest {
+ protected:
+  Trainer trainer_with(const TrainerOptions& options) {
+    model.to(device());
+    return {model, optimizer, std::ref(model), options};
+  }
+  double weight() const { return model.weight.item<double>(); }
+  double passes() const { return model.passes.item<double>(); }
+
+  Scripted model;
+  SGD optimizer{model.named_parameters(), {.lr = 1}};
+  Warnings warnings;
+  c10::WarningUtils::WarningHandlerGuard catching{&warnings};
+};
+AMPGUARD_RUN_ON_EACH_BACKEND(Training);
+
+TEST_P(Training, WeighsByCountAndGivesAShortLastWindowFullWeight) {
+  const auto epochs = trainer_with({.accumulate = 2}).fit(std::vector{batch(1, 3, 2), batch(5, 1, 6), batch(10, 4, 1)});
+  EXPECT_EQ(weight(), -(2 + 10));
+  EXPECT_EQ(epochs[0].loss, 2);
+  EXPECT_EQ(epochs[0].steps_applied, 2);
+}
+
+TEST_P(Training, AnOverflowSkipsTheWholeWindowWithItsBuffersAndSchedule) {
+  torch::optim::StepLR halving(optimizer, 1, 0.5);
+  halving.step();
+  const double rate = optimizer.param_groups()[0].options().get_lr();
+  Trainer trainer = trainer_with({.precision = at::kHalf, .accumulate = 2, .scheduler = &halving});
+  trainer.fit(std::vector{batch(1), batch(INFINITY)});
+  EXPECT_EQ(weight(), 0);
+  EXPECT_EQ(passes(), 0);
+  EXPECT_EQ(trainer.scaler().get_scale(), 32768);
+  EXPECT_EQ(optimizer.param_groups()[0].options().get_lr(), rate);
+
+  trainer.fit(std::vector{batch(1), batch(3)}, {.epochs = 2});
+  EXPECT_EQ(weight(), -2 * rate);
+  EXPECT_EQ(passes(), 2);
+  EXPECT_EQ(optimizer.param_groups()[0].options().get_lr(), rate / 2);
+}
+
+TEST_P(Training, LeavesOutBadBatchesAndSaysWhich) {
+  std::vector<BatchStatus> seen;
+  Trainer trainer =
+      trainer_with({.precision = at::kHalf,
+                    .accumulate = 5,
+                    .callbacks = {.veto = [](const Batch& /*batch*/, double loss) { return loss > 100; },
+                                  .on_batch = [&](const Batch& /*batch*/,
+                                                  const BatchResult& result) { seen.push_back(result.status); }}});
+  trainer.fit(std::vector{Batch{}, batch(9, 1, NAN), batch(4), batch(9, 1, 101), batch(9, 0)});
+  EXPECT_EQ(weight(), -4);
+  EXPECT_EQ(passes(), 1);
+  EXPECT_EQ(trainer.scaler().get_scale(), 65536);
+  EXPECT_THAT(seen, ElementsAre(BatchStatus::kNoLoss, BatchStatus::kNonFiniteLoss, BatchStatus::kUsed,
+                                BatchStatus::kVetoed, BatchStatus::kNoLoss));
+  EXPECT_THAT(warnings.messages,
+              ElementsAre(HasSubstr("batch 0 was left out: it has no loss"), HasSubstr("loss is nan"),
+                          HasSubstr("batch 3 was left out: it was vetoed"), HasSubstr("batch 4")));
+}
+
+TEST_P(Training, CanStopAtTheFirstNanAndGoOn) {
+  Trainer trainer = trainer_with({.on_bad_batch = BadBatchPolicy::kStop});
+  const std::vector batches = {batch(1), batch(2, 1, NAN), batch(4)};
+  EXPECT_THROW(trainer.fit(batches), BadBatchError);
+  EXPECT_EQ(weight(), -1);
+  trainer.fit(batches);
+  EXPECT_EQ(weight(), -5);
+}
+
+TEST_P(Training, EndlessNansAndOverflowsAreErrors) {
+  Trainer trainer = trainer_with({.scaler = {{.init_scale = 1, .max_overflows_at_floor = 2}},
+                                  .on_bad_batch = BadBatchPolicy::kSilent,
+                                  .max_non_finite_losses = 2});
+  for (const Batch& fine : {batch(1, 1, NAN), batch(1), batch(1, 1, NAN)}) trainer.train_batch(fine);
+  EXPECT_ERROR("2 losses in a row were not finite", trainer.train_batch(batch(1, 1, NAN)));
+  trainer.train_batch(batch(NAN));
+  EXPECT_THROW(trainer.train_batch(batch(NAN)), StalledError);
+  EXPECT_EQ(weight(), -1);
+  EXPECT_EQ(passes(), 1);
+  EXPECT_THAT(warnings.messages, ::testing::IsEmpty());
+}
+
+TEST_P(Training, AnExceptionFromUserCodeLeavesTheWindowAsItWas) {
+  Trainer trainer = trainer_with({.accumulate = 2});
+  trainer.train_batch(batch(1));
+  EXPECT_ERROR("the user's code threw", trainer.train_batch({torch::ones({})}));
+  EXPECT_TRUE(trainer.train_batch(batch(3)).step.has_value());
+  EXPECT_EQ(weight(), -2);
+  EXPECT_EQ(passes(), 2);
+}
+
+TEST_P(Training, AnomalyDetectionReportsAnInfinityOfTheModelsOwn) {
+  Trainer trainer = trainer_with({.precision = at::kHalf, .detect_anomaly = true});
+  trainer.train_batch(batch(1e36));
+  EXPECT_EQ(trainer.scaler().get_scale(), 32768);
+  EXPECT_ERROR("even at scale 1", trainer.train_batch(batch(INFINITY)));
+  EXPECT_FALSE(torch::autograd::AnomalyMode::is_enabled());
+}
+
+TEST_P(Training, AnEpochWithNoAppliedStepIsNotAveraged) {
+  int epoch = 0;
+  const Batches source([&](const Batches::Visitor& visit) { visit(batch(epoch++ == 1 ? NAN : 2)); });
+  Trainer trainer = trainer_with({.swa = SwaOptions{}});
+  trainer.fit(source, {.epochs = 3});
+  EXPECT_EQ(trainer.average().count(), 2);
+  EXPECT_EQ(weight(), -3);
+}
+
+TEST_P(Training, ValidationChangesNothing) {
+  Trainer trainer = trainer_with({});
+  EXPECT_EQ(trainer.validate(std::vector{batch(1, 1, 5), Batch{}, batch(1, 3, 1)}), 2);
+  EXPECT_EQ(passes(), 0);
+  EXPECT_TRUE(model.is_training());
+}
+
+TEST_P(Training, AccumulatesBf16GradientsInFp32) {
+  model.weight.set_data(model.weight.to(at::kBFloat16));
+  std::vector batches(511, batch(1));
+  batches.push_back(batch(2));
+  trainer_with({.accumulate = 512}).fit(batches);
+  EXPECT_EQ(optimizer.master_weights()["weight"].item<double>(), -513.0 / 512);
+}
+
+TEST_P(Training, FitsFromADataLoaderWithAStockOptimizer) {
+  struct Line : torch::data::Dataset<Line> {
+    torch::data::Example<> get(size_t index) override {
+      const at::Tensor x = torch::full({1}, (static_cast<double>(index) / 16) - 1);
+      return {x, (3 * x) + 1};
+    }
+    std::optional<size_t> size() const override { return 32; }
+  };
+  const auto loader = torch::data::make_data_loader(Line().map(torch::data::transforms::Stack<>()), 4);
+  nn::Linear line(1, 1);
+  line->to(device());
+  torch::optim::SGD stock(line->parameters(), 0.3);
+  const auto loss = [&](const Batch& rows) {
+    return torch::mse_loss(line(rows[0].to(device())), rows[1].to(device()));
+  };
+  Trainer(*line, stock, loss, {.precision = at::kHalf, .accumulate = 2, .swa = {{.start_epoch = 18}}})
+      .fit(Batches::from(*loader), {.epochs = 20});
+  EXPECT_NEAR(line->weight.item<double>(), 3, 0.01);
+  EXPECT_NEAR(line->bias.item<double>(), 1, 0.01);
+}
+
+TEST_P(Training, NamesBadOptions) {
+  EXPECT_ERROR("accumulate must be at least 1, but is 0", trainer_with({.accumulate = 0}));
+  EXPECT_ERROR("precision must be Half, BFloat16 or Float, but is Int", trainer_with({.precision = at::kInt}));
+  EXPECT_ERROR("swa.start_epoch must be below epochs (1), but is 3",
+               trainer_with({.swa = {{.start_epoch = 3}}}).fit(std::vector<Batch>{batch(1)}));
+  EXPECT_ERROR("no batches", trainer_with({}).fit(std::vector<Batch>{}));
+}
+
+}  // namespace
+}  // namespace ampguard::testing
