@@ -1,4 +1,4 @@
-load("//tools/build:rules.bzl", "torch_test")
+load("//tools/build:rules.bzl", "digested_sources", "torch_test")
 
 # One test for each <family>/<name>.cc. upstream/ is a package of its own, so the glob passes over it.
 [
@@ -13,3 +13,5 @@ load("//tools/build:rules.bzl", "torch_test")
     )
     for source in glob(["*/*.cc"])
 ]
+
+digested_sources(name = "sources")

@@ -1,4 +1,4 @@
-load("//tools/build:rules.bzl", "torch_library", "torch_test")
+load("//tools/build:rules.bzl", "digested_sources", "torch_library", "torch_test")
 
 torch_library(
     name = "harness",
@@ -12,7 +12,10 @@ torch_library(
     ),
     hdrs = glob(["*.h"]),
     visibility = ["//cases:__subpackages__"],
-    deps = ["//lib:testing"],
+    deps = [
+        "//lib:testing",
+        "//tools/build:digest",
+    ],
 )
 
 torch_library(
@@ -31,3 +34,5 @@ torch_test(
         "@ampguard_libraries//:gtest_main",
     ],
 )
+
+digested_sources(name = "sources")

@@ -46,6 +46,8 @@ struct Check {
   Arm fixed;
   // On `emulated` and `cuda`, the fixed arm must launch all three of our kernels.
   bool takes_steps = true;
+  // On `cuda`, the fixed arm must run cuDNN's RNN operator, and never make it repack the weights.
+  bool runs_an_rnn = false;
   // The LibTorch {major, minor} from which a stock recipe no longer fails.
   std::optional<std::pair<int, int>> fixed_upstream_in = std::nullopt;
   // Why there is no fix yet. The fixed arm then has to fail, and turns the check red once it passes.

@@ -9,6 +9,7 @@
 #include "ampguard/testing/reference.h"
 #include "harness/record.h"
 #include "harness/registration.h"
+#include "harness/rnn_watch.h"
 
 namespace ampguard::harness {
 namespace {
@@ -114,6 +115,20 @@ TEST(Harness, WantsOurKernelsLaunchedOnTheEmulator) {
       BackendName::kEmulated);
   EXPECT_EQ(stepping.status, Status::kVerified);
   EXPECT_EQ(stepping.fixed.launches.commit_launches, 1);
+}
+
+// With no GPU the operator cannot run, so this plays what LibTorch's dispatcher would announce.
+TEST(Harness, NoticesCudnnNotRunningOrRepacking) {
+  const auto announce = [](const at::Tensor& flat_weights) {
+    const std::vector<c10::IValue> inputs = {0, 0, 0, flat_weights};
+    RECORD_FUNCTION("aten::_cudnn_rnn", c10::ArrayRef<const c10::IValue>(inputs.data(), inputs.size()));
+  };
+  const RnnWatch watch;
+  EXPECT_THAT(watch.complaint(), HasSubstr("never ran"));
+  announce(torch::ones({1}));
+  EXPECT_EQ(watch.complaint(), "");
+  announce({});
+  EXPECT_THAT(watch.complaint(), HasSubstr("repack the weights in 1 of 2 calls"));
 }
 
 TEST(Harness, AllowsAnUpstreamFixOnlyFromItsVersion) {

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "harness/rnn_watch.h"
+
 namespace ampguard::harness {
 namespace {
 
@@ -117,7 +119,15 @@ Judgement judge(const Check& check, testing::BackendName backend) {
   if (std::string obstacle = testing::obstacle_to(backend); !obstacle.empty()) return {.reason = std::move(obstacle)};
 
   const ArmResult reported = run_arm(check.reported, check.expect, check.symptom.shows, backend);
-  const ArmResult fixed = run_arm(check.fixed, check.expect, nullptr, backend);
+  std::string cudnn_complaint;
+  const auto watched = [&](Run& run) {
+    const RnnWatch watch;
+    check.fixed(run);
+    cudnn_complaint = watch.complaint();
+  };
+  const bool on_cudnn = check.runs_an_rnn && backend == testing::BackendName::kCuda;
+  ArmResult fixed = run_arm(on_cudnn ? Arm(watched) : check.fixed, check.expect, nullptr, backend);
+  if (!cudnn_complaint.empty()) fixed.fault += "\n  " + cudnn_complaint;
   const auto conclude = [&](Status status, const std::string& reason) {
     return Judgement{.status = status, .reason = reason, .reported = reported.record, .fixed = fixed.record};
   };

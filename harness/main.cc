@@ -1,4 +1,5 @@
 #include <gtest/gtest.h>
+#include <unistd.h>
 
 #include <exception>
 #include <iostream>
@@ -9,6 +10,8 @@
 int main(int argc, char** argv) try {
   namespace harness = ampguard::harness;
   testing::InitGoogleTest(&argc, argv);
+  // GoogleTest writes its file last, so after a crash an earlier run's pass would still be lying there.
+  if (const std::string output = GTEST_FLAG_GET(output); output.starts_with("xml:")) unlink(output.c_str() + 4);
   harness::Case failure;
   harness::describe_case(failure);
   if (const std::string flaw = harness::flaw_in(failure); !flaw.empty()) {

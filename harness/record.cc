@@ -6,6 +6,8 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "tools/build/source_digest.h"
+
 namespace ampguard::harness {
 namespace {
 
@@ -35,7 +37,7 @@ Json arm_record(const ArmRecord& arm) {
 Json environment() {
   const kernels::CudaEnvironment cuda = kernels::cuda_environment();
   const at::CUDAHooksInterface& hooks = at::detail::getCUDAHooks();
-  const int64_t cudnn = hooks.hasCuDNN() ? hooks.versionCuDNN() : 0;
+  const int64_t cudnn = hooks.hasCuDNN() ? hooks.versionRuntimeCuDNN() : 0;
   return {{"libtorch", TORCH_VERSION},
           {"cuda", cuda.runtime_version},
           {"cudnn", cudnn > 0 ? c10::str(cudnn / 10000, ".", cudnn / 100 % 100, ".", cudnn % 100) : ""},
@@ -51,6 +53,7 @@ std::string make_record(const std::string& case_name, const Case& whole, const C
   for (const Check& each : whole.checks) all_checks.push_back(each.name);
   const Json record = {
       {"format", kFormatVersion},
+      {"sources", source_digest()},
       {"case", case_name},
       {"check", check.name},
       {"checks", all_checks},

@@ -1,5 +1,6 @@
+load("@rules_shell//shell:sh_test.bzl", "sh_test")
 load("//tools/build:cuda.bzl", "cuda_object")
-load("//tools/build:rules.bzl", "KERNEL_COPTS", "if_cuda")
+load("//tools/build:rules.bzl", "KERNEL_COPTS", "digested_sources", "if_cuda")
 
 cc_library(
     name = "headers",
@@ -78,3 +79,22 @@ cc_library(
     )
     for source in glob(["**/*_test.cc"])
 ]
+
+digested_sources(name = "sources")
+
+sh_test(
+    name = "compiled_code_test",
+    srcs = ["cuda/compiled_code_test.sh"],
+    args = if_cuda([
+        "$(rootpath @ampguard_cuda//:cuobjdump)",
+        "$(rootpath :cuda_backend)",
+    ]),
+    data = if_cuda([
+        ":cuda_backend",
+        "@ampguard_cuda//:cuobjdump",
+    ]),
+    target_compatible_with = if_cuda(
+        [],
+        ["@platforms//:incompatible"],
+    ),
+)

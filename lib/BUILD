@@ -1,4 +1,4 @@
-load("//tools/build:rules.bzl", "if_cuda", "torch_library", "torch_test")
+load("//tools/build:rules.bzl", "digested_sources", "if_cuda", "torch_library", "torch_test")
 
 # Puts this folder's headers at <ampguard/...>.
 cc_library(
@@ -41,6 +41,7 @@ torch_library(
     testonly = True,
     srcs = glob(["testing/*.cc"]),
     data = glob(["testing/reference/*.json"]),
+    local_defines = if_cuda(["AMPGUARD_WITH_CUDA"]),
     visibility = ["//harness:__pkg__"],
     deps = [
         ":ampguard",
@@ -62,3 +63,5 @@ torch_library(
     )
     for source in glob(["**/*_test.cc"])
 ]
+
+digested_sources(name = "sources")

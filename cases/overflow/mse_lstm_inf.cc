@@ -121,6 +121,7 @@ Check overflow_is_skipped() {
             while (run.steps().size() < 200) trainer.train_batch(model.batch);
             run.observe("loss at step 200", run.steps().back().loss.value_or(NAN));
           },
+      .runs_an_rnn = true,
   };
 }
 
@@ -148,6 +149,7 @@ Check lstm_gradients_are_right() {
             while (trainer.applied_steps() == 0) trainer.train_batch(model.batch);
             run.observe("applied gradient", movement_of(model, start));
           },
+      .runs_an_rnn = true,
   };
 }
 

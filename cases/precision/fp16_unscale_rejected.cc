@@ -102,8 +102,8 @@ Check tiny_gradients_survive() {
   const auto loss_of = [](const at::Tensor& weight) { return (weight.to(at::kFloat) * 1e-8).sum(); };
   return {
       .name = "b_tiny_gradients_reach_the_masters",
-      // Scaled, the gradient is rounded to fp16's 11 bits once.
-      .expect = [](Expect& expect) { expect.equal("masters", torch::full({1000}, -1e-8), {.relative = 0x1p-11}); },
+      // Scaled, the gradient is rounded to fp16's 11 bits once. Two steps, so that the first must have been kept.
+      .expect = [](Expect& expect) { expect.equal("masters", torch::full({1000}, -2e-8), {.relative = 0x1p-11}); },
       .recipe = Recipe::kModelled,
       .reported =
           [=](Run& run) {
@@ -113,8 +113,8 @@ Check tiny_gradients_survive() {
             scaler.scale(loss_of(weight)).backward();
             run.observe("scaled gradient", weight.grad());
             scaler.step(optimizer);
-            // Even an fp32 master would get only this.
-            run.observe("masters", -weight.grad().to(at::kFloat));
+            // Even an fp32 master would get only this, at each step.
+            run.observe("masters", -2 * weight.grad().to(at::kFloat));
           },
       .symptom = {.violates = {"masters"},
                   .shows =
@@ -127,9 +127,13 @@ Check tiny_gradients_survive() {
             const at::Tensor weight = zeros(run);
             SGD optimizer({{"weight", weight}}, {.lr = 1});
             GradScaler scaler(run.device());
-            const at::Tensor loss = loss_of(weight);
-            scaler.scale(loss).backward();
-            run.record(loss, scaler.step(optimizer));
+            for (int step = 0; step < 2; ++step) {
+              optimizer.zero_grad();
+              const at::Tensor loss = loss_of(weight);
+              scaler.scale(loss).backward();
+              run.record(loss, scaler.step(optimizer));
+              scaler.update();
+            }
             run.observe("masters", optimizer.master_weights()["weight"]);
           },
   };

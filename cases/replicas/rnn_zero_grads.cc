@@ -23,6 +23,8 @@ struct Shape {
   std::string cell = "lstm";
   int64_t layers = 1;
   bool packed = true;
+  // As the report does. Without it, the replicas have to keep their weights in cuDNN's layout unaided.
+  bool flattens_in_forward = false;
   int64_t channels = 128;
   int64_t features = 1280;
   int64_t hidden = 128;
@@ -46,9 +48,9 @@ struct Recognizer : nn::Module {
     const auto options =
         Options(shape.features, shape.hidden).num_layers(shape.layers).batch_first(true).bidirectional(true);
     Cell cell(register_module(shape.cell, Cell(options)));
-    recur = [cell, packed = shape.packed](const at::Tensor& frames, const at::Tensor& lengths) mutable {
-      cell->flatten_parameters();
-      if (!packed) return std::get<0>(cell->forward(frames));
+    recur = [cell, shape](const at::Tensor& frames, const at::Tensor& lengths) mutable {
+      if (shape.flattens_in_forward) cell->flatten_parameters();
+      if (!shape.packed) return std::get<0>(cell->forward(frames));
       const auto states =
           std::get<0>(cell->forward_with_packed_input(rnn::pack_padded_sequence(frames, lengths, true)));
       return std::get<0>(rnn::pad_packed_sequence(states, true, 0.0, frames.size(1)));
@@ -178,7 +180,9 @@ Check gradients_match(const std::string& name, const Scenario& scenario, const J
               tolerance = {.norm = 1e-2};
             } else {
               right = stock_gradients(scenario, {at::kCPU}, at::kDouble);
-              tolerance = {.norm = 1e-3};
+              // cuDNN may pick a Winograd convolution, whose rounding can flip a near tie in the max-pool. One flip
+              // moves conv2's gradient by up to 3e-3.
+              tolerance = {.norm = expect.run().device().is_cuda() ? 1e-2 : 1e-3};
             }
             for (const int64_t count : scenario.replica_counts) expect.equal(with_replicas(count), right, tolerance);
           },
@@ -204,6 +208,7 @@ Check gradients_match(const std::string& name, const Scenario& scenario, const J
           },
       // fp64 weights go to LibTorch's own SGD, so the commit kernel has nothing to do.
       .takes_steps = scenario.type() != at::kDouble,
+      .runs_an_rnn = true,
   };
 }
 
@@ -214,7 +219,8 @@ AMPGUARD_CASE(failure) {
   const std::vector<int64_t> one_to_four = {1, 2, 3, 4};
   failure.checks = {
       // The report halves its lengths twice. In 5 frames only the first target fits, so only one replica contributes.
-      gradients_match("a_as_reported", {.lengths = {5, 5, 5, 5},
+      gradients_match("a_as_reported", {.shape = {.flattens_in_forward = true},
+                                        .lengths = {5, 5, 5, 5},
                                         .targets = {{1, 1, 1}, {1, 1, 1, 1}, {1, 1, 1, 1, 1}, {1, 1, 1, 1, 1, 1}},
                                         .replica_counts = one_to_four}),
       gradients_match("a_every_replica_contributes", {.replica_counts = one_to_four}),

@@ -35,7 +35,7 @@ struct DirtyData {
   // The thread's advice is to return no loss in place of a NaN.
   LossFunction training_step(bool drop_nan) {
     return [this, drop_nan](const Batch& batch) -> std::optional<Loss> {
-      const at::Tensor loss = torch::mse_loss(model->forward(batch[0]), batch[1]);
+      at::Tensor loss = torch::mse_loss(model->forward(batch[0]), batch[1]);
       if (drop_nan && loss.isnan().item<bool>()) return std::nullopt;
       return loss;
     };

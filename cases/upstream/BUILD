@@ -1,4 +1,4 @@
-load("//tools/build:rules.bzl", "torch_library")
+load("//tools/build:rules.bzl", "digested_sources", "torch_library")
 
 # The recipes that reported arms share. They are faulty on purpose.
 torch_library(
@@ -9,3 +9,5 @@ torch_library(
     visibility = ["//cases:__pkg__"],
     deps = ["//harness"],
 )
+
+digested_sources(name = "sources")

@@ -2,8 +2,8 @@
 
 #include <ATen/autocast_mode.h>
 
+#include "ampguard/internal/autocast_rules.h"
 #include "ampguard/internal/checks.h"
-#include "ampguard/internal/cpu_autocast_rules.h"
 #include "ampguard/internal/device.h"
 #include "ampguard/internal/precision.h"
 
@@ -16,7 +16,7 @@ Autocast::Autocast(c10::Device device, c10::ScalarType dtype) : device_type_(int
   was_caching_ = at::autocast::is_autocast_cache_enabled();
   previous_dtype_ = at::autocast::get_autocast_dtype(device_type_);
 
-  if (device.is_cpu()) internal::enter_cpu_autocast_rules(cpu_rules_);
+  internal::enter_autocast_rules(device_type_, rules_);
   // LibTorch's cache goes stale after a step, is shared between threads, and ignores a change of dtype.
   at::autocast::set_autocast_cache_enabled(false);
   at::autocast::set_autocast_enabled(device_type_, enable);

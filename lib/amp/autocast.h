@@ -5,9 +5,10 @@
 //     loss = torch::mse_loss(model->forward(x), y);
 //   }
 //
-// Guards nest, and hold for the calling thread and for those that get its at::ThreadLocalState. Casts are never
-// cached, so a guard may stay open across optimizer steps. On the CPU, RNNs run in the narrow type, and sums,
-// softmax, norms and losses in fp32, as they do on CUDA. Outside a guard LibTorch behaves as it always does.
+// Guards nest. Casts are never cached, so a guard may stay open across optimizer steps. On the CPU, RNNs run in the
+// narrow type, and sums, softmax, norms and losses in fp32, as they do on CUDA. Outside a guard LibTorch behaves as
+// it always does. A guard holds for its own thread and for DataParallel's. In a thread of yours, open another:
+// at::ThreadLocalState carries everything but the switch for the cache.
 #pragma once
 
 #include <c10/core/Device.h>
@@ -31,7 +32,7 @@ class Autocast {
   bool was_enabled_ = false;
   bool was_caching_ = false;
   c10::ScalarType previous_dtype_ = c10::kFloat;
-  std::optional<c10::DebugInfoGuard> cpu_rules_;
+  std::optional<c10::DebugInfoGuard> rules_;
 };
 
 }  // namespace ampguard

@@ -54,7 +54,7 @@ TEST_P(Autocasting, KeepsSumsSoftmaxAndLossesInFp32) {
   EXPECT_EQ(large.pow(2)[0][0].item<double>(), 9e4);
   EXPECT_EQ(large.softmax(1).scalar_type(), at::kFloat);
   EXPECT_EQ(large.log_softmax(1).scalar_type(), at::kFloat);
-  EXPECT_EQ(torch::mse_loss(large, -large).item<double>(), 3.6e5);
+  EXPECT_FLOAT_EQ(torch::mse_loss(large, -large).item<float>(), 3.6e5);
   EXPECT_EQ(large.to(at::kLong).sum().scalar_type(), at::kLong);
   EXPECT_EQ(large.to(at::kDouble).sum().scalar_type(), at::kDouble);
 }
@@ -81,7 +81,7 @@ TEST_P(Autocasting, RunsAnLstmPackedOrNot) {
       narrow = outputs();
     }
     narrow.sum().backward();
-    EXPECT_EQ(narrow.element_size(), 2);
+    EXPECT_EQ(narrow.scalar_type(), type);
     EXPECT_TENSORS(narrow, exact, {.norm = 2 * spacing});
     EXPECT_TENSORS(gradients_of(*lstm), exact_gradients, {.norm = 4 * spacing});
   }

@@ -1,5 +1,6 @@
 #include "ampguard/amp/grad_scaler.h"
 
+#include <ATen/TensorOperators.h>
 #include <torch/optim/optimizer.h>
 
 #include <atomic>

@@ -186,7 +186,9 @@ TEST_P(Scaling, NeverWaitsForTheDeviceWithOurOptimizers) {
       }));
 
   std::optional<StepResult> last;
+  forbid_cuda_waits(true);
   for (const double gradient : {1e-2, 1e9, 1e-2, 1e-2}) last = iterate(scaler, optimizer, weight, gradient);
+  forbid_cuda_waits(false);
   EXPECT_EQ(scalar_reads, 0);
   EXPECT_EQ(backend().counters().waits, before.waits);
 

@@ -37,9 +37,9 @@ void on_each_libtorch_thread(const std::function<void()>& work) {
 at::Device resolve_device(at::Device device) {
   if (device.is_cpu()) return at::kCPU;
   TORCH_CHECK_VALUE(device.is_cuda(), "ampguard: device must be the CPU or a CUDA device, but is ", device);
-  const auto count = static_cast<int>(torch::cuda::device_count());
-  TORCH_CHECK_VALUE(count > 0 && device.index() < count, "ampguard: device ", device, " does not exist; LibTorch sees ",
-                    count, " CUDA devices");
+  const auto count = torch::cuda::device_count();
+  TORCH_CHECK_VALUE(count > 0 && device.index() < static_cast<at::DeviceIndex>(count), "ampguard: device ", device,
+                    " does not exist; LibTorch sees ", +count, " CUDA devices");
   return device.has_index() ? device : c10::impl::VirtualGuardImpl(at::kCUDA).getDevice();
 }
 

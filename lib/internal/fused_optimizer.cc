@@ -56,14 +56,18 @@ void FusedOptimizer::add_group(const NamedTensors& parameters, const GroupSettin
 }
 
 bool FusedOptimizer::matches_groups() const {
-  auto listed = listed_.begin();
+  size_t next = 0;
+  const auto next_is = [&](const void* identity) {
+    ++next;
+    return next <= listed_.size() && listed_[next - 1] == identity;
+  };
   for (const auto& group : owner_.param_groups()) {
     for (const at::Tensor& parameter : group.params()) {
-      if (listed == listed_.end() || *listed++ != parameter.unsafeGetTensorImpl()) return false;
+      if (!next_is(parameter.unsafeGetTensorImpl())) return false;
     }
-    if (listed == listed_.end() || *listed++ != nullptr) return false;
+    if (!next_is(nullptr)) return false;
   }
-  return listed == listed_.end();
+  return next == listed_.size();
 }
 
 void FusedOptimizer::follow_groups() {

@@ -1,5 +1,6 @@
 #include "ampguard/internal/scatter_gather.h"
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 

@@ -47,7 +47,8 @@ void RandomSnapshot::restore() const {
   for (const auto& [shared, state] : generators_and_states_) {
     at::Generator generator = shared;
     const std::scoped_lock lock(generator.mutex());
-    generator.set_state(state);
+    // Setting a CUDA generator makes cuDNN seed its RNN dropout again, so one that has not moved is left alone.
+    if (!generator.get_state().equal(state)) generator.set_state(state);
   }
 }
 

@@ -1,5 +1,6 @@
 #include "ampguard/internal/stock_optimizer.h"
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/view_as_real.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>

@@ -2,8 +2,10 @@
 
 #include <ATen/Parallel.h>
 #include <ATen/ThreadLocalState.h>
+#include <ATen/autocast_mode.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/StreamGuard.h>
+#include <c10/core/thread_pool.h>
 #include <c10/util/ScopeExit.h>
 
 #include <future>
@@ -20,16 +22,24 @@ struct DataParallel::Impl {
 
   std::vector<Tensors> run_in_parallel(const std::vector<Tensors>& inputs) const {
     const at::ThreadLocalState callers_state;
-    // A future from std::async waits in its destructor, so no thread outlives an exception here.
+    const bool caching_casts = at::autocast::is_autocast_cache_enabled();  // which that state leaves out
     std::vector<std::future<Tensors>> others;
+    others.reserve(inputs.size());
+    const auto wait_even_on_error = c10::make_scope_exit([&] {
+      for (const std::future<Tensors>& other : others) {
+        if (other.valid()) other.wait();
+      }
+    });
     for (size_t replica = 1; replica < inputs.size(); ++replica) {
       const c10::Stream stream = internal::current_stream(devices[replica]);
-      others.push_back(std::async(std::launch::async, [&, replica, stream] {
-        at::init_num_threads();
+      auto task = std::make_shared<std::packaged_task<Tensors()>>([&, replica, stream] {
         const at::ThreadLocalStateGuard as_the_caller(callers_state);
+        at::autocast::set_autocast_cache_enabled(caching_casts);
         const c10::StreamGuard on_stream(stream);
         return forwards[replica](inputs[replica]);
-      }));
+      });
+      others.push_back(task->get_future());
+      workers[replica - 1]->run([task] { (*task)(); });
     }
     const c10::DeviceGuard on_device(devices.front());
     std::vector<Tensors> outputs = {forwards.front()(inputs.front())};
@@ -41,6 +51,8 @@ struct DataParallel::Impl {
   DataParallelOptions options;
   std::vector<at::Device> devices;
   std::vector<std::function<Tensors(const Tensors&)>> forwards;
+  // One lasting thread for each replica after the first: cuDNN's plans are cached by thread, and never freed.
+  std::vector<std::unique_ptr<c10::ThreadPool>> workers;
 };
 
 DataParallel::DataParallel(torch::nn::Module& model, const std::function<Replica()>& factory,
@@ -58,6 +70,8 @@ DataParallel::DataParallel(torch::nn::Module& model, const std::function<Replica
     TORCH_CHECK_VALUE(replica.module && replica.forward, "ampguard: the factory must return a module and its forward");
     impl_->replicas.add(replica.module, device);
     impl_->forwards.push_back(std::move(replica.forward));
+    if (impl_->forwards.size() == 1) continue;
+    impl_->workers.push_back(std::make_unique<c10::ThreadPool>(1, /*numa_node_id=*/-1, at::init_num_threads));
   }
 }
 

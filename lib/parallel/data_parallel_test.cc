@@ -131,6 +131,17 @@ TEST_P(Replicating, RunsReplicasAtOnceUnderTheCallersAutocast) {
   parallel.forward({rows(3)});
 }
 
+TEST_P(Replicating, NoReplicaServesAStaleCast) {
+  nn::Linear model = linear();
+  DataParallel parallel = parallel_of(*model, 2, linear, kPlain);
+  const at::NoGradGuard no_grad;
+  const Autocast fp16(device(), at::kHalf);
+  for (const double bias : {1, 2}) {
+    model->bias.fill_(bias);
+    EXPECT_TENSORS(parallel.forward({rows(2) * 0})[0], torch::full({2, 2}, bias));
+  }
+}
+
 TEST_P(Replicating, BuildingReplicasUsesNoRandomNumbers) {
   nn::Linear model = linear();
   torch::manual_seed(1);

@@ -16,6 +16,9 @@ class BackendScope {
   BackendScope& operator=(const BackendScope&) = delete;
 };
 
+// Makes LibTorch throw wherever it would wait for a GPU.
+void forbid_cuda_waits(bool forbid);
+
 c10::Device device_of(BackendName name);
 
 class LibraryTest : public OnEachBackend {

@@ -16,7 +16,7 @@
 namespace ampguard {
 namespace {
 
-const TrainerOptions& checked(const TrainerOptions& options) {
+TrainerOptions checked(const TrainerOptions& options) {
   AMPGUARD_CHECK_OPTION(options.precision == at::kFloat || internal::is_narrow(options.precision), "precision",
                         options.precision, "Half, BFloat16 or Float");
   internal::check_at_least("accumulate", options.accumulate, 1);
@@ -125,7 +125,7 @@ StepResult Trainer::Impl::close_window() {
   });
 
   closing.hand_over(parameters);
-  const StepResult step = scaler.step(optimizer, std::max<int64_t>(closing.total_count, 1));
+  StepResult step = scaler.step(optimizer, std::max<int64_t>(closing.total_count, 1));
   scaler.update();
   applied = !step.stalled() && step.applied();
   applied_steps += applied ? 1 : 0;
@@ -150,7 +150,9 @@ void Trainer::Impl::complain_about(const BatchResult& result) {
                                   "the forward pass."));
     }
   }
-  if (options.on_bad_batch != BadBatchPolicy::kSilent) TORCH_WARN(why_left_out(result));
+  if (options.on_bad_batch != BadBatchPolicy::kSilent) {
+    TORCH_WARN(why_left_out(result));
+  }
 }
 
 Trainer::Trainer(torch::nn::Module& model, torch::optim::Optimizer& optimizer, LossFunction loss,
@@ -182,7 +184,7 @@ BatchResult Trainer::train_batch(const Batch& batch) {
 
 std::optional<StepResult> Trainer::finish_window() {
   if (impl_->window.batches == 0) return std::nullopt;
-  const StepResult step = impl_->close_window();
+  StepResult step = impl_->close_window();
   impl_->announce(step);
   return step;
 }

@@ -25,3 +25,25 @@ precompiled_header(
     headers = ["torch/torch.h"],
     deps = [":libtorch"],
 )
+
+exports_files(["source_digest"])
+
+genrule(
+    name = "digest_source",
+    srcs = [
+        "//cases:sources",
+        "//cases/upstream:sources",
+        "//harness:sources",
+        "//kernels:sources",
+        "//lib:sources",
+    ],
+    outs = ["digest.cc"],
+    cmd = "$(location source_digest) $@",
+    tools = ["source_digest"],
+)
+
+cc_library(
+    name = "digest",
+    srcs = ["digest.cc"],
+    hdrs = ["source_digest.h"],
+)

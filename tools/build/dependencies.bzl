@@ -12,12 +12,20 @@ def _libraries_impl(ctx):
         header_library("gtest_main", [], linkopts = ["-lgtest_main"], deps = [":gtest"]),
         header_library("highway", ["include/hwy/**"]),
         header_library("json", ["include/nlohmann/**"]),
-        header_library("cli11", ["include/CLI/**"]),
-        header_library("inja", ["include/inja/**"], deps = [":json"]),
-        header_library("pugixml", ["include/pugi*"], linkopts = search + ["-lpugixml"]),
     ]))
 
 _libraries_repository = repository_rule(implementation = _libraries_impl)
+
+def _gate_libraries_impl(ctx):
+    prefix = install(ctx, "gate-libraries")
+    ctx.symlink(prefix.get_child("include"), "include")
+    ctx.file("BUILD", header_library(
+        "all_of_them",
+        ["include/%s" % pattern for pattern in ["CLI/**", "archive*.h", "inja/**", "nlohmann/**", "pugi*"]],
+        linkopts = search_flags(prefix.get_child("lib")) + ["-larchive", "-lpugixml"],
+    ))
+
+_gate_libraries_repository = repository_rule(implementation = _gate_libraries_impl)
 
 def _cuda_impl(ctx):
     chosen = ctx.getenv("AMPGUARD_CUDA_ROOT", "")
@@ -49,4 +57,5 @@ def ampguard_dependencies():
     libtorch_repository(name = "ampguard_libtorch_cpu")
     libtorch_repository(name = "ampguard_libtorch_cuda", cuda = True)
     _libraries_repository(name = "ampguard_libraries")
+    _gate_libraries_repository(name = "ampguard_gate_libraries")
     _cuda_repository(name = "ampguard_cuda")

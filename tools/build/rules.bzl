@@ -45,3 +45,14 @@ def torch_test(name, srcs, deps, **kwargs):
 def torch_binary(name, srcs, deps, **kwargs):
     """A cc_binary that includes LibTorch."""
     native.cc_binary(name = name, deps = _main_library(name, srcs, deps, testonly = False), **kwargs)
+
+def digested_sources(name):
+    """This package's part of the source digest: the files that tools/build/source_digest finds in it."""
+    native.filegroup(
+        name = name,
+        srcs = native.glob(
+            ["**/*." + extension for extension in ["cc", "h", "cu", "cuh", "inc", "json"]],
+            exclude = ["**/*_test.cc"],
+        ),
+        visibility = [Label("//tools/build:__pkg__")],
+    )

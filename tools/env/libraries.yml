@@ -1,4 +1,4 @@
-# Everything else that the project compiles against.
+# What the kernels and the tests compile against, besides LibTorch.
 channels:
   - conda-forge
   - nodefaults
@@ -6,6 +6,3 @@ dependencies:
   - gtest=1.18.0
   - libhwy=1.4.0
   - nlohmann_json=3.12.0
-  - cli11=2.7.2
-  - pugixml=1.15
-  - inja=3.5.0

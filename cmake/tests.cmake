@@ -1,0 +1,125 @@
+# The cases, the unit tests and the benchmark. A CTest test is one program on one back end, labelled with its family
+# (or its folder) and the back end. The cases leave their records in results/, for tools/gate --results.
+
+find_package(GTest 1.17 CONFIG REQUIRED)
+find_path(AMPGUARD_JSON_INCLUDE nlohmann/json.hpp REQUIRED)
+
+ampguard_sources(sources kernels/emulator/*.cc kernels/testing/*.cc)
+add_library(ampguard_kernel_testing STATIC ${sources})
+target_compile_options(ampguard_kernel_testing PRIVATE ${AMPGUARD_KERNEL_OPTIONS})
+target_link_libraries(ampguard_kernel_testing PUBLIC ampguard_kernels GTest::gmock)
+target_link_options(ampguard_kernel_testing PUBLIC "LINKER:--allow-shlib-undefined")
+
+add_custom_target(
+  ampguard_digest_source
+  COMMAND tools/build/source_digest "${PROJECT_BINARY_DIR}/digest.cc"
+  BYPRODUCTS "${PROJECT_BINARY_DIR}/digest.cc"
+  WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
+  VERBATIM)
+add_library(ampguard_digest STATIC "${PROJECT_BINARY_DIR}/digest.cc")
+add_dependencies(ampguard_digest ampguard_digest_source)
+
+# Holds the precompiled header that everything below shares. Unoptimised: LibTorch does the heavy work.
+file(CONFIGURE OUTPUT empty.cc CONTENT "")
+add_library(ampguard_libtorch_headers OBJECT "${PROJECT_BINARY_DIR}/empty.cc")
+target_compile_features(ampguard_libtorch_headers PUBLIC cxx_std_20)
+target_compile_options(ampguard_libtorch_headers PUBLIC -O0)
+target_link_libraries(ampguard_libtorch_headers PUBLIC ampguard::libtorch)
+target_precompile_headers(ampguard_libtorch_headers PRIVATE <torch/torch.h>)
+
+function(ampguard_use_libtorch target)
+  target_compile_options(${target} PRIVATE -O0)
+  target_include_directories(${target} SYSTEM PRIVATE "${AMPGUARD_JSON_INCLUDE}")
+  target_precompile_headers(${target} REUSE_FROM ampguard_libtorch_headers)
+  # An executable would otherwise get -fPIE, with which the header, built with -fPIC, is not valid.
+  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
+  target_compile_options(${target} PRIVATE -fPIC)
+endfunction()
+
+ampguard_sources(sources lib/testing/*.cc harness/*.cc cases/upstream/*.cc)
+list(FILTER sources EXCLUDE REGEX "/harness/main\\.cc$")
+add_library(ampguard_harness STATIC ${sources})
+set_target_properties(ampguard_harness PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_link_libraries(ampguard_harness PUBLIC ampguard ampguard_kernel_testing ampguard_digest)
+target_compile_definitions(ampguard_harness PRIVATE "$<$<BOOL:${AMPGUARD_CUDA}>:AMPGUARD_WITH_CUDA>")
+ampguard_use_libtorch(ampguard_harness)
+add_library(ampguard_case_main OBJECT harness/main.cc)
+target_link_libraries(ampguard_case_main PUBLIC ampguard_harness)
+ampguard_use_libtorch(ampguard_case_main)
+
+# `backend` is cpu, emulated or cuda, or `host` for the tests that belong to none.
+function(ampguard_add_test target name backend labels)
+  set(filter "*/${backend}")
+  if(backend STREQUAL "host")
+    set(filter "-*/cpu:*/emulated:*/cuda")
+  endif()
+  add_test(NAME "${name}/${backend}"
+           COMMAND ${target} "--gtest_filter=${filter}" --gtest_fail_if_no_test_selected
+                   "--gtest_output=xml:${PROJECT_BINARY_DIR}/results/${name}/${backend}.xml"
+           WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
+  set_tests_properties("${name}/${backend}" PROPERTIES LABELS "${labels};${backend}" TIMEOUT 300)
+  if(backend STREQUAL "cuda")
+    set_tests_properties("${name}/${backend}" PROPERTIES SKIP_REGULAR_EXPRESSION "\nnot run: ")
+  endif()
+endfunction()
+
+file(GLOB cases CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/cases" cases/*/*.cc)
+foreach(source IN LISTS cases)
+  cmake_path(GET source PARENT_PATH family)
+  if(EXISTS "${PROJECT_SOURCE_DIR}/cases/${family}/BUILD")
+    continue()
+  endif()
+  cmake_path(REMOVE_EXTENSION source OUTPUT_VARIABLE name)
+  string(REPLACE "/" "." target "case.${name}")
+  add_executable(${target} "cases/${source}")
+  target_link_libraries(${target} PRIVATE ampguard_case_main)
+  ampguard_use_libtorch(${target})
+  foreach(backend cpu emulated cuda)
+    ampguard_add_test(${target} "${name}" ${backend} "cases;${family}")
+  endforeach()
+endforeach()
+
+find_program(AMPGUARD_COMPUTE_SANITIZER compute-sanitizer HINTS "${CUDAToolkit_BIN_DIR}")
+file(GLOB_RECURSE unit_tests CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}" kernels/*_test.cc lib/*_test.cc
+     harness/*_test.cc)
+foreach(source IN LISTS unit_tests)
+  cmake_path(REMOVE_EXTENSION source OUTPUT_VARIABLE name)
+  string(REGEX MATCH "^[a-z]+" folder "${name}")
+  string(REPLACE "/" "." target "${name}")
+  add_executable(${target} "${source}")
+  if(folder STREQUAL "kernels")
+    target_compile_options(${target} PRIVATE ${AMPGUARD_KERNEL_OPTIONS})
+    target_link_libraries(${target} PRIVATE ampguard_kernel_testing GTest::gtest_main)
+  else()
+    target_link_libraries(${target} PRIVATE ampguard_harness GTest::gtest_main)
+    ampguard_use_libtorch(${target})
+  endif()
+
+  # Read from the source, so that no test is registered which would pass by having nothing to run.
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${source}")
+  file(READ "${source}" text)
+  if(text MATCHES "\nTEST(_F)?\\(")
+    ampguard_add_test(${target} "${name}" host ${folder})
+  endif()
+  if(NOT text MATCHES "AMPGUARD_RUN_ON_EACH_BACKEND")
+    continue()
+  endif()
+  foreach(backend cpu emulated cuda)
+    ampguard_add_test(${target} "${name}" ${backend} ${folder})
+  endforeach()
+  if(AMPGUARD_CUDA AND AMPGUARD_COMPUTE_SANITIZER AND folder STREQUAL "kernels")
+    foreach(tool memcheck racecheck initcheck synccheck)
+      add_test(NAME "sanitizer/${name}/${tool}" CONFIGURATIONS Sanitize
+               COMMAND "${AMPGUARD_COMPUTE_SANITIZER}" --tool ${tool} --error-exitcode 1 $<TARGET_FILE:${target}>
+                       "--gtest_filter=*/cuda")
+      set_tests_properties("sanitizer/${name}/${tool}" PROPERTIES LABELS sanitizer TIMEOUT 480
+                                                                  ENVIRONMENT AMPGUARD_REQUIRE_CUDA=1)
+    endforeach()
+  endif()
+endforeach()
+
+ampguard_sources(sources tools/bench/*.cc)
+add_executable(ampguard_bench EXCLUDE_FROM_ALL ${sources})
+set_target_properties(ampguard_bench PROPERTIES UNITY_BUILD ON)
+target_include_directories(ampguard_bench SYSTEM PRIVATE "${AMPGUARD_JSON_INCLUDE}")
+target_link_libraries(ampguard_bench PRIVATE ampguard ampguard_kernels ampguard_digest)

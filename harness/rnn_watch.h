@@ -1,0 +1,25 @@
+// Counts the calls of cuDNN's RNN operator, on every thread, for as long as it lives. One at a time.
+#pragma once
+
+#include <ATen/record_function.h>
+
+#include <cstdint>
+#include <string>
+
+namespace ampguard::harness {
+
+class RnnWatch {
+ public:
+  RnnWatch();
+  ~RnnWatch();
+  RnnWatch(const RnnWatch&) = delete;
+  RnnWatch& operator=(const RnnWatch&) = delete;
+
+  // Empty if the operator ran, and each time found the weights already in cuDNN's layout.
+  std::string complaint() const;
+
+ private:
+  at::CallbackHandle handle_;
+};
+
+}  // namespace ampguard::harness

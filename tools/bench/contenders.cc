@@ -1,0 +1,124 @@
+#include "tools/bench/contenders.h"
+
+#include <torch/nn/utils/clip_grad.h>
+#include <torch/optim/adamw.h>
+
+#include <memory>
+
+#include "ampguard/amp/grad_scaler.h"
+#include "ampguard/optim/optimizers.h"
+
+namespace ampguard::bench {
+namespace {
+
+constexpr AdamWOptions kOptions = {.lr = 1e-3, .weight_decay = 0.01, .max_grad_norm = 1.0};
+constexpr double kMaxNorm = *kOptions.max_grad_norm;
+
+// What the peers share. With fp32 weights the masters are the weights, and nothing is copied.
+struct Peer {
+  explicit Peer(Tensors given) : weights(std::move(given)), narrow(weights.front().scalar_type() != at::kFloat) {
+    for (const at::Tensor& weight : weights) {
+      const at::Tensor& master = masters.emplace_back(narrow ? weight.detach().to(at::kFloat) : weight);
+      if (narrow) master.mutable_grad() = torch::zeros_like(master);
+      narrow_gradients.push_back(weight.grad());
+      gradients.push_back(master.grad());
+    }
+    scale = torch::full({}, kScale, masters.front().options());
+    found_inf = torch::zeros_like(scale);
+    growth_tracker = torch::zeros_like(scale, at::kInt);
+  }
+
+  void add_fused_state() {
+    for (const at::Tensor& master : masters) {
+      first_moments.push_back(torch::zeros_like(master));
+      second_moments.push_back(torch::zeros_like(master));
+      step_counts.push_back(torch::zeros_like(scale));
+    }
+  }
+
+  void unscale() {
+    found_inf.zero_();
+    at::_amp_foreach_non_finite_check_and_unscale_(gradients, found_inf, scale.reciprocal());
+  }
+
+  at::Tensor norm() const { return at::linalg_vector_norm(at::stack(at::_foreach_norm(gradients))); }
+
+  // A skipped step would also have to take its count back. That is left out, in the peers' favour.
+  void fused_adamw(const std::optional<at::Tensor>& divide_by) const {
+    at::_foreach_add_(step_counts, 1);
+    at::_fused_adamw_(masters, gradients, first_moments, second_moments, {}, step_counts, kOptions.lr,
+                      kOptions.betas.first, kOptions.betas.second, kOptions.weight_decay, kOptions.eps,
+                      /*amsgrad=*/false, /*maximize=*/false, divide_by, found_inf);
+  }
+
+  Tensors weights;
+  bool narrow;
+  Tensors masters;
+  Tensors gradients;
+  Tensors narrow_gradients;
+  Tensors first_moments;
+  Tensors second_moments;
+  Tensors step_counts;
+  at::Tensor scale;
+  at::Tensor found_inf;
+  at::Tensor growth_tracker;
+};
+
+std::function<void(Peer&)> update_of(const std::string& name, Peer& state) {
+  if (name == "stock") {
+    const auto options = torch::optim::AdamWOptions(kOptions.lr).weight_decay(kOptions.weight_decay);
+    return [optimizer = std::make_shared<torch::optim::AdamW>(state.masters, options)](Peer& peer) {
+      peer.unscale();
+      torch::nn::utils::clip_grad_norm_(peer.masters, kMaxNorm);
+      if (peer.found_inf.item<float>() == 0) optimizer->step();
+    };
+  }
+  state.add_fused_state();
+  if (name == "chain") {
+    return [](Peer& peer) {
+      peer.unscale();
+      at::_foreach_mul_(peer.gradients, (kMaxNorm / (peer.norm() + 1e-6)).clamp_max(1));
+      peer.fused_adamw(std::nullopt);
+    };
+  }
+  return [](Peer& peer) {
+    const at::Tensor norm = peer.norm() / peer.scale;
+    peer.found_inf.copy_(norm.isfinite().logical_not());
+    peer.fused_adamw(peer.scale * ((norm + 1e-6) / kMaxNorm).clamp_min(1));
+  };
+}
+
+}  // namespace
+
+Contender make_contender(const std::string& name, const Tensors& initial_weights, bool ema) {
+  NamedTensors weights;
+  for (const at::Tensor& initial : initial_weights) {
+    weights.insert(std::to_string(weights.size()), initial.clone().requires_grad_()).mutable_grad() =
+        torch::zeros_like(initial);
+  }
+  if (name == "ours") {
+    auto optimizer = std::make_shared<AdamW>(weights, kOptions);
+    auto scaler =
+        std::make_shared<GradScaler>(initial_weights.front().device(), GradScalerOptions{.init_scale = kScale});
+    if (ema) optimizer->enable_ema(0.999);
+    return {.weights = weights.values(),
+            .step =
+                [=] {
+                  scaler->step(*optimizer);
+                  scaler->update();
+                },
+            .masters = [=] { return optimizer->master_weights().values(); }};
+  }
+  auto peer = std::make_shared<Peer>(weights.values());
+  return {.weights = weights.values(),
+          .step =
+              [peer, update = update_of(name, *peer)] {
+                if (peer->narrow) at::_foreach_copy_(peer->gradients, peer->narrow_gradients);
+                update(*peer);
+                if (peer->narrow) at::_foreach_copy_(peer->weights, peer->masters);
+                at::_amp_update_scale_(peer->scale, peer->growth_tracker, peer->found_inf, 2, 0.5, 2000);
+              },
+          .masters = [peer] { return peer->masters; }};
+}
+
+}  // namespace ampguard::bench

@@ -1,0 +1,22 @@
+// Four ways to do the tail of a step: finite check, unscale, clipping by the norm, AdamW and write-back.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "ampguard/types.h"
+
+namespace ampguard::bench {
+
+inline constexpr double kScale = 1024;
+
+struct Contender {
+  Tensors weights;  // its own, with their gradients
+  std::function<void()> step;
+  std::function<Tensors()> masters;
+};
+
+// `name` is ours, stock, chain or tuned.
+Contender make_contender(const std::string& name, const Tensors& initial_weights, bool ema);
+
+}  // namespace ampguard::bench

@@ -1,0 +1,117 @@
+// Times the tail of an optimizer step against LibTorch's own ways of doing it. docs/performance.md has the method.
+#include <ATen/Parallel.h>
+#include <getopt.h>
+#include <torch/cuda.h>
+#include <torch/version.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <iomanip>
+#include <iostream>
+#include <sstream>
+
+#include "kernels/backend.h"
+#include "tools/bench/measure.h"
+#include "tools/build/source_digest.h"
+
+namespace ampguard::bench {
+namespace {
+
+constexpr const char* kUsage =
+    "usage: bench [--json FILE] [--device cpu|cuda] [--threads N] [--rounds N] [--workloads fp32,fp16,small,ema,large]";
+
+struct Request {
+  std::filesystem::path json;
+  c10::Device device = c10::kCPU;
+  int rounds = 31;
+  std::string workloads = "fp32,fp16,small";
+};
+
+int count_from(const std::string& option, const char* text) {
+  char* end = nullptr;
+  const int64_t value = std::strtol(text, &end, 10);
+  // Past this many rounds the scale would grow, and the fixed gradients would no longer match it.
+  TORCH_CHECK_VALUE(*end == '\0' && value >= 1 && value <= 1000, option, " must be from 1 to 1000, but is ", text);
+  return static_cast<int>(value);
+}
+
+Request parse(int argc, char** argv) {
+  const std::array<option, 6> options = {{{"json", required_argument, nullptr, 'j'},
+                                          {"device", required_argument, nullptr, 'd'},
+                                          {"threads", required_argument, nullptr, 't'},
+                                          {"rounds", required_argument, nullptr, 'r'},
+                                          {"workloads", required_argument, nullptr, 'w'},
+                                          {}}};
+  Request request;
+  for (int found = 0; (found = getopt_long(argc, argv, "", options.data(), nullptr)) != -1;) {
+    TORCH_CHECK_VALUE(found != '?', kUsage);
+    if (found == 'd') request.device = c10::Device(optarg);
+    if (found == 't') at::set_num_threads(count_from("--threads", optarg));
+    if (found == 'r') request.rounds = count_from("--rounds", optarg);
+    if (found == 'w') request.workloads = optarg;
+    if (found == 'j') {
+      // `bazel run` starts a program in its own folder.
+      const char* users_folder = std::getenv("BUILD_WORKING_DIRECTORY");
+      request.json = std::filesystem::path(users_folder != nullptr ? users_folder : ".") / optarg;
+      TORCH_CHECK_VALUE(std::filesystem::is_directory(request.json.parent_path()), "there is no folder for ", optarg);
+    }
+  }
+  TORCH_CHECK_VALUE(optind == argc, kUsage);
+  return request;
+}
+
+std::string hardware_of(c10::Device device) {
+  if (device.is_cuda()) {
+    TORCH_CHECK(kernels::cuda_obstacle().empty(), "--device cuda: ", kernels::cuda_obstacle());
+    return kernels::cuda_environment().gpus.at(std::max<int>(device.index(), 0));
+  }
+  std::ifstream info("/proc/cpuinfo");
+  std::string model = "CPU";
+  for (std::string line; std::getline(info, line);) {
+    if (line.starts_with("model name")) model = line.substr(line.find(':') + 2);
+  }
+  return c10::str(model, ", ", at::get_num_threads(), " threads");
+}
+
+void run(const Request& request) {
+#ifndef __OPTIMIZE__
+  std::cerr << "This build is not optimised, so its figures mean little. Use -c opt.\n";
+#endif
+  std::vector<Workload> workloads;
+  std::istringstream names(request.workloads);
+  for (std::string name; std::getline(names, name, ',');) workloads.push_back(workload_named(name));
+
+  nlohmann::ordered_json all = {{"format", 1},
+                                {"sources", source_digest()},
+                                {"hardware", hardware_of(request.device)},
+                                {"libtorch", TORCH_VERSION},
+                                {"rounds", request.rounds}};
+  std::cout << all["hardware"].get<std::string>() << ", LibTorch " TORCH_VERSION "\n"
+            << std::fixed << std::setprecision(2);
+  for (const Workload& workload : workloads) {
+    const auto& result = all[workload.name] = measure(workload, request.device, request.rounds);
+    std::cout << std::left << std::setw(6) << workload.name << result["milliseconds"]["ours"].get<double>() << " ms";
+    for (const char* ratio : {"vs_stock", "vs_chain", "vs_tuned", "of_floor"}) {
+      if (result.contains(ratio)) std::cout << "  " << ratio << ' ' << result[ratio].get<double>();
+    }
+    std::cout << '\n' << std::flush;
+  }
+  if (request.json.empty()) return;
+  std::ofstream file(request.json);
+  TORCH_CHECK(file << all.dump(2) << '\n' << std::flush, "cannot write ", request.json);
+}
+
+}  // namespace
+}  // namespace ampguard::bench
+
+int main(int argc, char** argv) try {
+  ampguard::bench::run(ampguard::bench::parse(argc, argv));
+  return 0;
+} catch (const c10::Error& error) {
+  std::cerr << "bench: " << error.what_without_backtrace() << '\n';
+  return 2;
+} catch (const std::exception& error) {
+  std::cerr << "bench: " << error.what() << '\n';
+  return 2;
+}

@@ -1,0 +1,99 @@
+#include "tools/bench/measure.h"
+
+#include <sys/resource.h>
+#include <torch/cuda.h>
+#include <torch/types.h>
+
+#include <algorithm>
+#include <chrono>
+#include <map>
+
+#include "tools/bench/contenders.h"
+
+namespace ampguard::bench {
+namespace {
+
+constexpr int kWarmUpRounds = 3;
+// 256 MiB an array, far more than any cache.
+constexpr int64_t kStreamElements = int64_t{1} << 26;
+
+double seconds_for(c10::Device device, const std::function<void()>& work) {
+  const auto now = [&] {
+    if (device.is_cuda()) torch::cuda::synchronize(device.index());
+    return std::chrono::steady_clock::now();
+  };
+  const auto start = now();
+  work();
+  return std::chrono::duration<double>(now() - start).count();
+}
+
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
+}
+
+// The best of three plain loops, since which is fastest depends on the hardware and a floor must not flatter.
+double bytes_a_second(const at::Tensor& a, const at::Tensor& b) {
+  const auto rate = [&](int arrays, const std::function<void()>& work) {
+    return arrays * static_cast<double>(a.nbytes()) / seconds_for(a.device(), work);
+  };
+  return std::max({rate(2, [&] { a.copy_(b); }), rate(3, [&] { b.add_(a); }), rate(2, [&] { a.neg_(); })});
+}
+
+// Rounding alone parts the contenders, and mostly in the few elements whose gradient is near zero.
+void check_agreement(const std::string& name, const Tensors& theirs, const Tensors& ours, const Tensors& initial) {
+  const at::Tensor our_weights = at::cat(ours);
+  const auto error = ((at::cat(theirs) - our_weights).norm() / (our_weights - at::cat(initial)).norm()).item<double>();
+  TORCH_CHECK(error < 1e-2, name, " and ours do not do the same work: their weights moved differently by ", error);
+}
+
+}  // namespace
+
+nlohmann::ordered_json measure(const Workload& workload, c10::Device device, int rounds) {
+  const at::NoGradGuard no_grad;
+  torch::manual_seed(1);
+  Tensors initial;
+  Tensors gradients;
+  for (const int64_t size : workload.sizes) {
+    initial.push_back(torch::randn({size}, device).mul_(0.05).to(workload.type));
+    gradients.push_back(torch::randn({size}, device).mul_(0.01 * kScale).to(workload.type));
+  }
+  std::vector<std::string> names = {"ours"};
+  if (workload.with_peers) names.insert(names.end(), {"stock", "chain", "tuned"});
+  std::map<std::string, Contender> contenders;
+  for (const std::string& name : names) contenders[name] = make_contender(name, initial, workload.ema);
+  const at::Tensor stream_a = torch::zeros({kStreamElements}, device);
+  const at::Tensor stream_b = torch::zeros({kStreamElements}, device);
+
+  std::map<std::string, std::vector<double>> seconds;
+  for (int round = -kWarmUpRounds; round < rounds; ++round) {
+    std::ranges::rotate(names, names.begin() + 1);
+    for (const std::string& name : names) {
+      const Contender& contender = contenders[name];
+      // As a backward pass would. The peers overwrite their gradients, so each step needs them anew.
+      for (size_t index = 0; index < gradients.size(); ++index) contender.weights[index].grad().copy_(gradients[index]);
+      const double taken = seconds_for(device, contender.step);
+      if (round >= 0) seconds[name].push_back(taken);
+    }
+    const double floor = static_cast<double>(workload.bytes_to_move()) / bytes_a_second(stream_a, stream_b);
+    if (round >= 0) seconds["floor"].push_back(floor);
+  }
+
+  nlohmann::ordered_json result = {{"parameters", workload.parameters()}, {"tensors", workload.sizes.size()}};
+  for (const auto& [name, times] : seconds) {
+    result["milliseconds"][name] = median(times) * 1e3;
+    if (name == "ours") continue;
+    // Round by round, so that a slow moment of the machine's falls on both sides of a ratio.
+    std::vector<double> ratios(times.size());
+    std::ranges::transform(times, seconds["ours"], ratios.begin(), std::divides());
+    result[name == "floor" ? "of_floor" : "vs_" + name] = median(ratios);
+    if (name != "floor") check_agreement(name, contenders[name].masters(), contenders["ours"].masters(), initial);
+  }
+  result["gigabytes_a_second"] = static_cast<double>(workload.bytes_to_move()) / median(seconds["floor"]) / 1e9;
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  result["peak_host_mebibytes_so_far"] = usage.ru_maxrss / 1024;
+  return result;
+}
+
+}  // namespace ampguard::bench

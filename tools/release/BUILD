@@ -1,0 +1,41 @@
+load("//tools/build:rules.bzl", "COPTS")
+
+# The gate reads result files, and links none of the code that it judges.
+cc_library(
+    name = "judging",
+    srcs = glob(
+        ["*.cc"],
+        exclude = [
+            "*_test.cc",
+            "main.cc",
+        ],
+    ),
+    hdrs = glob(
+        ["*.h"],
+        exclude = ["fake_tree.h"],
+    ),
+    copts = COPTS + ["-O1"],
+    linkopts = ["-ldl"],
+    deps = ["@ampguard_gate_libraries//:all_of_them"],
+)
+
+cc_binary(
+    name = "gate",
+    srcs = ["main.cc"],
+    copts = COPTS,
+    deps = [":judging"],
+)
+
+cc_test(
+    name = "gate_test",
+    srcs = [
+        "fake_tree.h",
+        "gate_test.cc",
+    ],
+    copts = COPTS,
+    data = glob(["testdata/*"]) + ["//tools/build:source_digest"],
+    deps = [
+        ":judging",
+        "@ampguard_libraries//:gtest_main",
+    ],
+)

@@ -1,0 +1,80 @@
+#include "tools/release/plot.h"
+
+#include <cmath>
+#include <iomanip>
+#include <sstream>
+
+namespace ampguard::gate {
+namespace {
+
+// The plotting area, within the template's viewBox.
+constexpr double kLeft = 56;
+constexpr double kWidth = 256;
+constexpr double kTop = 20;
+constexpr double kHeight = 72;
+
+double value_of(const Step& step, Quantity quantity) {
+  return quantity == Quantity::kScale ? step.scale : step.loss.value_or(NAN);
+}
+
+std::string label(double value, Quantity quantity) {
+  std::ostringstream text;
+  if (quantity == Quantity::kScale && value > 1 && std::exp2(std::ilogb(value)) == value) {
+    text << "2^" << std::ilogb(value);
+  } else {
+    text << std::setprecision(2) << value;
+  }
+  return text.str();
+}
+
+}  // namespace
+
+Json plot(const CheckRun& run, Quantity quantity) {
+  double low = INFINITY;
+  double high = -INFINITY;
+  for (const Arm* arm : {&run.reported, &run.fixed}) {
+    for (const Step& step : arm->steps) {
+      const double value = value_of(step, quantity);
+      if (!std::isfinite(value)) continue;
+      low = std::min(low, value);
+      high = std::max(high, value);
+    }
+  }
+  if (low > high) return nullptr;
+
+  const bool logarithmic = low > 0 && (quantity == Quantity::kScale || high > 100 * low);
+  const auto stretched = [&](double value) { return logarithmic ? std::log(value) : value; };
+  const size_t steps = std::max(run.reported.steps.size(), run.fixed.steps.size());
+  const auto draw = [&](const Arm& arm) {
+    std::string line;
+    std::string skips;
+    std::string previous;
+    for (size_t index = 0; index < arm.steps.size(); ++index) {
+      const double value = value_of(arm.steps[index], quantity);
+      const double across = steps > 1 ? static_cast<double>(index) / static_cast<double>(steps - 1) : 0.5;
+      double up = high > low ? (stretched(value) - stretched(low)) / (stretched(high) - stretched(low)) : 0.5;
+      if (!std::isfinite(value)) up = 1;  // a skip with no finite value is marked at the top
+      const std::string point = std::to_string(std::lround(kLeft + (across * kWidth))) + " " +
+                                std::to_string(std::lround(kTop + ((1 - up) * kHeight)));
+      if (!arm.steps[index].applied) skips += "M" + point + "m-3 -3l6 6m0 -6l-6 6";
+      if (!std::isfinite(value)) {
+        previous.clear();
+      } else if (point != previous) {
+        // With round caps, "h0" makes a lone point visible.
+        line += previous.empty() ? "M" + point + "h0" : "L" + point;
+        previous = point;
+      }
+    }
+    return Json{{"line", line}, {"skips", skips}};
+  };
+  return {{"title",
+           std::string(quantity == Quantity::kLoss ? "loss" : "scale") + (logarithmic && high > low ? " (log)" : "")},
+          {"flat", low == high},
+          {"high", label(high, quantity)},
+          {"low", label(low, quantity)},
+          {"steps", steps},
+          {"reported", draw(run.reported)},
+          {"fixed", draw(run.fixed)}};
+}
+
+}  // namespace ampguard::gate
