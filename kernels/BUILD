@@ -1,4 +1,3 @@
-load("@rules_shell//shell:sh_test.bzl", "sh_test")
 load("//tools/build:cuda.bzl", "cuda_object")
 load("//tools/build:rules.bzl", "KERNEL_COPTS", "digested_sources", "if_cuda")
 
