@@ -20,15 +20,16 @@ add_library(ampguard_digest STATIC "${PROJECT_BINARY_DIR}/digest.cc")
 add_dependencies(ampguard_digest ampguard_digest_source)
 
 # Holds the precompiled header that everything below shares. Unoptimised: LibTorch does the heavy work.
+# TORCH_COPTS in tools/build/rules.bzl explains NDEBUG.
 file(CONFIGURE OUTPUT empty.cc CONTENT "")
 add_library(ampguard_libtorch_headers OBJECT "${PROJECT_BINARY_DIR}/empty.cc")
 target_compile_features(ampguard_libtorch_headers PUBLIC cxx_std_20)
-target_compile_options(ampguard_libtorch_headers PUBLIC -O0)
+target_compile_options(ampguard_libtorch_headers PUBLIC -O0 -DNDEBUG)
 target_link_libraries(ampguard_libtorch_headers PUBLIC ampguard::libtorch)
 target_precompile_headers(ampguard_libtorch_headers PRIVATE <torch/torch.h>)
 
 function(ampguard_use_libtorch target)
-  target_compile_options(${target} PRIVATE -O0)
+  target_compile_options(${target} PRIVATE -O0 -DNDEBUG)
   target_include_directories(${target} SYSTEM PRIVATE "${AMPGUARD_JSON_INCLUDE}")
   target_precompile_headers(${target} REUSE_FROM ampguard_libtorch_headers)
   # An executable would otherwise get -fPIE, with which the header, built with -fPIC, is not valid.

@@ -1,5 +1,5 @@
 load(":precompiled_header.bzl", "precompiled_header")
-load(":rules.bzl", "COPTS", "if_cuda")
+load(":rules.bzl", "TORCH_COPTS", "if_cuda")
 
 package(default_visibility = ["//:__subpackages__"])
 
@@ -21,7 +21,7 @@ alias(
 
 precompiled_header(
     name = "libtorch_headers",
-    copts = COPTS,
+    copts = TORCH_COPTS,
     headers = ["torch/torch.h"],
     deps = [":libtorch"],
 )

@@ -14,7 +14,7 @@ _generated_repository = repository_rule(
 
 # buildifier: disable=unnamed-macro
 def offline_bazel_rules():
-    """Declares rules_cc, rules_python and bazel_skylib, as far as Bazel's own tools load them."""
+    """Declares rules_cc, rules_python, rules_license and bazel_skylib, as far as Bazel's own tools load them."""
     _generated_repository(name = "rules_cc", files = {
         "cc/BUILD": "",
         "cc/defs.bzl": _reexport(["cc_binary", "cc_library", "cc_test", "cc_toolchain", "cc_toolchain_suite"]),
@@ -22,6 +22,10 @@ def offline_bazel_rules():
     _generated_repository(name = "rules_python", files = {
         "python/BUILD": "",
         "python/defs.bzl": _reexport(["py_binary", "py_library", "py_test"]),
+    })
+    _generated_repository(name = "rules_license", files = {
+        "rules/BUILD": "",
+        "rules/license.bzl": "def license(name, **kwargs):\n    native.filegroup(name = name)\n",
     })
     _generated_repository(name = "bazel_skylib", files = {
         "BUILD": "",

@@ -5,6 +5,9 @@ COPTS = ["-std=c++20"]
 # Optimised in every mode, or the emulator would crawl. No fused multiply-adds, so that all back ends round alike.
 KERNEL_COPTS = COPTS + ["-O2", "-ffp-contract=off", "-fno-math-errno"]
 
+# LibTorch is built with NDEBUG, and without it some of its headers check fields that the library never sets.
+TORCH_COPTS = COPTS + ["-DNDEBUG"]
+
 _PRECOMPILED = Label("//tools/build:libtorch_headers")
 
 def if_cuda(then, otherwise = []):
@@ -15,7 +18,7 @@ def torch_library(name, deps = [], **kwargs):
     native.cc_library(
         name = name,
         additional_compiler_inputs = [_PRECOMPILED],
-        copts = COPTS + ["$(USE_PRECOMPILED_HEADER)"],
+        copts = TORCH_COPTS + ["$(USE_PRECOMPILED_HEADER)"],
         toolchains = [_PRECOMPILED],
         deps = deps + [Label("//tools/build:libtorch")],
         **kwargs
