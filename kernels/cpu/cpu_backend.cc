@@ -12,16 +12,19 @@ namespace cpu {
 namespace {
 
 // Long enough for the hardware's prefetcher to get going, and short enough to share uneven tensors out evenly.
-constexpr int64_t kChunksPerTurn = 16;
+constexpr int64_t kChunksPerTurn = 32;
 constexpr std::align_val_t kAlignment{64};
 
+enum class Direction : uint8_t { kFromTheFront, kFromTheBack };
+
 template <class Body>
-void for_each_chunk(const Step& step, const Context& context, const Body& body) {
+void for_each_chunk(const Step& step, const Context& context, Direction direction, const Body& body) {
   std::atomic<int64_t> next = 0;
   const auto take_turns = [&] {
     for (int64_t first = 0; (first = next.fetch_add(kChunksPerTurn, std::memory_order_relaxed)) < step.chunk_count;) {
       const int64_t last = std::min<int64_t>(first + kChunksPerTurn, step.chunk_count);
-      for (int64_t chunk = first; chunk < last; ++chunk) body(chunk);
+      const int64_t shift = direction == Direction::kFromTheBack ? step.chunk_count - last - first : 0;
+      for (int64_t chunk = first; chunk < last; ++chunk) body(chunk + shift);
     }
   };
   if (context.on_each_thread && step.chunk_count > kChunksPerTurn) {
@@ -37,7 +40,7 @@ class CpuBackend final : public Backend {
 
   void measure(const Step& step, const Context& context) override {
     const float unscale = unscale_factor(step);
-    for_each_chunk(step, context, [&](int64_t index) {
+    for_each_chunk(step, context, Direction::kFromTheFront, [&](int64_t index) {
       const Chunk chunk = step.chunks[index];
       const TensorSlot& slot = step.tensors[chunk.tensor];
       step.partials[index] =
@@ -55,7 +58,8 @@ class CpuBackend final : public Backend {
 
   void commit(const Step& step, const Context& context) override {
     if (step.verdict->outcome != Outcome::kApplied) return;
-    for_each_chunk(step, context, [&](int64_t index) {
+    // The gradients that were measured last are still in the cache.
+    for_each_chunk(step, context, Direction::kFromTheBack, [&](int64_t index) {
       const Chunk chunk = step.chunks[index];
       if (has_work(step.tensors[chunk.tensor])) loops_.commit(commit_work(step, chunk));
     });

@@ -56,6 +56,22 @@ struct VectorLanes {
 
 #include "kernels/update_rule.inc"
 
+// The hardware's prefetcher stops at each page's end. This is a hint, so running past an array's end is harmless.
+template <class T>
+HWY_INLINE void prefetch_ahead(const T* array, int64_t at) {
+  constexpr int64_t kElementsAhead = 256;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): as pointer arithmetic it would not be harmless
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(array) + ((at + kElementsAhead) * sizeof(T))));
+}
+
+HWY_INLINE void prefetch_gradient(const TensorSlot& slot, int64_t at) {
+  if (slot.gradient_type == DType::kFloat32) {
+    prefetch_ahead(static_cast<const float*>(slot.gradient), at);
+  } else {
+    prefetch_ahead(static_cast<const uint16_t*>(slot.gradient), at);
+  }
+}
+
 Partial measure(const TensorSlot& slot, Span span, float unscale) {
   const hn::ScalableTag<double> wide;
   const auto factor = VectorLanes::splat(unscale);
@@ -63,6 +79,7 @@ Partial measure(const TensorSlot& slot, Span span, float unscale) {
   auto upper_sum = hn::Zero(wide);
   int64_t at = span.begin;
   for (; at + VectorLanes::kWidth <= span.end; at += VectorLanes::kWidth) {
+    prefetch_gradient(slot, at + 512);  // further, as this loop does so little with each element
     const auto unscaled = load_gradient<VectorLanes>(slot, at) * factor;
     const auto lower = hn::PromoteLowerTo(wide, unscaled);
     const auto upper = hn::PromoteUpperTo(wide, unscaled);
@@ -80,7 +97,16 @@ Partial measure(const TensorSlot& slot, Span span, float unscale) {
 void commit(const CommitWork& shared) {
   const CommitWork work = shared;
   int64_t at = work.span.begin;
-  for (; at + VectorLanes::kWidth <= work.span.end; at += VectorLanes::kWidth) commit_elements<VectorLanes>(work, at);
+  for (; at + VectorLanes::kWidth <= work.span.end; at += VectorLanes::kWidth) {
+    const TensorSlot& slot = work.slot;
+    prefetch_ahead(slot.master, at);
+    if (slot.gradient != nullptr) prefetch_gradient(slot, at);
+    if (slot.narrow != nullptr) prefetch_ahead(static_cast<const uint16_t*>(slot.narrow), at);
+    if (slot.first_moment != nullptr) prefetch_ahead(slot.first_moment, at);
+    if (slot.second_moment != nullptr) prefetch_ahead(slot.second_moment, at);
+    if (slot.average != nullptr) prefetch_ahead(slot.average, at);
+    commit_elements<VectorLanes>(work, at);
+  }
   if (at == work.span.end) return;
   CommitWork tail = shared;
   tail.span.begin = at;
