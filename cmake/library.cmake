@@ -40,7 +40,7 @@ if(AMPGUARD_CUDA)
   enable_language(CUDA)
   # A target of its own, as CMake before 3.25.2 cannot ask nvcc for C++20 and would refuse the feature above.
   add_library(ampguard_cuda_kernels OBJECT kernels/cuda/cuda_backend.cu)
-  set_target_properties(ampguard_cuda_kernels PROPERTIES CUDA_STANDARD "")
+  set_property(TARGET ampguard_cuda_kernels PROPERTY CUDA_STANDARD)
   target_include_directories(ampguard_cuda_kernels PRIVATE "${PROJECT_SOURCE_DIR}")
   target_compile_options(ampguard_cuda_kernels PRIVATE -std=c++20 -O3 --fmad=false -lineinfo)
   find_package(CUDAToolkit REQUIRED)
