@@ -32,12 +32,14 @@ double median(std::vector<double> values) {
   return values[values.size() / 2];
 }
 
-// The best of three plain loops, since which is fastest depends on the hardware and a floor must not flatter.
-double bytes_a_second(const at::Tensor& a, const at::Tensor& b) {
+// Bytes a second of three plain loops. Which is fastest depends on the hardware.
+std::map<std::string, double> streaming_rates(const at::Tensor& a, const at::Tensor& b) {
   const auto rate = [&](int arrays, const std::function<void()>& work) {
     return arrays * static_cast<double>(a.nbytes()) / seconds_for(a.device(), work);
   };
-  return std::max({rate(2, [&] { a.copy_(b); }), rate(3, [&] { b.add_(a); }), rate(2, [&] { a.neg_(); })});
+  return {{"copy", rate(2, [&] { a.copy_(b); })},
+          {"add", rate(3, [&] { b.add_(a); })},
+          {"negate", rate(2, [&] { a.neg_(); })}};
 }
 
 // Rounding alone parts the contenders, and mostly in the few elements whose gradient is near zero.
@@ -66,6 +68,7 @@ nlohmann::ordered_json measure(const Workload& workload, c10::Device device, int
   const at::Tensor stream_b = torch::zeros({kStreamElements}, device);
 
   std::map<std::string, std::vector<double>> seconds;
+  std::map<std::string, std::vector<double>> rates;
   for (int round = -kWarmUpRounds; round < rounds; ++round) {
     std::ranges::rotate(names, names.begin() + 1);
     for (const std::string& name : names) {
@@ -75,9 +78,14 @@ nlohmann::ordered_json measure(const Workload& workload, c10::Device device, int
       const double taken = seconds_for(device, contender.step);
       if (round >= 0) seconds[name].push_back(taken);
     }
-    const double floor = static_cast<double>(workload.bytes_to_move()) / bytes_a_second(stream_a, stream_b);
-    if (round >= 0) seconds["floor"].push_back(floor);
+    for (const auto& [loop, rate] : streaming_rates(stream_a, stream_b)) {
+      if (round >= 0) rates[loop].push_back(rate);
+    }
   }
+  // The floor is set by the fastest loop, so that it does not flatter.
+  const auto fastest = std::ranges::max_element(rates, {}, [](const auto& loop) { return median(loop.second); });
+  for (const double rate : fastest->second)
+    seconds["floor"].push_back(static_cast<double>(workload.bytes_to_move()) / rate);
 
   nlohmann::ordered_json result = {{"parameters", workload.parameters()}, {"tensors", workload.sizes.size()}};
   for (const auto& [name, times] : seconds) {
@@ -89,7 +97,7 @@ nlohmann::ordered_json measure(const Workload& workload, c10::Device device, int
     result[name == "floor" ? "of_floor" : "vs_" + name] = median(ratios);
     if (name != "floor") check_agreement(name, contenders[name].masters(), contenders["ours"].masters(), initial);
   }
-  result["gigabytes_a_second"] = static_cast<double>(workload.bytes_to_move()) / median(seconds["floor"]) / 1e9;
+  for (const auto& [loop, measured] : rates) result["gigabytes_a_second"][loop] = median(measured) / 1e9;
   rusage usage{};
   getrusage(RUSAGE_SELF, &usage);
   result["peak_host_mebibytes_so_far"] = usage.ru_maxrss / 1024;
