@@ -68,6 +68,7 @@ add_library(ampguard::ampguard ALIAS ampguard)
 # Nearly all of the time goes into LibTorch's headers, so they are read once for the whole library.
 set_target_properties(ampguard PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_features(ampguard PUBLIC cxx_std_20)
-target_compile_definitions(ampguard PRIVATE "$<$<BOOL:${AMPGUARD_CUDA}>:AMPGUARD_WITH_CUDA>")
+# TORCH_COPTS in tools/build/rules.bzl explains NDEBUG.
+target_compile_definitions(ampguard PRIVATE NDEBUG "$<$<BOOL:${AMPGUARD_CUDA}>:AMPGUARD_WITH_CUDA>")
 target_include_directories(ampguard PUBLIC "$<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>")
 target_link_libraries(ampguard PUBLIC ampguard::libtorch PRIVATE ampguard_kernels)

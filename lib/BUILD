@@ -56,6 +56,10 @@ torch_library(
         name = source.split("/")[-1].removesuffix(".cc"),
         srcs = [source],
         data = glob(["testing/saved/*"]),
+        env_inherit = [
+            "AMPGUARD_FAULT_RUNS",
+            "AMPGUARD_REFERENCE_DIR",
+        ],
         deps = [
             ":testing",
             "@ampguard_libraries//:gtest_main",

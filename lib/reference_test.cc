@@ -7,6 +7,7 @@
 
 #include "ampguard/ampguard.h"
 #include "ampguard/testing/expect.h"
+#include "ampguard/testing/forecaster.h"
 #include "ampguard/testing/on_backend.h"
 
 namespace ampguard::testing {
@@ -166,6 +167,75 @@ TEST_P(Reference, BatchNormRefresh) {
   EXPECT_TENSORS(model->named_buffers(), to_tensors(entry["buffers_after"]), kFp32);
   EXPECT_TENSORS(model->forward(batches[0][0]), to_tensor(entry["eval_output"]), kFp32);
   EXPECT_EQ(model[1]->as<nn::BatchNorm1d>()->options.momentum(), 0.1);
+}
+
+TEST_P(Reference, LstmRegression) {
+  const Json file = load("lstm_mse.json");
+  for (const Json& entry : file["cases"]) {
+    for (const auto& [precision, key] : {std::pair(at::kFloat, "grads"), std::pair(at::kHalf, "unscaled_grads")}) {
+      SCOPED_TRACE(c10::str(entry["name"], precision));
+      const Json& expected = entry[precision == at::kHalf ? "fp16" : "fp32"];
+      Forecaster model(entry, device());
+      SGD optimizer(model.named_parameters(), {.lr = 0});
+      GradScaler scaler(device(), {.enabled = precision == at::kHalf});
+      for (bool applied = false; !applied; scaler.update()) {
+        optimizer.zero_grad();
+        std::optional<Autocast> autocast(std::in_place, device(), precision);
+        const at::Tensor loss = torch::mse_loss(model.forward(model.batch[0]), model.batch[1]);
+        autocast.reset();
+        scaler.scale(loss).backward();
+        scaler.unscale(optimizer);
+        applied = scaler.step(optimizer).applied();
+      }
+      const NamedTensors gradients = to_tensors(expected[key]);
+      const auto largest = nn::utils::parameters_to_vector(gradients.values()).abs().max().item<double>();
+      const Tolerance tolerance = precision == at::kHalf ? Tolerance{.absolute = largest / 100} : Tolerance{1e-4, 1e-4};
+      EXPECT_TENSORS(gradients_of(model), gradients, tolerance);
+    }
+  }
+}
+
+struct Recognizer : nn::Module {
+  at::Tensor forward(const at::Tensor& input, const at::Tensor& lengths) {
+    const at::Tensor maps = torch::max_pool2d(conv2(conv1(input.unsqueeze(1)).relu()).relu(), 2, 2, 0, 1, true);
+    const auto packed = nn::utils::rnn::pack_padded_sequence(maps.transpose(1, 2).flatten(2), lengths, true);
+    const auto states = std::get<0>(lstm->forward_with_packed_input(packed));
+    return head(projection(std::get<0>(nn::utils::rnn::pad_packed_sequence(states, true, 0, maps.size(2)))).tanh())
+        .log_softmax(-1);
+  }
+
+  nn::Conv2d conv1 = register_module("conv1", nn::Conv2d(nn::Conv2dOptions(1, 3, 3).padding(1)));
+  nn::Conv2d conv2 = register_module("conv2", nn::Conv2d(nn::Conv2dOptions(3, 3, 3).padding(1)));
+  nn::LSTM lstm = register_module("lstm", nn::LSTM(nn::LSTMOptions(9, 3).batch_first(true).bidirectional(true)));
+  nn::Linear projection = register_module("projection", nn::Linear(6, 4));
+  nn::Linear head = register_module("head", nn::Linear(4, 4));
+};
+
+TEST_P(Reference, PackedLstmOverReplicas) {
+  const Json file = load("blstm_ctc.json");
+  Recognizer model;
+  model.to(device(), at::kDouble);
+  load_into(model, to_tensors(file["params"], at::kDouble));
+  const auto factory = [] {
+    auto copy = std::make_shared<Recognizer>();
+    return Replica{copy, [copy](const Tensors& in) { return Tensors{copy->forward(in[0], in[1])}; }};
+  };
+  DataParallel parallel(model, factory, std::vector(3, device()), {.inputs = {{}, {.stays = true}}});
+  const auto lengths = file["encoded_lengths"].get<std::vector<int64_t>>();
+  for (const Json& entry : file["cases"]) {
+    const at::Tensor log_probs = parallel.forward({to_tensor(file["input"], at::kDouble), torch::tensor(lengths)})[0];
+    EXPECT_TENSORS(log_probs, to_tensor(file["log_probs"], at::kDouble), {.absolute = 1e-10});
+    Tensors targets;
+    std::vector<int64_t> target_lengths;
+    for (const Json& target : entry["targets"]) {
+      target_lengths.push_back(targets.emplace_back(torch::tensor(target.get<std::vector<int64_t>>())).numel());
+    }
+    model.zero_grad();
+    torch::ctc_loss(log_probs.transpose(0, 1), torch::cat(targets).to(device()), lengths, target_lengths, 0,
+                    at::Reduction::Mean, /*zero_infinity=*/true)
+        .backward();
+    EXPECT_TENSORS(gradients_of(model), to_tensors(entry["grads"], at::kDouble), {.absolute = 1e-10});
+  }
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include <torch/torch.h>
 
 #include "ampguard/ampguard.h"
+#include "ampguard/testing/forecaster.h"
 #include "cases/upstream/python_scaler.h"
 #include "cases/upstream/stock_autocast.h"
 #include "harness/case.h"
@@ -22,24 +23,13 @@ constexpr double kReportedRate = 0.7320207424172239;
 
 Json recorded(const std::string& entry) { return named(load_reference("lstm_mse.json")["cases"], entry); }
 
-// The report's model, with the weights and the batch of one entry of the reference data.
-struct Forecaster : nn::Module {
-  Forecaster(Run& its_run, const std::string& entry) : run(its_run) {
-    const Json data = recorded(entry);
-    const auto hidden = data["hidden_size"].get<int64_t>();
-    input_norm = register_module("input_norm", nn::LayerNorm(nn::LayerNormOptions({1})));
-    lstm = register_module("lstm", nn::LSTM(1, hidden));
-    layer_norm = register_module("layer_norm", nn::LayerNorm(nn::LayerNormOptions({hidden})));
-    linear = register_module("linear", nn::Linear(hidden, 2));
-    load_into(*this, to_tensors(data["params"]));
-    to(run.device());
-    batch = {to_tensor(data["input"]).to(run.device()), to_tensor(data["target"]).to(run.device())};
-  }
+// The report's model, which observes the gradient of its output in the first two steps.
+struct Forecaster : testing::Forecaster {
+  Forecaster(Run& its_run, const std::string& entry)
+      : testing::Forecaster(recorded(entry), its_run.device()), run(its_run) {}
 
-  // Stock autocast on a CPU cannot run the LSTM unless its input is cast first.
   at::Tensor loss(at::ScalarType lstm_input = at::kFloat) {
-    const at::Tensor states = std::get<0>(lstm(input_norm(batch[0]).transpose(0, 1).to(lstm_input)));
-    const at::Tensor output = linear(layer_norm(states[-1].relu().to(at::kFloat)));
+    const at::Tensor output = forward(batch[0], lstm_input);
     output.register_hook([this](const at::Tensor& gradient) {
       const std::string name = c10::str("output gradient of step ", run.steps().size() + 1);
       if (run.steps().size() < 2 && !run.has_observed(name)) run.observe(name, gradient);
@@ -57,11 +47,6 @@ struct Forecaster : nn::Module {
   }
 
   Run& run;
-  nn::LayerNorm input_norm = nullptr;
-  nn::LSTM lstm = nullptr;
-  nn::LayerNorm layer_norm = nullptr;
-  nn::Linear linear = nullptr;
-  Batch batch;
 };
 
 // With SGD at rate 1, this is the gradient that was applied.

@@ -184,6 +184,8 @@ void GradScaler::load_state(const GradScalerState& state) {
                                                  .floor_streak = state.floor_streak});
 }
 
+internal::StockMasters& internal::stock_masters_of(const GradScaler& scaler) { return scaler.impl_->stock_masters; }
+
 const GradScalerOptions& GradScaler::options() const { return impl_->options; }
 
 }  // namespace ampguard

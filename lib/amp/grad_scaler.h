@@ -24,6 +24,13 @@ class Optimizer;
 
 namespace ampguard {
 
+class GradScaler;
+
+namespace internal {
+class StockMasters;
+StockMasters& stock_masters_of(const GradScaler& scaler);
+}  // namespace internal
+
 struct GradScalerOptions {
   double init_scale = 65536;
   double growth_factor = 2;
@@ -75,6 +82,7 @@ class GradScaler {
   const GradScalerOptions& options() const;
 
  private:
+  friend internal::StockMasters& internal::stock_masters_of(const GradScaler& scaler);
   struct Impl;
   std::unique_ptr<Impl> impl_;
 };

@@ -82,6 +82,31 @@ TEST_P(Scaling, SeveralOptimizersMoveTheScaleOnce) {
   }
 }
 
+TEST_P(Scaling, TwoOptimizersOnOneBackwardBothGetTheirGradient) {
+  const at::Tensor a = zeros();
+  const at::Tensor b = zeros();
+  SGD first({{"a", a}}, {.lr = 1});
+  SGD second({{"b", b}}, {.lr = 1});
+  GradScaler scaler(device(), {.growth_interval = 1});
+  scaler.scale((a + b).sum()).backward();
+  scaler.step(first);
+  scaler.step(second);
+  scaler.update();
+  EXPECT_TENSORS(torch::cat({a, b}), torch::full({4}, -1.0));
+  EXPECT_EQ(scaler.get_scale(), 2 * 65536);
+}
+
+TEST_P(Scaling, ChecksAfterUnscalingByLessThanOne) {
+  const at::Tensor weight = zeros();
+  SGD ours({{"weight", weight}});
+  torch::optim::SGD stock({weight}, 1);
+  for (torch::optim::Optimizer* optimizer : std::array<torch::optim::Optimizer*, 2>{&ours, &stock}) {
+    GradScaler scaler(device(), {.init_scale = 0x1p-10, .min_scale = 0x1p-20});
+    EXPECT_FALSE(iterate(scaler, *optimizer, weight, 1e40).applied());
+    EXPECT_TENSORS(weight, torch::zeros({2}));
+  }
+}
+
 TEST_P(Scaling, RefusesCallsOutOfOrderAndChangesNothing) {
   const at::Tensor weight = zeros();
   SGD optimizer({{"weight", weight}}, {.lr = 1});

@@ -5,17 +5,13 @@
 
 #include <algorithm>
 
+#include "ampguard/internal/precision.h"
 #include "ampguard/train/trainer.h"
 
 namespace ampguard::internal {
 namespace {
 
 using torch::autograd::AnomalyMode;
-
-bool is_finite(const at::Tensor& gradient) {
-  if (!gradient.defined()) return true;
-  return (gradient.is_sparse() ? gradient._values() : gradient).isfinite().all().item<bool>();
-}
 
 }  // namespace
 
@@ -31,7 +27,7 @@ bool libtorch_checks_for_nan() { return AnomalyMode::is_enabled() && AnomalyMode
 void check_for_anomaly(const at::Tensor& loss, const Tensors& parameters, int64_t batch) {
   Tensors suspects;
   for (const at::Tensor& parameter : parameters) {
-    if (!is_finite(parameter.grad())) suspects.push_back(parameter);
+    if (!all_finite(parameter.grad())) suspects.push_back(parameter);
   }
   if (suspects.empty()) return;
 
@@ -47,7 +43,7 @@ void check_for_anomaly(const at::Tensor& loss, const Tensors& parameters, int64_
     throw BadBatchError(lead + error.what());
   }
   // LibTorch's own check passes over infinities.
-  if (!std::ranges::all_of(replayed, is_finite)) throw BadBatchError(lead + "backward produced an infinity");
+  if (!std::ranges::all_of(replayed, all_finite)) throw BadBatchError(lead + "backward produced an infinity");
 }
 
 }  // namespace ampguard::internal

@@ -2,9 +2,8 @@
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 
-#include <unordered_set>
-
 #include "ampguard/internal/fused_optimizer.h"
+#include "ampguard/internal/state_reader.h"
 
 namespace ampguard::internal {
 namespace {
@@ -17,38 +16,6 @@ std::string group_key(size_t group) { return c10::str("group/", group); }
 std::string parameter_key(const ParameterState& parameter, const char* part) {
   return c10::str("parameter/", parameter.name(), "/", part);
 }
-
-// Hands out checked entries, and notices those that nobody asked for.
-class Reader {
- public:
-  explicit Reader(const NamedTensors& state) : state_(state) {}
-
-  at::Tensor optional(const std::string& key, at::IntArrayRef sizes, at::ScalarType type) {
-    const at::Tensor* found = state_.find(key);
-    if (found == nullptr) return {};
-    TORCH_CHECK_VALUE(found->sizes() == sizes && found->scalar_type() == type, "ampguard: '", key,
-                      "' in the optimizer's saved state is ", found->scalar_type(), found->sizes(), ", not ", type,
-                      sizes);
-    used_.insert(key);
-    return *found;
-  }
-
-  at::Tensor required(const std::string& key, at::IntArrayRef sizes, at::ScalarType type) {
-    TORCH_CHECK_VALUE(state_.contains(key), "ampguard: the optimizer's saved state has no '", key, "'");
-    return optional(key, sizes, type);
-  }
-
-  void check_all_used() const {
-    for (const auto& item : state_) {
-      TORCH_CHECK_VALUE(used_.contains(item.key()), "ampguard: the optimizer's saved state has '", item.key(),
-                        "', which this optimizer has no place for");
-    }
-  }
-
- private:
-  const NamedTensors& state_;
-  std::unordered_set<std::string> used_;
-};
 
 }  // namespace
 
@@ -85,7 +52,7 @@ NamedTensors FusedOptimizer::state_dict() {
 
 void FusedOptimizer::load_state_dict(const NamedTensors& state) {
   follow_groups();
-  Reader reader(state);
+  StateReader reader(state, "ampguard: the optimizer's saved state");
   const auto version = reader.required("version", {1}, at::kLong).item<int64_t>();
   TORCH_CHECK_VALUE(version == kFormatVersion, "ampguard: the optimizer's saved state has format version ", version,
                     ", and this release reads version ", kFormatVersion);

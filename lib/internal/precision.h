@@ -12,6 +12,13 @@ inline at::ScalarType wide_type(at::ScalarType type) { return is_narrow(type) ? 
 // `tensor` itself unless it is narrow.
 inline at::Tensor widened(const at::Tensor& tensor) { return tensor.to(wide_type(tensor.scalar_type())); }
 
+// True of an undefined tensor too. Waits for the device.
+inline bool all_finite(const at::Tensor& tensor) {
+  if (!tensor.defined() || !(tensor.is_floating_point() || tensor.is_complex())) return true;
+  const at::Tensor values = tensor.is_sparse() ? tensor.detach().coalesce().values() : tensor.detach();
+  return values.isfinite().all().item<bool>();
+}
+
 // `master`, except where `weight` has been written from outside since it was rounded from it.
 // The commit kernel applies the same rule as it goes.
 inline at::Tensor reconciled(const at::Tensor& master, const at::Tensor& weight) {

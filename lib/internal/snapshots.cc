@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "ampguard/internal/modules.h"
+#include "ampguard/internal/precision.h"
 
 namespace ampguard::internal {
 
@@ -14,10 +15,25 @@ BufferSnapshot::BufferSnapshot(const torch::nn::Module& model) {
   for (const at::Tensor& buffer : model.buffers()) live_and_saved_.emplace_back(buffer, buffer.detach().clone());
 }
 
+BufferSnapshot::BufferSnapshot(const torch::nn::Module& model, const Tensors& saved) {
+  const Tensors live = model.buffers();
+  TORCH_CHECK_VALUE(live.size() == saved.size(), "the model has ", live.size(), " buffers, but ", saved.size(),
+                    " were saved");
+  for (size_t index = 0; index < live.size(); ++index)
+    live_and_saved_.emplace_back(live[index], saved[index].to(live[index].device()));
+}
+
+Tensors BufferSnapshot::saved() const {
+  Tensors tensors;
+  for (const auto& buffer : live_and_saved_) tensors.push_back(buffer.second);
+  return tensors;
+}
+
 void BufferSnapshot::restore() const {
   for (const auto& [live, saved] : live_and_saved_) {
     if (live.sizes() == saved.sizes() && live.is_non_overlapping_and_dense()) {
-      live.detach().copy_(saved);
+      // Not through its version counter: a graph that is still in use may have saved this buffer.
+      live.variable_data().copy_(saved);
     } else {
       live.set_data(saved.clone());
     }
@@ -26,8 +42,7 @@ void BufferSnapshot::restore() const {
 
 bool BufferSnapshot::still_finite() const {
   return std::ranges::all_of(live_and_saved_, [](const std::pair<at::Tensor, at::Tensor>& buffer) {
-    const auto finite = [](const at::Tensor& tensor) { return tensor.isfinite().all().item<bool>(); };
-    return finite(buffer.first) || !finite(buffer.second);
+    return all_finite(buffer.first) || !all_finite(buffer.second);
   });
 }
 
@@ -41,6 +56,21 @@ RandomSnapshot::RandomSnapshot(at::Device device) {
     const std::scoped_lock lock(generator.mutex());
     generators_and_states_.emplace_back(generator, generator.get_state());
   }
+}
+
+RandomSnapshot::RandomSnapshot(at::Device device, const Tensors& saved) : RandomSnapshot(device) {
+  TORCH_CHECK_VALUE(!saved.empty(), "no random state was saved");
+  for (size_t index = 0; index < std::min(saved.size(), generators_and_states_.size()); ++index) {
+    auto& [generator, state] = generators_and_states_[index];
+    generator.clone().set_state(saved[index]);  // throws now, rather than halfway through a restore
+    state = saved[index];
+  }
+}
+
+Tensors RandomSnapshot::saved() const {
+  Tensors states;
+  for (const auto& generator : generators_and_states_) states.push_back(generator.second);
+  return states;
 }
 
 void RandomSnapshot::restore() const {

@@ -8,11 +8,17 @@
 #include <utility>
 #include <vector>
 
+#include "ampguard/types.h"
+
 namespace ampguard::internal {
 
 class BufferSnapshot {
  public:
   explicit BufferSnapshot(const torch::nn::Module& model);
+  // Of what another's saved() held. Throws if that does not fit.
+  BufferSnapshot(const torch::nn::Module& model, const Tensors& saved);
+
+  Tensors saved() const;
   void restore() const;
   // Whether every floating buffer that was finite still is. Waits for the device.
   bool still_finite() const;
@@ -25,6 +31,10 @@ class BufferSnapshot {
 class RandomSnapshot {
  public:
   explicit RandomSnapshot(at::Device device);
+  // Of what another's saved() held. A generator that only one of the two has is left as it is.
+  RandomSnapshot(at::Device device, const Tensors& saved);
+
+  Tensors saved() const;
   void restore() const;
 
  private:

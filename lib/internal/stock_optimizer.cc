@@ -90,6 +90,15 @@ SharedVerdict judge_gradients(torch::optim::Optimizer& optimizer, Transaction& t
   return transaction.run(scaling, std::nullopt);
 }
 
+at::Tensor StockMasters::find(const at::Tensor& parameter) const {
+  const auto found = entries_.find(parameter.unsafeGetTensorImpl());
+  return found != entries_.end() ? found->second.master : at::Tensor();
+}
+
+void StockMasters::set(const at::Tensor& parameter, const at::Tensor& master) {
+  entries_[parameter.unsafeGetTensorImpl()] = {.parameter = parameter, .master = master};
+}
+
 void StockMasters::step(torch::optim::Optimizer& optimizer) {
   const at::NoGradGuard no_grad;
   std::vector<std::pair<at::Tensor, at::Tensor>> swapped;  // each parameter, and its narrow storage

@@ -28,6 +28,10 @@ class StockMasters {
   // Steps with the masters standing in for the parameters, so that the optimizer's state is fp32 too.
   void step(torch::optim::Optimizer& optimizer);
 
+  // Undefined if it has none.
+  at::Tensor find(const at::Tensor& parameter) const;
+  void set(const at::Tensor& parameter, const at::Tensor& master);
+
  private:
   struct Entry {
     at::Tensor parameter;  // held, so that its address is not reused

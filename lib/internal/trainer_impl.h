@@ -1,31 +1,58 @@
-// The Trainer's state. train/trainer.cc takes it through batches and windows, and train/epochs.cc through epochs.
+// The Trainer's state. train/trainer.cc takes it through batches and windows, train/epochs.cc through epochs, and
+// checkpoint/trainer_state.cc to and from a file.
 #pragma once
 
 #include <torch/nn/module.h>
 #include <torch/optim/optimizer.h>
 
+#include "ampguard/internal/evaluate.h"
+#include "ampguard/internal/reporter.h"
 #include "ampguard/internal/window.h"
 #include "ampguard/train/trainer.h"
 
 namespace ampguard {
 
+namespace internal {
+
+// How far a run has come.
+struct Position {
+  int64_t batches_seen = 0;
+  int64_t applied_steps = 0;
+  int64_t non_finite_streak = 0;
+
+  EpochResult epoch;  // the one under way
+  double epoch_loss_sum = 0;
+  int64_t epoch_count = 0;
+  std::optional<RandomSnapshot> random_at_epoch_start;  // from which a loader drew this epoch's order
+
+  std::vector<double> rates_before_averaging;
+};
+
+}  // namespace internal
+
 struct Trainer::Impl {
   Impl(torch::nn::Module& trained, torch::optim::Optimizer& stepper, LossFunction loss, const TrainerOptions& given);
 
-  // The loss function under autocast, with its ways of saying "no loss" made one.
-  std::optional<Loss> evaluate(const Batch& batch) const;
+  std::optional<Loss> evaluate(const Batch& batch) const {
+    return internal::evaluate(loss_function, batch, device, options.precision);
+  }
   BatchResult run_micro_batch(const Batch& batch);
   void complain_about(const BatchResult& result);
   StepResult close_window();
-  void announce(const StepResult& step) const;
+  StepResult step_on(const internal::Window& closing, const Tensors& parameters);
+  StepResult retry(const internal::Window& closing, const Tensors& parameters, const StepResult& overflow);
+  void announce(const StepResult& step);
 
-  bool averaging() const { return options.swa && epoch.epoch >= options.swa->start_epoch; }
+  bool averaging() const { return options.swa && position.epoch.epoch >= options.swa->start_epoch; }
   bool scheduled_by(ScheduleBy unit) const {
     return options.scheduler != nullptr && options.schedule_by == unit && !(averaging() && options.swa->lr);
   }
   void begin_epoch();
   EpochResult end_epoch();
   void finish_averaging(const Batches& batches);
+
+  NamedTensors state() const;
+  void load_state(const NamedTensors& state);
 
   torch::nn::Module& model;
   torch::optim::Optimizer& optimizer;
@@ -34,17 +61,14 @@ struct Trainer::Impl {
   at::Device device;
   GradScaler scaler;
 
+  internal::Reporter reporter;
+
   internal::Window window;
-  int64_t batches_seen = 0;
-  int64_t applied_steps = 0;
-  int64_t non_finite_streak = 0;
-
-  EpochResult epoch;  // the one under way
-  double epoch_loss_sum = 0;
-  int64_t epoch_count = 0;
-
+  internal::Position position;
   WeightAverage average;
-  std::vector<double> rates_before_averaging;
+  std::optional<double> overflowed_scale;                 // if the last step overflowed
+  std::optional<internal::RandomSnapshot> loaded_random;  // from load() until the next batch
+  bool mid_batch = false;
 };
 
 }  // namespace ampguard

@@ -26,7 +26,9 @@ void Window::absorb(const Tensors& parameters, int64_t count) {
 }
 
 void Window::hand_over(const Tensors& parameters) const {
-  for (size_t index = 0; index < sums.size(); ++index) parameters.at(index).mutable_grad() = sums[index];
+  for (size_t index = 0; index < sums.size(); ++index) {
+    if (sums[index].defined()) parameters.at(index).mutable_grad() = sums[index];
+  }
 }
 
 void clear_gradients(const Tensors& parameters) {

@@ -20,6 +20,13 @@ struct Window {
   int64_t total_count = 0;
   Tensors sums;
   std::optional<BufferSnapshot> buffers_at_start;
+
+  // The micro-batches that were used, if they may have to be run again.
+  struct Kept {
+    Tensors batch;
+    RandomSnapshot random;
+  };
+  std::vector<Kept> kept;
 };
 
 void clear_gradients(const Tensors& parameters);

@@ -90,6 +90,18 @@ TEST_P(Optimizing, TiedParametersCountOnceAndFrozenOnesStay) {
   EXPECT_TENSORS(torch::stack({tied[0], frozen[0]}), torch::tensor({0.5, 1.0}));
 }
 
+TEST_P(Optimizing, ClipsGradientsWhoseNormIsBeyondTheirType) {
+  for (const auto& [type, gradient] : {std::pair(at::kFloat, 1e20), std::pair(at::kHalf, 6e4)}) {
+    const at::Tensor weight = weight_of(torch::zeros({4}), type);
+    SGD by_norm({{"weight", weight}}, {.lr = 1, .max_grad_norm = 1});
+    step_with(by_norm, {weight}, gradient);
+    EXPECT_TENSORS(weight, torch::full({4}, -0.5), {.relative = 1e-6});
+    SGD by_value({{"weight", weight}}, {.lr = 1, .max_grad_value = 2});
+    step_with(by_value, {weight}, -gradient);
+    EXPECT_TENSORS(weight, torch::full({4}, 1.5), {.relative = 1e-6});
+  }
+}
+
 TEST_P(Optimizing, WeightsWrittenFromOutsideWinOverTheirMasters) {
   const at::Tensor weight = ones(at::kHalf);
   SGD optimizer({{"weight", weight}}, {.lr = 0x1p-14});

@@ -71,6 +71,17 @@ TEST_P(Replicating, FollowsTheModelThroughStepsEditsAndUnevenBatches) {
   expect_same(*model, [&] { return parallel.forward({narrow})[0]; }, [&] { return model(narrow); }, {.norm = 0x1p-9});
 }
 
+TEST_P(Replicating, KeepsTiedParametersTied) {
+  const auto make = [] {
+    const nn::Linear shared(3, 3);
+    return nn::Sequential(shared, nn::Tanh(), shared);
+  };
+  nn::Sequential model = make();
+  DataParallel parallel = parallel_of(*model, 2, make, kPlain);
+  const at::Tensor input = rows(4);
+  expect_same(*model, [&] { return parallel.forward({input})[0]; }, [&] { return model->forward(input); });
+}
+
 TEST_P(Replicating, AllowsTwoForwardPassesBeforeOneBackward) {
   nn::Linear model = linear();
   DataParallel parallel = parallel_of(*model, 2, linear, kPlain);

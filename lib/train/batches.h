@@ -4,7 +4,9 @@
 //   ampguard::Batches loaded = ampguard::Batches::from(*loader);  // a LibTorch data loader, or any range
 #pragma once
 
+#include <cstdint>
 #include <functional>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -19,12 +21,13 @@ class Batches {
  public:
   using Visitor = std::function<void(const Batch&)>;
 
-  // `source` calls its argument with each batch of one epoch.
-  explicit Batches(std::function<void(const Visitor&)> source) : source_(std::move(source)) {}
+  // `source` calls its argument with each batch of one epoch. Their number is only for the progress bar.
+  explicit Batches(std::function<void(const Visitor&)> source, std::optional<int64_t> size = std::nullopt)
+      : size_(size), source_(std::move(source)) {}
 
   // NOLINTNEXTLINE(google-explicit-constructor): a list of batches is the plainest source
   Batches(std::vector<Batch> batches)
-      : source_([batches = std::move(batches)](const Visitor& visit) {
+      : size_(std::ssize(batches)), source_([batches = std::move(batches)](const Visitor& visit) {
           for (const Batch& batch : batches) visit(batch);
         }) {}
 
@@ -49,8 +52,10 @@ class Batches {
   }
 
   void for_each(const Visitor& visit) const { source_(visit); }
+  std::optional<int64_t> size() const { return size_; }
 
  private:
+  std::optional<int64_t> size_;
   std::function<void(const Visitor&)> source_;
 };
 

@@ -38,21 +38,24 @@ void Trainer::Impl::begin_epoch() {
   if (!options.swa || !options.swa->lr || !averaging()) return;
   auto& groups = optimizer.param_groups();
   for (size_t group = 0; group < groups.size(); ++group) {
-    if (group == rates_before_averaging.size()) rates_before_averaging.push_back(groups[group].options().get_lr());
-    groups[group].options().set_lr(
-        swa_learning_rate(*options.swa, rates_before_averaging[group], epoch.epoch - options.swa->start_epoch));
+    if (group == position.rates_before_averaging.size())
+      position.rates_before_averaging.push_back(groups[group].options().get_lr());
+    groups[group].options().set_lr(swa_learning_rate(*options.swa, position.rates_before_averaging[group],
+                                                     position.epoch.epoch - options.swa->start_epoch));
   }
 }
 
 EpochResult Trainer::Impl::end_epoch() {
-  if (epoch.steps_applied > 0) {
+  if (position.epoch.steps_applied > 0) {
     if (averaging()) average.update(weights_to_average(model, optimizer));
     if (scheduled_by(ScheduleBy::kEpoch)) options.scheduler->step();
   }
-  if (epoch_count > 0) epoch.loss = epoch_loss_sum / static_cast<double>(epoch_count);
-  epoch_loss_sum = 0;
-  epoch_count = 0;
-  return std::exchange(epoch, {.epoch = epoch.epoch + 1});
+  if (position.epoch_count > 0)
+    position.epoch.loss = position.epoch_loss_sum / static_cast<double>(position.epoch_count);
+  position.epoch_loss_sum = 0;
+  position.epoch_count = 0;
+  position.random_at_epoch_start.reset();
+  return std::exchange(position.epoch, {.epoch = position.epoch.epoch + 1});
 }
 
 void Trainer::Impl::finish_averaging(const Batches& batches) {
@@ -72,19 +75,33 @@ std::vector<EpochResult> Trainer::fit(const Batches& batches, const FitOptions& 
     AMPGUARD_CHECK_OPTION(state.options.swa->start_epoch < options.epochs, "swa.start_epoch",
                           state.options.swa->start_epoch, c10::str("below epochs (", options.epochs, ")"));
   }
+  // Building a data loader draws random numbers, and that may have happened since load().
+  if (const auto loaded = std::exchange(state.loaded_random, std::nullopt)) loaded->restore();
   std::vector<EpochResult> results;
-  while (state.epoch.epoch < options.epochs) {
+  while (state.position.epoch.epoch < options.epochs) {
     state.begin_epoch();
-    // An epoch that an exception broke off goes on after the batches it has had.
-    int64_t already_had = state.epoch.batches;
+    state.reporter.begin_epoch(options.epochs, batches.size());
+    // An epoch that was broken off draws the same order again, and goes on after the batches that it has had.
+    int64_t to_pass_over = state.position.epoch.batches;
+    const internal::RandomSnapshot random_now(state.device);
+    if (to_pass_over == 0) state.position.random_at_epoch_start = random_now;
+    if (state.position.random_at_epoch_start) state.position.random_at_epoch_start->restore();
     batches.for_each([&](const Batch& batch) {
-      if (already_had-- <= 0) train_batch(batch);
+      if (to_pass_over == 0) {
+        train_batch(batch);
+      } else if (--to_pass_over == 0) {
+        random_now.restore();
+      }
     });
-    TORCH_CHECK_VALUE(state.epoch.batches > 0, "ampguard: there are no batches for epoch ", state.epoch.epoch);
+    TORCH_CHECK_VALUE(to_pass_over == 0, "ampguard: epoch ", state.position.epoch.epoch, " has already had ",
+                      state.position.epoch.batches, " batches, and the data has fewer");
+    TORCH_CHECK_VALUE(state.position.epoch.batches > 0, "ampguard: there are no batches for epoch ",
+                      state.position.epoch.epoch);
     finish_window();
     const std::optional<double> validation_loss = options.validation ? validate(*options.validation) : std::nullopt;
     results.push_back(state.end_epoch());
     results.back().validation_loss = validation_loss;
+    state.reporter.end_epoch(results.back());
     if (state.options.callbacks.on_epoch) state.options.callbacks.on_epoch(results.back());
   }
   if (state.average.count() > 0) state.finish_averaging(batches);

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "ampguard/amp/autocast.h"
 #include "ampguard/internal/anomaly.h"
 #include "ampguard/internal/checks.h"
 #include "ampguard/internal/precision.h"
@@ -41,6 +40,13 @@ GradScalerOptions scaler_options(const torch::nn::Module& model, const TrainerOp
       GradScalerOptions{.enabled = options.precision == at::kHalf || std::ranges::any_of(model.parameters(), is_fp16)});
 }
 
+// A loader may reuse its tensors, and a loss function may change them.
+Batch copy_of(const Batch& batch) {
+  Batch copy;
+  for (const at::Tensor& tensor : batch) copy.push_back(tensor.defined() ? tensor.detach().clone() : tensor);
+  return copy;
+}
+
 std::string why_left_out(const BatchResult& result) {
   const std::string batch = c10::str("ampguard: batch ", result.index, " was left out: ");
   if (result.status == BatchStatus::kNoLoss) return batch + "it has no loss";
@@ -57,20 +63,16 @@ Trainer::Impl::Impl(torch::nn::Module& trained, torch::optim::Optimizer& stepper
       loss_function(std::move(loss)),
       options(checked(given)),
       device(device_of(stepper)),
-      scaler(device, scaler_options(trained, given)) {
+      scaler(device, scaler_options(trained, given)),
+      reporter(given) {
   TORCH_CHECK_VALUE(loss_function, "ampguard: the Trainer's loss function is empty");
 }
 
-std::optional<Loss> Trainer::Impl::evaluate(const Batch& batch) const {
-  const Autocast autocast(device, options.precision);
-  std::optional<Loss> loss = loss_function(batch);
-  if (!loss || !loss->mean.defined() || loss->count == 0) return std::nullopt;
-  internal::check_at_least("a loss's count", loss->count, 0);
-  TORCH_CHECK_VALUE(loss->mean.numel() == 1, "ampguard: the loss must be one number, but is ", loss->mean.sizes());
-  return loss;
-}
-
 BatchResult Trainer::Impl::run_micro_batch(const Batch& batch) {
+  loaded_random.reset();
+  mid_batch = true;
+  const auto done = c10::make_scope_exit([&] { mid_batch = false; });
+  const Batch kept = options.retry_overflow ? copy_of(batch) : Batch();
   const Tensors parameters = internal::parameters_of(optimizer);
   internal::clear_gradients(parameters);
   const internal::BufferSnapshot buffers(model);
@@ -86,7 +88,7 @@ BatchResult Trainer::Impl::run_micro_batch(const Batch& batch) {
   if (internal::libtorch_checks_for_nan()) quietened.emplace(/*check_nan=*/false);
   const bool anomaly = options.detect_anomaly || quietened;
 
-  BatchResult result{.index = batches_seen};
+  BatchResult result{.index = position.batches_seen};
   const std::optional<Loss> loss = evaluate(batch);
   if (!loss) return result;
   const auto value = loss->mean.item<double>();
@@ -106,12 +108,48 @@ BatchResult Trainer::Impl::run_micro_batch(const Batch& batch) {
   if (anomaly) internal::check_for_anomaly(loss->mean, parameters, result.index);
   if (options.accumulate > 1) window.absorb(parameters, loss->count);
   if (!window.buffers_at_start) window.buffers_at_start = buffers;
+  if (options.retry_overflow) window.kept.push_back({kept, random});
   leave_out.release();
 
-  epoch_loss_sum += value * static_cast<double>(loss->count);
-  epoch_count += loss->count;
+  position.epoch_loss_sum += value * static_cast<double>(loss->count);
+  position.epoch_count += loss->count;
   result.status = BatchStatus::kUsed;
   return result;
+}
+
+StepResult Trainer::Impl::step_on(const internal::Window& closing, const Tensors& parameters) {
+  closing.hand_over(parameters);
+  StepResult step = scaler.step(optimizer, std::max<int64_t>(closing.total_count, 1));
+  scaler.update();
+  return step;
+}
+
+StepResult Trainer::Impl::retry(const internal::Window& closing, const Tensors& parameters,
+                                const StepResult& overflow) {
+  const internal::RandomSnapshot random(device);
+  const auto give_back = c10::make_scope_exit([&] { random.restore(); });
+  // A NaN of the model's own must not take the scale all the way down.
+  auto one_backoff = c10::make_scope_exit([&, state = scaler.state()] { scaler.load_state(state); });
+  std::optional<internal::AnomalyGuard> quietened;
+  if (internal::libtorch_checks_for_nan()) quietened.emplace(/*check_nan=*/false);
+
+  while (scaler.state().floor_streak == 0) {
+    if (closing.buffers_at_start) closing.buffers_at_start->restore();
+    internal::clear_gradients(parameters);
+    internal::Window again;
+    for (const internal::Window::Kept& kept : closing.kept) {
+      kept.random.restore();
+      const std::optional<Loss> loss = evaluate(copy_of(kept.batch));
+      if (!loss) return overflow;
+      scaler.scale(loss->mean).backward();
+      if (options.accumulate > 1) again.absorb(parameters, loss->count);
+    }
+    if (StepResult step = step_on(again, parameters); step.non_finite_elements() == 0) {
+      one_backoff.release();
+      return step;
+    }
+  }
+  return overflow;
 }
 
 StepResult Trainer::Impl::close_window() {
@@ -124,17 +162,18 @@ StepResult Trainer::Impl::close_window() {
     if (!applied && closing.buffers_at_start) closing.buffers_at_start->restore();
   });
 
-  closing.hand_over(parameters);
-  StepResult step = scaler.step(optimizer, std::max<int64_t>(closing.total_count, 1));
-  scaler.update();
+  StepResult step = step_on(closing, parameters);
+  if (options.retry_overflow && step.non_finite_elements() > 0) step = retry(closing, parameters, step);
+  overflowed_scale = step.non_finite_elements() > 0 ? std::optional(step.scale()) : std::nullopt;
   applied = !step.stalled() && step.applied();
-  applied_steps += applied ? 1 : 0;
-  ++(applied ? epoch.steps_applied : epoch.steps_skipped);
+  position.applied_steps += applied ? 1 : 0;
+  ++(applied ? position.epoch.steps_applied : position.epoch.steps_skipped);
   if (applied && scheduled_by(ScheduleBy::kAppliedStep)) options.scheduler->step();
   return step;
 }
 
-void Trainer::Impl::announce(const StepResult& step) const {
+void Trainer::Impl::announce(const StepResult& step) {
+  reporter.step(step, position.applied_steps, position.epoch.epoch);
   step.outcome();  // throws if training has stalled
   if (options.callbacks.on_step) options.callbacks.on_step(step);
 }
@@ -143,8 +182,8 @@ void Trainer::Impl::complain_about(const BatchResult& result) {
   if (result.status == BatchStatus::kUsed) return;
   if (result.status == BatchStatus::kNonFiniteLoss) {
     if (options.on_bad_batch == BadBatchPolicy::kStop) throw BadBatchError(why_left_out(result));
-    if (non_finite_streak >= options.max_non_finite_losses) {
-      throw StalledError(c10::str("ampguard: ", non_finite_streak,
+    if (position.non_finite_streak >= options.max_non_finite_losses) {
+      throw StalledError(c10::str("ampguard: ", position.non_finite_streak,
                                   " losses in a row were not finite, the last in batch ", result.index,
                                   ". None of them was used. Look at the data, and for an overflow in "
                                   "the forward pass."));
@@ -166,16 +205,17 @@ Trainer& Trainer::operator=(Trainer&&) noexcept = default;
 BatchResult Trainer::train_batch(const Batch& batch) {
   Impl& state = *impl_;
   BatchResult result = state.run_micro_batch(batch);
-  ++state.batches_seen;
-  ++state.epoch.batches;
-  if (result.status != BatchStatus::kUsed) ++state.epoch.batches_left_out;
+  ++state.position.batches_seen;
+  ++state.position.epoch.batches;
+  if (result.status != BatchStatus::kUsed) ++state.position.epoch.batches_left_out;
   if (result.status == BatchStatus::kNonFiniteLoss) {
-    ++state.non_finite_streak;
+    ++state.position.non_finite_streak;
   } else if (result.loss) {
-    state.non_finite_streak = 0;
+    state.position.non_finite_streak = 0;
   }
   if (++state.window.batches >= state.options.accumulate) result.step = state.close_window();
 
+  state.reporter.batch(result, state.position.epoch);
   if (state.options.callbacks.on_batch) state.options.callbacks.on_batch(batch, result);
   if (result.step) state.announce(*result.step);
   state.complain_about(result);
@@ -189,8 +229,15 @@ std::optional<StepResult> Trainer::finish_window() {
   return step;
 }
 
-int64_t Trainer::applied_steps() const { return impl_->applied_steps; }
-int64_t Trainer::epochs_done() const { return impl_->epoch.epoch; }
+Diagnoser Trainer::diagnoser() const {
+  return {
+      impl_->model,
+      impl_->loss_function,
+      {.precision = impl_->options.precision, .scale = impl_->overflowed_scale.value_or(impl_->scaler.get_scale())}};
+}
+
+int64_t Trainer::applied_steps() const { return impl_->position.applied_steps; }
+int64_t Trainer::epochs_done() const { return impl_->position.epoch.epoch; }
 const GradScaler& Trainer::scaler() const { return impl_->scaler; }
 const WeightAverage& Trainer::average() const { return impl_->average; }
 

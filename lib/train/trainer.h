@@ -12,6 +12,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -20,7 +21,8 @@
 
 #include "ampguard/amp/grad_scaler.h"
 #include "ampguard/averaging/weight_average.h"
-#include "ampguard/train/batches.h"
+#include "ampguard/diagnose/diagnoser.h"
+#include "ampguard/train/loss.h"
 
 namespace torch::nn {
 class Module;
@@ -30,18 +32,6 @@ class LRScheduler;
 }
 
 namespace ampguard {
-
-// A mean over `count` rows or tokens. Within a window, each micro-batch weighs as much as its count.
-struct Loss {
-  // NOLINTNEXTLINE(google-explicit-constructor): a loss function may return a bare tensor
-  Loss(at::Tensor mean_loss, int64_t items = 1) : mean(std::move(mean_loss)), count(items) {}
-
-  at::Tensor mean;
-  int64_t count;
-};
-
-// Runs under the Trainer's autocast. No loss, an undefined tensor and a count of 0 all leave the batch out.
-using LossFunction = std::function<std::optional<Loss>(const Batch&)>;
 
 // From BadBatchPolicy::kStop and from anomaly detection. The batch has been left out, and training can go on.
 class BadBatchError : public std::runtime_error {
@@ -101,6 +91,11 @@ struct TrainerOptions {
   // and adds the forward pass's traceback at its usual, large cost.
   bool detect_anomaly = false;
   Callbacks callbacks = {};
+  // Runs a window that overflowed again at each lower scale until it fits, so that its data is not lost. For that
+  // it keeps a copy of the window's batches. If no scale helps, it is an ordinary skip, with one backoff.
+  bool retry_overflow = false;
+  bool progress_bar = true;        // on standard error, during fit(), if that is a terminal
+  std::filesystem::path log = {};  // JSON Lines, appended to
 };
 
 struct FitOptions {
@@ -130,6 +125,15 @@ class Trainer {
 
   // The mean loss by count, in eval mode, over the batches that have a finite one. Changes nothing.
   std::optional<double> validate(const Batches& batches);
+
+  // Everything, between any two batches: from outside, or from on_batch, on_step or on_epoch. After load(), the same
+  // calls and data give the unbroken run bit for bit; fit() passes over the batches that the epoch has already had.
+  // Both throw CheckpointError, and then have changed nothing. The options that shape the run must be the same.
+  void save(const std::filesystem::path& path) const;
+  void load(const std::filesystem::path& path);
+
+  // At this Trainer's precision, and at the scale of the last step if that overflowed.
+  Diagnoser diagnoser() const;
 
   int64_t applied_steps() const;
   int64_t epochs_done() const;

@@ -5,6 +5,8 @@
 #include "ampguard/optim/optimizers.h"
 #include "ampguard/testing/expect.h"
 #include "ampguard/testing/on_backend.h"
+#include "ampguard/testing/reference.h"
+#include "ampguard/testing/scratch.h"
 
 namespace ampguard::testing {
 namespace {
@@ -179,6 +181,62 @@ TEST_P(Training, FitsFromADataLoaderWithAStockOptimizer) {
       .fit(Batches::from(*loader), {.epochs = 20});
   EXPECT_NEAR(line->weight.item<double>(), 3, 0.01);
   EXPECT_NEAR(line->bias.item<double>(), 1, 0.01);
+}
+
+TEST_P(Training, ANanOrAnOverflowNeverReachesBatchNormsStatistics) {
+  nn::Sequential net(nn::Linear(1, 2), nn::BatchNorm1d(2));
+  net->to(device());
+  SGD stepper(net->named_parameters());
+  Trainer trainer(*net, stepper, [&](const Batch& rows) { return net->forward(rows[0]).square().mean(); },
+                  {.precision = at::kHalf});
+  const NamedTensors before = state_of(*net);
+  for (const float bad : {NAN, 1e5F}) trainer.train_batch({torch::tensor({{1.0F}, {bad}}).to(device())});
+  EXPECT_TENSORS(state_of(*net), before);
+}
+
+TEST_P(Training, ARetriedWindowEqualsOneThatNeverOverflowed) {
+  const auto trained_from = [&](double scale) {
+    torch::manual_seed(2);
+    nn::Sequential net(nn::Linear(2, 4), nn::BatchNorm1d(4), nn::Dropout(0.3), nn::Linear(4, 1));
+    net->to(device());
+    SGD stepper(net->named_parameters(), {.lr = 0.1});
+    Trainer trainer(
+        *net, stepper, [&](const Batch& rows) { return net->forward(rows[0].mul_(2)).square().mean(); },
+        {.precision = at::kHalf, .accumulate = 2, .scaler = {{.init_scale = scale}}, .retry_overflow = true});
+    trainer.train_batch({torch::randn({4, 2}, device())});
+    EXPECT_TRUE(trainer.train_batch({torch::randn({4, 2}, device())}).step->applied());
+    NamedTensors state = state_of(*net);
+    state.insert("scale", torch::tensor(trainer.scaler().get_scale()));
+    state.insert("next random number", torch::rand({}, device()));
+    return state;
+  };
+  const NamedTensors retried = trained_from(0x1p24);
+  EXPECT_LT(retried["scale"].item<double>(), 0x1p20);
+  EXPECT_TENSORS(retried, trained_from(retried["scale"].item<double>()));
+}
+
+TEST_P(Training, SchedulesByEpoch) {
+  torch::optim::StepLR halving(optimizer, 1, 0.5);
+  halving.step();
+  const double rate = optimizer.param_groups()[0].options().get_lr();
+  trainer_with({.scheduler = &halving, .schedule_by = ScheduleBy::kEpoch})
+      .fit(std::vector{batch(1), batch(1)}, {.epochs = 2});
+  EXPECT_EQ(weight(), -3 * rate);
+}
+
+TEST_P(Training, LogsJsonLines) {
+  const Scratch scratch;
+  trainer_with({.accumulate = 2, .log = scratch / "log"})
+      .fit(std::vector{batch(3, 2, 0.5), batch(1, 1, NAN), batch(INFINITY)});
+  std::vector<Json> lines;
+  std::ifstream log(scratch / "log");
+  for (std::string line; std::getline(log, line);) lines.push_back(Json::parse(line));
+  ASSERT_EQ(lines.size(), 6);
+  EXPECT_EQ(lines[1].dump(), R"({"event":"batch","index":1,"status":"non_finite_loss","loss":"nan","count":1})");
+  EXPECT_EQ(lines[2]["grad_norm"], 3);
+  EXPECT_EQ(lines[4]["first_non_finite"], "weight");
+  EXPECT_EQ(lines[5]["steps_skipped"], 1);
+  EXPECT_ERROR("log must be a file that can be written", trainer_with({.log = scratch / "no/folder"}));
 }
 
 TEST_P(Training, NamesBadOptions) {

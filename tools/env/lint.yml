@@ -8,3 +8,5 @@ dependencies:
   - buildifier=8.5.1
   - shellcheck=0.11.0
   - actionlint=1.7.12
+  - mypy=2.3.0
+  - ruff=0.16.9

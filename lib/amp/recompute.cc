@@ -1,0 +1,103 @@
+#include "ampguard/amp/recompute.h"
+
+#include <ATen/ThreadLocalState.h>
+#include <ATen/autocast_mode.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include <unordered_set>
+
+#include "ampguard/internal/snapshots.h"
+
+namespace ampguard {
+namespace {
+
+struct FirstPass : torch::CustomClassHolder {
+  FirstPass(torch::nn::Module& block, std::function<Tensors(const Tensors&)> function, const Tensors& inputs)
+      : module(block),
+        forward(std::move(function)),
+        input_count(std::ssize(inputs)),
+        device(inputs.front().device()),
+        buffers(block),
+        random(device) {}
+
+  torch::nn::Module& module;
+  std::function<Tensors(const Tensors&)> forward;
+  int64_t input_count;
+  at::Device device;
+  internal::BufferSnapshot buffers;
+  internal::RandomSnapshot random;
+  at::ThreadLocalState thread_state;
+};
+
+Tensors run_again(const FirstPass& first, const Tensors& inputs) {
+  const at::ThreadLocalStateGuard as_at_first(first.thread_state);
+  const bool was_caching = at::autocast::is_autocast_cache_enabled();
+  const auto cache_as_before = c10::make_scope_exit([&] { at::autocast::set_autocast_cache_enabled(was_caching); });
+  at::autocast::set_autocast_cache_enabled(false);
+  first.buffers.restore();
+  first.random.restore();
+  return first.forward(inputs);
+}
+
+// `sources` are the inputs and then the parameters.
+struct Recomputation : torch::autograd::Function<Recomputation> {
+  static Tensors forward(torch::autograd::AutogradContext* context, at::TensorList sources,
+                         const c10::intrusive_ptr<FirstPass>& first) {
+    context->save_for_backward(sources.vec());
+    context->saved_data["first"] = c10::IValue::make_capsule(first);
+    return first->forward(sources.slice(0, first->input_count).vec());
+  }
+
+  static Tensors backward(torch::autograd::AutogradContext* context, const Tensors& output_gradients) {
+    TORCH_CHECK(!at::GradMode::is_enabled(), "ampguard: recompute() has no second derivatives");
+    const auto& first = dynamic_cast<const FirstPass&>(*context->saved_data["first"].toCapsule());
+    Tensors sources = context->get_saved_variables();
+    for (int64_t index = 0; index < first.input_count; ++index) {
+      sources[index] = sources[index].detach().requires_grad_(sources[index].requires_grad());
+    }
+    const internal::BufferSnapshot buffers(first.module);
+    const internal::RandomSnapshot random(first.device);
+    const auto leave_no_trace = c10::make_scope_exit([&] {
+      buffers.restore();
+      random.restore();
+    });
+    const Tensors outputs = run_again(first, {sources.begin(), sources.begin() + first.input_count});
+
+    Tensors roots;
+    Tensors root_gradients;
+    for (size_t index = 0; index < outputs.size(); ++index) {
+      if (!outputs[index].requires_grad()) continue;
+      roots.push_back(outputs[index]);
+      root_gradients.push_back(output_gradients.at(index));
+    }
+    Tensors gradients(sources.size() + 1);  // the last is for `first`
+    if (roots.empty()) return gradients;
+    Tensors wanted = sources;
+    std::erase_if(wanted, [](const at::Tensor& source) { return !source.requires_grad(); });
+    const Tensors found = torch::autograd::grad(roots, wanted, root_gradients, /*retain_graph=*/false,
+                                                /*create_graph=*/false, /*allow_unused=*/true);
+    for (size_t index = 0, next = 0; index < sources.size(); ++index) {
+      if (sources[index].requires_grad()) gradients[index] = found[next++];
+    }
+    return gradients;
+  }
+};
+
+}  // namespace
+
+Tensors recompute(torch::nn::Module& module, std::function<Tensors(const Tensors&)> forward, const Tensors& inputs) {
+  TORCH_CHECK_VALUE(!inputs.empty() && std::ranges::all_of(inputs, &at::Tensor::defined),
+                    "ampguard: recompute() needs at least one input, and all of them defined");
+  if (!at::GradMode::is_enabled()) return forward(inputs);
+  Tensors sources = inputs;
+  std::unordered_set<const void*> seen;
+  for (const at::Tensor& parameter : module.parameters()) {
+    if (seen.insert(parameter.unsafeGetTensorImpl()).second) sources.push_back(parameter);
+  }
+  return Recomputation::apply(at::TensorList(sources),
+                              c10::make_intrusive<FirstPass>(module, std::move(forward), inputs));
+}
+
+}  // namespace ampguard

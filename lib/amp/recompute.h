@@ -1,0 +1,24 @@
+// Trades time for memory: keeps none of a block's activations, and computes them again in the backward pass.
+//
+//   hidden = ampguard::recompute(*block, [&](const ampguard::Tensors& in) {
+//     return ampguard::Tensors{block->forward(in[0])};
+//   }, {hidden})[0];
+//
+// The second pass has the first one's autocast, random numbers and buffers, and leaves no trace in them, so
+// BatchNorm is updated once. Gradients flow to `inputs` and to `module`'s parameters, and to nothing else that
+// `forward` may use. `module` and whatever `forward` refers to must live until backward. No second derivatives.
+#pragma once
+
+#include <functional>
+
+#include "ampguard/types.h"
+
+namespace torch::nn {
+class Module;
+}
+
+namespace ampguard {
+
+Tensors recompute(torch::nn::Module& module, std::function<Tensors(const Tensors&)> forward, const Tensors& inputs);
+
+}  // namespace ampguard

@@ -1,0 +1,49 @@
+#include "ampguard/amp/recompute.h"
+
+#include <torch/torch.h>
+
+#include "ampguard/amp/autocast.h"
+#include "ampguard/testing/expect.h"
+#include "ampguard/testing/on_backend.h"
+
+namespace ampguard::testing {
+namespace {
+
+namespace nn = torch::nn;
+
+class Recomputing : public LibraryTest {};
+AMPGUARD_RUN_ON_EACH_BACKEND(Recomputing);
+
+TEST_P(Recomputing, GivesThePlainRunsGradientsBuffersAndRandomState) {
+  for (const at::ScalarType precision : {at::kFloat, at::kHalf, at::kBFloat16}) {
+    const auto results = [&](bool recomputed) {
+      torch::manual_seed(7);
+      nn::Sequential first(nn::Linear(3, 8), nn::BatchNorm1d(8), nn::Dropout(0.5));
+      nn::Sequential second(nn::Linear(8, 8), nn::Dropout(0.5), nn::Linear(8, 2));
+      nn::ModuleList both(first, second);
+      both->to(device());
+      int passes = 0;
+      at::Tensor hidden = torch::randn({6, 3}, device());
+      for (nn::Sequential* block : {&first, &second}) {
+        const Autocast autocast(device(), precision);
+        const auto forward = [&passes, block, precision](const Tensors& in) {
+          ++passes;
+          const at::Tensor output = (*block)->forward(in[0]);
+          EXPECT_EQ(output.scalar_type(), precision);
+          return Tensors{output, output.argmax()};
+        };
+        hidden = (recomputed ? recompute(**block, forward, {hidden}) : forward({hidden}))[0];
+      }
+      hidden.to(at::kFloat).square().sum().backward();
+      EXPECT_EQ(passes, recomputed ? 4 : 2);
+      NamedTensors all = gradients_of(*both);
+      all.update(both->named_buffers());
+      all.insert("next random number", torch::rand({}, device()));
+      return all;
+    };
+    EXPECT_TENSORS(results(true), results(false));
+  }
+}
+
+}  // namespace
+}  // namespace ampguard::testing

@@ -1,0 +1,40 @@
+// A character-level LSTM, and a text cut into batches for it.
+#pragma once
+
+#include <ampguard/ampguard.h>
+#include <torch/nn/modules/embedding.h>
+#include <torch/nn/modules/linear.h>
+#include <torch/nn/modules/rnn.h>
+
+#include <filesystem>
+#include <vector>
+
+namespace char_lstm {
+
+// Characters are bytes, so any file in any encoding will do.
+struct Model : torch::nn::Module {
+  explicit Model(int64_t hidden);
+
+  // A batch is one tensor of bytes, [rows, length + 1]. Each byte but the first is to be predicted.
+  ampguard::Loss loss(const ampguard::Batch& batch);
+
+  torch::nn::Embedding embedding;
+  torch::nn::LSTM lstm;
+  torch::nn::Linear head;
+};
+
+class Text {
+ public:
+  // Every tenth passage is kept for validation. Throws if the file cannot be read or is too short.
+  explicit Text(const std::filesystem::path& path);
+
+  // In a new random order each epoch. The Text must outlive the result.
+  ampguard::Batches training() const;
+  std::vector<ampguard::Batch> validation() const;
+
+ private:
+  torch::Tensor training_;
+  torch::Tensor validation_;
+};
+
+}  // namespace char_lstm
