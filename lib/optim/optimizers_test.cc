@@ -4,6 +4,7 @@
 
 #include <sstream>
 
+#include "ampguard/amp/cast_weights.h"
 #include "ampguard/testing/expect.h"
 #include "ampguard/testing/on_backend.h"
 
@@ -124,6 +125,24 @@ TEST_P(Optimizing, ASkippedStepLeavesNoTraceEvenInTheEma) {
   }
   // The weights were 0.999, 0.998 and 0.997.
   EXPECT_TENSORS(optimizer.ema_weights()["weight"], torch::full({2}, 0.99775), {.absolute = 1e-6});
+}
+
+TEST_P(Optimizing, MastersLeaveAnRnnsWeightsWhereCudnnWantsThem) {
+  torch::nn::LSTM lstm(3, 4);
+  lstm->to(device());
+  cast_weights(*lstm, at::kHalf);
+  const auto addresses = [&] {
+    std::vector<const void*> all;
+    for (const at::Tensor& weight : lstm->all_weights()) all.push_back(weight.data_ptr());
+    return all;
+  };
+  const std::vector<const void*> before = addresses();
+  Adam optimizer(lstm->named_parameters());
+  step_with(optimizer, lstm->parameters(), 1);
+  optimizer.load_weights(optimizer.master_weights());
+  optimizer.load_state_dict(optimizer.state_dict());
+  EXPECT_EQ(addresses(), before);
+  EXPECT_EQ(lstm->all_weights().front().is_alias_of(lstm->all_weights().back()), device().is_cuda());
 }
 
 TEST_P(Optimizing, AutogradNoticesAStepUnderAnOldGraph) {

@@ -22,7 +22,8 @@ std::string label(double value, Quantity quantity) {
   if (quantity == Quantity::kScale && value > 1 && std::exp2(std::ilogb(value)) == value) {
     text << "2^" << std::ilogb(value);
   } else {
-    text << std::setprecision(2) << value;
+    text << std::setprecision(std::abs(value) >= 100 && std::abs(value) < 1e5 ? 5 : 2)
+         << (std::abs(value) >= 100 ? std::round(value) : value);
   }
   return text.str();
 }

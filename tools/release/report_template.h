@@ -33,7 +33,7 @@ pre.command { border: 1px solid var(--rule); border-radius: 4px; padding: 6px 8p
 section { content-visibility: auto; contain-intrinsic-size: auto 600px; }
 .check { display: flex; flex-wrap: wrap; gap: 0 16px; padding: 10px 0; border-top: 1px solid var(--rule); font-size: 13px; }
 .check > div { flex: 1 1 300px; }
-svg { width: 320px; height: 112px; font-size: 11px; }
+svg { width: 320px; height: 112px; font-size: 11px; overflow: visible; }
 svg text { fill: var(--soft); }
 svg path { fill: none; stroke-width: 1.6; stroke-linecap: round; stroke-linejoin: round; }
 svg .axis { stroke: var(--rule); stroke-width: 1; }
@@ -54,7 +54,7 @@ svg .reported.line { stroke-width: 4; opacity: .6; }
 {% endif %}
 <h2>Cases</h2>
 <table>
-<tr><th>Case</th>{% for backend in backends %}<th>{{ backend.name }}{% if backend.required %} <small>(required)</small>{% endif %}</th>{% endfor %}</tr>
+<tr><th>Case</th>{% for backend in backends %}<th>{{ backend.name }}{% if backend.required %}&nbsp;<small>(required)</small>{% endif %}</th>{% endfor %}</tr>
 {% for case in cases %}
 <tr><td><a href="#case-{{ loop.index }}">{{ case.name }}</a></td>{% for cell in case.cells %}<td class="{{ cell.tone }}" title="{{ cell.reason }}">{{ cell.status }}</td>{% endfor %}</tr>
 {% endfor %}

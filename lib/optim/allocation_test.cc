@@ -1,0 +1,53 @@
+// A program of its own, because it replaces operator new. Every temporary tensor or table passes through that.
+#include <gtest/gtest.h>
+#include <torch/types.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <new>
+
+#include "ampguard/amp/grad_scaler.h"
+#include "ampguard/optim/optimizers.h"
+
+namespace {
+std::atomic<size_t> bytes_allocated = 0;
+}  // namespace
+
+[[gnu::noinline]] void* operator new(size_t bytes) {
+  bytes_allocated += bytes;
+  void* memory = std::malloc(bytes);
+  if (memory == nullptr) throw std::bad_alloc();
+  return memory;
+}
+[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
+[[gnu::noinline]] void operator delete(void* memory, size_t /*bytes*/) noexcept { std::free(memory); }
+
+namespace ampguard {
+namespace {
+
+size_t bytes_for_a_step(int tensors, int64_t size) {
+  NamedTensors weights;
+  for (int index = 0; index < tensors; ++index) weights.insert(std::to_string(index), torch::ones({size}, at::kHalf));
+  AdamW optimizer(weights, {.max_grad_norm = 1});
+  optimizer.enable_ema(0.9);
+  GradScaler scaler(at::kCPU);
+  size_t bytes = 0;
+  for (int step = 0; step < 3; ++step) {
+    // New gradients at new addresses, as after a backward pass.
+    for (const auto& weight : weights) weight->mutable_grad() = torch::ones_like(weight.value());
+    const size_t before = bytes_allocated;
+    scaler.step(optimizer);
+    scaler.update();
+    bytes = bytes_allocated - before;
+  }
+  return bytes;
+}
+
+TEST(SteadyState, AStepAllocatesNothingThatGrowsWithTheModel) {
+  const size_t for_small = bytes_for_a_step(100, 10);
+  EXPECT_GT(for_small, 0);
+  EXPECT_EQ(bytes_for_a_step(1000, 20000), for_small);
+}
+
+}  // namespace
+}  // namespace ampguard
