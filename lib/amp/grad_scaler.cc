@@ -153,7 +153,12 @@ StepResult GradScaler::step(torch::optim::Optimizer& optimizer, int64_t count) {
 
 void GradScaler::update() {
   TORCH_CHECK(impl_->scaling.pending, "ampguard: update() with no step() since the last one.", kOrder);
-  impl_->scaling.scale = std::exchange(impl_->scaling.pending, nullptr);
+  impl_->scaling.scale = impl_->scaling.pending;
+  abandon();
+}
+
+void GradScaler::abandon() {
+  impl_->scaling.pending = nullptr;
   impl_->turns.clear();
   *impl_->awaiting_step = 0;
 }

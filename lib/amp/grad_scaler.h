@@ -72,6 +72,9 @@ class GradScaler {
 
   void update();
 
+  // Forgets the current iteration without moving the scale, as after an exception. Clear the gradients too.
+  void abandon();
+
   // These two wait for the device.
   double get_scale() const;
   GradScalerState state() const;

@@ -6,6 +6,7 @@
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include <mutex>
 #include <unordered_set>
 
 #include "ampguard/internal/snapshots.h"
@@ -14,11 +15,11 @@ namespace ampguard {
 namespace {
 
 struct FirstPass : torch::CustomClassHolder {
-  FirstPass(torch::nn::Module& block, std::function<Tensors(const Tensors&)> function, const Tensors& inputs)
+  FirstPass(torch::nn::Module& block, std::function<Tensors(const Tensors&)> function, int64_t inputs, at::Device where)
       : module(block),
         forward(std::move(function)),
-        input_count(std::ssize(inputs)),
-        device(inputs.front().device()),
+        input_count(inputs),
+        device(where),
         buffers(block),
         random(device) {}
 
@@ -57,13 +58,18 @@ struct Recomputation : torch::autograd::Function<Recomputation> {
     for (int64_t index = 0; index < first.input_count; ++index) {
       sources[index] = sources[index].detach().requires_grad_(sources[index].requires_grad());
     }
+    // Each GPU's backward has a thread of its own, and a replay sets the generators of them all.
+    static std::recursive_mutex one_replay_at_a_time;
+    std::unique_lock lock(one_replay_at_a_time);
     const internal::BufferSnapshot buffers(first.module);
     const internal::RandomSnapshot random(first.device);
-    const auto leave_no_trace = c10::make_scope_exit([&] {
-      buffers.restore();
-      random.restore();
-    });
+    const auto restore_buffers = c10::make_scope_exit([&] { buffers.restore(); });
+    auto restore_random = c10::make_scope_exit([&] { random.restore(); });
     const Tensors outputs = run_again(first, {sources.begin(), sources.begin() + first.input_count});
+    restore_random.release();
+    random.restore();
+    // Not held any longer: the pass below may wait for another GPU's thread.
+    lock.unlock();
 
     Tensors roots;
     Tensors root_gradients;
@@ -96,8 +102,11 @@ Tensors recompute(torch::nn::Module& module, std::function<Tensors(const Tensors
   for (const at::Tensor& parameter : module.parameters()) {
     if (seen.insert(parameter.unsafeGetTensorImpl()).second) sources.push_back(parameter);
   }
+  // Lengths or indices may be on the CPU while the block draws its random numbers on a GPU.
+  const auto on_gpu = std::ranges::find_if(sources, &at::Tensor::is_cuda);
+  const at::Device device = on_gpu != sources.end() ? on_gpu->device() : at::Device(at::kCPU);
   return Recomputation::apply(at::TensorList(sources),
-                              c10::make_intrusive<FirstPass>(module, std::move(forward), inputs));
+                              c10::make_intrusive<FirstPass>(module, std::move(forward), std::ssize(inputs), device));
 }
 
 }  // namespace ampguard

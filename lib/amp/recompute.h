@@ -6,7 +6,8 @@
 //
 // The second pass has the first one's autocast, random numbers and buffers, and leaves no trace in them, so
 // BatchNorm is updated once. Gradients flow to `inputs` and to `module`'s parameters, and to nothing else that
-// `forward` may use. `module` and whatever `forward` refers to must live until backward. No second derivatives.
+// `forward` may use. `module` and whatever `forward` refers to must live until backward. No second derivatives,
+// and no dropout inside replicas that share a device, whose draws have no order to repeat.
 #pragma once
 
 #include <functional>

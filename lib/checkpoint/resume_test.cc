@@ -112,6 +112,26 @@ TEST_P(Resuming, KeepsAnOpenWindowOfSparseGradients) {
   EXPECT_TENSORS(table->weight.flatten(), torch::tensor({-1.0, -0.5, -1.0}));
 }
 
+TEST_P(Resuming, KeepsParametersOutsideTheModelAndUnusualBuffers) {
+  nn::Linear model(1, 1);
+  const at::Tensor cache = model->register_buffer("cache", torch::zeros({1}));
+  model->to(device());
+  const at::Tensor expanded = model->register_buffer("expanded", torch::arange(3, device()).expand({2, 3}));
+  const at::Tensor temperature = torch::ones({1}, device()).requires_grad_();
+  SGD optimizer(model->named_parameters());
+  optimizer.add_group({{"temperature", temperature}});
+  Trainer trainer(*model, optimizer, [&](const Batch& batch) { return model(batch[0]) * temperature; });
+  cache.set_data(torch::ones({4}, device()));
+  trainer.save(scratch / "run");
+
+  cache.set_data(torch::zeros({1}, device()));
+  temperature.data().fill_(5);
+  trainer.load(scratch / "run");
+  EXPECT_TENSORS(cache, torch::ones({4}));
+  EXPECT_TENSORS(expanded, torch::arange(3).expand({2, 3}));
+  EXPECT_EQ(temperature.item<double>(), 1);
+}
+
 TEST_P(Resuming, RefusesAFileOfAnotherRunAndChangesNothing) {
   Experiment target(device(), Variant::kAutocastAdamW);
   const auto expect_refusal = [&](const Experiment& source, const std::string& cause) {
@@ -128,7 +148,10 @@ TEST_P(Resuming, RefusesAFileOfAnotherRunAndChangesNothing) {
   expect_refusal({device(), Variant::kStockAdamOnNarrowWeights}, "is Half[8, 4], not Float[8, 4]");
   Experiment two_groups(device(), Variant::kAutocastAdamW);
   dynamic_cast<AdamW&>(*two_groups.optimizer).add_group({{"extra", torch::ones({1}, device())}});
-  expect_refusal(two_groups, "'group/1', which there is no place for");
+  expect_refusal(two_groups, "'extra/0', which there is no place for");
+  const Experiment one_left_out(device(), Variant::kAutocastAdamW);
+  one_left_out.optimizer->param_groups()[0].params().pop_back();
+  expect_refusal(one_left_out, "has no 'parameter/3.bias/counts'");
 }
 
 // Never save this file again: it stands for what users have stored. In it one weight, from 0, has had a step of SGD

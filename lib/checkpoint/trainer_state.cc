@@ -5,6 +5,8 @@
 #include <ATen/ops/tensor.h>
 #include <torch/optim/schedulers/lr_scheduler.h>
 
+#include <unordered_set>
+
 #include "ampguard/checkpoint/checkpoint.h"
 #include "ampguard/internal/optimizer_checkpoint.h"
 #include "ampguard/internal/precision.h"
@@ -39,10 +41,17 @@ Tensors read_numbered(StateReader& reader, const std::string& prefix) {
   return tensors;
 }
 
-NamedTensors model_state(const torch::nn::Module& model) {
-  NamedTensors state = model.named_parameters();
-  state.update(model.named_buffers());
-  return state;
+// By their keys. An optimizer may also train tensors that are not the model's, such as a loss's temperature.
+NamedTensors all_parameters(const torch::nn::Module& model, const torch::optim::Optimizer& optimizer) {
+  NamedTensors parameters;
+  add_all(parameters, "model/", model.named_parameters());
+  std::unordered_set<const void*> in_model;
+  for (const auto& item : parameters) in_model.insert(item->unsafeGetTensorImpl());
+  Tensors others = internal::parameters_of(optimizer);
+  std::erase_if(others,
+                [&](const at::Tensor& parameter) { return in_model.contains(parameter.unsafeGetTensorImpl()); });
+  add_all(parameters, "extra/", numbered(others));
+  return parameters;
 }
 
 // The options on which the course of a run depends. -1 stands for unset.
@@ -148,8 +157,8 @@ internal::Window read_window(StateReader& reader, const torch::nn::Module& model
 }  // namespace
 
 NamedTensors Trainer::Impl::state() const {
-  NamedTensors state;
-  add_all(state, "model/", model_state(model));
+  NamedTensors state = all_parameters(model, optimizer);
+  add_all(state, "model/", model.named_buffers());
   add_all(state, "optimizer/", internal::optimizer_state(optimizer, internal::stock_masters_of(scaler)));
   for (const auto& [name, value] : binding_options(options, scaler.options())) {
     state.insert("options/" + name, at::scalar_tensor(value, at::kDouble));
@@ -165,7 +174,7 @@ NamedTensors Trainer::Impl::state() const {
   state.insert("epoch/loss_sum", at::scalar_tensor(position.epoch_loss_sum, at::kDouble));
   state.insert("swa/initial_rates", at::tensor(position.rates_before_averaging, at::kDouble));
   add_all(state, "swa/average/", average.weights());
-  add_all(state, "random/", numbered(internal::RandomSnapshot(device).saved()));
+  add_all(state, "random/", numbered(loaded_random.value_or(internal::RandomSnapshot(device)).saved()));
   if (position.random_at_epoch_start)
     add_all(state, "epoch/random/", numbered(position.random_at_epoch_start->saved()));
   add_window(state, window);
@@ -179,8 +188,13 @@ void Trainer::Impl::load_state(const NamedTensors& state) {
     TORCH_CHECK_VALUE(number("options/" + name) == value, "it was saved with the option ", name, " at ",
                       number("options/" + name), ", and this Trainer has ", value);
   }
-  const NamedTensors live = model_state(model);
-  for (const auto& item : live) reader.required("model/" + item.key(), item->sizes(), item->scalar_type());
+  const NamedTensors parameters = all_parameters(model, optimizer);
+  for (const auto& item : parameters) reader.required(item.key(), item->sizes(), item->scalar_type());
+  // A buffer, such as a cache, may have grown since the model was built.
+  const NamedTensors buffers = model.named_buffers();
+  for (const auto& item : buffers) {
+    reader.required("model/" + item.key(), reader.any("model/" + item.key()).sizes(), item->scalar_type());
+  }
 
   Counts counts;
   for (const auto& [key, count] : counts.named()) {
@@ -210,7 +224,8 @@ void Trainer::Impl::load_state(const NamedTensors& state) {
 
   // The last thing that can refuse, and the first that changes anything.
   internal::load_optimizer_state(optimizer, internal::stock_masters_of(loaded_scaler), optimizer_state);
-  for (const auto& item : live) item->detach().copy_(state["model/" + item.key()]);
+  for (const auto& item : parameters) item->detach().copy_(state[item.key()]);
+  for (const auto& item : buffers) internal::overwrite_buffer(item.value(), state["model/" + item.key()]);
   if (options.scheduler != nullptr) SchedulerCount::of(*options.scheduler) = counts.scheduler_steps;
   scaler = std::move(loaded_scaler);
   average = std::move(loaded_average);
@@ -227,7 +242,8 @@ void Trainer::save(const std::filesystem::path& path) const {
 }
 
 void Trainer::load(const std::filesystem::path& path) try {
-  TORCH_CHECK(!impl_->mid_batch, "a batch is under way");
+  TORCH_CHECK(!impl_->mid_batch && !impl_->fitting,
+              "training is under way; throw from the callback to leave fit() first");
   impl_->load_state(read_checkpoint(path));
 } catch (const c10::Error& error) {
   throw CheckpointError("ampguard: cannot load " + path.string() + ": " + error.what_without_backtrace());

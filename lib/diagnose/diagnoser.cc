@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "ampguard/internal/checks.h"
+#include "ampguard/internal/modules.h"
 #include "ampguard/internal/precision.h"
 #include "ampguard/internal/probe.h"
 
@@ -31,9 +32,14 @@ std::vector<int64_t> Diagnoser::bad_rows(const Batch& batch, std::vector<std::op
   }
 
   const internal::Probe probe(*model_, loss_);
+  // Over one row BatchNorm would find no variance, and blow healthy gradients up. It uses its running statistics.
+  const internal::ModeGuard modes(*model_);
+  for (torch::nn::Module* module : internal::all_modules(*model_)) {
+    if (internal::batch_norm_options(*module) != nullptr) module->eval();
+  }
   std::vector<int64_t> bad;
   for (int64_t row = 0; row < rows.value_or(0); ++row) {
-    // Alone, or one NaN would spread to all rows through BatchNorm; and twice, because BatchNorm needs two.
+    // Twice, because a BatchNorm that keeps no statistics needs two rows.
     Batch alone = batch;
     for (size_t index = 0; index < batch.size(); ++index) {
       if (!axes[index]) continue;

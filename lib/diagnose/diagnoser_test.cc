@@ -103,7 +103,7 @@ TEST_P(Diagnosing, FindsTheBadRowsBehindBatchNormAndLeavesNoTrace) {
   torch::manual_seed(3);
   const at::Tensor next_random = torch::rand({2}, device());
   torch::manual_seed(3);
-  EXPECT_THAT(diagnoser(squared).bad_rows({rows}), ElementsAre(1, 4));
+  EXPECT_THAT(diagnoser(squared, 8192).bad_rows({rows}), ElementsAre(1, 4));
   diagnoser(squared).explain({rows});
   EXPECT_TENSORS(state_of(*model), before);
   EXPECT_TENSORS(torch::rand({2}, device()), next_random);

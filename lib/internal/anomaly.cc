@@ -6,7 +6,6 @@
 #include <algorithm>
 
 #include "ampguard/internal/precision.h"
-#include "ampguard/train/trainer.h"
 
 namespace ampguard::internal {
 namespace {
@@ -24,26 +23,25 @@ AnomalyGuard::~AnomalyGuard() { AnomalyMode::set_enabled(was_enabled_, was_check
 
 bool libtorch_checks_for_nan() { return AnomalyMode::is_enabled() && AnomalyMode::should_check_nan(); }
 
-void check_for_anomaly(const at::Tensor& loss, const Tensors& parameters, int64_t batch) {
+std::string find_anomaly(const at::Tensor& loss, const Tensors& parameters) {
   Tensors suspects;
   for (const at::Tensor& parameter : parameters) {
     if (!all_finite(parameter.grad())) suspects.push_back(parameter);
   }
-  if (suspects.empty()) return;
+  if (suspects.empty()) return "";
 
-  const std::string lead = c10::str("ampguard: batch ", batch, " has a non-finite gradient even at scale 1: ");
   Tensors replayed;
   try {
     const AnomalyGuard strict(/*check_nan=*/true);
     replayed = torch::autograd::grad({loss}, suspects, {}, /*retain_graph=*/false, /*create_graph=*/false,
                                      /*allow_unused=*/true);
   } catch (const c10::Error& error) {
-    throw BadBatchError(lead + error.what_without_backtrace());
+    return error.what_without_backtrace();
   } catch (const std::runtime_error& error) {
-    throw BadBatchError(lead + error.what());
+    return error.what();
   }
   // LibTorch's own check passes over infinities.
-  if (!std::ranges::all_of(replayed, all_finite)) throw BadBatchError(lead + "backward produced an infinity");
+  return std::ranges::all_of(replayed, all_finite) ? "" : "backward produced an infinity";
 }
 
 }  // namespace ampguard::internal

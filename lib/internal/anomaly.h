@@ -21,7 +21,7 @@ class AnomalyGuard {
 bool libtorch_checks_for_nan();
 
 // After a backward pass that kept its graph. If that left a non-finite gradient, repeats it on the unscaled `loss`
-// without touching any gradient, and throws BadBatchError if that is non-finite too.
-void check_for_anomaly(const at::Tensor& loss, const Tensors& parameters, int64_t batch);
+// without touching any gradient. Says what went wrong if that is non-finite too, and is otherwise empty.
+std::string find_anomaly(const at::Tensor& loss, const Tensors& parameters);
 
 }  // namespace ampguard::internal

@@ -5,6 +5,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <mutex>
 #include <span>
@@ -24,6 +25,8 @@ namespace {
 std::mutex one_watch_at_a_time;
 std::mutex culprit_mutex;
 std::optional<ForwardCulprit> first_culprit;
+// recompute() keeps a copy of the callbacks with its thread state, and may call them after the watch has ended.
+std::atomic<bool> watching = false;
 // Operators inside others work on scratch memory, and mean nothing to the model's author.
 thread_local int operator_depth = 0;
 
@@ -42,7 +45,8 @@ Tensors tensors_among(std::span<const c10::IValue> values) {
 
 std::unique_ptr<at::ObserverContext> before_operator(const at::RecordFunction& call) {
   const std::string_view name = call.name();
-  if (operator_depth++ > 0 || name.find("empty") != std::string_view::npos || name.starts_with("aten::resize"))
+  if (const bool nested = operator_depth++ > 0;
+      nested || !watching || name.find("empty") != std::string_view::npos || name.starts_with("aten::resize"))
     return nullptr;
   // An infinity that was asked for, as in a mask, is no accident.
   const auto asks_for_one = [](const c10::IValue& value) {
@@ -77,9 +81,11 @@ std::optional<ForwardCulprit> watch_forward(const std::function<void()>& forward
                                      .needsOutputs(true)
                                      .scopes({at::RecordScope::FUNCTION}));
   const auto stop = c10::make_scope_exit([&] {
+    watching = false;
     at::removeCallback(handle);
     first_culprit.reset();
   });
+  watching = true;
   forward();
   return first_culprit;
 }

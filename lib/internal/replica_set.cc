@@ -6,6 +6,7 @@
 
 #include "ampguard/internal/modules.h"
 #include "ampguard/internal/precision.h"
+#include "ampguard/internal/snapshots.h"
 
 namespace ampguard::internal {
 namespace {
@@ -123,11 +124,7 @@ void ReplicaSet::merge_buffers(const std::vector<double>& shares) {
       const at::Tensor other = widened(copies[replica][at].to(buffer.device()));
       result = widened(result) + (other - widened(first)).masked_fill(other == first, 0) * shares[replica];
     }
-    if (result.sizes() == buffer.sizes() && buffer.is_non_overlapping_and_dense()) {
-      copy_quietly(buffer, result);
-    } else {
-      buffer.set_data(result.to(buffer.scalar_type()).clone());
-    }
+    overwrite_buffer(buffer, result);
   }
 }
 

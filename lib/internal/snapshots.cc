@@ -11,6 +11,17 @@
 
 namespace ampguard::internal {
 
+void overwrite_buffer(const at::Tensor& buffer, const at::Tensor& values) {
+  if (buffer.is_sparse()) {
+    buffer.set_data(values.to_sparse().to(buffer.device(), buffer.scalar_type()).clone());
+  } else if (buffer.sizes() == values.sizes() && buffer.is_non_overlapping_and_dense()) {
+    // Not through its version counter: a graph that is still in use may have saved this buffer.
+    buffer.variable_data().copy_(values);
+  } else {
+    buffer.set_data(values.to(buffer.device(), buffer.scalar_type()).clone());
+  }
+}
+
 BufferSnapshot::BufferSnapshot(const torch::nn::Module& model) {
   for (const at::Tensor& buffer : model.buffers()) live_and_saved_.emplace_back(buffer, buffer.detach().clone());
 }
@@ -30,14 +41,7 @@ Tensors BufferSnapshot::saved() const {
 }
 
 void BufferSnapshot::restore() const {
-  for (const auto& [live, saved] : live_and_saved_) {
-    if (live.sizes() == saved.sizes() && live.is_non_overlapping_and_dense()) {
-      // Not through its version counter: a graph that is still in use may have saved this buffer.
-      live.variable_data().copy_(saved);
-    } else {
-      live.set_data(saved.clone());
-    }
-  }
+  for (const auto& [live, saved] : live_and_saved_) overwrite_buffer(live, saved);
 }
 
 bool BufferSnapshot::still_finite() const {
@@ -55,6 +59,9 @@ RandomSnapshot::RandomSnapshot(at::Device device) {
     at::Generator generator = at::globalContext().defaultGenerator(each);
     const std::scoped_lock lock(generator.mutex());
     generators_and_states_.emplace_back(generator, generator.get_state());
+    // cuDNN's RNN dropout has a state of its own, which cannot be saved. Setting the generator makes LibTorch seed
+    // that again from the generator, so from here on the masks follow from what was saved.
+    if (each.is_cuda()) generator.set_state(generators_and_states_.back().second);
   }
 }
 
@@ -77,8 +84,7 @@ void RandomSnapshot::restore() const {
   for (const auto& [shared, state] : generators_and_states_) {
     at::Generator generator = shared;
     const std::scoped_lock lock(generator.mutex());
-    // Setting a CUDA generator makes cuDNN seed its RNN dropout again, so one that has not moved is left alone.
-    if (!generator.get_state().equal(state)) generator.set_state(state);
+    generator.set_state(state);
   }
 }
 

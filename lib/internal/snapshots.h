@@ -12,6 +12,9 @@
 
 namespace ampguard::internal {
 
+// In place if it can be, but a buffer may have changed its shape, or be expanded or sparse.
+void overwrite_buffer(const at::Tensor& buffer, const at::Tensor& values);
+
 class BufferSnapshot {
  public:
   explicit BufferSnapshot(const torch::nn::Module& model);

@@ -68,7 +68,9 @@ struct Trainer::Impl {
   WeightAverage average;
   std::optional<double> overflowed_scale;                 // if the last step overflowed
   std::optional<internal::RandomSnapshot> loaded_random;  // from load() until the next batch
+  std::string anomaly;                                    // what was found in the last batch of status kAnomalous
   bool mid_batch = false;
+  bool fitting = false;
 };
 
 }  // namespace ampguard

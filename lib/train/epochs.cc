@@ -77,6 +77,14 @@ std::vector<EpochResult> Trainer::fit(const Batches& batches, const FitOptions& 
   }
   // Building a data loader draws random numbers, and that may have happened since load().
   if (const auto loaded = std::exchange(state.loaded_random, std::nullopt)) loaded->restore();
+  // Batches that came through train_batch() alone are no part of this data's epoch.
+  if (!state.position.random_at_epoch_start) {
+    state.position.epoch = {.epoch = state.position.epoch.epoch};
+    state.position.epoch_loss_sum = 0;
+    state.position.epoch_count = 0;
+  }
+  state.fitting = true;
+  const auto done = c10::make_scope_exit([&] { state.fitting = false; });
   std::vector<EpochResult> results;
   while (state.position.epoch.epoch < options.epochs) {
     state.begin_epoch();

@@ -86,7 +86,7 @@ BatchResult Trainer::Impl::run_micro_batch(const Batch& batch) {
   // LibTorch's anomaly mode goes on recording tracebacks, but must not raise: a routine overflow makes NaNs too.
   std::optional<internal::AnomalyGuard> quietened;
   if (internal::libtorch_checks_for_nan()) quietened.emplace(/*check_nan=*/false);
-  const bool anomaly = options.detect_anomaly || quietened;
+  const bool watched = options.detect_anomaly || quietened;
 
   BatchResult result{.index = position.batches_seen};
   const std::optional<Loss> loss = evaluate(batch);
@@ -104,8 +104,12 @@ BatchResult Trainer::Impl::run_micro_batch(const Batch& batch) {
   }
 
   // On the mean, and weighted afterwards: backward on a sum over many tokens would overflow fp16.
-  scaler.scale(loss->mean).backward({}, /*retain_graph=*/anomaly);
-  if (anomaly) internal::check_for_anomaly(loss->mean, parameters, result.index);
+  scaler.scale(loss->mean).backward({}, /*retain_graph=*/watched);
+  anomaly = watched ? internal::find_anomaly(loss->mean, parameters) : "";
+  if (!anomaly.empty()) {
+    result.status = BatchStatus::kAnomalous;
+    return result;
+  }
   if (options.accumulate > 1) window.absorb(parameters, loss->count);
   if (!window.buffers_at_start) window.buffers_at_start = buffers;
   if (options.retry_overflow) window.kept.push_back({kept, random});
@@ -118,6 +122,7 @@ BatchResult Trainer::Impl::run_micro_batch(const Batch& batch) {
 }
 
 StepResult Trainer::Impl::step_on(const internal::Window& closing, const Tensors& parameters) {
+  const auto even_on_error = c10::make_scope_exit([&] { scaler.abandon(); });
   closing.hand_over(parameters);
   StepResult step = scaler.step(optimizer, std::max<int64_t>(closing.total_count, 1));
   scaler.update();
@@ -127,7 +132,11 @@ StepResult Trainer::Impl::step_on(const internal::Window& closing, const Tensors
 StepResult Trainer::Impl::retry(const internal::Window& closing, const Tensors& parameters,
                                 const StepResult& overflow) {
   const internal::RandomSnapshot random(device);
-  const auto give_back = c10::make_scope_exit([&] { random.restore(); });
+  mid_batch = true;
+  const auto give_back = c10::make_scope_exit([&] {
+    random.restore();
+    mid_batch = false;
+  });
   // A NaN of the model's own must not take the scale all the way down.
   auto one_backoff = c10::make_scope_exit([&, state = scaler.state()] { scaler.load_state(state); });
   std::optional<internal::AnomalyGuard> quietened;
@@ -160,14 +169,14 @@ StepResult Trainer::Impl::close_window() {
     internal::clear_gradients(parameters);
     internal::clear_gradients(model.parameters());
     if (!applied && closing.buffers_at_start) closing.buffers_at_start->restore();
+    position.applied_steps += applied ? 1 : 0;
+    ++(applied ? position.epoch.steps_applied : position.epoch.steps_skipped);
   });
 
   StepResult step = step_on(closing, parameters);
   if (options.retry_overflow && step.non_finite_elements() > 0) step = retry(closing, parameters, step);
   overflowed_scale = step.non_finite_elements() > 0 ? std::optional(step.scale()) : std::nullopt;
   applied = !step.stalled() && step.applied();
-  position.applied_steps += applied ? 1 : 0;
-  ++(applied ? position.epoch.steps_applied : position.epoch.steps_skipped);
   if (applied && scheduled_by(ScheduleBy::kAppliedStep)) options.scheduler->step();
   return step;
 }
@@ -180,6 +189,10 @@ void Trainer::Impl::announce(const StepResult& step) {
 
 void Trainer::Impl::complain_about(const BatchResult& result) {
   if (result.status == BatchStatus::kUsed) return;
+  if (result.status == BatchStatus::kAnomalous) {
+    throw BadBatchError(
+        c10::str("ampguard: batch ", result.index, " has a non-finite gradient even at scale 1: ", anomaly));
+  }
   if (result.status == BatchStatus::kNonFiniteLoss) {
     if (options.on_bad_batch == BadBatchPolicy::kStop) throw BadBatchError(why_left_out(result));
     if (position.non_finite_streak >= options.max_non_finite_losses) {

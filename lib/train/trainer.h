@@ -39,7 +39,7 @@ class BadBatchError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-enum class BatchStatus { kUsed, kNoLoss, kNonFiniteLoss, kVetoed };
+enum class BatchStatus { kUsed, kNoLoss, kNonFiniteLoss, kVetoed, kAnomalous };
 
 struct BatchResult {
   int64_t index = 0;  // among all batches that this Trainer has been given, from 0
@@ -113,7 +113,7 @@ class Trainer {
   Trainer& operator=(Trainer&&) noexcept;
 
   // One micro-batch, and the step if it fills the window. If the loss function, the veto or backward throws, it is
-  // as if this call had not been made.
+  // as if this call had not been made. An exception from the step, or from a retry, skips the window.
   BatchResult train_batch(const Batch& batch);
 
   // Steps on a window that is not full, at full weight. Nothing if no window is open.

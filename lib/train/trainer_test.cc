@@ -134,7 +134,11 @@ TEST_P(Training, AnomalyDetectionReportsAnInfinityOfTheModelsOwn) {
   Trainer trainer = trainer_with({.precision = at::kHalf, .detect_anomaly = true});
   trainer.train_batch(batch(1e36));
   EXPECT_EQ(trainer.scaler().get_scale(), 32768);
-  EXPECT_ERROR("even at scale 1", trainer.train_batch(batch(INFINITY)));
+  // fit() begins at the data's first batch whatever came before, and can go on after the bad one.
+  const std::vector batches = {batch(1), batch(INFINITY), batch(2)};
+  EXPECT_ERROR("batch 2 has a non-finite gradient even at scale 1", trainer.fit(batches));
+  trainer.fit(batches);
+  EXPECT_EQ(weight(), -3);
   EXPECT_FALSE(torch::autograd::AnomalyMode::is_enabled());
 }
 
@@ -213,6 +217,24 @@ TEST_P(Training, ARetriedWindowEqualsOneThatNeverOverflowed) {
   const NamedTensors retried = trained_from(0x1p24);
   EXPECT_LT(retried["scale"].item<double>(), 0x1p20);
   EXPECT_TENSORS(retried, trained_from(retried["scale"].item<double>()));
+}
+
+TEST_P(Training, GoesOnAfterAStockOptimizerHasThrown) {
+  struct Failing : torch::optim::SGD {
+    using SGD::SGD;
+    at::Tensor step(LossClosure closure) override {
+      TORCH_CHECK(!std::exchange(fails, false), "out of memory");
+      return SGD::step(closure);
+    }
+    bool fails = true;
+  };
+  model.to(device());
+  Failing stock(model.parameters(), 1);
+  Trainer trainer(model, stock, std::ref(model), {.precision = at::kHalf, .retry_overflow = true});
+  EXPECT_ERROR("out of memory", trainer.train_batch(batch(1e34)));
+  EXPECT_EQ(passes(), 0);
+  trainer.train_batch(batch(2));
+  EXPECT_EQ(weight(), -2);
 }
 
 TEST_P(Training, SchedulesByEpoch) {
