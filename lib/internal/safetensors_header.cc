@@ -60,10 +60,10 @@ class HeaderParser {
 
   int64_t number(int base = 10, size_t most_digits = 18) {
     uint64_t value = 0;
-    const auto [end, error] =
-        std::from_chars(rest_.data(), rest_.data() + std::min(rest_.size(), most_digits), value, base);
+    const std::string digits(rest_.substr(0, most_digits));
+    const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value, base);
     if (error != std::errc()) throw std::runtime_error("its header has no number where one belongs");
-    rest_.remove_prefix(end - rest_.data());
+    rest_.remove_prefix(end - digits.data());
     return static_cast<int64_t>(value);
   }
 

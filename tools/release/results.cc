@@ -148,7 +148,7 @@ void add_test_xml(Results& results, const std::string& file, const std::string& 
     const std::string message = failure.attribute("message").value();
     // CTest says Timeout. Bazel says so too, or gives the exit code of the SIGALRM with which it ends a test.
     const bool timed_out = message == "Timeout" || message == "Timed out" || message.ends_with("code 142");
-    add_bad_ending(results, suite.empty() || suite == name ? name : suite + "." + name,
+    add_bad_ending(results, suite.empty() || suite == name ? name : joined({suite, name}, "."),
                    timed_out ? Status::kTimedOut : Status::kCrashed,
                    message.empty() ? "it failed" : message.substr(0, 300));
   }

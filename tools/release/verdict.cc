@@ -114,7 +114,8 @@ Verdict judge(const Results& results, const Rules& rules, const std::optional<Ba
       Cell& cell = verdict.cells[name][backend] = judge_cell(case_results, backend, required ? rules.repeat : 1);
       if (cell.status == Status::kMissing && !obstacle.empty()) cell = {.status = Status::kNotRun, .reason = obstacle};
       if (cell.status == Status::kMissing && !required) cell = {.status = Status::kNotRun, .reason = "not required"};
-      cell.blocks = required && !passes(cell.status) && !(cell.status == Status::kOpen && rules.allow_open);
+      const bool allowed = passes(cell.status) || (cell.status == Status::kOpen && rules.allow_open);
+      cell.blocks = required && !allowed;
       // One obstacle is one blocker, however many cases it stops.
       if (!cell.blocks || !obstacle.empty()) continue;
       verdict.blockers.push_back(
