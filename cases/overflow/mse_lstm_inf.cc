@@ -141,6 +141,15 @@ Check lstm_gradients_are_right() {
 // The usual way round the report is to switch anomaly mode off, and then a real fault is skipped in silence.
 Check own_nan_is_still_reported() {
   const auto root_of_zero = [](Forecaster& model) { return (model.linear->bias.sum() * 0).sqrt(); };
+  const auto observe_error = [](Run& run, const std::function<void()>& step) {
+    std::string error;
+    try {
+      step();
+    } catch (const std::exception& raised) {
+      error = raised.what();
+    }
+    run.observe("an error names the operator", error.find("MulBackward") != std::string::npos ? 1 : 0);
+  };
   return {
       .name = "a_models_own_nan_is_still_reported",
       .expect = [](Expect& expect) { expect.equal("an error names the operator", 1); },
@@ -150,11 +159,14 @@ Check own_nan_is_still_reported() {
             Forecaster model(run, "report");
             torch::optim::Adam optimizer(model.parameters(), kReportedRate);
             upstream::PythonScaler scaler(run);
-            scaler.scale(model.stock_loss() + root_of_zero(model)).backward();
-            scaler.step(optimizer);
-            run.observe("an error names the operator", 0);
+            observe_error(run, [&] {
+              scaler.scale(model.stock_loss() + root_of_zero(model)).backward();
+              scaler.step(optimizer);
+            });
+            run.observe("steps skipped", std::ssize(run.steps()) - run.steps_applied());
           },
-      .symptom = {.violates = {"an error names the operator"}},
+      .symptom = {.violates = {"an error names the operator"},
+                  .shows = [](Expect& shown) { shown.equal("steps skipped", 1); }},
       .fixed =
           [=](Run& run) {
             Forecaster model(run, "report");
@@ -162,13 +174,7 @@ Check own_nan_is_still_reported() {
             Trainer trainer(model, optimizer,
                             [&](const Batch& /*batch*/) { return model.loss() + root_of_zero(model); },
                             {.precision = at::kHalf, .detect_anomaly = true, .callbacks = run.recorder()});
-            std::string error;
-            try {
-              trainer.train_batch(model.batch);
-            } catch (const BadBatchError& raised) {
-              error = raised.what();
-            }
-            run.observe("an error names the operator", error.find("MulBackward") != std::string::npos ? 1 : 0);
+            observe_error(run, [&] { trainer.train_batch(model.batch); });
           },
       .takes_steps = false,
   };
