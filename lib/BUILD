@@ -64,7 +64,6 @@ torch_library(
         ":mpi",
         ":testing_headers",
         "//kernels:testing",
-        "@ampguard_libraries//:json",
     ],
 )
 

@@ -27,6 +27,20 @@ precompiled_header(
     deps = [":libtorch"],
 )
 
+precompiled_header(
+    name = "test_headers",
+    copts = TORCH_COPTS,
+    headers = [
+        "torch/torch.h",
+        "filesystem",
+        "nlohmann/json.hpp",
+    ],
+    deps = [
+        ":libtorch",
+        "@ampguard_libraries//:json",
+    ],
+)
+
 exports_files(["source_digest"])
 
 genrule(

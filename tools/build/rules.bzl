@@ -8,19 +8,19 @@ KERNEL_COPTS = COPTS + ["-O2", "-ffp-contract=off", "-fno-math-errno"]
 # LibTorch is built with NDEBUG, and without it some of its headers check fields that the library never sets.
 TORCH_COPTS = COPTS + ["-DNDEBUG"]
 
-_PRECOMPILED = Label("//tools/build:libtorch_headers")
-
 def if_cuda(then, otherwise = []):
     return select({Label("//tools/build:with_cuda"): then, "//conditions:default": otherwise})
 
-def torch_library(name, deps = [], **kwargs):
-    """A cc_library that includes LibTorch, and so takes the precompiled header."""
+def torch_library(name, deps = [], testonly = False, **kwargs):
+    """A cc_library that includes LibTorch, and so takes a precompiled header. That of the tests also holds JSON."""
+    precompiled = Label("//tools/build:test_headers" if testonly else "//tools/build:libtorch_headers")
     native.cc_library(
         name = name,
-        additional_compiler_inputs = [_PRECOMPILED],
+        additional_compiler_inputs = [precompiled],
         copts = TORCH_COPTS + ["$(USE_PRECOMPILED_HEADER)"],
-        toolchains = [_PRECOMPILED],
-        deps = deps + [Label("//tools/build:libtorch")],
+        testonly = testonly,
+        toolchains = [precompiled],
+        deps = deps + [Label("//tools/build:libtorch")] + ([Label("@ampguard_libraries//:json")] if testonly else []),
         **kwargs
     )
 
