@@ -62,6 +62,7 @@ TEST_F(Gate, BlocksOnCrashesAndTimeoutsAsBazelAndCTestReportThem) {
   for (const auto& [test, status] : std::vector<std::pair<std::string, std::string>>{
            {R"(name="cases/two/second"><error message="exited with error code 139"/>)", "crashed"},
            {R"(name="cases/two/second"><error message="exited with error code 142"/>)", "timed out"},
+           {R"(name="cases/two/second_shard_2/2"><error message="exited with error code 134"/>)", "crashed"},
            {R"(name="two/second/cpu" classname="two/second/cpu"><failure message="SEGFAULT"/>)", "crashed"},
            {R"(name="two/second/cpu" classname="two/second/cpu"><failure message="Timeout"/>)", "timed out"},
            {R"(name="Sums/cuda" classname="Step"><failure message="a kernel test"/>)", "verified"}}) {
@@ -168,6 +169,23 @@ TEST_F(Gate, RunsBazelUncachedAndBelievesItsEndings) {
   EXPECT_EQ(status_of("two/second"), "crashed");
   EXPECT_EQ(bazel_ends_with("TIMEOUT", 3), 1);
   EXPECT_EQ(status_of("two/second"), "timed out");
+}
+
+TEST_F(Gate, KeepsTheResultsOfEachShard) {
+  std::string events;
+  for (const auto& [shard, backend] : {std::pair(1, "cpu"), std::pair(2, "emulated")}) {
+    const std::string file = std::string(backend) + "/test.xml";
+    write(file, as_xml({record("one/first", backend), record("two/second", backend)}));
+    const Json event = {
+        {"id", {{"testResult", {{"label", "//cases:two/second"}, {"run", 1}, {"shard", shard}}}}},
+        {"testResult", {{"status", "PASSED"}, {"testActionOutput", {{{"uri", "file://" + at(file)}}}}}}};
+    events += event.dump() + "\n";
+  }
+  write("events", events);
+  write_script("tools/bazel", "#!/bin/sh\ncp events out/results/build_events.jsonl\n");
+  EXPECT_EQ(gate({"--require", "cpu,emulated"}), 0);
+  std::filesystem::rename(root / "out/results", root / "kept");
+  EXPECT_EQ(gate({"--require", "cpu,emulated", "--results", at("kept")}), 0) << output;
 }
 
 // Never write that file again: it stands for the baselines that users have stored.

@@ -46,7 +46,8 @@ fs::path path_of(const std::string& uri) {
 void collect(Results& results, const Json& event, const fs::path& keep) {
   const Json& id = event.at("id").at("testResult");
   const std::string label = id.at("label");
-  const fs::path folder = keep / label.substr(label.find(':') + 1) / ("run_" + id.at("run").dump());
+  const fs::path folder = keep / label.substr(label.find(':') + 1) / ("run_" + id.at("run").dump()) /
+                          ("shard_" + std::to_string(id.value("shard", 1)));
   fs::create_directories(folder);
   for (const Json& output : event.at("testResult").value("testActionOutput", Json::array())) {
     const fs::path source = path_of(output.at("uri"));
