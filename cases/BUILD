@@ -1,10 +1,18 @@
 load("//tools/build:rules.bzl", "digested_sources", "torch_test")
 
+# These leave a core idle for seconds, so their checks are shared between two processes.
+LONG_CASES = [
+    "overflow/mse_lstm_inf.cc",
+    "replicas/rnn_zero_grads.cc",
+    "skipping/none_loss_under_amp.cc",
+]
+
 # One test for each <family>/<name>.cc. upstream/ is a package of its own, so the glob passes over it.
 [
     torch_test(
         name = source.removesuffix(".cc"),
         srcs = [source],
+        shard_count = 2 if source in LONG_CASES else None,
         tags = [source.split("/")[0]],
         deps = [
             "//cases/upstream",

@@ -1,14 +1,31 @@
 #include <gtest/gtest.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <cstdlib>
 #include <exception>
 #include <iostream>
+#include <string_view>
 
 #include "harness/case.h"
 #include "harness/registration.h"
 
+namespace {
+
+// The first selected test goes to the first shard, so a later shard may be empty although the filter matched.
+int allow_later_shards_to_be_empty(int argc, char** argv) {
+  const char* shard = std::getenv("GTEST_SHARD_INDEX");
+  if (shard == nullptr || std::string_view(shard) == "0") return argc;
+  char** end = std::remove(argv, argv + argc, std::string_view("--gtest_fail_if_no_test_selected"));
+  *end = nullptr;
+  return static_cast<int>(end - argv);
+}
+
+}  // namespace
+
 int main(int argc, char** argv) try {
   namespace harness = ampguard::harness;
+  argc = allow_later_shards_to_be_empty(argc, argv);
   testing::InitGoogleTest(&argc, argv);
   // GoogleTest writes its file last, so after a crash an earlier run's pass would still be lying there.
   if (const std::string output = GTEST_FLAG_GET(output); output.starts_with("xml:")) unlink(output.c_str() + 4);

@@ -8,6 +8,14 @@ if output=$(env -u XML_OUTPUT_FILE -u TEST_PREMATURE_EXIT_FILE tools/tests/fresh
 [[ $output == *"FAILED  ] family/fresh_case.what_should_hold/cpu"* && $output == *"not written yet"* ]]
 [[ $output == *"report: $(<tools/tests/awkward_url.txt)"* ]]
 
+# Only the first shard can tell a filter that matches nothing from one that matches too little to share.
+in_shard() {
+  env -u XML_OUTPUT_FILE -u TEST_PREMATURE_EXIT_FILE GTEST_TOTAL_SHARDS=2 GTEST_SHARD_INDEX="$1" \
+    tools/tests/fresh_case --gtest_fail_if_no_test_selected --gtest_filter="$2"
+}
+in_shard 1 '*/cpu'
+if in_shard 0 misspelt; then exit 1; fi
+
 tree=$TEST_TMPDIR/tree
 mkdir -p "$tree"/{tools/env,cases/upstream,docs}
 cp tools/new_case tools/case_list "$tree/tools"
