@@ -65,6 +65,8 @@ TEST_F(Gate, BlocksOnCrashesAndTimeoutsAsBazelAndCTestReportThem) {
            {R"(name="cases/two/second_shard_2/2"><error message="exited with error code 134"/>)", "crashed"},
            {R"(name="two/second/cpu" classname="two/second/cpu"><failure message="SEGFAULT"/>)", "crashed"},
            {R"(name="two/second/cpu" classname="two/second/cpu"><failure message="Timeout"/>)", "timed out"},
+           {"name=\"x_shard_" + std::string(1'000'000, '1') + R"("><error message="a name out of all measure"/>)",
+            "verified"},
            {R"(name="Sums/cuda" classname="Step"><failure message="a kernel test"/>)", "verified"}}) {
     write("results/ending.xml", "<testsuite><testcase " + test + "</testcase></testsuite>");
     EXPECT_EQ(judge_results(), 1) << test;

@@ -104,8 +104,8 @@ void add_bad_ending(Results& results, std::string test, Status status, const std
   for (const std::string_view prefix : {"//cases:", "cases/"}) {
     if (test.starts_with(prefix)) test.erase(0, prefix.size());
   }
-  // Bazel calls the second of two shards <test>_shard_2/2.
-  test = std::regex_replace(test, std::regex("_shard_[0-9]+/[0-9]+$"), "");
+  // Bazel calls the second of two shards <test>_shard_2/2. Bounded, as std::regex recurses for each digit.
+  test = std::regex_replace(test, std::regex("_shard_[0-9]{1,3}/[0-9]{1,3}$"), "");
   // What follows <family>/<name> is CTest's back end, or Bazel's number of the run.
   const size_t end = test.find_first_of("/ ", test.find('/') + 1);
   const std::string rest = end == std::string::npos ? "" : test.substr(end + 1);
