@@ -18,6 +18,7 @@ bool_flag(
 list_flag(
     name = "cuda_archs",
     build_setting_default = [
+        "sm_75",
         "sm_80",
         "sm_90",
         "compute_90",

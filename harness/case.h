@@ -7,7 +7,7 @@
 //   }
 //
 // The case is named after its file, cases/<family>/<name>.cc. Each check becomes the GoogleTest tests
-// <family>/<name>.<check>/cpu, /emulated and /cuda.
+// <family>/<name>.<check>/cpu, /emulated, /simulated and /cuda.
 #pragma once
 
 #include <torch/torch.h>

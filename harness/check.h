@@ -51,9 +51,9 @@ struct Check {
   Arm fixed;
   // Optional. Plain LibTorch in one process, whose observations Expect::as_in_reference() compares with.
   Arm reference = nullptr;
-  // On `emulated` and `cuda`, the fixed arm must launch all three of our kernels.
+  // On every back end but `cpu`, the fixed arm must launch all three of our kernels.
   bool takes_steps = true;
-  // On `cuda`, the fixed arm must run cuDNN's RNN operator, and never make it repack the weights.
+  // On `simulated` and `cuda`, the fixed arm must run cuDNN's RNN operator, and never make it repack the weights.
   bool runs_an_rnn = false;
   // The LibTorch {major, minor} from which a stock recipe no longer fails.
   std::optional<std::pair<int, int>> fixed_upstream_in = std::nullopt;

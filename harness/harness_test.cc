@@ -6,10 +6,11 @@
 #include <cstdlib>
 
 #include "ampguard/optim/optimizers.h"
+#include "ampguard/testing/on_ranks.h"
 #include "ampguard/testing/reference.h"
+#include "ampguard/testing/rnn_watch.h"
 #include "harness/record.h"
 #include "harness/registration.h"
-#include "harness/rnn_watch.h"
 
 namespace ampguard::harness {
 namespace {
@@ -53,8 +54,8 @@ Judgement judged(const std::function<void(Check&)>& change, BackendName backend 
 
 void expect_red(const Judgement& judgement, Status status, const std::string& message) {
   EXPECT_EQ(to_string(judgement.status), to_string(status));
-  EXPECT_NONFATAL_FAILURE(conclude_test(some_report(), judgement), message);
-  EXPECT_NONFATAL_FAILURE(conclude_test(some_report(), judgement), "report: https://example.org/7");
+  EXPECT_NONFATAL_FAILURE(conclude_test(some_report(), judgement, BackendName::kCpu), message);
+  EXPECT_NONFATAL_FAILURE(conclude_test(some_report(), judgement, BackendName::kCpu), "report: https://example.org/7");
 }
 
 TEST(Harness, VerifiesASoundCheck) { EXPECT_EQ(judge(sound_check(), BackendName::kCpu).status, Status::kVerified); }
@@ -123,7 +124,7 @@ TEST(Harness, NoticesCudnnNotRunningOrRepacking) {
     const std::vector<c10::IValue> inputs = {0, 0, 0, flat_weights};
     RECORD_FUNCTION("aten::_cudnn_rnn", c10::ArrayRef<const c10::IValue>(inputs.data(), inputs.size()));
   };
-  const RnnWatch watch;
+  const testing::RnnWatch watch;
   EXPECT_THAT(watch.complaint(), HasSubstr("never ran"));
   announce(torch::ones({1}));
   EXPECT_EQ(watch.complaint(), "");
@@ -155,15 +156,49 @@ TEST(Harness, IsRedOnceAnOpenCheckPasses) {
 }
 
 TEST(Harness, SkipsWhatCannotRunUnlessCudaIsRequired) {
-  const auto outcome_when = [](const char* required) {
+  const auto outcome_when = [](const char* required, BackendName backend = BackendName::kCuda) {
     setenv("AMPGUARD_REQUIRE_CUDA", required, /*overwrite=*/1);
     ::testing::TestPartResultArray results;
     const ::testing::ScopedFakeTestPartResultReporter intercept(&results);
-    conclude_test(some_report(), {.status = Status::kNotRun, .reason = "no GPU"});
+    conclude_test(some_report(), {.status = Status::kNotRun, .reason = "no GPU"}, backend);
     return results.GetTestPartResult(0).type();
   };
   EXPECT_EQ(outcome_when("0"), ::testing::TestPartResult::kSkip);
   EXPECT_EQ(outcome_when("1"), ::testing::TestPartResult::kFatalFailure);
+  EXPECT_EQ(outcome_when("1", BackendName::kSimulated), ::testing::TestPartResult::kSkip);
+}
+
+TEST(Harness, FailsAnArmInWhichTheSimulatorFindsSomething) {
+  if (!simulator::obstacle().empty()) GTEST_SKIP() << simulator::obstacle();
+  const auto racing = [](double answer) {
+    return [=](harness::Run& run) {
+      at::ones({1}, run.device()).to(at::kCPU, at::kFloat, /*non_blocking=*/true).neg();
+      observing(answer)(run);
+    };
+  };
+  for (const int ranks : {0, 2}) {
+    const auto with = [&](Arm Check::* arm, double answer) {
+      return judged(
+          [&](Check& check) {
+            check.ranks = ranks;
+            check.*arm = racing(answer);
+          },
+          BackendName::kSimulated);
+    };
+    const Judgement in_fixed = with(&Check::fixed, 42);
+    const Judgement in_reported = with(&Check::reported, 41);
+    if (testing::is_a_rank()) continue;
+    expect_red(in_fixed, Status::kRegressed, "has not waited for a write by aten::copy_");
+    expect_red(in_reported, Status::kNotReproduced, "has not waited for a write by aten::copy_");
+  }
+}
+
+TEST(Harness, NeverTakesSimulatedDevicesForGpus) {
+  if (!simulator::obstacle().empty()) GTEST_SKIP() << simulator::obstacle();
+  const simulator::Scope devices;
+  EXPECT_EQ(judge(sound_check(), BackendName::kCuda).status, Status::kNotRun);
+  const Case whole = {.report = some_report(), .checks = {sound_check()}};
+  EXPECT_THAT(make_record("a/b", whole, whole.checks[0], BackendName::kSimulated, {}), HasSubstr("\"gpus\":[]"));
 }
 
 TEST(Harness, JudgesEveryRank) {

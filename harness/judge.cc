@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
+#include "ampguard/testing/rnn_watch.h"
 #include "harness/perform.h"
-#include "harness/rnn_watch.h"
 
 namespace ampguard::harness {
 namespace {
@@ -114,17 +114,19 @@ std::string to_string(Status status) {
 
 Judgement judge(const Check& check, testing::BackendName backend) {
   if (std::string obstacle = testing::obstacle_to(backend); !obstacle.empty()) return {.reason = std::move(obstacle)};
+  // Expectations look at the arms' tensors after their own scopes have ended.
+  const testing::BackendScope scope(backend);
 
   const Performance reference = perform(
       check.reference ? check.reference : [](Run& /*run*/) {}, backend, /*ranks=*/0, /*expected_to_hang=*/false);
   if (reference.error) return {.status = Status::kRegressed, .reason = "the reference arm threw: " + *reference.error};
   const ArmResult reported = run_arm(check.reported, check, check.symptom, reference.runs.front(), backend);
   const auto watched = [&](Run& run) {
-    const RnnWatch watch;
+    const testing::RnnWatch watch;
     check.fixed(run);
     TORCH_CHECK(watch.complaint().empty(), watch.complaint());
   };
-  const bool on_cudnn = check.runs_an_rnn && backend == testing::BackendName::kCuda;
+  const bool on_cudnn = check.runs_an_rnn && testing::device_of(backend).is_cuda();
   const ArmResult fixed = run_arm(on_cudnn ? Arm(watched) : check.fixed, check, {}, reference.runs.front(), backend);
   const auto conclude = [&](Status status, const std::string& reason) {
     return Judgement{.status = status, .reason = reason, .reported = reported.record, .fixed = fixed.record};

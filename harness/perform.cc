@@ -21,6 +21,10 @@ void perform_here(const Arm& arm, testing::BackendName name, Run& run, Performan
   } catch (const std::exception& error) {
     result.error = message_of(error);
   }
+  // A rank's are left to fail its job.
+  for (const std::string& finding : run.ranks() ? std::vector<std::string>() : simulator::take_findings()) {
+    result.fault += "\n  " + finding;
+  }
   const kernels::Counters after = backend.counters();
   result.launches = {.measure_launches = after.measure_launches - before.measure_launches,
                      .decide_launches = after.decide_launches - before.decide_launches,
@@ -90,7 +94,7 @@ Performance perform_on_ranks(const Arm& arm, testing::BackendName backend, int c
     const auto write = [&](const Run& run) { write_rank(file_of(run.rank()), run, result); };
     Run run(join_ranks({.device = device.type(), .timeout = testing::kRankTimeout}), write);
     // A GPU's libraries take seconds to start, and not equally long on each rank.
-    if (expected_to_hang) run.ranks()->set_timeout(Seconds(device.is_cuda() ? 15 : 1.5));
+    if (expected_to_hang) run.ranks()->set_timeout(Seconds(backend == testing::BackendName::kCuda ? 15 : 1.5));
     perform_here(arm, backend, run, result);
     write(run);
   });

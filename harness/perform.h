@@ -15,7 +15,7 @@ struct Performance {
   std::optional<std::string> error;  // what ended it early
   kernels::Counters launches;        // of the first rank
   bool hung = false;
-  std::string fault;  // of the launch, as opposed to the arm
+  std::string fault;  // of the launch, or what the simulator found
 };
 
 Performance perform(const Arm& arm, testing::BackendName backend, int ranks, bool expected_to_hang);

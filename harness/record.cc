@@ -35,7 +35,9 @@ Json arm_record(const ArmRecord& arm) {
 }
 
 Json environment() {
-  const kernels::CudaEnvironment cuda = kernels::cuda_environment();
+  // Simulated devices must never be named as GPUs.
+  const kernels::CudaEnvironment cuda =
+      simulator::obstacle().empty() ? kernels::CudaEnvironment() : kernels::cuda_environment();
   const at::CUDAHooksInterface& hooks = at::detail::getCUDAHooks();
   const int64_t cudnn = hooks.hasCuDNN() ? hooks.versionRuntimeCuDNN() : 0;
   return {{"libtorch", TORCH_VERSION},

@@ -46,9 +46,9 @@ std::string flaw_in(const Case& failure) {
   return "";
 }
 
-void conclude_test(const Report& report, const Judgement& judgement) {
+void conclude_test(const Report& report, const Judgement& judgement, testing::BackendName backend) {
   if (judgement.status == Status::kNotRun) {
-    testing::report_not_run(judgement.reason);
+    testing::report_not_run(backend, judgement.reason);
   } else if (judgement.status == Status::kRegressed || judgement.status == Status::kNotReproduced) {
     ADD_FAILURE() << to_string(judgement.status) << ": " << judgement.reason << "\nreport: " << report.url;
   } else {
@@ -64,7 +64,7 @@ void register_case(const char* file, const Case& failure) {
       const auto body = [name, &failure, &check, backend] {
         const Judgement judgement = judge(check, backend);
         ::testing::Test::RecordProperty("ampguard", make_record(name, failure, check, backend, judgement));
-        conclude_test(failure.report, judgement);
+        conclude_test(failure.report, judgement, backend);
       };
       ::testing::RegisterTest(name.c_str(), (check.name + "/" + to_string(backend)).c_str(), nullptr, nullptr, file, 1,
                               [body]() -> ::testing::Test* { return new FunctionTest(body); });

@@ -12,7 +12,7 @@ namespace ampguard::harness {
 std::string flaw_in(const Case& failure);
 
 // Passes, fails or skips the current test.
-void conclude_test(const Report& report, const Judgement& judgement);
+void conclude_test(const Report& report, const Judgement& judgement, testing::BackendName backend);
 
 // `failure` must outlive the tests.
 void register_case(const char* file, const Case& failure);

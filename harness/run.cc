@@ -2,11 +2,11 @@
 
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/tensor.h>
-#include <torch/cuda.h>
 
 #include <algorithm>
 #include <utility>
 
+#include "ampguard/testing/on_backend.h"
 #include "ampguard/testing/on_ranks.h"
 #include "ampguard/testing/tensors.h"
 
@@ -32,13 +32,7 @@ at::Tensor Run::tensor(const Values& values, at::ScalarType type) const {
 
 std::string Run::path(const std::string& name) const { return testing::folder_of_this_test_program() / name; }
 
-std::vector<at::Device> Run::devices(int64_t count) const {
-  std::vector<at::Device> devices(count, device_);
-  for (int64_t index = 0; device_.is_cuda() && index < count; ++index) {
-    devices[index].set_index(static_cast<at::DeviceIndex>(index % torch::cuda::device_count()));
-  }
-  return devices;
-}
+std::vector<at::Device> Run::devices(int64_t count) const { return testing::devices_in_turn(device_, count); }
 
 void Run::observe(const std::string& name, const NamedTensors& values) {
   TORCH_CHECK(!has_observed(name), "'", name, "' is observed twice");

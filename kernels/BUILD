@@ -34,8 +34,14 @@ cc_library(
     hdrs = glob(["cpu/*.h"]),
     copts = KERNEL_COPTS,
     implementation_deps = ["@ampguard_libraries//:highway"],
-    textual_hdrs = ["cpu/vector_loops.cc"],
-    visibility = ["//lib:__pkg__"],
+    textual_hdrs = [
+        "cpu/vector_loops.cc",
+        "cuda/cuda_backend.cu",
+    ],
+    visibility = [
+        "//lib:__subpackages__",
+        "//simulator:__pkg__",
+    ],
     deps = [":headers"] + if_cuda(["@ampguard_cuda//:runtime"]),
 )
 
@@ -48,7 +54,7 @@ cc_library(
     ),
     hdrs = glob(["emulator/*.h"]),
     copts = KERNEL_COPTS,
-    visibility = ["//lib:__pkg__"],
+    visibility = ["//simulator:__pkg__"],
     deps = [":headers"],
 )
 

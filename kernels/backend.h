@@ -54,6 +54,7 @@ Backend* cuda_backend();
 
 // Why no CUDA kernel can run in this process, or empty if they can.
 std::string cuda_obstacle();
+inline constexpr const char* kBuiltWithoutCuda = "built without CUDA (Bazel: --config=cuda; CMake: -DAMPGUARD_CUDA=ON)";
 
 // For the record of a run. Whatever is absent is empty.
 struct CudaEnvironment {

@@ -1,4 +1,4 @@
-load("//tools/build:rules.bzl", "digested_sources", "if_cuda", "torch_library", "torch_test")
+load("//tools/build:rules.bzl", "digested_sources", "if_cuda", "only_without_cuda", "torch_library", "torch_test")
 
 # Puts this folder's headers at <ampguard/...>.
 cc_library(
@@ -44,6 +44,21 @@ torch_library(
     ] + if_cuda(["@ampguard_libtorch_cuda//:nccl"]),
 )
 
+# The library's code for CUDA, as it is, against the simulator's stand-ins for CUDA's and NCCL's headers.
+torch_library(
+    name = "on_simulator",
+    testonly = True,
+    srcs = [
+        "engines/nccl_engine.cc",
+        "internal/cuda_stream.cc",
+    ],
+    implementation_deps = ["//simulator:cuda"],
+    local_defines = ["AMPGUARD_WITH_CUDA"],
+    target_compatible_with = only_without_cuda(),
+    deps = [":mpi"],
+    alwayslink = True,
+)
+
 cc_library(
     name = "testing_headers",
     testonly = True,
@@ -64,7 +79,11 @@ torch_library(
         ":mpi",
         ":testing_headers",
         "//kernels:testing",
-    ],
+        "//simulator",
+    ] + if_cuda(
+        [],
+        [":on_simulator"],
+    ),
 )
 
 [

@@ -8,6 +8,7 @@
 #include "ampguard/averaging/batch_norm.h"
 #include "ampguard/averaging/weight_average.h"
 #include "ampguard/checkpoint/checkpoint.h"
+#include "ampguard/checkpoint/repeatable.h"
 #include "ampguard/diagnose/diagnoser.h"
 #include "ampguard/optim/optimizers.h"
 #include "ampguard/parallel/data_parallel.h"

@@ -120,14 +120,17 @@ std::shared_ptr<Recognizer> replicate_by_rebinding(const Scenario& scenario, Rec
   return replica;
 }
 
-// On plain LibTorch. One device means no replica, upstream as here.
-NamedTensors stock_gradients(const Scenario& scenario, const std::vector<at::Device>& devices, at::ScalarType type) {
+// On plain LibTorch, with a part of the rows for each device. One device means no replica, upstream as here.
+// Without `replicate`, the model itself takes the parts in turn.
+NamedTensors stock_gradients(const Scenario& scenario, const std::vector<at::Device>& devices, at::ScalarType type,
+                             bool replicate = true) {
   const auto [model, input] = scenario.build(devices.front(), type);
   const Tensors inputs = input.tensor_split(std::ssize(devices));
   const Tensors lengths = torch::tensor(scenario.lengths).tensor_split(std::ssize(devices));
   Tensors outputs;
   for (size_t part = 0; part < devices.size(); ++part) {
-    const auto replica = devices.size() == 1 ? model : replicate_by_rebinding(scenario, *model, devices[part]);
+    const auto replica =
+        replicate && devices.size() > 1 ? replicate_by_rebinding(scenario, *model, devices[part]) : model;
     const upstream::StockAutocast autocast(devices[part], scenario.precision);
     outputs.push_back(replica->forward(inputs[part].to(devices[part]), lengths[part]).to(devices.front()));
   }
@@ -167,21 +170,28 @@ Check gradients_match(const std::string& name, const Scenario& scenario, const J
       .name = name,
       .expect =
           [=](Expect& expect) {
+            const at::Device device = expect.run().device();
             NamedTensors right;
             Tolerance tolerance;
             if (!recorded_gradients.is_null()) {
               right = to_tensors(recorded_gradients, at::kDouble);
               tolerance = {.absolute = 1e-10};
             } else if (scenario.precision == at::kHalf) {
-              right = stock_gradients(scenario, {expect.run().device()}, at::kFloat);
               tolerance = {.norm = 1e-2};
             } else {
               right = stock_gradients(scenario, {at::kCPU}, at::kDouble);
               // cuDNN may pick a Winograd convolution, whose rounding can flip a near tie in the max-pool. One flip
               // moves conv2's gradient by up to 3e-3.
-              tolerance = {.norm = expect.run().device().is_cuda() ? 1e-2 : 1e-3};
+              tolerance = {.norm = device.is_cuda() ? 1e-2 : 1e-3};
             }
-            for (const int64_t count : scenario.replica_counts) expect.equal(with_replicas(count), right, tolerance);
+            for (const int64_t count : scenario.replica_counts) {
+              // On the same split: cuDNN picks its algorithm by the batch's size, and in fp16 ties in the max-pool
+              // abound.
+              if (scenario.precision == at::kHalf) {
+                right = stock_gradients(scenario, std::vector(count, device), at::kFloat, /*replicate=*/false);
+              }
+              expect.equal(with_replicas(count), right, tolerance);
+            }
           },
       .recipe = Recipe::kModelled,
       .reported =

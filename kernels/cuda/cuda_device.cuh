@@ -1,4 +1,4 @@
-// The CUDA side of gpu/device.h. Only a GPU can run this file, so it stays thin.
+// The CUDA side of gpu/device.h. It needs the CUDA language: nvcc's, or the stand-in of simulator/cuda.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -56,13 +56,14 @@ inline void check(cudaError_t status, const char* call) {
   throw std::runtime_error(std::string("ampguard: CUDA failed in ") + call + ": " + cudaGetErrorString(status));
 }
 
-// cudaLaunchKernel returns this launch's own status; after <<<>>> it could not be told from an older error.
+// cudaLaunchKernelEx returns this launch's own status; after <<<>>> it could not be told from an older error.
 template <class Argument>
 void launch(const char* name, void (*kernel)(Argument), int64_t blocks, int threads, void* stream, Argument argument) {
-  void* arguments[] = {&argument};
-  check(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), dim3(static_cast<unsigned>(blocks)), dim3(threads),
-                         arguments, 0, static_cast<cudaStream_t>(stream)),
-        name);
+  cudaLaunchConfig_t config = {};
+  config.gridDim = dim3(static_cast<unsigned>(blocks));
+  config.blockDim = dim3(threads);
+  config.stream = static_cast<cudaStream_t>(stream);
+  check(cudaLaunchKernelEx(&config, kernel, argument), name);
 }
 
 inline void* allocate(size_t bytes) {

@@ -1,12 +1,12 @@
-// Takes the place of cuda_backend.cu in a build without CUDA.
+// Takes the place of cuda_backend.cu in a build without CUDA. Weak, so that a test can link that file's own code.
 #include "kernels/backend.h"
 
 namespace ampguard::kernels {
 
-Backend* cuda_backend() { return nullptr; }
+[[gnu::weak]] Backend* cuda_backend() { return nullptr; }
 
-std::string cuda_obstacle() { return "built without CUDA (Bazel: --config=cuda; CMake: -DAMPGUARD_CUDA=ON)"; }
+[[gnu::weak]] std::string cuda_obstacle() { return kBuiltWithoutCuda; }
 
-CudaEnvironment cuda_environment() { return {}; }
+[[gnu::weak]] CudaEnvironment cuda_environment() { return {}; }
 
 }  // namespace ampguard::kernels

@@ -23,12 +23,7 @@ inline void sync_block(int line = __builtin_LINE()) { emulator::barrier(line); }
 
 template <class T>
 T shuffle_down(T value, int distance) {
-  static_assert(sizeof(T) == 4 || sizeof(T) == 8, "CUDA shuffles 32 or 64 bits");
-  uint64_t bits = 0;
-  std::memcpy(&bits, &value, sizeof(T));
-  bits = emulator::shuffle_down(bits, distance);
-  std::memcpy(&value, &bits, sizeof(T));
-  return value;
+  return emulator::shuffle_down_value(value, distance);
 }
 
 template <class T>

@@ -7,6 +7,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <functional>
 #include <stdexcept>
 
@@ -44,5 +45,15 @@ void barrier(int line);
 uint64_t shuffle_down(uint64_t bits, int distance);
 void* shared_memory(size_t bytes);
 void check_alignment(const void* address, size_t alignment);
+
+template <class T>
+T shuffle_down_value(T value, int distance) {
+  static_assert(sizeof(T) == 4 || sizeof(T) == 8, "CUDA shuffles 32 or 64 bits");
+  uint64_t bits = 0;
+  std::memcpy(&bits, &value, sizeof(T));
+  bits = shuffle_down(bits, distance);
+  std::memcpy(&value, &bits, sizeof(T));
+  return value;
+}
 
 }  // namespace ampguard::kernels::emulator

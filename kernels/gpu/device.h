@@ -10,7 +10,7 @@
 //   allocate(bytes), release(memory), copy_and_wait(to, from, bytes, stream)
 #pragma once
 
-#ifdef __CUDACC__
+#if defined(__CUDACC__) || defined(AMPGUARD_CUDA_LANGUAGE)
 #include "kernels/cuda/cuda_device.cuh"
 #else
 #include "kernels/emulator/emulated_device.h"

@@ -8,28 +8,27 @@
 namespace ampguard::testing {
 
 std::string to_string(BackendName name) {
-  if (name == BackendName::kCpu) return "cpu";
-  return name == BackendName::kEmulated ? "emulated" : "cuda";
+  constexpr std::array kNames = {"cpu", "emulated", "cuda", "simulated"};
+  return kNames.at(static_cast<size_t>(name));
 }
-
-std::string obstacle_to(BackendName name) { return name == BackendName::kCuda ? kernels::cuda_obstacle() : ""; }
 
 kernels::Backend& backend_named(BackendName name) {
   if (name == BackendName::kCpu) return kernels::cpu_backend();
   return name == BackendName::kEmulated ? kernels::emulator::backend() : *kernels::cuda_backend();
 }
 
-void report_not_run(const std::string& obstacle) {
+void report_not_run(BackendName name, const std::string& obstacle) {
   const char* required = std::getenv("AMPGUARD_REQUIRE_CUDA");
-  if (required != nullptr && std::string_view(required) != "0") {
+  if (name == BackendName::kCuda && required != nullptr && std::string_view(required) != "0") {
     GTEST_FAIL() << "not run, and AMPGUARD_REQUIRE_CUDA is set: " << obstacle;
   }
   GTEST_SKIP() << "not run: " << obstacle;
 }
 
+std::string OnEachBackend::obstacle() const { return GetParam() == BackendName::kCuda ? kernels::cuda_obstacle() : ""; }
+
 void OnEachBackend::SetUp() {
-  const std::string obstacle = obstacle_to(GetParam());
-  if (!obstacle.empty()) report_not_run(obstacle);
+  if (const std::string why = obstacle(); !why.empty()) report_not_run(GetParam(), why);
 }
 
 }  // namespace ampguard::testing

@@ -1,4 +1,5 @@
-// Runs a test once on each back end, under names that end in /cpu, /emulated and /cuda.
+// Runs a test once on each back end, under names that end in /cpu, /emulated and /cuda. The library's tests
+// also run on /simulated, which needs LibTorch.
 //
 //   class Sums : public OnEachBackend {};
 //   AMPGUARD_RUN_ON_EACH_BACKEND(Sums);
@@ -16,29 +17,31 @@
 
 namespace ampguard::testing {
 
-enum class BackendName : uint8_t { kCpu, kEmulated, kCuda };
+enum class BackendName : uint8_t { kCpu, kEmulated, kCuda, kSimulated };
 
-inline constexpr std::array kAllBackends = {BackendName::kCpu, BackendName::kEmulated, BackendName::kCuda};
+inline constexpr std::array kAllBackends = {BackendName::kCpu, BackendName::kEmulated, BackendName::kSimulated,
+                                            BackendName::kCuda};
 
 std::string to_string(BackendName name);
 inline std::ostream& operator<<(std::ostream& out, BackendName name) { return out << to_string(name); }
 
-// Empty if it can run here.
-std::string obstacle_to(BackendName name);
-
 kernels::Backend& backend_named(BackendName name);
 
-// Skips the current test, or fails it if AMPGUARD_REQUIRE_CUDA says that this machine is meant to have a GPU.
-void report_not_run(const std::string& obstacle);
+// Skips the current test, or fails one of `cuda` if AMPGUARD_REQUIRE_CUDA says that this machine has a GPU.
+void report_not_run(BackendName name, const std::string& obstacle);
 
 class OnEachBackend : public ::testing::TestWithParam<BackendName> {
+ public:
+  static constexpr std::array kBackends = {BackendName::kCpu, BackendName::kEmulated, BackendName::kCuda};
+
  protected:
   void SetUp() override;
+  // Empty if the back end can run here.
+  virtual std::string obstacle() const;
   static kernels::Backend& backend() { return backend_named(GetParam()); }
 };
 
 }  // namespace ampguard::testing
 
-#define AMPGUARD_RUN_ON_EACH_BACKEND(Suite)                                               \
-  INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::ValuesIn(ampguard::testing::kAllBackends), \
-                           ::testing::PrintToStringParamName())
+#define AMPGUARD_RUN_ON_EACH_BACKEND(Suite) \
+  INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::ValuesIn(Suite::kBackends), ::testing::PrintToStringParamName())

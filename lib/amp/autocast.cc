@@ -1,6 +1,7 @@
 #include "ampguard/amp/autocast.h"
 
 #include <ATen/autocast_mode.h>
+#include <ATen/record_function.h>
 
 #include "ampguard/internal/autocast_rules.h"
 #include "ampguard/internal/checks.h"
@@ -8,6 +9,22 @@
 #include "ampguard/internal/precision.h"
 
 namespace ampguard {
+namespace {
+
+// Autograd's CUDA threads take over autocast from the caller of backward(), but not the switch for its cache. They
+// do take over observers of operators, so this pair turns the cache off around each operator there.
+std::unique_ptr<at::ObserverContext> pause_cache(const at::RecordFunction& /*op*/) {
+  if (!at::autocast::is_autocast_cache_enabled()) return nullptr;
+  at::autocast::set_autocast_cache_enabled(false);
+  struct Paused : at::ObserverContext {};
+  return std::make_unique<Paused>();
+}
+
+void resume_cache(const at::RecordFunction& /*op*/, at::ObserverContext* paused) {
+  if (paused != nullptr) at::autocast::set_autocast_cache_enabled(true);
+}
+
+}  // namespace
 
 Autocast::Autocast(c10::Device device, c10::ScalarType dtype) : device_type_(internal::resolve_device(device).type()) {
   const bool enable = internal::is_narrow(dtype);
@@ -21,9 +38,14 @@ Autocast::Autocast(c10::Device device, c10::ScalarType dtype) : device_type_(int
   at::autocast::set_autocast_cache_enabled(false);
   at::autocast::set_autocast_enabled(device_type_, enable);
   if (enable) at::autocast::set_autocast_dtype(device_type_, dtype);
+  if (enable && device_type_ == at::kCUDA) {
+    cache_callback_ = at::addThreadLocalCallback(
+        at::RecordFunctionCallback(pause_cache, resume_cache).scopes({at::RecordScope::FUNCTION}));
+  }
 }
 
 Autocast::~Autocast() {
+  if (cache_callback_) at::removeCallback(*cache_callback_);
   at::autocast::set_autocast_dtype(device_type_, previous_dtype_);
   at::autocast::set_autocast_enabled(device_type_, was_enabled_);
   at::autocast::set_autocast_cache_enabled(was_caching_);

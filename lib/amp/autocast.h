@@ -7,14 +7,15 @@
 //
 // Guards nest. Casts are never cached, so a guard may stay open across optimizer steps. On the CPU, RNNs run in the
 // narrow type, and sums, softmax, norms and losses in fp32, as they do on CUDA. Outside a guard LibTorch behaves as
-// it always does. A guard holds for its own thread and for DataParallel's. In a thread of yours, open another:
-// at::ThreadLocalState carries everything but the switch for the cache.
+// it always does. A guard holds for its own thread, for DataParallel's, and for autograd's if backward is called
+// inside it. In a thread of yours, open another.
 #pragma once
 
 #include <c10/core/Device.h>
 #include <c10/core/ScalarType.h>
 #include <c10/util/ThreadLocalDebugInfo.h>
 
+#include <cstdint>
 #include <optional>
 
 namespace ampguard {
@@ -33,6 +34,7 @@ class Autocast {
   bool was_caching_ = false;
   c10::ScalarType previous_dtype_ = c10::kFloat;
   std::optional<c10::DebugInfoGuard> rules_;
+  std::optional<uint64_t> cache_callback_;
 };
 
 }  // namespace ampguard

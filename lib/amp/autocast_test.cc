@@ -9,6 +9,7 @@
 #include "ampguard/amp/cast_weights.h"
 #include "ampguard/testing/expect.h"
 #include "ampguard/testing/on_backend.h"
+#include "ampguard/testing/rnn_watch.h"
 
 namespace ampguard::testing {
 namespace {
@@ -43,6 +44,38 @@ TEST_P(Autocasting, NeverServesAStaleCast) {
   for (const float weight : {1.0F, 2.0F}) {
     conv->weight.data().fill_(weight);
     EXPECT_EQ(conv(torch::ones({1, 1, 1, 1}, device())).item<float>(), weight);
+  }
+}
+
+TEST_P(Autocasting, NeverServesAStaleCastInBackward) {
+  const at::Tensor weight = torch::ones({1, 1}, device()).requires_grad_();
+  for (const float value : {1.0F, 2.0F}) {
+    weight.data().fill_(value);
+    const at::Tensor input = torch::ones({1, 1}, device()).requires_grad_();
+    input.register_hook([&](const at::Tensor& gradient) { return gradient.mm(weight).to(at::kFloat); });
+    {
+      const Autocast fp16(device(), at::kHalf);
+      input.sum().backward();
+    }
+    EXPECT_EQ(input.grad().item<float>(), value);
+  }
+  const at::Tensor later = torch::ones({}, device()).requires_grad_();
+  later.register_hook([](const at::Tensor& /*gradient*/) { EXPECT_TRUE(at::autocast::is_autocast_cache_enabled()); });
+  later.neg().backward();
+}
+
+TEST_P(Autocasting, NeverMakesCudnnRepackAnRnnsWeights) {
+  for (const at::ScalarType weights : {at::kFloat, at::kHalf, at::kBFloat16}) {
+    for (const at::ScalarType precision : {at::kHalf, at::kBFloat16}) {
+      SCOPED_TRACE(c10::str(weights, " weights under ", precision));
+      nn::LSTM lstm(nn::LSTMOptions(3, 4).num_layers(2));
+      lstm->to(device());
+      cast_weights(*lstm, weights);
+      const Autocast autocast(device(), precision);
+      const RnnWatch watch;
+      EXPECT_EQ(std::get<0>(lstm(torch::ones({2, 1, 3}, device()))).scalar_type(), precision);
+      EXPECT_EQ(watch.repacks(), 0);
+    }
   }
 }
 

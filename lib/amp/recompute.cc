@@ -2,13 +2,13 @@
 
 #include <ATen/ThreadLocalState.h>
 #include <ATen/autocast_mode.h>
-#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <mutex>
 #include <unordered_set>
 
+#include "ampguard/internal/on_exit.h"
 #include "ampguard/internal/snapshots.h"
 
 namespace ampguard {
@@ -35,7 +35,7 @@ struct FirstPass : torch::CustomClassHolder {
 Tensors run_again(const FirstPass& first, const Tensors& inputs) {
   const at::ThreadLocalStateGuard as_at_first(first.thread_state);
   const bool was_caching = at::autocast::is_autocast_cache_enabled();
-  const auto cache_as_before = c10::make_scope_exit([&] { at::autocast::set_autocast_cache_enabled(was_caching); });
+  const internal::OnExit cache_as_before([&] { at::autocast::set_autocast_cache_enabled(was_caching); });
   at::autocast::set_autocast_cache_enabled(false);
   first.buffers.restore();
   first.random.restore();
@@ -63,8 +63,8 @@ struct Recomputation : torch::autograd::Function<Recomputation> {
     std::unique_lock lock(one_replay_at_a_time);
     const internal::BufferSnapshot buffers(first.module);
     const internal::RandomSnapshot random(first.device);
-    const auto restore_buffers = c10::make_scope_exit([&] { buffers.restore(); });
-    auto restore_random = c10::make_scope_exit([&] { random.restore(); });
+    const internal::OnExit restore_buffers([&] { buffers.restore(); });
+    internal::OnExit restore_random([&] { random.restore(); });
     const Tensors outputs = run_again(first, {sources.begin(), sources.begin() + first.input_count});
     restore_random.release();
     random.restore();

@@ -1,11 +1,11 @@
 #include "ampguard/averaging/batch_norm.h"
 
 #include <c10/core/GradMode.h>
-#include <c10/util/ScopeExit.h>
 
 #include <optional>
 
 #include "ampguard/internal/modules.h"
+#include "ampguard/internal/on_exit.h"
 #include "ampguard/internal/snapshots.h"
 
 namespace ampguard {
@@ -42,7 +42,7 @@ int64_t refresh_batch_norm(torch::nn::Module& model, const Batches& batches,
   std::vector<internal::BufferSnapshot> fresh;
   const internal::BufferSnapshot buffers(model);
   const internal::RandomSnapshot random(layers.front().module->buffers().front().device());
-  const auto put_back = c10::make_scope_exit([&] {
+  const internal::OnExit put_back([&] {
     for (const Layer& layer : layers) layer.options->momentum(layer.momentum);
     random.restore();
     buffers.restore();

@@ -7,6 +7,7 @@
 #include <bit>
 #include <fstream>
 #include <iomanip>
+#include <map>
 #include <sstream>
 
 #include "ampguard/internal/atomic_file.h"
@@ -56,13 +57,14 @@ void check_sizes(const std::vector<internal::TensorEntry>& entries, int64_t data
 }  // namespace
 
 void write_checkpoint(const std::filesystem::path& path, const NamedTensors& tensors) try {
-  std::vector<std::pair<std::string, at::Tensor>> items = tensors.pairs();
   // Widest first, which leaves every tensor aligned for readers that map the file.
-  std::ranges::stable_sort(items, std::greater(), [](const auto& item) { return item.second.element_size(); });
+  std::multimap<int64_t, std::pair<std::string, at::Tensor>, std::greater<>> items;
+  for (const auto& item : tensors) items.emplace(item->element_size(), item.pair());
   internal::SafetensorsHeader header{.metadata = {{"ampguard", kCheckpointVersion}, {"crc64", kBlankChecksum}},
                                      .tensors = {}};
   Tensors data;
-  for (int64_t position = 0; const auto& [name, tensor] : items) {
+  for (int64_t position = 0; const auto& item : items) {
+    const auto& [name, tensor] = item.second;
     const at::Tensor& plain =
         data.emplace_back(tensor.detach().cpu().to_dense().resolve_conj().resolve_neg().contiguous());
     header.tensors.push_back({.name = name,

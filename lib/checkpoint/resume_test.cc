@@ -14,7 +14,10 @@ struct Rows : torch::data::Dataset<Rows> {
   torch::data::Example<> get(size_t index) override {
     // The noise is drawn as each row is loaded, as an augmentation's is.
     const at::Tensor row = (torch::arange(4.0) * static_cast<double>(index)).sin() + (torch::rand({4}) / 10);
-    return {row, index == 5 ? torch::full({1}, NAN) : row.sum(0, /*keepdim=*/true)};
+    if (index == 5) return {row, torch::full({1}, NAN)};
+    // Its gradient, about 500 times the scale, overflows fp16 on any device for as long as the scale is above 128.
+    if (index == 11) return {row, torch::full({1}, 1000.0)};
+    return {row, row.sum(0, /*keepdim=*/true)};
   }
   std::optional<size_t> size() const override { return 20; }
 };
@@ -35,7 +38,7 @@ struct Experiment {
       optimizer = std::move(ours);
     }
     options.precision = at::kHalf;
-    options.scaler = {.growth_interval = 2};
+    options.scaler = {.init_scale = 1024, .growth_interval = 2};
     options.scheduler = &scheduler.emplace(*optimizer, 2, 0.5);
     options.swa = {.start_epoch = 2, .lr = 0.01, .anneal_epochs = 2};
     options.on_bad_batch = BadBatchPolicy::kSilent;
@@ -78,13 +81,18 @@ TEST_P(Resuming, FromAnyBatchEqualsTheUnbrokenRunBitForBit) {
     std::optional<Experiment> unbroken;
     int saves = 0;
     const auto save = [&](const auto&... /*event*/) { unbroken->trainer->save(scratch / std::to_string(saves++)); };
-    unbroken.emplace(device(), variant,
-                     TrainerOptions{.accumulate = 2, .callbacks = {.on_batch = save, .on_epoch = save}});
+    std::vector<double> scales = {1024};
+    const auto note_scale = [&](const StepResult& /*step*/) {
+      scales.push_back(unbroken->trainer->scaler().get_scale());
+    };
+    unbroken.emplace(
+        device(), variant,
+        TrainerOptions{.accumulate = 2, .callbacks = {.on_batch = save, .on_step = note_scale, .on_epoch = save}});
     unbroken->fit(save);
     save();
     const NamedTensors expected = unbroken->everything(scratch);
     ASSERT_GE(unbroken->trainer->applied_steps(), 5);
-    ASSERT_LT(unbroken->trainer->scaler().get_scale(), 65536);
+    ASSERT_FALSE(std::ranges::is_sorted(scales)) << "the scale never fell";
     ASSERT_EQ(unbroken->trainer->average().count(), 2);
 
     for (int point = 0; point < saves; ++point) {
@@ -167,6 +175,27 @@ TEST_P(Resuming, LoadsFormatVersion1) {
   EXPECT_EQ(trainer.scaler().state(), (GradScalerState{.scale = 256, .clean_streak = 1}));
   EXPECT_EQ(trainer.train_batch({torch::full({1}, 2.0, device())}).index, 3);
   EXPECT_EQ(model->weight.item<double>(), -2 - ((0.5 * 2) + 4));
+}
+
+TEST(RepeatableResults, AreAskedForInsideTheScopeAlone) {
+  at::Context& libtorch = at::globalContext();
+  libtorch.setBenchmarkCuDNN(true);
+  setenv("CUBLAS_WORKSPACE_CONFIG", ":0:0", /*overwrite=*/1);
+  EXPECT_ERROR("CUBLAS_WORKSPACE_CONFIG must be unset, :4096:8 or :16:8", const Repeatable refused);
+  unsetenv("CUBLAS_WORKSPACE_CONFIG");
+  const auto put_twice = [] { torch::zeros({1}).put_(torch::tensor({0, 0}), torch::ones({2})); };
+  {
+    const Repeatable repeatable;
+    EXPECT_STREQ(std::getenv("CUBLAS_WORKSPACE_CONFIG"), ":4096:8");
+    EXPECT_TRUE(libtorch.deterministicCuDNN());
+    EXPECT_FALSE(libtorch.benchmarkCuDNN());
+    EXPECT_ERROR("does not have a deterministic implementation", put_twice());
+    const Repeatable lenient({.warn_only = true});
+    EXPECT_NO_THROW(put_twice());
+  }
+  EXPECT_FALSE(libtorch.deterministicAlgorithms() || libtorch.deterministicCuDNN());
+  EXPECT_TRUE(libtorch.benchmarkCuDNN());
+  libtorch.setBenchmarkCuDNN(false);
 }
 
 }  // namespace

@@ -59,7 +59,11 @@ std::shared_ptr<Ranks> join_ranks(const JoinOptions& options) {
   if (agree_on_nccl(*meetings, options.engine, device, gpu)) {
     data = internal::make_nccl_engine(meetings->host(), device, options.timeout);
   }
-  return std::make_shared<Ranks>(meetings->give_up_host(), std::move(data), device);
+  auto ranks = std::make_shared<Ranks>(meetings->give_up_host(), std::move(data), device);
+  internal::before_mpi_ends([weak = std::weak_ptr(ranks)] {
+    if (const auto alive = weak.lock()) alive->meetings().leave("ampguard: the ranks were used after MPI_Finalize()");
+  });
+  return ranks;
 }
 
 }  // namespace ampguard

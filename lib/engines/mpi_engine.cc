@@ -9,6 +9,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <list>
+#include <map>
 #include <mutex>
 #include <thread>
 
@@ -36,6 +37,21 @@ bool mpi_has_ended() {
   return ended != 0;
 }
 
+// A launcher that MPI does not know leaves each process a job of its own, and all of them would train alone as rank 0.
+void check_launcher() {
+  int size = 0;
+  MPI_Comm_size(MPI_COMM_WORLD, &size);
+  for (const char* name : {"WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"}) {
+    const char* started = std::getenv(name);
+    TORCH_CHECK(size > 1 || started == nullptr || std::strtol(started, nullptr, 10) <= 1, "ampguard: ", name,
+                " says that ", started,
+                " processes were started, but MPI sees only this one. Start them with the mpiexec of the MPI that "
+                "this program links, or with srun --mpi=pmi2 or --mpi=pmix. torchrun cannot start MPI programs. To "
+                "train alone, unset ",
+                name, ".");
+  }
+}
+
 // MPI can start only once, so this lives until exit and until the last engine is gone. A process that exits with an
 // engine alive never ends MPI, which tells the launcher that it failed.
 struct MpiSession {
@@ -52,9 +68,14 @@ struct MpiSession {
     int rank = 0;
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     rank_in_job = rank;
+    // MPI_Finalize begins by deleting the attributes of MPI_COMM_SELF, while MPI still works.
+    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, wind_up, &attribute, nullptr);
+    MPI_Comm_set_attr(MPI_COMM_SELF, attribute, this);
   }
   ~MpiSession() {
-    if (ours && !mpi_has_ended()) MPI_Finalize();
+    if (mpi_has_ended()) return;
+    MPI_Comm_delete_attr(MPI_COMM_SELF, attribute);
+    if (ours) MPI_Finalize();
   }
   MpiSession(const MpiSession&) = delete;
   MpiSession& operator=(const MpiSession&) = delete;
@@ -65,8 +86,19 @@ struct MpiSession {
     return session;
   }
 
+  // MPI may be ended only once nothing is under way. Every farewell is sent before any is waited for.
+  static int wind_up(MPI_Comm /*self*/, int /*key*/, void* value, void* /*extra*/) {
+    auto& session = *static_cast<MpiSession*>(value);
+    for (const std::function<void()>& farewell : session.farewells) farewell();
+    for (const auto& [engine, finish] : session.finishers) finish();
+    return MPI_SUCCESS;
+  }
+
   bool ours = false;
+  int attribute = MPI_KEYVAL_INVALID;
   std::mutex one_caller;
+  std::vector<std::function<void()>> farewells;
+  std::map<const Collectives*, std::function<void()>> finishers;
 };
 
 // Moving data needs only the size of an element, and summing needs its type.
@@ -97,10 +129,14 @@ class MpiEngine final : public Collectives {
     MPI_Comm_set_errhandler(communicator_, MPI_ERRORS_RETURN);
     MPI_Comm_rank(communicator_, &rank_);
     MPI_Comm_size(communicator_, &size_);
+    session_->finishers[this] = [this] {
+      for (MPI_Request& request : requests_) wait_for(request, "MPI_Finalize");
+    };
   }
 
   ~MpiEngine() override {
     const std::scoped_lock lock(session_->one_caller);
+    session_->finishers.erase(this);
     if (!mpi_has_ended()) MPI_Comm_free(&communicator_);
   }
   MpiEngine(const MpiEngine&) = delete;
@@ -120,7 +156,7 @@ class MpiEngine final : public Collectives {
   }
 
  private:
-  // A program that started MPI may also have ended it before a Ranks says farewell.
+  // Once MPI has ended, wind_up() has seen to it.
   static bool is_complete(MPI_Request& request, const char* call) {
     int complete = 1;
     if (!mpi_has_ended()) check_mpi(MPI_Test(&request, &complete, MPI_STATUS_IGNORE), call);
@@ -145,8 +181,9 @@ class MpiEngine final : public Collectives {
   }
 
   Pending start(Kind kind, const at::Tensor& output, const at::Tensor& input, int root) override {
-    TORCH_CHECK_VALUE(std::max(output.numel(), input.numel()) <= INT_MAX, "ampguard: MPI takes at most ", INT_MAX,
-                      " elements in one ", name_of(kind));
+    TORCH_CHECK(!mpi_has_ended(), "ampguard: ", name_of(kind), " after MPI_Finalize()");
+    TORCH_CHECK_VALUE(std::min(output.numel(), input.numel()) <= INT_MAX, "ampguard: MPI takes at most ", INT_MAX,
+                      " elements from each rank in one ", name_of(kind));
     // Not every MPI can read a GPU's memory.
     const at::Tensor host_input = input.cpu();
     at::Tensor host_output = host_input;
@@ -156,23 +193,26 @@ class MpiEngine final : public Collectives {
     const auto watched = watchdog_.watch(name_of(kind));
     const std::scoped_lock lock(session_->one_caller);
     const auto request = requests_.insert(requests_.end(), MPI_REQUEST_NULL);
-    if (!mpi_has_ended()) check_mpi(call_mpi(kind, host_output, host_input, root, &*request), name_of(kind));
+    check_mpi(call_mpi(kind, host_output, host_input, root, &*request), name_of(kind));
     return Pending([this, request, kind, output, host_output, kept_alive = host_input] {
-      wait_for(request, name_of(kind));
+      wait_for(*request, name_of(kind));
+      forget(request);
       if (!output.is_cpu()) or_end_job(*this, [&] { output.copy_(host_output); });
     });
   }
 
+  void forget(std::list<MPI_Request>::iterator request) {
+    const std::scoped_lock lock(session_->one_caller);
+    requests_.erase(request);
+  }
+
   // MPI_Wait spins, which starves the rank that it waits for wherever ranks outnumber cores.
-  void wait_for(std::list<MPI_Request>::iterator request, const char* call) {
+  void wait_for(MPI_Request& request, const char* call) {
     const auto watched = watchdog_.watch(call);
     for (const auto since = std::chrono::steady_clock::now();;) {
       {
         const std::scoped_lock lock(session_->one_caller);
-        if (is_complete(*request, call)) {
-          requests_.erase(request);
-          return;
-        }
+        if (is_complete(request, call)) return;
       }
       const auto waited = std::chrono::steady_clock::now() - since;
       if (waited < 100us) {
@@ -202,6 +242,7 @@ int rank_on_this_machine(Seconds timeout) {
   const auto watched = watchdog.watch("join_ranks");
   const std::shared_ptr<MpiSession> session = MpiSession::shared();
   const std::scoped_lock lock(session->one_caller);
+  check_launcher();
   MPI_Comm machine = MPI_COMM_NULL;
   check_mpi(MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &machine), "join_ranks");
   int rank = 0;
@@ -210,7 +251,14 @@ int rank_on_this_machine(Seconds timeout) {
   return rank;
 }
 
+void before_mpi_ends(std::function<void()> farewell) {
+  const std::shared_ptr<MpiSession> session = MpiSession::shared();
+  const std::scoped_lock lock(session->one_caller);
+  session->farewells.push_back(std::move(farewell));
+}
+
 void keep_mpi_moving() {
+  if (mpi_has_ended()) return;
   const std::shared_ptr<MpiSession> session = MpiSession::shared();
   const std::scoped_lock lock(session->one_caller);
   int found = 0;

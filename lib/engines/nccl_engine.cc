@@ -3,19 +3,20 @@
 #ifdef AMPGUARD_WITH_CUDA
 
 #include <ATen/ops/from_blob.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
-#include <c10/cuda/CUDAException.h>
-#include <c10/cuda/CUDAGuard.h>
-#include <c10/cuda/CUDAStream.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <cuda_runtime_api.h>
 #include <nccl.h>
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <thread>
 
 #include "ampguard/engines/mpi_engine.h"
 #include "ampguard/engines/watchdog.h"
+#include "ampguard/internal/device.h"
 #include "ampguard/internal/meetings.h"
 
 namespace ampguard::internal {
@@ -35,16 +36,18 @@ ncclDataType_t summed_type(const at::Tensor& tensor) {
 class NcclEngine final : public Collectives {
  public:
   NcclEngine(Collectives& host, at::Device device, Seconds timeout)
-      : watchdog_(timeout, end_mpi_job),
-        rank_(host.rank()),
+      : rank_(host.rank()),
         size_(host.size()),
-        stream_(c10::cuda::getStreamFromPool(/*isHighPriority=*/true, device.index())) {
+        stream_(c10::impl::VirtualGuardImpl(at::kCUDA).getStreamFromGlobalPool(device, /*isHighPriority=*/true)),
+        watchdog_(timeout, end_mpi_job, [this] { check_network(); }) {
     const auto watched = watchdog_.watch("NCCL's start");
-    const c10::cuda::CUDAGuard on_device(device);
+    const c10::DeviceGuard on_device(device);
     ncclUniqueId id = {};
     if (rank_ == 0) check_nccl(ncclGetUniqueId(&id), "ncclGetUniqueId");
     host.broadcast(at::from_blob(&id, {sizeof(id)}, at::kByte), 0).wait();
-    check_nccl(ncclCommInitRank(&communicator_, size_, id, rank_), "ncclCommInitRank");
+    ncclComm_t communicator = nullptr;
+    check_nccl(ncclCommInitRank(&communicator, size_, id, rank_), "ncclCommInitRank");
+    communicator_ = communicator;
   }
 
   // The communicator is left to the process's exit. ncclCommDestroy and ncclCommAbort both wait for the other ranks,
@@ -57,10 +60,19 @@ class NcclEngine final : public Collectives {
   void end_job(const std::string& why) override { end_mpi_job(why); }
 
  private:
+  // A collective that has failed never ends, so this is the watchdog's to do: the caller may be stuck inside CUDA.
+  void check_network() const {
+    if (communicator_ == nullptr) return;
+    ncclResult_t state = ncclSuccess;
+    check_nccl(ncclCommGetAsyncError(communicator_, &state), "ncclCommGetAsyncError");
+    if (state == ncclSuccess || state == ncclInProgress) return;
+    end_mpi_job(c10::str("NCCL failed: ", ncclGetErrorString(state), ". ", ncclGetLastError(nullptr)));
+  }
+
   ncclResult_t call_nccl(Kind kind, const at::Tensor& output, const at::Tensor& input, int root) const {
     void* to = output.data_ptr();
     const void* from = input.const_data_ptr();
-    cudaStream_t stream = stream_.stream();
+    auto* const stream = static_cast<cudaStream_t>(cuda_handle_of(stream_));
     switch (kind) {
       case Kind::kAllReduce:
         return ncclAllReduce(from, to, output.numel(), summed_type(input), ncclSum, communicator_, stream);
@@ -79,31 +91,28 @@ class NcclEngine final : public Collectives {
                       ", but was given one on ", input.device());
     // From here on, not only while waiting: behind a kernel that never ends, any call into CUDA may block.
     std::shared_ptr<void> watched = watchdog_.watch(name_of(kind));
-    const c10::cuda::CUDAGuard on_device(device);
+    const c10::DeviceGuard on_device(device);
     c10::Event ready(at::kCUDA);
-    ready.record(c10::cuda::getCurrentCUDAStream(device.index()));
+    ready.record(current_stream(device));
     ready.block(stream_);
     check_nccl(call_nccl(kind, output, input, root), name_of(kind));
     auto done = std::make_shared<c10::Event>(at::kCUDA);
     done->record(stream_);
     // The tensors are held until the host has seen the end, so no stream can be handed their memory too early.
-    return Pending([this, kind, done, watched, kept_alive = std::pair(output, input)] {
-      const c10::cuda::CUDAGuard still_on_device(stream_.device());
+    return Pending([this, done, watched, kept_alive = std::pair(output, input)] {
+      const c10::DeviceGuard still_on_device(stream_.device());
       for (bool complete = false; !complete; std::this_thread::yield()) {
         keep_mpi_moving();
         or_end_job(*this, [&] { complete = done->query(); });
-        ncclResult_t state = ncclSuccess;
-        check_nccl(ncclCommGetAsyncError(communicator_, &state), name_of(kind));
-        if (state != ncclInProgress) check_nccl(state, name_of(kind));
       }
     });
   }
 
-  Watchdog watchdog_;
   int rank_;
   int size_;
-  c10::cuda::CUDAStream stream_;
-  ncclComm_t communicator_ = nullptr;
+  c10::Stream stream_;
+  std::atomic<ncclComm_t> communicator_ = nullptr;
+  Watchdog watchdog_;  // last, as its thread reads the rest
 };
 
 }  // namespace
@@ -112,7 +121,8 @@ std::string identity_of_gpu(at::Device device) {
   std::array<char, 256> host = {};
   std::array<char, 32> bus = {};
   gethostname(host.data(), host.size() - 1);
-  C10_CUDA_CHECK(cudaDeviceGetPCIBusId(bus.data(), bus.size(), device.index()));
+  const cudaError_t status = cudaDeviceGetPCIBusId(bus.data(), bus.size(), device.index());
+  TORCH_CHECK(status == cudaSuccess, "ampguard: cannot identify ", device, ": ", cudaGetErrorString(status));
   return c10::str(host.data(), " ", bus.data());
 }
 
@@ -126,11 +136,13 @@ std::unique_ptr<Collectives> make_nccl_engine(Collectives& host, at::Device devi
 
 namespace ampguard::internal {
 
-std::string identity_of_gpu(at::Device device) {
+// Weak, as in kernels/cuda/without_cuda.cc.
+[[gnu::weak]] std::string identity_of_gpu(at::Device device) {
   TORCH_CHECK(false, "ampguard: cannot join ranks on ", device, ": built without CUDA");
 }
 
-std::unique_ptr<Collectives> make_nccl_engine(Collectives& /*host*/, at::Device device, Seconds /*timeout*/) {
+[[gnu::weak]] std::unique_ptr<Collectives> make_nccl_engine(Collectives& /*host*/, at::Device device,
+                                                            Seconds /*timeout*/) {
   TORCH_CHECK(false, "ampguard: cannot use NCCL on ", device, ": built without CUDA");
 }
 

@@ -4,8 +4,8 @@
 
 namespace ampguard::internal {
 
-Watchdog::Watchdog(Seconds timeout, std::function<void(const std::string&)> end_job)
-    : end_job_(std::move(end_job)), timeout_(timeout), thread_([this] { patrol(); }) {}
+Watchdog::Watchdog(Seconds timeout, std::function<void(const std::string&)> end_job, std::function<void()> inspect)
+    : end_job_(std::move(end_job)), inspect_(std::move(inspect)), timeout_(timeout), thread_([this] { patrol(); }) {}
 
 Watchdog::~Watchdog() {
   {
@@ -34,6 +34,7 @@ void Watchdog::patrol() {
   std::unique_lock lock(mutex_);
   // It looks now and then rather than being woken, so that watching a call costs no system call.
   while (!stop_requested_.wait_for(lock, std::chrono::milliseconds(100), [this] { return stopping_; })) {
+    if (!waits_.empty() && inspect_) inspect_();
     if (waits_.empty() || std::chrono::steady_clock::now() - waits_.front().since < timeout_) continue;
     end_job_(c10::str("timed out after ", timeout_.count(), " s in ", waits_.front().call,
                       ". Another rank has stalled or died, or is in another call; one that has stalled does not "

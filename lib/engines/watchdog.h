@@ -17,8 +17,9 @@ namespace ampguard::internal {
 
 class Watchdog {
  public:
-  // `end_job` gets the reason, and does not return.
-  Watchdog(Seconds timeout, std::function<void(const std::string&)> end_job);
+  // `end_job` gets the reason, and does not return. `inspect` is called now and then while a call is watched, for an
+  // engine that has to be asked whether it has failed.
+  Watchdog(Seconds timeout, std::function<void(const std::string&)> end_job, std::function<void()> inspect = nullptr);
   ~Watchdog();
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
@@ -36,6 +37,7 @@ class Watchdog {
   void patrol();
 
   std::function<void(const std::string&)> end_job_;
+  std::function<void()> inspect_;
   std::mutex mutex_;
   std::condition_variable stop_requested_;
   bool stopping_ = false;

@@ -1,6 +1,5 @@
 #include "ampguard/internal/backward_watch.h"
 
-#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/utils/lambda_post_hook.h>
@@ -10,6 +9,7 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "ampguard/internal/on_exit.h"
 #include "ampguard/internal/precision.h"
 
 namespace ampguard::internal {
@@ -41,7 +41,7 @@ using NodeWatcher = std::function<void(const Node&, const Tensors& outputs, cons
 void run_watched(const Graph& graph, const NodeWatcher& watcher, const std::function<void()>& backward) {
   std::mutex engine_threads;
   std::vector<std::pair<Node*, uintptr_t>> hooks;
-  const auto unhook = c10::make_scope_exit([&] {
+  const OnExit unhook([&] {
     for (const auto& [node, key] : hooks) node->del_post_hook(key);
   });
   for (Node* node : graph.nodes) {

@@ -11,10 +11,6 @@
 #include <atomic>
 #include <cstring>
 
-#ifdef AMPGUARD_WITH_CUDA
-#include <c10/cuda/CUDAStream.h>
-#endif
-
 namespace ampguard::internal {
 namespace {
 
@@ -57,10 +53,8 @@ void replace_cpu_backend(kernels::Backend* backend) { cpu_replacement = backend;
 
 c10::Stream current_stream(at::Device device) { return c10::impl::VirtualGuardImpl(device.type()).getStream(device); }
 
-kernels::Context context_for([[maybe_unused]] c10::Stream stream) {
-#ifdef AMPGUARD_WITH_CUDA
-  if (stream.device().is_cuda()) return {.stream = c10::cuda::CUDAStream(stream).stream()};
-#endif
+kernels::Context context_for(c10::Stream stream) {
+  if (stream.device().is_cuda()) return {.stream = cuda_handle_of(stream)};
   return {.on_each_thread = on_each_libtorch_thread};
 }
 

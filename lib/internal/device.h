@@ -20,6 +20,9 @@ void replace_cpu_backend(kernels::Backend* backend);
 
 c10::Stream current_stream(at::Device device);
 
+// Its cudaStream_t.
+void* cuda_handle_of(c10::Stream stream);
+
 kernels::Context context_for(c10::Stream stream);
 
 // Uninitialised bytes.

@@ -2,7 +2,6 @@
 
 #include <ATen/record_function.h>
 #include <c10/core/GradMode.h>
-#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <atomic>
@@ -11,6 +10,7 @@
 #include <span>
 #include <string_view>
 
+#include "ampguard/internal/on_exit.h"
 #include "ampguard/internal/precision.h"
 
 // RecordFunction::inputs() checks a field that only a LibTorch built without NDEBUG sets, and no release is.
@@ -80,7 +80,7 @@ std::optional<ForwardCulprit> watch_forward(const std::function<void()>& forward
                                      .needsInputs(true)
                                      .needsOutputs(true)
                                      .scopes({at::RecordScope::FUNCTION}));
-  const auto stop = c10::make_scope_exit([&] {
+  const OnExit stop([&] {
     watching = false;
     at::removeCallback(handle);
     first_culprit.reset();

@@ -64,10 +64,8 @@ std::string text_of_error(const std::exception_ptr& error) {
 Meetings::Meetings(std::unique_ptr<Collectives> host) : host_(std::move(host)) {}
 
 Meetings::~Meetings() {
-  if (!host_ || !why_over_.empty()) return;
-  const bool on_error = std::uncaught_exceptions() > exceptions_at_start_;
-  // A rank that is done may have to wait long for one that is exporting the model.
-  if (!on_error) host_->set_timeout(Seconds(INFINITY));
+  if (host_) leave("");
+  if (!answer_) return;
   // Waited for at exit, not here: the exception must reach its handler and be printed even if no answer ever comes.
   struct Farewell {
     std::unique_ptr<Collectives> host;
@@ -76,10 +74,18 @@ Meetings::~Meetings() {
   static std::mutex mutex;
   static std::list<Farewell> farewells;
   const std::scoped_lock lock(mutex);
+  farewells.push_back({std::move(host_), std::move(*answer_)});
+}
+
+void Meetings::leave(const std::string& why) {
+  if (!why_over_.empty()) return;
+  why_over_ = why;
+  const bool on_error = std::uncaught_exceptions() > exceptions_at_start_;
+  // A rank that is done may have to wait long for one that is exporting the model.
+  if (!on_error) host_->set_timeout(Seconds(INFINITY));
   at::Tensor unread;
-  Pending answer = send(*host_, {.call = static_cast<double>(on_error ? Call::kLeaveOnError : Call::kLeave)}, unread);
+  answer_.emplace(send(*host_, {.call = static_cast<double>(on_error ? Call::kLeaveOnError : Call::kLeave)}, unread));
   host_->make_progress();
-  farewells.push_back({std::move(host_), std::move(answer)});
 }
 
 std::vector<Note> Meetings::meet(Call call, const Note& note, const std::exception_ptr& error) {

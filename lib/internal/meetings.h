@@ -6,6 +6,7 @@
 #include <exception>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -45,6 +46,9 @@ class Meetings {
   // Runs `work`, and meets with what it returns or throws.
   std::vector<Note> together(Call call, const std::function<Note()>& work);
 
+  // Tells the others, and does not wait for them. Later meetings throw `why`.
+  void leave(const std::string& why);
+
   // Only straight after a meeting, when all ranks are known to be at the same place.
   std::vector<std::string> share(const std::string& text);
   Collectives& host() const { return *host_; }
@@ -54,7 +58,8 @@ class Meetings {
  private:
   std::unique_ptr<Collectives> host_;
   int exceptions_at_start_ = std::uncaught_exceptions();
-  std::string why_over_;  // once a rank has left, there can be no more meetings
+  std::string why_over_;           // once a rank has left, there can be no more meetings
+  std::optional<Pending> answer_;  // to this rank's farewell
 };
 
 // For work on a collective that the other ranks have already entered, where an exception would leave them waiting.

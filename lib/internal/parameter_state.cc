@@ -1,11 +1,11 @@
 #include "ampguard/internal/parameter_state.h"
 
 #include <ATen/ops/empty_strided.h>
-#include <c10/util/ScopeExit.h>
 
 #include <utility>
 
 #include "ampguard/internal/device.h"
+#include "ampguard/internal/on_exit.h"
 #include "ampguard/internal/precision.h"
 #include "ampguard/internal/shards.h"
 #include "ampguard/internal/transaction.h"
@@ -34,8 +34,7 @@ ParameterState::ParameterState(std::string name, at::Tensor weight)
 void ParameterState::keep_sums_wide() {
   if (parameter_.is_inference()) return;
   // Only a parameter that is not frozen takes a hook, but it keeps one.
-  const auto as_it_was =
-      c10::make_scope_exit([&, tracked = parameter_.requires_grad()] { parameter_.set_requires_grad(tracked); });
+  const OnExit as_it_was([&, tracked = parameter_.requires_grad()] { parameter_.set_requires_grad(tracked); });
   parameter_.set_requires_grad(true);
   wide_sums_ = std::make_shared<bool>();
   // A plain pointer, because the parameter owns its hooks.

@@ -1,13 +1,13 @@
 #include "ampguard/internal/probe.h"
 
 #include <ATen/ops/full_like.h>
-#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/autograd.h>
 
 #include <unordered_set>
 
 #include "ampguard/internal/anomaly.h"
 #include "ampguard/internal/evaluate.h"
+#include "ampguard/internal/on_exit.h"
 #include "ampguard/internal/precision.h"
 
 namespace ampguard::internal {
@@ -32,16 +32,16 @@ Probe::Probe(torch::nn::Module& model, const LossFunction& loss)
       trainable_(trainable_parameters(model)),
       device_(trainable_.front()->device()),
       buffers_(model),
-      random_(device_) {}
+      random_(device_),
+      at_the_end_([this] { put_back(); }) {}
 
-Probe::~Probe() {
+void Probe::put_back() const {
   buffers_.restore();
   random_.restore();
 }
 
 at::Tensor Probe::loss(const Batch& batch, at::ScalarType precision) const {
-  buffers_.restore();
-  random_.restore();
+  put_back();
   const at::AutoGradMode with_grad(true);
   const std::optional<Loss> loss = evaluate(loss_, batch, device_, precision);
   return loss ? widened(loss->mean) : at::Tensor();
@@ -49,7 +49,7 @@ at::Tensor Probe::loss(const Batch& batch, at::ScalarType precision) const {
 
 void Probe::with_fp32_loss(const Batch& batch, const std::function<void(const at::Tensor&)>& use) const {
   std::vector<std::pair<at::Tensor, at::Tensor>> swapped;
-  const auto swap_back = c10::make_scope_exit([&] {
+  const OnExit swap_back([&] {
     for (const auto& [tensor, narrow] : swapped) tensor.set_data(narrow);
   });
   for (const Tensors& tensors : {model_.parameters(), model_.buffers()}) {

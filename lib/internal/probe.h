@@ -4,6 +4,7 @@
 #include <functional>
 #include <optional>
 
+#include "ampguard/internal/on_exit.h"
 #include "ampguard/internal/snapshots.h"
 #include "ampguard/train/loss.h"
 
@@ -12,9 +13,6 @@ namespace ampguard::internal {
 class Probe {
  public:
   Probe(torch::nn::Module& model, const LossFunction& loss);
-  ~Probe();
-  Probe(const Probe&) = delete;
-  Probe& operator=(const Probe&) = delete;
 
   // In fp32 or wider. Undefined if there is no loss.
   at::Tensor loss(const Batch& batch, at::ScalarType precision) const;
@@ -29,12 +27,15 @@ class Probe {
   const NamedTensors& trainable() const { return trainable_; }
 
  private:
+  void put_back() const;
+
   torch::nn::Module& model_;
   const LossFunction& loss_;
   NamedTensors trainable_;
   at::Device device_;
   BufferSnapshot buffers_;
   RandomSnapshot random_;
+  OnExit at_the_end_;
 };
 
 }  // namespace ampguard::internal

@@ -3,13 +3,13 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/view_as_real.h>
 #include <c10/core/GradMode.h>
-#include <c10/util/ScopeExit.h>
 #include <torch/nn/module.h>
 
 #include <unordered_set>
 
 #include "ampguard/internal/device.h"
 #include "ampguard/internal/fused_optimizer.h"
+#include "ampguard/internal/on_exit.h"
 #include "ampguard/internal/precision.h"
 
 namespace ampguard::internal {
@@ -112,7 +112,7 @@ void StockMasters::set(const at::Tensor& parameter, const at::Tensor& master) {
 void StockMasters::step(torch::optim::Optimizer& optimizer) {
   const at::NoGradGuard no_grad;
   std::vector<std::pair<at::Tensor, at::Tensor>> swapped;  // each parameter, and its narrow storage
-  const auto swap_back = c10::make_scope_exit([&] {
+  const OnExit swap_back([&] {
     for (const auto& [parameter, narrow] : swapped) parameter.set_data(narrow.copy_(parameter));
   });
   for (const at::Tensor& parameter : parameters_of(optimizer)) {

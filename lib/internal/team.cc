@@ -2,7 +2,6 @@
 
 #include <ATen/ops/ones.h>
 #include <c10/core/GradMode.h>
-#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 
@@ -11,6 +10,7 @@
 #include "ampguard/internal/checks.h"
 #include "ampguard/internal/fused_optimizer.h"
 #include "ampguard/internal/modules.h"
+#include "ampguard/internal/on_exit.h"
 #include "ampguard/internal/stock_optimizer.h"
 
 namespace ampguard::internal {
@@ -114,7 +114,7 @@ bool Team::begin_batch(bool has_one) {
 std::vector<Note> Team::pass(Call call, const std::function<Note()>& work, Window* window, bool closes) {
   kept_count_ = 0;
   if (closes) reducer_.begin(unwrapped_parameters(), window->sums);
-  auto on_error = c10::make_scope_exit([&] { reducer_.abandon(); });
+  OnExit on_error([&] { reducer_.abandon(); });
   if (wrapped_) wrapped_->begin_pass();
   Note note = {};
   const std::exception_ptr error = error_of([&] { note = work(); });
@@ -173,7 +173,7 @@ StepResult Team::step(GradScaler& scaler, const Window& closing) {
   }
   FusedOptimizer* fused = FusedOptimizer::behind(optimizer_);
   if (fused != nullptr) fused->decide_with(&ranks_->collectives());
-  const auto tidy_up = c10::make_scope_exit([&] {
+  const OnExit tidy_up([&] {
     if (fused != nullptr) fused->decide_with(nullptr);
     clear_gradients(stepped);
   });

@@ -11,6 +11,7 @@
 #include "ampguard/internal/gradient_hook.h"
 #include "ampguard/internal/gradient_reducer.h"
 #include "ampguard/internal/meetings.h"
+#include "ampguard/internal/on_exit.h"
 #include "ampguard/internal/window.h"
 #include "ampguard/ranks/gathered.h"
 
@@ -105,7 +106,7 @@ std::vector<std::shared_ptr<void>> WrappedModules::hold_all_of(const torch::nn::
       wrapped->make_whole(unit);
       ++wrapped->units_[unit].holds;
       holds.emplace_back(nullptr, [wrapped, unit, first_node = at::sequence_number::peek()](void* /*nothing*/) {
-        wrapped->let_go(unit, first_node);
+        or_warn([&] { wrapped->let_go(unit, first_node); });
       });
     }
   }

@@ -6,11 +6,11 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/thread_pool.h>
-#include <c10/util/ScopeExit.h>
 
 #include <future>
 
 #include "ampguard/internal/device.h"
+#include "ampguard/internal/on_exit.h"
 #include "ampguard/internal/replica_set.h"
 #include "ampguard/internal/scatter_gather.h"
 #include "ampguard/internal/snapshots.h"
@@ -25,7 +25,7 @@ struct DataParallel::Impl {
     const bool caching_casts = at::autocast::is_autocast_cache_enabled();  // which that state leaves out
     std::vector<std::future<Tensors>> others;
     others.reserve(inputs.size());
-    const auto wait_even_on_error = c10::make_scope_exit([&] {
+    const internal::OnExit wait_even_on_error([&] {
       for (const std::future<Tensors>& other : others) {
         if (other.valid()) other.wait();
       }
@@ -65,7 +65,7 @@ DataParallel::DataParallel(torch::nn::Module& model, const std::function<Replica
 
   for (const at::Device device : impl_->devices) {
     const internal::RandomSnapshot random(device);
-    const auto give_back = c10::make_scope_exit([&] { random.restore(); });
+    const internal::OnExit give_back([&] { random.restore(); });
     Replica replica = factory();
     TORCH_CHECK_VALUE(replica.module && replica.forward, "ampguard: the factory must return a module and its forward");
     impl_->replicas.add(replica.module, device);

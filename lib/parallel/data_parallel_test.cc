@@ -26,7 +26,7 @@ class Replicating : public LibraryTest {
       auto module = make();
       return Replica{module.ptr(), [module, forward](const Tensors& in) mutable { return forward(module, in); }};
     };
-    return {model, factory, std::vector(replicas, device()), options};
+    return {model, factory, devices_in_turn(device(), replicas), options};
   }
 
   static nn::Linear linear() { return nn::Linear(3, 2); }

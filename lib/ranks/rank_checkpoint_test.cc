@@ -75,7 +75,10 @@ TEST_P(RankCheckpoints, ResumeInsideAWindowOnOtherRanksAndSplits) {
     course.path = scratch / to;
     if (from != nullptr) course.trainer->load(scratch / from);
     const NamedTensors ending = course.finish();
-    EXPECT_TENSORS(ending, Course(mine, nullptr, split, /*noisy=*/false).finish(), {.absolute = 2e-6});
+    // cuDNN picks its order of summing by the batch's size. Two fp32 sums of a window's 72 tokens then differ by about
+    // 2 * sqrt(72) roundings, and in each of 6 steps Adam multiplies that by at most lr / eps.
+    const double of_cudnn = GetParam() == BackendName::kCuda ? 2 * std::sqrt(72) * 0x1p-24 * 6 * (0.01 / 1e-3) : 0;
+    EXPECT_TENSORS(ending, Course(mine, nullptr, split, /*noisy=*/false).finish(), {.absolute = 2e-6 + of_cudnn});
   };
   if (!is_a_rank()) go_on(nullptr, Split::kNothing, nullptr, 0, "one");
   on_ranks(2, device(), [&](const SharedRanks& ranks) { go_on(ranks, Split::kModulesToo, "one", 4, "two"); });

@@ -12,7 +12,9 @@ namespace {
 using ::testing::HasSubstr;
 
 // Three ranks train, saving after each step, and in its third batch rank 1 meets with `fate`.
-Job train_until(at::Device device, Split split, const std::function<void(const at::Tensor& loss)>& fate) {
+// `timeout` holds from that batch on, when CUDA and cuDNN have loaded all that a batch needs.
+Job train_until(at::Device device, Split split, const std::function<void(const at::Tensor& loss)>& fate,
+                Seconds timeout = kRankTimeout) {
   const Scratch scratch;
   Job job = launch_ranks(3, [&] {
     const SharedRanks ranks = join_ranks({.device = device.type(), .timeout = kRankTimeout});
@@ -22,7 +24,7 @@ Job train_until(at::Device device, Split split, const std::function<void(const a
     const auto loss = [&](const Batch& batch) {
       Loss result = model.loss(batch);
       if (trainer->applied_steps() < 2) return result;
-      ranks->set_timeout(Seconds(2));
+      ranks->set_timeout(timeout);
       if (ranks->rank() == 1) fate(result.mean);
       return result;
     };
@@ -58,8 +60,9 @@ TEST_P(RankFailures, ADeathEndsTheJob) {
 }
 
 TEST_P(RankFailures, AStallEndsTheJob) {
-  const Job job = train_until(device(), Split::kNothing,
-                              [](const at::Tensor& /*loss*/) { std::this_thread::sleep_for(std::chrono::hours(1)); });
+  // No machine is too slow for this timeout: whichever call it ends is one that waits for rank 1, which makes no more.
+  const auto stall = [](const at::Tensor& /*loss*/) { std::this_thread::sleep_for(std::chrono::hours(1)); };
+  const Job job = train_until(device(), Split::kNothing, stall, Seconds(2));
   EXPECT_THAT(job.all_logs(), HasSubstr("is ending the job: timed out after 2 s"));
   EXPECT_THAT(job.logs[1], ::testing::Not(HasSubstr("timed out")));
 }

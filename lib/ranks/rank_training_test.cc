@@ -45,7 +45,10 @@ TEST_P(RankTraining, EqualsPlainLibTorchOnTheJoinedBatches) {
               with_ranks({.accumulate = 2, .callbacks = compare, .bucket_bytes = bucket_bytes}, ranks, split,
                          model.wrappable()))
           .fit(sampled(rows, 7, ranks), {.epochs = 2});
-      EXPECT_TENSORS(model.whole(), state_of(plain), {.absolute = 2e-6});
+      // PyTorch's tests hold the gradients of cuDNN's RNNs to the CPU's within 5e-5. Over four steps at momentum 0.9,
+      // an error in each gradient moves a weight by 1 + 1.9 + 2.71 + 3.44 times the rate.
+      const double of_cudnn = GetParam() == BackendName::kCuda ? 5e-5 * 9.05 * 0.1 : 0;
+      EXPECT_TENSORS(model.whole(), state_of(plain), {.absolute = 2e-6 + of_cudnn});
     }
   });
 }

@@ -4,7 +4,7 @@
 //   model->to(ranks->device());
 //   ampguard::Trainer trainer(*model, optimizer, loss, {.precision = torch::kHalf, .ranks = ranks});
 //
-// Start the program with mpiexec or a scheduler; started alone, it is one rank. join_ranks() is in a library of its
+// Start the program with mpiexec or srun --mpi=pmi2; started alone, it is one rank. join_ranks() is in a library of its
 // own, //lib:mpi or ampguard::mpi, so a program that does not call it needs neither MPI nor NCCL.
 #pragma once
 
@@ -69,6 +69,7 @@ struct JoinOptions {
 };
 
 // Every process of the job has to call it. It starts MPI unless the program has, and then also ends it, at exit.
+// A program that calls MPI_Finalize() itself leaves the ranks with that call.
 std::shared_ptr<Ranks> join_ranks(const JoinOptions& options = {});
 
 }  // namespace ampguard

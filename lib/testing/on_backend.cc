@@ -1,8 +1,7 @@
 #include "ampguard/testing/on_backend.h"
 
 #include <ATen/Context.h>
-
-#include <cstdlib>
+#include <torch/cuda.h>
 
 #include "ampguard/internal/device.h"
 
@@ -12,12 +11,19 @@
 
 namespace ampguard::testing {
 
+std::string obstacle_to(BackendName name) {
+  if (name == BackendName::kSimulated) return simulator::obstacle();
+  if (name != BackendName::kCuda) return "";
+  // Where the simulator is linked, it is what would answer for CUDA.
+  return simulator::obstacle().empty() ? kernels::kBuiltWithoutCuda : kernels::cuda_obstacle();
+}
+
 BackendScope::BackendScope(BackendName name) {
-  // cuBLAS reads this when it first starts, and cuDNN's RNNs do not repeat without it.
-  setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*overwrite=*/0);
+  if (name == BackendName::kSimulated) simulated_devices_.emplace();
+  // Only a warning, because the models of the reports use ctc_loss.
+  if (device_of(name).is_cuda()) repeatable_.emplace(RepeatableOptions{.warn_only = true});
   at::globalContext().setAllowTF32CuBLAS(false);
   at::globalContext().setAllowTF32CuDNN(false);
-  at::globalContext().setDeterministicCuDNN(true);
   at::globalContext().setAllowFP16ReductionCuBLAS(false);
   at::globalContext().setAllowBF16ReductionCuBLAS(false);
   at::manual_seed(41);
@@ -27,9 +33,15 @@ BackendScope::BackendScope(BackendName name) {
 BackendScope::~BackendScope() {
   internal::replace_cpu_backend(nullptr);
   forbid_cuda_waits(false);
+  fail_on_findings();
 }
 
-void forbid_cuda_waits([[maybe_unused]] bool forbid) {
+void fail_on_findings() {
+  for (const std::string& finding : simulator::take_findings()) ADD_FAILURE() << finding;
+}
+
+void forbid_cuda_waits(bool forbid) {
+  simulator::forbid_waits(forbid);
 #ifdef AMPGUARD_WITH_CUDA
   c10::cuda::warning_state().set_sync_debug_mode(forbid ? c10::cuda::SyncDebugMode::L_ERROR
                                                         : c10::cuda::SyncDebugMode::L_DISABLED);
@@ -37,7 +49,16 @@ void forbid_cuda_waits([[maybe_unused]] bool forbid) {
 }
 
 c10::Device device_of(BackendName name) {
-  return name == BackendName::kCuda ? c10::Device(c10::kCUDA, 0) : c10::Device(c10::kCPU);
+  return name == BackendName::kCuda || name == BackendName::kSimulated ? c10::Device(c10::kCUDA, 0)
+                                                                       : c10::Device(c10::kCPU);
+}
+
+std::vector<c10::Device> devices_in_turn(c10::Device kind, int64_t count) {
+  std::vector<c10::Device> devices(count, kind);
+  for (int64_t index = 0; kind.is_cuda() && index < count; ++index) {
+    devices[index].set_index(static_cast<c10::DeviceIndex>(index % torch::cuda::device_count()));
+  }
+  return devices;
 }
 
 }  // namespace ampguard::testing

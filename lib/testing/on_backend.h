@@ -3,30 +3,64 @@
 
 #include <c10/core/Device.h>
 
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ampguard/checkpoint/repeatable.h"
 #include "kernels/testing/backends.h"
+#include "simulator/simulator.h"
 
 namespace ampguard::testing {
 
-// Also seeds the generators and asks CUDA for full fp32 and repeatable results.
+// Empty if it can run here.
+std::string obstacle_to(BackendName name);
+
+// Also seeds the generators and asks CUDA for full fp32 and repeatable results. It ends with fail_on_findings().
 class BackendScope {
  public:
   explicit BackendScope(BackendName name);
   ~BackendScope();
   BackendScope(const BackendScope&) = delete;
   BackendScope& operator=(const BackendScope&) = delete;
+
+ private:
+  std::optional<simulator::Scope> simulated_devices_;
+  std::optional<Repeatable> repeatable_;
 };
 
-// Makes LibTorch throw wherever it would wait for a GPU.
+// Fails the current test with each of the simulator's findings that nobody has taken.
+void fail_on_findings();
+
+// Makes LibTorch throw wherever it would wait for a CUDA device.
 void forbid_cuda_waits(bool forbid);
 
 c10::Device device_of(BackendName name);
+// The CUDA devices in turn, or the CPU each time.
+std::vector<c10::Device> devices_in_turn(c10::Device kind, int64_t count);
 
 class LibraryTest : public OnEachBackend {
+ public:
+  static constexpr std::array kBackends = kAllBackends;
+
  protected:
+  std::string obstacle() const override { return obstacle_to(GetParam()); }
   static c10::Device device() { return device_of(GetParam()); }
 
  private:
   BackendScope scope_{GetParam()};
+};
+
+// For what means something only with CUDA tensors.
+class CudaTest : public LibraryTest {
+ public:
+  static constexpr std::array kBackends = {BackendName::kSimulated, BackendName::kCuda};
+};
+
+// For what only the simulator can show or bring about.
+class SimulatedTest : public LibraryTest {
+ public:
+  static constexpr std::array kBackends = {BackendName::kSimulated};
 };
 
 }  // namespace ampguard::testing

@@ -11,6 +11,7 @@
 #include <cstdlib>
 #include <thread>
 
+#include "ampguard/testing/on_backend.h"
 #include "ampguard/testing/scratch.h"
 
 namespace ampguard::testing {
@@ -79,6 +80,7 @@ void send_output_to(const char* file) {
   } catch (const std::exception& error) {
     ADD_FAILURE() << "uncaught: " << error.what();
   }
+  fail_on_findings();
   std::exit(failures_so_far() > earlier_failures ? EXIT_FAILURE : EXIT_SUCCESS);
 }
 

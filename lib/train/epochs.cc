@@ -1,6 +1,5 @@
 // The Trainer from one epoch to the next: validation, schedules by epoch, and stochastic weight averaging.
 #include <c10/core/GradMode.h>
-#include <c10/util/ScopeExit.h>
 #include <torch/optim/schedulers/lr_scheduler.h>
 
 #include <algorithm>
@@ -10,6 +9,7 @@
 #include "ampguard/internal/buffer_merge.h"
 #include "ampguard/internal/checks.h"
 #include "ampguard/internal/fused_optimizer.h"
+#include "ampguard/internal/on_exit.h"
 #include "ampguard/internal/trainer_impl.h"
 #include "ampguard/optim/optimizers.h"
 
@@ -74,7 +74,7 @@ void Trainer::Impl::finish_averaging(const Batches& batches) {
   const internal::BufferSnapshot before(model);
   std::vector<double> counted;
   const auto refresh = [&] { return internal::Note{static_cast<double>(refresh_batch_norm(model, batches, forward))}; };
-  auto on_error = c10::make_scope_exit([&] { before.restore(); });
+  internal::OnExit on_error([&] { before.restore(); });
   for (const internal::Note& note : on_each_rank(internal::Call::kRefresh, refresh)) counted.push_back(note[0]);
   on_error.release();
   if (team) internal::merge_buffers(team->ranks(), model.buffers(), before.saved(), counted);
@@ -127,7 +127,7 @@ std::vector<EpochResult> Trainer::fit(const Batches& batches, const FitOptions& 
     state.position.epoch_count = 0;
   }
   state.fitting = true;
-  const auto done = c10::make_scope_exit([&] { state.fitting = false; });
+  const internal::OnExit done([&] { state.fitting = false; });
   std::vector<EpochResult> results;
   while (state.position.epoch.epoch < options.epochs) {
     state.begin_epoch();
@@ -149,7 +149,7 @@ std::optional<double> Trainer::validate(const Batches& batches) {
   const internal::ModeGuard modes(impl_->model);
   const internal::RandomSnapshot random(impl_->device);
   const internal::BufferSnapshot buffers(impl_->model);
-  const auto put_back = c10::make_scope_exit([&] {
+  const internal::OnExit put_back([&] {
     random.restore();
     buffers.restore();
   });

@@ -1,6 +1,5 @@
 #include "ampguard/train/trainer.h"
 
-#include <c10/util/ScopeExit.h>
 #include <torch/optim/schedulers/lr_scheduler.h>
 
 #include <algorithm>
@@ -10,6 +9,7 @@
 #include "ampguard/internal/checks.h"
 #include "ampguard/internal/fused_optimizer.h"
 #include "ampguard/internal/modules.h"
+#include "ampguard/internal/on_exit.h"
 #include "ampguard/internal/precision.h"
 #include "ampguard/internal/stock_optimizer.h"
 #include "ampguard/internal/trainer_impl.h"
@@ -135,13 +135,13 @@ void Trainer::Impl::forward_and_backward(const Batch& batch, bool watched, const
 std::vector<BatchResult> Trainer::Impl::run_micro_batch(const Batch* batch) {
   loaded_random.reset();
   mid_batch = true;
-  const auto done = c10::make_scope_exit([&] { mid_batch = false; });
+  const internal::OnExit done([&] { mid_batch = false; });
   const Batch kept = options.retry_overflow && batch != nullptr ? copy_of(*batch) : Batch();
   const Tensors parameters = internal::parameters_of(optimizer);
   internal::clear_gradients(parameters);
   const internal::BufferSnapshot buffers(model);
   const internal::RandomSnapshot random(device);
-  auto leave_out = c10::make_scope_exit([&] {
+  internal::OnExit leave_out([&] {
     internal::clear_gradients(parameters);
     buffers.restore();
     random.restore();
@@ -176,7 +176,7 @@ std::vector<BatchResult> Trainer::Impl::run_micro_batch(const Batch* batch) {
 }
 
 StepResult Trainer::Impl::step_on(const internal::Window& closing, const Tensors& parameters) {
-  const auto even_on_error = c10::make_scope_exit([&] { scaler.abandon(); });
+  const internal::OnExit even_on_error([&] { scaler.abandon(); });
   if (!team) closing.hand_over(parameters);
   StepResult step =
       team ? team->step(scaler, closing) : scaler.step(optimizer, std::max<int64_t>(closing.total_count, 1));
@@ -188,12 +188,12 @@ StepResult Trainer::Impl::retry(const internal::Window& closing, const Tensors& 
                                 const StepResult& overflow) {
   const internal::RandomSnapshot random(device);
   mid_batch = true;
-  const auto give_back = c10::make_scope_exit([&] {
+  const internal::OnExit give_back([&] {
     random.restore();
     mid_batch = false;
   });
   // A NaN of the model's own must not take the scale all the way down.
-  auto one_backoff = c10::make_scope_exit([&, state = scaler.state()] { scaler.load_state(state); });
+  internal::OnExit one_backoff([&, state = scaler.state()] { scaler.load_state(state); });
   std::optional<internal::AnomalyGuard> quietened;
   if (internal::libtorch_checks_for_nan()) quietened.emplace(/*check_nan=*/false);
 
@@ -228,7 +228,7 @@ StepResult Trainer::Impl::close_window() {
   const internal::Window closing = std::exchange(window, {});
   const Tensors parameters = internal::parameters_of(optimizer);
   bool applied = false;
-  const auto tidy_up = c10::make_scope_exit([&] {
+  const internal::OnExit tidy_up([&] {
     internal::clear_gradients(parameters);
     internal::clear_gradients(model.parameters());
     if (!applied && closing.buffers_at_start) closing.buffers_at_start->restore();

@@ -147,8 +147,9 @@ class Trainer {
   std::optional<double> validate(const Batches& batches);
 
   // Everything, between any two batches: from outside, or from on_batch, on_step or on_epoch. After load(), the same
-  // calls and data give the unbroken run bit for bit; fit() passes over the batches that the epoch has already had.
-  // Both throw CheckpointError, and then have changed nothing. The options that shape the run must be the same.
+  // calls and data give the unbroken run bit for bit, on a GPU under a Repeatable; fit() passes over the batches that
+  // the epoch has already had. Both throw CheckpointError, and then have changed nothing. The options that shape the
+  // run must be the same.
   void save(const std::filesystem::path& path) const;
   void load(const std::filesystem::path& path);
 

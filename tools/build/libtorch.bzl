@@ -3,7 +3,7 @@
 load(":prefix.bzl", "header_library", "install", "quoted", "search_flags")
 
 _OLDEST = (2, 10)
-_NEWEST = (2, 14)
+_NEWEST = (2, 16)
 _API = "include/torch/csrc/api/include"
 
 def _user_root(ctx, text):
@@ -27,8 +27,12 @@ def _check_version(ctx, root):
                 if len(words) == 3 and words[0] == "#define" and words[2].isdigit():
                     numbers[words[1]] = int(words[2])
     version = (numbers.get("TORCH_VERSION_MAJOR", 0), numbers.get("TORCH_VERSION_MINOR", 0))
-    if version < _OLDEST or version > _NEWEST:
-        fail("%s holds LibTorch %d.%d; ampguard supports %d.%d to %d.%d" % ((root,) + version + _OLDEST + _NEWEST))
+    found = "%s holds LibTorch %d.%d" % ((root,) + version)
+    if version < _OLDEST:
+        fail("%s; ampguard needs %d.%d or later" % ((found,) + _OLDEST))
+    if version > _NEWEST:
+        # buildifier: disable=print
+        print("WARNING: %s; ampguard has been tested up to %d.%d" % ((found,) + _NEWEST))
 
 def _cuda_link_flags(root):
     if not root.get_child("lib/libtorch_cuda.so").exists:

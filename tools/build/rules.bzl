@@ -11,6 +11,10 @@ TORCH_COPTS = COPTS + ["-DNDEBUG"]
 def if_cuda(then, otherwise = []):
     return select({Label("//tools/build:with_cuda"): then, "//conditions:default": otherwise})
 
+def only_without_cuda():
+    """For target_compatible_with."""
+    return if_cuda([Label("@platforms//:incompatible")])
+
 def torch_library(name, deps = [], testonly = False, **kwargs):
     """A cc_library that includes LibTorch, and so takes a precompiled header. That of the tests also holds JSON."""
     precompiled = Label("//tools/build:test_headers" if testonly else "//tools/build:libtorch_headers")
@@ -18,25 +22,27 @@ def torch_library(name, deps = [], testonly = False, **kwargs):
         name = name,
         additional_compiler_inputs = [precompiled],
         copts = TORCH_COPTS + ["$(USE_PRECOMPILED_HEADER)"],
+        linkstatic = True,
         testonly = testonly,
         toolchains = [precompiled],
         deps = deps + [Label("//tools/build:libtorch")] + ([Label("@ampguard_libraries//:json")] if testonly else []),
         **kwargs
     )
 
-def _main_library(name, srcs, deps, testonly):
+def _main_library(name, srcs, deps, testonly, target_compatible_with = []):
     # Only a cc_library can take the precompiled header as an input.
     torch_library(
         name = name + ".main",
         srcs = srcs,
         deps = deps,
         alwayslink = True,
+        target_compatible_with = target_compatible_with,
         testonly = testonly,
         visibility = ["//visibility:private"],
     )
     return [name + ".main"]
 
-def torch_test(name, srcs, deps, **kwargs):
+def torch_test(name, srcs, deps, target_compatible_with = [], **kwargs):
     """A cc_test that includes LibTorch. A filter that matches nothing fails it."""
     native.cc_test(
         name = name,
@@ -47,7 +53,7 @@ def torch_test(name, srcs, deps, **kwargs):
             # MPICH loads UCX, which otherwise spends 0.4 s of each start on hooks that only network cards need.
             "UCX_MEM_EVENTS": "no",
         },
-        deps = _main_library(name, srcs, deps, testonly = True),
+        deps = _main_library(name, srcs, deps, testonly = True, target_compatible_with = target_compatible_with),
         **kwargs
     )
 

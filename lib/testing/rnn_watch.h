@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <string>
 
-namespace ampguard::harness {
+namespace ampguard::testing {
 
 class RnnWatch {
  public:
@@ -15,6 +15,7 @@ class RnnWatch {
   RnnWatch(const RnnWatch&) = delete;
   RnnWatch& operator=(const RnnWatch&) = delete;
 
+  int64_t repacks() const;
   // Empty if the operator ran, and each time found the weights already in cuDNN's layout.
   std::string complaint() const;
 
@@ -22,4 +23,4 @@ class RnnWatch {
   at::CallbackHandle handle_;
 };
 
-}  // namespace ampguard::harness
+}  // namespace ampguard::testing

@@ -1,11 +1,11 @@
-#include "harness/rnn_watch.h"
+#include "ampguard/testing/rnn_watch.h"
 
 #include <ATen/core/Tensor.h>
 
 #include <atomic>
 #include <string_view>
 
-namespace ampguard::harness {
+namespace ampguard::testing {
 namespace {
 
 // A callback is a plain function pointer, with nowhere else to count.
@@ -30,10 +30,12 @@ RnnWatch::RnnWatch() : handle_(at::addGlobalCallback(at::RecordFunctionCallback(
 
 RnnWatch::~RnnWatch() { at::removeCallback(handle_); }
 
+int64_t RnnWatch::repacks() const { return rnn_repacks; }
+
 std::string RnnWatch::complaint() const {
   if (rnn_calls == 0) return "cuDNN's RNN operator never ran";
   if (rnn_repacks == 0) return "";
   return c10::str("cuDNN had to repack the weights in ", rnn_repacks.load(), " of ", rnn_calls.load(), " calls");
 }
 
-}  // namespace ampguard::harness
+}  // namespace ampguard::testing

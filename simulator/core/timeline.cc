@@ -1,0 +1,138 @@
+#include "simulator/core/timeline.h"
+
+#include <algorithm>
+#include <chrono>
+#include <list>
+#include <stdexcept>
+#include <thread>
+#include <utility>
+
+#include "simulator/core/memory.h"
+#include "simulator/simulator.h"
+
+namespace ampguard::simulator {
+namespace {
+
+struct Deferred {
+  Work work;
+  const void* memory = nullptr;
+  std::function<bool()> try_to_finish;
+};
+
+struct Timeline {
+  Clock host = {};
+  std::array<Clock, std::tuple_size_v<Clock>> streams = {};
+  std::list<Deferred> deferred;  // oldest first
+  int64_t waits = 0;
+  bool waits_forbidden = false;
+};
+
+Timeline& timeline() {
+  static auto* const only = new Timeline;
+  return *only;
+}
+
+void join(Clock& clock, const Clock& other) { std::ranges::transform(clock, other, clock.begin(), std::ranges::max); }
+
+bool includes(const Clock& clock, const Work& work) { return clock[work.stream.number()] >= work.tick; }
+
+// Whether all of the chosen work is now done.
+bool try_to_finish(const std::function<bool(const Deferred&)>& chosen) {
+  std::list<Deferred>& all = timeline().deferred;
+  for (auto each = all.begin(); each != all.end();) {
+    if (!chosen(*each)) {
+      ++each;
+    } else if (each->try_to_finish()) {
+      each = all.erase(each);
+    } else {
+      return false;
+    }
+  }
+  return true;
+}
+
+void finish(const std::function<bool(const Deferred&)>& chosen) {
+  while (!try_to_finish(chosen)) std::this_thread::sleep_for(std::chrono::microseconds(50));
+}
+
+}  // namespace
+
+std::string name_of(const Work& work) { return std::string(work.name) + " on " + name_of(work.stream); }
+
+Work queue(Stream stream, const char* name) {
+  const auto lock = lock_machine();
+  throw_if_device_failed(/*having_waited=*/false);
+  return {.stream = stream, .tick = ++timeline().streams[stream.number()][stream.number()], .name = name};
+}
+
+bool is_behind(const Work& work, Stream stream) {
+  const auto lock = lock_machine();
+  return includes(timeline().streams[stream.number()], work) || includes(timeline().host, work);
+}
+
+bool host_has_seen_end_of(const Work& work) {
+  const auto lock = lock_machine();
+  return includes(timeline().host, work);
+}
+
+Clock end_of(Stream stream) {
+  const auto lock = lock_machine();
+  return timeline().streams[stream.number()];
+}
+
+Clock end_of_device(int device) {
+  Clock clock = {};
+  for (int index = 0; index < kStreamsPerDevice; ++index) join(clock, end_of({device, index}));
+  return clock;
+}
+
+void make_stream_wait(Stream stream, const Clock& clock) {
+  const auto lock = lock_machine();
+  join(timeline().streams[stream.number()], clock);
+}
+
+void count_wait(const char* call) {
+  const auto lock = lock_machine();
+  ++timeline().waits;
+  if (timeline().waits_forbidden) throw std::runtime_error(std::string(call) + " waits for the device");
+}
+
+void make_host_wait(const Clock& clock, const char* call) {
+  const auto lock = lock_machine();
+  count_wait(call);
+  finish([&](const Deferred& each) { return includes(clock, each.work); });
+  join(timeline().host, clock);
+  release_pinned_memory();
+  throw_if_device_failed(/*having_waited=*/true);
+}
+
+bool poll(const Clock& clock, bool& asked_before, const char* call) {
+  const auto lock = lock_machine();
+  if (std::ranges::equal(clock, timeline().host, std::less_equal())) return true;
+  if (!std::exchange(asked_before, true)) return false;
+  if (!try_to_finish([&](const Deferred& each) { return includes(clock, each.work); })) return false;
+  make_host_wait(clock, call);
+  return true;
+}
+
+void defer(const Work& work, const void* memory, std::function<bool()> try_to_finish) {
+  const auto lock = lock_machine();
+  timeline().deferred.push_back({work, memory, std::move(try_to_finish)});
+}
+
+void finish_work_on(const void* memory) {
+  const auto lock = lock_machine();
+  if (!timeline().deferred.empty()) finish([&](const Deferred& each) { return each.memory == memory; });
+}
+
+int64_t waits() {
+  const auto lock = lock_machine();
+  return timeline().waits;
+}
+
+void forbid_waits(bool forbid) {
+  const auto lock = lock_machine();
+  timeline().waits_forbidden = forbid;
+}
+
+}  // namespace ampguard::simulator

@@ -1,0 +1,129 @@
+#include "simulator/cuda/runtime.h"
+
+#include <cstdio>
+#include <cstring>
+#include <span>
+#include <stdexcept>
+#include <string>
+
+#include "simulator/core/arena.h"
+#include "simulator/core/memory.h"
+
+struct CUstream_st {};  // NOLINT(readability-identifier-naming)
+
+namespace ampguard::simulator {
+namespace {
+
+std::array<CUstream_st, std::tuple_size_v<Clock>> handles;
+thread_local std::string last_error;
+
+cudaError_t status_of(const std::function<void()>& call) {
+  try {
+    if (!is_on()) throw std::runtime_error("the simulated devices are switched off");
+    call();
+    return cudaSuccess;
+  } catch (const std::exception& error) {
+    last_error = error.what();
+    return cudaErrorUnknown;
+  }
+}
+
+// A kernel's faults show what it does in device memory, but nothing would show that it followed a host pointer.
+void check_pointers(const kernels::Step& step, int device) {
+  for (const void* table : std::initializer_list<const void*>{step.tensors, step.chunks, step.groups, step.partials,
+                                                              step.progress, step.coefficients, step.verdict,
+                                                              step.scale, step.pending, step.earlier, step.shares}) {
+    check_on_device("a kernel's table", table, 0, device);
+  }
+  for (const auto& slot : std::span(static_cast<const kernels::TensorSlot*>(behind(step.tensors)), step.tensor_count)) {
+    for (const float* array :
+         {slot.master, slot.first_moment, slot.second_moment, slot.max_second_moment, slot.average}) {
+      check_on_device("a kernel's fp32 array", array, slot.size * sizeof(float), device);
+    }
+    const size_t gradient_width = slot.gradient_type == kernels::DType::kFloat32 ? 4 : 2;
+    check_on_device("a kernel's gradient", slot.gradient, slot.size * gradient_width, device);
+    check_on_device("a kernel's narrow weight", slot.narrow, slot.size * 2, device);
+  }
+}
+
+}  // namespace
+
+cudaStream_t handle_of(Stream stream) { return stream.index == 0 ? nullptr : &handles.at(stream.number()); }
+
+Stream stream_of(cudaStream_t handle) {
+  return handle == nullptr ? Stream{current_device(), 0} : Stream::numbered(static_cast<int>(handle - handles.data()));
+}
+
+void check_on_device(const char* what, const void* address, size_t bytes, int device) {
+  if (address == nullptr) return;
+  const auto refuse = [&](const std::string& why) {
+    throw std::runtime_error(std::string(what) + " has to be on cuda:" + std::to_string(device) + ", but " + why);
+  };
+  const std::optional<Allocation> found = allocation_at(address);
+  if (!found || !found->device) refuse(!found && is_in_arena(address) ? "has been freed" : "is in host memory");
+  if (found->device != device) refuse("is on cuda:" + std::to_string(*found->device));
+  if (static_cast<const char*>(address) + bytes > found->begin + found->bytes) refuse("runs past its allocation");
+}
+
+cudaError_t launch(cudaStream_t stream, const kernels::Step& step, const std::function<void()>& kernel) {
+  return status_of([&] {
+    if (stream_of(stream).device != current_device()) {
+      throw std::runtime_error("a kernel is launched on " + name_of(stream_of(stream)) +
+                               " while cuda:" + std::to_string(current_device()) + " is current");
+    }
+    check_pointers(step, current_device());
+    run_as_kernel(queue(stream_of(stream), "a kernel of the step"), kernel);
+  });
+}
+
+}  // namespace ampguard::simulator
+
+using namespace ampguard::simulator;
+
+const char* cudaGetErrorString(cudaError_t /*error*/) { return last_error.c_str(); }
+
+cudaError_t cudaGetLastError() { return cudaSuccess; }
+
+cudaError_t cudaDriverGetVersion(int* version) {
+  *version = 0;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  return status_of([&] { *count = kDevices; });
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*device*/) {
+  return status_of([&] { properties->name = "simulated device, not a GPU"; });
+}
+
+cudaError_t cudaDeviceGetPCIBusId(char* text, int length, int device) {
+  return status_of([&] { std::snprintf(text, length, "simulated:%d", device); });
+}
+
+cudaError_t cudaMalloc(void** memory, size_t bytes) {
+  return status_of([&] {
+    make_host_wait(end_of_device(current_device()), "cudaMalloc");
+    *memory = allocate_on({current_device(), 0}, bytes);
+  });
+}
+
+cudaError_t cudaFree(void* memory) {
+  return status_of([&] {
+    make_host_wait(end_of_device(current_device()), "cudaFree");
+    release(memory);
+  });
+}
+
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind /*kind*/, cudaStream_t stream) {
+  return status_of([&] {
+    const Work work = queue(stream_of(stream), "cudaMemcpyAsync");
+    const void* source = touch(work, from, Use::kRead);
+    std::memcpy(touch(work, to, Use::kWrite), source, bytes);
+    if (!is_in_arena(to) || !is_in_arena(from)) count_wait("cudaMemcpyAsync with pageable memory");
+  });
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  return status_of([&] { make_host_wait(end_of(stream_of(stream)), "cudaStreamSynchronize"); });
+}
