@@ -37,11 +37,32 @@ function(ampguard_use_libtorch target)
   target_compile_options(${target} PRIVATE -fPIC)
 endfunction()
 
+# simulator/BUILD explains the parts. Nothing calls the stand-ins' CUDA back end by a name that the library does not
+# also define, weakly, so the linker has to be told to take it.
+if(AMPGUARD_CUDA)
+  add_library(ampguard_simulator STATIC simulator/absent.cc)
+  target_link_libraries(ampguard_simulator PUBLIC ampguard_kernel_testing)
+else()
+  ampguard_sources(sources simulator/core/*.cc simulator/cuda/*.cc)
+  add_library(ampguard_simulated_cuda OBJECT ${sources})
+  target_compile_options(ampguard_simulated_cuda PRIVATE ${AMPGUARD_KERNEL_OPTIONS})
+  target_include_directories(ampguard_simulated_cuda PUBLIC simulator/cuda/include)
+  target_link_libraries(ampguard_simulated_cuda PUBLIC ampguard_kernel_testing)
+
+  ampguard_sources(sources simulator/torch/*.cc)
+  add_library(ampguard_simulated_devices STATIC ${sources} lib/engines/nccl_engine.cc lib/internal/cuda_stream.cc)
+  target_compile_definitions(ampguard_simulated_devices PRIVATE AMPGUARD_WITH_CUDA)
+  target_link_libraries(ampguard_simulated_devices PRIVATE ampguard_simulated_cuda ampguard_mpi)
+  ampguard_use_libtorch(ampguard_simulated_devices)
+  add_library(ampguard_simulator INTERFACE)
+  target_link_libraries(ampguard_simulator INTERFACE "$<LINK_LIBRARY:WHOLE_ARCHIVE,ampguard_simulated_devices>")
+endif()
+
 ampguard_sources(sources lib/testing/*.cc harness/*.cc cases/upstream/*.cc)
 list(FILTER sources EXCLUDE REGEX "/harness/main\\.cc$")
 add_library(ampguard_harness STATIC ${sources})
 set_target_properties(ampguard_harness PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-target_link_libraries(ampguard_harness PUBLIC ampguard_mpi ampguard_kernel_testing ampguard_digest)
+target_link_libraries(ampguard_harness PUBLIC ampguard_simulator ampguard_mpi ampguard_kernel_testing ampguard_digest)
 target_compile_definitions(ampguard_harness PRIVATE "AMPGUARD_MPIEXEC=\"${MPIEXEC_EXECUTABLE}\""
                                                     "$<$<BOOL:${AMPGUARD_CUDA}>:AMPGUARD_WITH_CUDA>")
 ampguard_use_libtorch(ampguard_harness)
@@ -49,22 +70,22 @@ add_library(ampguard_case_main OBJECT harness/main.cc)
 target_link_libraries(ampguard_case_main PUBLIC ampguard_harness)
 ampguard_use_libtorch(ampguard_case_main)
 
-# `backend` is cpu, emulated or cuda, or `host` for the tests that belong to none.
-function(ampguard_add_test target name backend labels)
-  set(filter "*/${backend}")
-  if(backend STREQUAL "host")
-    set(filter "-*/cpu:*/emulated:*/cuda")
-  endif()
-  add_test(NAME "${name}/${backend}"
-           COMMAND ${target} "--gtest_filter=${filter}" --gtest_fail_if_no_test_selected
-                   "--gtest_output=xml:${PROJECT_BINARY_DIR}/results/${name}/${backend}.xml"
-           WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
-  # torch_test in tools/build/rules.bzl explains the variables.
-  set_tests_properties("${name}/${backend}" PROPERTIES LABELS "${labels};${backend}" TIMEOUT 300
-                                                       ENVIRONMENT "OMP_WAIT_POLICY=passive;UCX_MEM_EVENTS=no")
-  if(backend STREQUAL "cuda")
-    set_tests_properties("${name}/${backend}" PROPERTIES SKIP_REGULAR_EXPRESSION "\nnot run: ")
-  endif()
+# Registers the program with CTest once it is built, as it then says which back ends it has tests for.
+function(ampguard_add_tests target name labels)
+  set(list "${PROJECT_BINARY_DIR}/tests/${target}.cmake")
+  add_custom_command(
+    TARGET ${target} POST_BUILD
+    COMMAND "${CMAKE_COMMAND}" "-DPROGRAM=$<TARGET_FILE:${target}>" "-DNAME=${name}" "-DLABELS=${labels}"
+            "-DRESULTS=${PROJECT_BINARY_DIR}/results" "-DLIST=${list}" -P cmake/list_tests.cmake
+    WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
+    VERBATIM)
+  file(WRITE "${list}.include"
+       "include([[${list}]] OPTIONAL RESULT_VARIABLE built)\n"
+       "if(NOT built)\n"
+       "  add_test([[${name}/not_built]] false)\n"
+       "  set_tests_properties([[${name}/not_built]] PROPERTIES LABELS [[${labels}]])\n"
+       "endif()\n")
+  set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES "${list}.include")
 endfunction()
 
 file(GLOB cases CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/cases" cases/*/*.cc)
@@ -78,14 +99,15 @@ foreach(source IN LISTS cases)
   add_executable(${target} "cases/${source}")
   target_link_libraries(${target} PRIVATE ampguard_case_main)
   ampguard_use_libtorch(${target})
-  foreach(backend cpu emulated cuda)
-    ampguard_add_test(${target} "${name}" ${backend} "cases;${family}")
-  endforeach()
+  ampguard_add_tests(${target} "${name}" "cases;${family}")
 endforeach()
 
 find_program(AMPGUARD_COMPUTE_SANITIZER compute-sanitizer HINTS "${CUDAToolkit_BIN_DIR}")
 file(GLOB_RECURSE unit_tests CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}" kernels/*_test.cc lib/*_test.cc
-     harness/*_test.cc)
+     harness/*_test.cc simulator/*_test.cc)
+if(AMPGUARD_CUDA)
+  list(FILTER unit_tests EXCLUDE REGEX "^simulator/")
+endif()
 foreach(source IN LISTS unit_tests)
   cmake_path(REMOVE_EXTENSION source OUTPUT_VARIABLE name)
   string(REGEX MATCH "^[a-z]+" folder "${name}")
@@ -95,23 +117,15 @@ foreach(source IN LISTS unit_tests)
     target_compile_options(${target} PRIVATE ${AMPGUARD_KERNEL_OPTIONS})
     target_link_libraries(${target} PRIVATE ampguard_kernel_testing GTest::gtest_main)
   else()
-    target_link_libraries(${target} PRIVATE ampguard_harness GTest::gtest_main)
+    target_link_libraries(${target} PRIVATE ampguard_harness ampguard::engines GTest::gtest_main)
+    if(folder STREQUAL "simulator")
+      target_include_directories(${target} PRIVATE simulator/cuda/include)
+    endif()
     ampguard_use_libtorch(${target})
   endif()
+  ampguard_add_tests(${target} "${name}" ${folder})
 
-  # Read from the source, so that no test is registered which would pass by having nothing to run.
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${source}")
-  file(READ "${source}" text)
-  if(text MATCHES "\nTEST(_F)?\\(")
-    ampguard_add_test(${target} "${name}" host ${folder})
-  endif()
-  if(NOT text MATCHES "AMPGUARD_RUN_ON_EACH_BACKEND")
-    continue()
-  endif()
-  foreach(backend cpu emulated cuda)
-    ampguard_add_test(${target} "${name}" ${backend} ${folder})
-  endforeach()
-  if(AMPGUARD_CUDA AND AMPGUARD_COMPUTE_SANITIZER AND folder STREQUAL "kernels")
+  if(AMPGUARD_CUDA AND AMPGUARD_COMPUTE_SANITIZER AND name MATCHES "^kernels/(step|repeatability)_test$")
     foreach(tool memcheck racecheck initcheck synccheck)
       add_test(NAME "sanitizer/${name}/${tool}" CONFIGURATIONS Sanitize
                COMMAND "${AMPGUARD_COMPUTE_SANITIZER}" --tool ${tool} --error-exitcode 1 $<TARGET_FILE:${target}>

@@ -18,6 +18,8 @@ jobs:
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
       - uses: mamba-org/setup-micromamba@v2
       - name: Make room for the CUDA packages
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc
@@ -30,6 +32,8 @@ jobs:
           restore-keys: ampguard-${{ hashFiles('tools/env/*.yml') }}-
       - run: .ci/run
         shell: bash -el {0}
+        env:
+          CI_BASE: ${{ github.event.pull_request.base.sha }}
       - name: Show the verdict
         if: always()
         run: if [ -f build-gate/summary.md ]; then cat build-gate/summary.md >> "$GITHUB_STEP_SUMMARY"; fi

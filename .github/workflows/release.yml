@@ -8,6 +8,17 @@ permissions:
   contents: read
 
 jobs:
+  ci:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 240
+    steps:
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+      - name: Make room for the CUDA packages
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc
+      - run: .ci/run --all
+        shell: bash -el {0}
+
   gate:
     runs-on: [self-hosted, linux, gpu]
     timeout-minutes: 120
@@ -26,7 +37,7 @@ jobs:
         run: |
           baseline=()
           if [ -f build-baseline/verdict.json ]; then baseline=(--baseline build-baseline/verdict.json); fi
-          tools/gate --require cpu,emulated,cuda --repeat 3 --out build-gate "${baseline[@]}"
+          tools/gate --require cpu,emulated,simulated,cuda --repeat 3 --out build-gate "${baseline[@]}"
       - name: Kernel and library tests on the GPU
         shell: bash -el {0}
         run: tools/bazel test --config=gpu //kernels/... //lib/...
@@ -40,7 +51,7 @@ jobs:
           path: build-gate
 
   publish:
-    needs: gate
+    needs: [ci, gate]
     runs-on: ubuntu-24.04
     permissions:
       contents: write

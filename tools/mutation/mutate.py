@@ -14,7 +14,7 @@ import sys
 import tempfile
 import tomllib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,6 +34,7 @@ class Fault:
     old: str
     new: str
     caught_by: list[str]
+    needs_devices: bool = False  # only the simulated back end can show it
 
     def planted_in(self, source: str) -> str:
         if (count := source.count(self.old)) != 1:
@@ -86,10 +87,11 @@ def scratch_copy(root: Path) -> Iterator[Path]:
             subprocess.run([tree / "tools/bazel", "clean", "--expunge"], cwd=tree, capture_output=True, check=False)
 
 
-def failing_tests(tree: Path, targets: list[str]) -> list[str]:
+def failing_tests(tree: Path, targets: list[str], *options: str) -> list[str]:
     events = tree.parent / "events.json"
     # After tools/bazel's own use of this option, and so in its place.
-    command = ["tools/bazel", "test", f"--build_event_json_file={events}", "--test_output=summary", "--", *targets]
+    command = ["tools/bazel", "test", f"--build_event_json_file={events}", "--test_output=summary", *options]
+    command += ["--", *targets]
     bazel = subprocess.run(command, cwd=tree, capture_output=True, text=True, errors="replace", check=False)
     if bazel.returncode not in (0, TESTS_FAILED):
         complaints = [line for line in bazel.stderr.splitlines() if re.search("error:|ERROR:", line)]
@@ -101,16 +103,42 @@ def failing_tests(tree: Path, targets: list[str]) -> list[str]:
     )
 
 
-def tests_that_catch(tree: Path, fault: Fault, targets: list[str]) -> list[str]:
-    path = tree / fault.file
-    if not path.is_file():
+def source_of(tree: Path, fault: Fault) -> str:
+    if not (tree / fault.file).is_file():
         raise MutationError(f"it no longer applies: there is no {fault.file}")
-    original = path.read_text()
+    return (tree / fault.file).read_text()
+
+
+@contextmanager
+def planted(tree: Path, fault: Fault) -> Iterator[None]:
+    original = source_of(tree, fault)
     try:
-        path.write_text(fault.planted_in(original))
-        return failing_tests(tree, targets)
+        (tree / fault.file).write_text(fault.planted_in(original))
+        yield
     finally:
-        path.write_text(original)
+        (tree / fault.file).write_text(original)
+
+
+def check_that_they_apply(root: Path, faults: list[Fault]) -> int:
+    stale = 0
+    for fault in faults:
+        try:
+            fault.planted_in(source_of(root, fault))
+        except MutationError as error:
+            stale += 1
+            print(f"{fault.name}: {error}")
+    print(f"{len(faults) - stale} of {len(faults)} faults apply")
+    return 2 if stale else 0
+
+
+def hide_without_devices(tree: Path, faults: list[Fault]) -> bool:
+    """Whether all other back ends pass with all of `faults` planted at once."""
+    with ExitStack() as stack:
+        for fault in faults:
+            stack.enter_context(planted(tree, fault))
+        red = failing_tests(tree, ALL_TESTS, "--test_filter=-*/simulated")
+    print(f"With the {len(faults)} faults that need devices planted, other back ends fail:", *(red or ["nowhere"]))
+    return not red
 
 
 def try_faults(root: Path, faults: list[Fault], also_run: list[str]) -> int:
@@ -121,7 +149,8 @@ def try_faults(root: Path, faults: list[Fault], also_run: list[str]) -> int:
             raise MutationError(f"with no fault planted, these already fail: {' '.join(red)}")
         for fault in faults:
             try:
-                catchers = tests_that_catch(tree, fault, [*fault.caught_by, *also_run])
+                with planted(tree, fault):
+                    catchers = failing_tests(tree, [*fault.caught_by, *also_run])
                 missed = [test for test in fault.caught_by if test not in catchers]
                 outcome = "survived" if not catchers else "missed" if missed else "caught"
                 details = catchers + [f"NOT {test}" for test in missed]
@@ -129,19 +158,24 @@ def try_faults(root: Path, faults: list[Fault], also_run: list[str]) -> int:
                 outcome, details = "error", [str(error)]
             tally[outcome] += 1
             print(f"{outcome:<9}{fault.name}", *details, sep="\n" + " " * 11, flush=True)
+        on_devices = [fault for fault in faults if fault.needs_devices]
+        hidden = not on_devices or tally["error"] > 0 or hide_without_devices(tree, on_devices)
     print(", ".join(f"{outcome}: {count}" for outcome, count in tally.items()))
-    return 2 if tally["error"] else 0 if tally["caught"] == len(faults) else 1
+    return 2 if tally["error"] else 0 if hidden and tally["caught"] == len(faults) else 1
 
 
 def main(arguments: list[str], root: Path = ROOT) -> int:
     parser = argparse.ArgumentParser(prog="tools/mutate", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="FAULT", help="only these faults")
     parser.add_argument("--list", action="store_true", help="name the faults, and run nothing")
+    parser.add_argument("--check", action="store_true", help="only check that each fault still applies")
     parser.add_argument("--all-tests", action="store_true", help="run every test, not only those that a fault names")
     parser.add_argument("--faults", type=Path, default=root / "tools/mutation/faults.toml", metavar="FILE")
     options = parser.parse_args(arguments)
     try:
         faults = read_faults(options.faults, options.names)
+        if options.check:
+            return check_that_they_apply(root, faults)
         if not options.list:
             return try_faults(root, faults, ALL_TESTS if options.all_tests else [])
     except MutationError as error:

@@ -24,7 +24,7 @@ def fault(name: str, old: str, new: str, file: str = "lib/sum.cc", tests: str = 
 
 
 class Mutating(unittest.TestCase):
-    def check(self, faults: str, status: int, output: str, source: str = "a + b") -> None:
+    def check(self, faults: str, status: int, output: str, source: str = "a + b", *options: str) -> None:
         with tempfile.TemporaryDirectory() as folder:
             root = Path(folder)
             for name, text in {"tools/bazel": BAZEL, "lib/sum.cc": source, "faults.toml": faults}.items():
@@ -34,7 +34,7 @@ class Mutating(unittest.TestCase):
             subprocess.run(["git", "init", "--quiet", root], check=True)
             printed = io.StringIO()
             with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
-                actual = mutate.main(["--faults", str(root / "faults.toml")], root)
+                actual = mutate.main(["--faults", str(root / "faults.toml"), *options], root)
             self.assertIn(output, " ".join(printed.getvalue().split()))
             self.assertEqual(actual, status)
             self.assertEqual((root / "lib/sum.cc").read_text(), source)
@@ -47,6 +47,13 @@ class Mutating(unittest.TestCase):
 
     def test_fails_if_a_named_test_misses(self) -> None:
         self.check(fault("minus", "+", "-", tests="'//lib:sum', '//cases:own'"), 1, "NOT //cases:own")
+
+    def test_a_fault_that_needs_devices_must_pass_without_them(self) -> None:
+        self.check(fault("minus", "+", "-") + "needs_devices = true", 1, "other back ends fail: //lib:sum")
+
+    def test_checks_without_building(self) -> None:
+        self.check(fault("broken", "+", "?"), 0, "1 of 1 faults apply", "a + b", "--check")
+        self.check(fault("stale", "/", "-"), 2, "stale: it no longer applies", "a + b", "--check")
 
     def test_errors_are_no_catches(self) -> None:
         self.check(fault("stale", "/", "-"), 2, "error stale it no longer applies")

@@ -21,7 +21,7 @@ class FakeTree : public ::testing::Test {
  protected:
   FakeTree() {
     std::filesystem::remove_all(root);
-    for (const char* file : {"kernels/a.cc", "lib/a.cc", "harness/a.cc", "cases/upstream/BUILD",
+    for (const char* file : {"kernels/a.cc", "simulator/a.cc", "lib/a.cc", "harness/a.cc", "cases/upstream/BUILD",
                              "cases/upstream/shared.cc", "cases/one/first.cc", "cases/two/second.cc"}) {
       write(file, "");
     }

@@ -25,7 +25,7 @@ void declare_options(CLI::App& app, Request& request) {
   app.add_option("--out", request.out, "Folder for verdict.json, junit.xml, summary.md and report.html")->required();
   app.add_option("--require", request.rules.required, "Back ends on which every case must pass")
       ->delimiter(',')
-      ->check(CLI::IsMember({"cpu", "emulated", "cuda"}))
+      ->check(CLI::IsMember(std::vector<std::string>(kBackends.begin(), kBackends.end())))
       ->default_str("cuda");
   app.add_option("--results", request.results, "Judge these folders or archives of results and run nothing");
   app.add_option("--baseline", request.baseline, "An earlier verdict.json to compare with");

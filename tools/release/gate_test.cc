@@ -42,6 +42,28 @@ TEST_F(Gate, SkippedCudaTestsBlockUntilAnotherRunnerHasRunThem) {
   EXPECT_EQ(judge_results({"--results", at("gpu")}, "cuda,cpu"), 0);
 }
 
+TEST_F(Gate, NeverTakesASimulatedRunForAGpuRun) {
+  write("results/test.xml", as_xml({record("one/first", "simulated"), record("two/second", "simulated")}));
+  EXPECT_EQ(judge_results({}, "simulated"), 0);
+  EXPECT_THAT(output, HasSubstr("This verdict says nothing about a GPU."));
+  EXPECT_EQ(judge_results({}, "simulated,cuda"), 1);
+  EXPECT_EQ(status_of("one/first", "cuda"), "missing");
+
+  Json boasting = record("two/second", "simulated");
+  boasting["environment"]["gpus"] = {"A made-up GPU"};
+  write("results/test.xml", as_xml({record("one/first", "simulated"), boasting}));
+  EXPECT_EQ(judge_results({}, "simulated"), 2);
+}
+
+TEST_F(Gate, RunsSimulatedAndCudaInTwoBuilds) {
+  write_script("tools/bazel", "#!/bin/sh\necho \"$@\" >> arguments\n");
+  Results results = describe_tree(root);
+  run_cases(results, root, {.required = {"cpu", "simulated", "cuda"}}, root / "kept");
+  EXPECT_THAT(
+      read_file(at("arguments")),
+      ::testing::MatchesRegex(".*filter=\\*/simulated [^\n]*jsonl\n.*filter=\\*/cpu:\\*/cuda .* --config=gpu\n"));
+}
+
 TEST_F(Gate, BlocksOnAMissingCaseCheckOrBackend) {
   write("results/test.xml", as_xml({record("one/first", "cpu")}));
   EXPECT_EQ(judge_results(), 1);

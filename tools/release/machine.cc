@@ -16,6 +16,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr const char* kEventsFile = "build_events.jsonl";
+
 struct Finished {
   int status = 0;
   std::string first_line;
@@ -68,6 +70,32 @@ void collect(Results& results, const Json& event, const fs::path& keep) {
   }
 }
 
+void run_in_one_build(Results& results, const fs::path& root, const std::vector<std::string>& backends, int repeat,
+                      const fs::path& keep) {
+  fs::create_directories(keep);
+  std::vector<std::string> command = {"tools/bazel",
+                                      "test",
+                                      "//cases/...",
+                                      "--keep_going",
+                                      "--nocache_test_results",
+                                      "--flaky_test_attempts=1",
+                                      "--runs_per_test=" + std::to_string(repeat),
+                                      "--test_filter=*/" + joined(backends, ":*/"),
+                                      "--build_event_json_file=" + (keep / kEventsFile).string()};
+  if (std::ranges::count(backends, "cuda") > 0) command.emplace_back("--config=gpu");
+  const int status = run_in(root, command, "1>&2").status;
+
+  std::ifstream lines(keep / kEventsFile);
+  for (std::string line; std::getline(lines, line);) {
+    if (line.find("\"testResult\"") == std::string::npos) continue;
+    if (const Json event = parse_json(line); event.contains("testResult")) collect(results, event, keep);
+  }
+  // 3 is for failed tests, which speak for themselves.
+  if (status != 0 && status != 3) {
+    results.other_failures.insert("the build: Bazel exited with " + std::to_string(status) + "; see its output");
+  }
+}
+
 }  // namespace
 
 Results describe_tree(const fs::path& root) {
@@ -107,7 +135,7 @@ std::string gpu_obstacle() {
 
 void run_cases(Results& results, const fs::path& root, const Rules& rules, const fs::path& keep) {
   // Only a folder that an earlier run made is cleared.
-  const fs::path events = keep / "build_events.jsonl";
+  const fs::path events = keep / kEventsFile;
   if (fs::exists(keep) && !fs::is_empty(keep) && !fs::exists(events)) {
     throw std::runtime_error(keep.string() + " is in the way; choose another --out");
   }
@@ -115,27 +143,12 @@ void run_cases(Results& results, const fs::path& root, const Rules& rules, const
   fs::create_directories(keep);
   std::ofstream(events).flush();
 
-  std::vector<std::string> command = {"tools/bazel",
-                                      "test",
-                                      "//cases/...",
-                                      "--keep_going",
-                                      "--nocache_test_results",
-                                      "--flaky_test_attempts=1",
-                                      "--runs_per_test=" + std::to_string(rules.repeat),
-                                      "--test_filter=*/" + joined(rules.required, ":*/"),
-                                      "--build_event_json_file=" + events.string()};
-  if (std::ranges::count(rules.required, "cuda") > 0) command.emplace_back("--config=gpu");
-  const int status = run_in(root, command, "1>&2").status;
-
-  std::ifstream lines(events);
-  for (std::string line; std::getline(lines, line);) {
-    if (line.find("\"testResult\"") == std::string::npos) continue;
-    if (const Json event = parse_json(line); event.contains("testResult")) collect(results, event, keep);
+  // The simulator takes the place of CUDA, so no one build has both.
+  std::vector<std::string> backends = rules.required;
+  if (std::ranges::count(backends, "cuda") > 0 && std::erase(backends, "simulated") > 0) {
+    run_in_one_build(results, root, {"simulated"}, rules.repeat, keep / "simulated");
   }
-  // 3 is for failed tests, which speak for themselves.
-  if (status != 0 && status != 3) {
-    results.other_failures.insert("the build: Bazel exited with " + std::to_string(status) + "; see its output");
-  }
+  run_in_one_build(results, root, backends, rules.repeat, keep);
 }
 
 }  // namespace ampguard::gate

@@ -80,6 +80,8 @@ Record parse_record(const Json& json, const Results& results) {
   require(std::ranges::count(record.checks, record.check) == 1, "check " + record.check + " is not one of its case's");
   require(record.backend != "cuda" || record.run.status == Status::kNotRun || !record.environment["gpus"].empty(),
           "it claims a cuda run but names no GPU");
+  require(record.backend != "simulated" || record.run.status == Status::kNotRun || record.environment["gpus"].empty(),
+          "it names a GPU for a simulated run");
   return record;
 }
 

@@ -9,7 +9,7 @@
 
 namespace ampguard::gate {
 
-inline constexpr std::array<std::string_view, 3> kBackends = {"cpu", "emulated", "cuda"};
+inline constexpr std::array<std::string_view, 4> kBackends = {"cpu", "emulated", "simulated", "cuda"};
 
 inline bool is_backend(std::string_view name) { return std::ranges::find(kBackends, name) != kBackends.end(); }
 

@@ -77,7 +77,7 @@ std::string summary_markdown(const Verdict& verdict, const Results& results) {
     // Indented code, which unlike a fence has no end mark that the text could hold.
     if (!blocker.rerun.empty()) out << "      " << one_line(blocker.rerun) << "\n\n";
   }
-  out << "| Case | cpu | emulated | cuda |\n|---|---|---|---|\n";
+  out << "| Case | cpu | emulated | simulated | cuda |\n|---|---|---|---|---|\n";
   for (const auto& [name, cells] : verdict.cells) {
     out << "| " << markdown_text(name);
     for (const std::string_view backend : kBackends) {
