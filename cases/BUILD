@@ -1,3 +1,4 @@
+load("@rules_shell//shell:sh_binary.bzl", "sh_binary")
 load("//tools/build:rules.bzl", "digested_sources", "torch_test")
 
 # These leave a core idle for seconds, so their checks are shared between two processes.
@@ -21,5 +22,18 @@ LONG_CASES = [
     )
     for source in glob(["*/*.cc"])
 ]
+
+CASES = [source.removesuffix(".cc") for source in glob(["*/*.cc"])]
+
+# For tools/case_list.
+sh_binary(
+    name = "list",
+    testonly = True,
+    srcs = ["//tools/build:list_cases"],
+    args = ["cases/" + case for case in CASES],
+    data = CASES,
+    tags = ["manual"],
+    visibility = ["//tools/tests:__pkg__"],
+)
 
 digested_sources(name = "sources")

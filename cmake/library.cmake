@@ -57,12 +57,27 @@ endif()
 
 ampguard_find_libtorch(${AMPGUARD_CUDA})
 
+# Only its headers are used, and only inside the library. A project that does not have them need not install them.
+find_path(AMPGUARD_JSON_INCLUDE nlohmann/json.hpp)
+if(NOT AMPGUARD_JSON_INCLUDE)
+  execute_process(COMMAND "${PROJECT_SOURCE_DIR}/tools/env/install" libraries OUTPUT_VARIABLE json_SOURCE_DIR
+                  OUTPUT_STRIP_TRAILING_WHITESPACE RESULT_VARIABLE no_conda ERROR_QUIET)
+  if(no_conda)
+    include(FetchContent)
+    FetchContent_Declare(ampguard_json GIT_REPOSITORY https://github.com/nlohmann/json GIT_TAG v3.12.0 GIT_SHALLOW ON
+                         SOURCE_SUBDIR include)
+    FetchContent_MakeAvailable(ampguard_json)
+    set(json_SOURCE_DIR "${ampguard_json_SOURCE_DIR}")
+  endif()
+  set(AMPGUARD_JSON_INCLUDE "${json_SOURCE_DIR}/include")
+endif()
+
 # Puts lib/ at <ampguard/...>.
 file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/include")
 file(CREATE_LINK "${PROJECT_SOURCE_DIR}/lib" "${PROJECT_BINARY_DIR}/include/ampguard" SYMBOLIC)
 
-ampguard_sources(library_sources lib/*/*.cc)
-list(FILTER library_sources EXCLUDE REGEX "/lib/(testing|examples|engines)/[^/]*$")
+ampguard_sources(library_sources lib/*/*.cc lib/*/internal/*.cc)
+list(FILTER library_sources EXCLUDE REGEX "/lib/(testing|examples|engines)/(internal/)?[^/]*$")
 add_library(ampguard STATIC ${library_sources})
 add_library(ampguard::ampguard ALIAS ampguard)
 # Nearly all of the time goes into LibTorch's headers, so they are read once for the whole library.
@@ -71,4 +86,5 @@ target_compile_features(ampguard PUBLIC cxx_std_20)
 # TORCH_COPTS in tools/build/rules.bzl explains NDEBUG.
 target_compile_definitions(ampguard PRIVATE NDEBUG "$<$<BOOL:${AMPGUARD_CUDA}>:AMPGUARD_WITH_CUDA>")
 target_include_directories(ampguard PUBLIC "$<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>")
+target_include_directories(ampguard SYSTEM PRIVATE "${AMPGUARD_JSON_INCLUDE}")
 target_link_libraries(ampguard PUBLIC ampguard::libtorch PRIVATE ampguard_kernels)

@@ -2,7 +2,6 @@
 # (or its folder) and the back end. The cases leave their records in results/, for tools/gate --results.
 
 find_package(GTest 1.17 CONFIG REQUIRED)
-find_path(AMPGUARD_JSON_INCLUDE nlohmann/json.hpp REQUIRED)
 
 ampguard_sources(sources kernels/emulator/*.cc kernels/testing/*.cc)
 add_library(ampguard_kernel_testing STATIC ${sources})
@@ -50,7 +49,7 @@ else()
   target_link_libraries(ampguard_simulated_cuda PUBLIC ampguard_kernel_testing)
 
   ampguard_sources(sources simulator/torch/*.cc)
-  add_library(ampguard_simulated_devices STATIC ${sources} lib/engines/nccl_engine.cc lib/internal/cuda_stream.cc)
+  add_library(ampguard_simulated_devices STATIC ${sources} lib/engines/internal/nccl_engine.cc lib/base/internal/cuda_stream.cc)
   target_compile_definitions(ampguard_simulated_devices PRIVATE AMPGUARD_WITH_CUDA)
   target_link_libraries(ampguard_simulated_devices PRIVATE ampguard_simulated_cuda ampguard_mpi)
   ampguard_use_libtorch(ampguard_simulated_devices)

@@ -13,7 +13,7 @@ torch_library(
     hdrs = glob(["*.h"]),
     visibility = ["//cases:__subpackages__"],
     deps = [
-        "//lib:testing",
+        "//lib/testing",
         "//tools/build:digest",
     ],
 )

@@ -59,6 +59,8 @@ struct Check {
   std::optional<std::pair<int, int>> fixed_upstream_in = std::nullopt;
   // Why there is no fix yet. The fixed arm then has to fail, and turns the check red once it passes.
   std::string open = {};
+  // For a failure that is not one expectation's.
+  Where where = Where::current();
 };
 
 struct Case {
@@ -66,13 +68,14 @@ struct Case {
   std::deque<Check> checks;
 
   // The result stays valid when more are added.
-  Check& add(const std::string& name, Recipe recipe);
+  Check& add(const std::string& name, Recipe recipe, Where where = Where::current());
 };
 
-inline Check& Case::add(const std::string& name, Recipe recipe) {
+inline Check& Case::add(const std::string& name, Recipe recipe, Where where) {
   Check& check = checks.emplace_back();
   check.name = name;
   check.recipe = recipe;
+  check.where = where;
   return check;
 }
 

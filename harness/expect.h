@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <source_location>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -13,11 +14,13 @@
 namespace ampguard::harness {
 
 using testing::Tolerance;
+using Where = std::source_location;
 
 struct Violation {
   std::string name;  // the observation's, then the tensor's if it holds several
   int64_t step = 0;
   std::string detail;
+  Where where = {};  // the line of the case that expects otherwise
 };
 
 class NotObserved : public std::runtime_error {
@@ -31,26 +34,33 @@ class Expect {
       : run_(run), first_rank_(first_rank), reference_(reference) {}
 
   // Exactly, unless given a tolerance.
-  void equal(const std::string& name, double expected, const Tolerance& tolerance = {});
-  void equal(const std::string& name, const at::Tensor& expected, const Tolerance& tolerance = {});
-  void equal(const std::string& name, const NamedTensors& expected, const Tolerance& tolerance = {});
+  void equal(const std::string& name, double expected, const Tolerance& tolerance = {}, Where where = Where::current());
+  void equal(const std::string& name, const at::Tensor& expected, const Tolerance& tolerance = {},
+             Where where = Where::current());
+  void equal(const std::string& name, const NamedTensors& expected, const Tolerance& tolerance = {},
+             Where where = Where::current());
   // Bit for bit what was observed as `other`.
-  void same(const std::string& name, const std::string& other) { equal(name, seen(other)); }
+  void same(const std::string& name, const std::string& other, Where where = Where::current()) {
+    equal(name, seen(other), {}, where);
+  }
   // Bit for bit what rank 0 observed.
-  void same_on_all_ranks(const std::string& name) { equal(name, find_in(first_rank_, name).values); }
+  void same_on_all_ranks(const std::string& name, Where where = Where::current()) {
+    equal(name, find_in(first_rank_, name).values, {}, where);
+  }
   // Bit for bit what Run::remember() was given.
-  void unchanged(const std::string& name) { same(name, name + Run::kBefore); }
+  void unchanged(const std::string& name, Where where = Where::current()) { same(name, name + Run::kBefore, where); }
   // What the check's reference arm observed.
-  void as_in_reference(const std::string& name, const Tolerance& tolerance = {}) {
-    equal(name, find_in(reference_, name).values, tolerance);
+  void as_in_reference(const std::string& name, const Tolerance& tolerance = {}, Where where = Where::current()) {
+    equal(name, find_in(reference_, name).values, tolerance, where);
   }
   // These elements, in whatever shape.
-  void values(const std::string& name, const Values& expected, const Tolerance& tolerance = {});
+  void values(const std::string& name, const Values& expected, const Tolerance& tolerance = {},
+              Where where = Where::current());
 
   // Of every element.
-  void below(const std::string& name, double limit);
-  void above(const std::string& name, double limit);
-  void finite(const std::string& name);
+  void below(const std::string& name, double limit, Where where = Where::current());
+  void above(const std::string& name, double limit, Where where = Where::current());
+  void finite(const std::string& name, Where where = Where::current());
 
   // For expected values that depend on the run. All of the above throw NotObserved as these do.
   const NamedTensors& seen(const std::string& name) const { return find(name).values; }
@@ -62,8 +72,8 @@ class Expect {
  private:
   static const Observation& find_in(const Run& run, const std::string& name);
   const Observation& find(const std::string& name) const { return find_in(run_, name); }
-  void judge(const std::string& name, const std::string& part, const std::string& detail);
-  void each_element(const std::string& name, const std::string& wanted,
+  void judge(const std::string& name, const std::string& part, const std::string& detail, Where where);
+  void each_element(const std::string& name, const std::string& wanted, Where where,
                     const std::function<at::Tensor(const at::Tensor&)>& holds);
 
   const Run& run_;

@@ -9,6 +9,7 @@
 #include "ampguard/testing/on_ranks.h"
 #include "ampguard/testing/reference.h"
 #include "ampguard/testing/rnn_watch.h"
+#include "harness/listing.h"
 #include "harness/record.h"
 #include "harness/registration.h"
 
@@ -59,6 +60,36 @@ void expect_red(const Judgement& judgement, Status status, const std::string& me
 }
 
 TEST(Harness, VerifiesASoundCheck) { EXPECT_EQ(judge(sound_check(), BackendName::kCpu).status, Status::kVerified); }
+
+TEST(Harness, PointsAtTheLineOfTheExpectationThatFailed) {
+  const auto line_blamed = [](const Judgement& judgement) {
+    ::testing::TestPartResultArray results;
+    const ::testing::ScopedFakeTestPartResultReporter intercept(&results);
+    conclude_test(some_report(), judgement, BackendName::kCpu);
+    return c10::str(results.GetTestPartResult(0).file_name(), ":", results.GetTestPartResult(0).line_number());
+  };
+  Case failure;
+  const std::string line_of_check = c10::str(__FILE__, ":", __LINE__ + 1);
+  Check& check = failure.add("answer", Recipe::kStock);
+  check.expect = [](Expect& expect) { expect.same("answer", "other"); };
+  const std::string line_of_expectation = c10::str(__FILE__, ":", __LINE__ - 1);
+  check.reported = check.fixed = observing(1, 2);
+  EXPECT_EQ(line_blamed(judge(check, BackendName::kCpu)), line_of_expectation);
+  check.fixed = throwing("no");
+  EXPECT_EQ(line_blamed(judge(check, BackendName::kCpu)), line_of_check);
+}
+
+TEST(Harness, ListsACaseWithItsTextEscaped) {
+  Case failure;
+  failure.report = {.url = "https://example.org/(a)|b", .symptom = "A | bar,\n<b>, [x](y) and \\n.", .cause = "None."};
+  failure.add("first", Recipe::kModelled);
+  failure.add("second", Recipe::kStock).fixed_upstream_in = {2, 5};
+  EXPECT_EQ(row_in_list("family/name", failure),
+            R"(| [`name`](../cases/family/name.cc) | [example.org](https://example.org/%28a%29%7Cb) | )"
+            R"(A \| bar, \<b\>, \[x\](y) and \\n. | stock before 2.5, modelled |)");
+  failure.report.url = "javascript:1";
+  EXPECT_THROW(row_in_list("family/name", failure), c10::Error);
+}
 
 TEST(Harness, IsRedWhenTheReportedArmPasses) {
   expect_red(judged([](Check& check) { check.reported = observing(42); }), Status::kNotReproduced, "proves nothing");

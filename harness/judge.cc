@@ -18,7 +18,8 @@ struct ArmResult {
 };
 
 std::string describe(const Violation& violation) {
-  return c10::str("\n  after step ", violation.step, ", ", violation.name, ": ", violation.detail);
+  return c10::str("\n  after step ", violation.step, ", ", violation.name, ": ", violation.detail, " (line ",
+                  violation.where.line(), ")");
 }
 
 // Returns what is wrong with the expectation itself, if anything.
@@ -119,7 +120,9 @@ Judgement judge(const Check& check, testing::BackendName backend) {
 
   const Performance reference = perform(
       check.reference ? check.reference : [](Run& /*run*/) {}, backend, /*ranks=*/0, /*expected_to_hang=*/false);
-  if (reference.error) return {.status = Status::kRegressed, .reason = "the reference arm threw: " + *reference.error};
+  if (reference.error)
+    return {
+        .status = Status::kRegressed, .reason = "the reference arm threw: " + *reference.error, .where = check.where};
   const ArmResult reported = run_arm(check.reported, check, check.symptom, reference.runs.front(), backend);
   const auto watched = [&](Run& run) {
     const testing::RnnWatch watch;
@@ -129,7 +132,10 @@ Judgement judge(const Check& check, testing::BackendName backend) {
   const bool on_cudnn = check.runs_an_rnn && testing::device_of(backend).is_cuda();
   const ArmResult fixed = run_arm(on_cudnn ? Arm(watched) : check.fixed, check, {}, reference.runs.front(), backend);
   const auto conclude = [&](Status status, const std::string& reason) {
-    return Judgement{.status = status, .reason = reason, .reported = reported.record, .fixed = fixed.record};
+    const std::vector<Violation>& violations = fixed.record.violations;
+    const Where where = status == Status::kRegressed && !violations.empty() ? violations.front().where : check.where;
+    return Judgement{
+        .status = status, .reason = reason, .reported = reported.record, .fixed = fixed.record, .where = where};
   };
 
   const std::string failures = failures_of(fixed) + missing_launches(check, backend, fixed.record.launches);

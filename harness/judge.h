@@ -27,6 +27,7 @@ struct Judgement {
   std::string reason = {};  // for anything but kVerified
   ArmRecord reported = {};
   ArmRecord fixed = {};
+  Where where = {};  // the line of the case to look at
 };
 
 Judgement judge(const Check& check, testing::BackendName backend);

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "harness/case.h"
+#include "harness/listing.h"
 #include "harness/registration.h"
 
 namespace {
@@ -34,6 +35,10 @@ int main(int argc, char** argv) try {
   if (const std::string flaw = harness::flaw_in(failure); !flaw.empty()) {
     std::cerr << harness::case_file() << ": " << flaw << '\n';
     return 1;
+  }
+  if (argc == 2 && std::string_view(argv[1]) == "--row") {
+    std::cout << harness::row_in_list(harness::name_of_case(harness::case_file()), failure) << '\n';
+    return 0;
   }
   harness::register_case(harness::case_file(), failure);
   return RUN_ALL_TESTS();

@@ -50,15 +50,20 @@ void conclude_test(const Report& report, const Judgement& judgement, testing::Ba
   if (judgement.status == Status::kNotRun) {
     testing::report_not_run(backend, judgement.reason);
   } else if (judgement.status == Status::kRegressed || judgement.status == Status::kNotReproduced) {
-    ADD_FAILURE() << to_string(judgement.status) << ": " << judgement.reason << "\nreport: " << report.url;
+    ADD_FAILURE_AT(judgement.where.file_name(), static_cast<int>(judgement.where.line()))
+        << to_string(judgement.status) << ": " << judgement.reason << "\nreport: " << report.url;
   } else {
     std::cout << to_string(judgement.status) << (judgement.reason.empty() ? "" : ": ") << judgement.reason << '\n';
   }
 }
 
-void register_case(const char* file, const Case& failure) {
+std::string name_of_case(const char* file) {
   const std::filesystem::path path(file);
-  const std::string name = (path.parent_path().filename() / path.stem()).string();
+  return (path.parent_path().filename() / path.stem()).string();
+}
+
+void register_case(const char* file, const Case& failure) {
+  const std::string name = name_of_case(file);
   for (const Check& check : failure.checks) {
     for (const testing::BackendName backend : testing::kAllBackends) {
       const auto body = [name, &failure, &check, backend] {
@@ -66,7 +71,8 @@ void register_case(const char* file, const Case& failure) {
         ::testing::Test::RecordProperty("ampguard", make_record(name, failure, check, backend, judgement));
         conclude_test(failure.report, judgement, backend);
       };
-      ::testing::RegisterTest(name.c_str(), (check.name + "/" + to_string(backend)).c_str(), nullptr, nullptr, file, 1,
+      ::testing::RegisterTest(name.c_str(), (check.name + "/" + to_string(backend)).c_str(), nullptr, nullptr, file,
+                              static_cast<int>(check.where.line()),
                               [body]() -> ::testing::Test* { return new FunctionTest(body); });
     }
   }

@@ -14,6 +14,9 @@ std::string flaw_in(const Case& failure);
 // Passes, fails or skips the current test.
 void conclude_test(const Report& report, const Judgement& judgement, testing::BackendName backend);
 
+// <family>/<name>
+std::string name_of_case(const char* file);
+
 // `failure` must outlive the tests.
 void register_case(const char* file, const Case& failure);
 

@@ -9,10 +9,10 @@
 #include <string>
 #include <vector>
 
-#include "ampguard/amp/step_result.h"
+#include "ampguard/base/types.h"
 #include "ampguard/ranks/ranks.h"
+#include "ampguard/step/step_result.h"
 #include "ampguard/train/trainer.h"
-#include "ampguard/types.h"
 
 namespace ampguard::harness {
 

@@ -64,7 +64,7 @@ cc_library(
     srcs = glob(["testing/*.cc"]),
     hdrs = glob(["testing/*.h"]),
     copts = KERNEL_COPTS,
-    visibility = ["//lib:__pkg__"],
+    visibility = ["//lib/testing:__pkg__"],
     deps = [
         ":emulator",
         ":kernels",

@@ -117,15 +117,9 @@ AMPGUARD_ANYWHERE void advance_tensor(const Step& step, int64_t tensor) {
   if (slot.gradient != nullptr) {
     const GroupRule& group = step.groups[slot.group];
     ++progress.steps;
-    coefficients.step_size = static_cast<float>(group.lr);
-    if (group.rule == Rule::kSgd) {
-      // Momentum starts as the gradient itself, undampened.
-      coefficients.first_take = progress.steps == 1 ? 1.0F : group.first_take;
-    } else {
-      coefficients.first_take = group.first_take;
-      coefficients.step_size = static_cast<float>(group.lr / (1 - integer_power(group.beta1, progress.steps)));
-      coefficients.second_correction = static_cast<float>(1 / sqrt(1 - integer_power(group.beta2, progress.steps)));
-    }
+    coefficients.first_take = group.first_starts_whole != 0 && progress.steps == 1 ? 1.0F : group.first_take;
+    coefficients.step_size = static_cast<float>(group.lr / (1 - integer_power(group.beta1, progress.steps)));
+    coefficients.second_correction = static_cast<float>(1 / sqrt(1 - integer_power(group.beta2, progress.steps)));
   }
   if (slot.average != nullptr) {
     ++progress.averaged;

@@ -34,14 +34,13 @@ struct Chunk {
   int32_t index = 0;  // within the tensor
 };
 
-enum class Rule : int32_t { kSgd, kAdam, kAdamW };
-
-// A parameter group's options, in the form in which each element uses them.
+// A parameter group's options, in the form in which each element uses them. Each update rule of lib/optim fills one in.
 struct GroupRule {
   double lr = 0;
-  double beta1 = 0;
+  double beta1 = 0;  // these two only correct the moments' bias, and 0 leaves it
   double beta2 = 0;
-  Rule rule = Rule::kSgd;
+  int16_t rule = 0;                // its number, for arithmetic that the rest cannot express
+  int16_t first_starts_whole = 0;  // the first moment begins as the gradient itself
   int32_t nesterov = 0;
   float sign = 1;          // -1 to maximize
   float weight_decay = 0;  // added to the gradient

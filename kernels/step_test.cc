@@ -160,7 +160,7 @@ TEST_P(Step, ReachesOffsetsPast32Bits) {
     ASSERT_EQ(chunks.size(), (begin / kernels::kChunkSize) + 1);
     const kernels::Step step{.tensors = memory.hold(std::vector{slot}),
                              .chunks = memory.hold(std::vector{chunks.back()}),
-                             .groups = memory.hold(std::vector{kernels::make_group_rule({.lr = 1})}),
+                             .groups = memory.hold(std::vector{make_group_rule({.lr = 1})}),
                              .tensor_count = 1,
                              .chunk_count = 1,
                              .partials = memory.allocate<kernels::Partial>(1),

@@ -12,19 +12,4 @@ namespace ampguard::kernels {
 // Throws std::length_error past 2^31 - 1 chunks, which is CUDA's largest grid.
 std::vector<Chunk> make_chunks(std::span<const TensorSlot> tensors);
 
-struct Hyperparameters {
-  Rule rule = Rule::kSgd;
-  double lr = 0;
-  double weight_decay = 0;
-  bool maximize = false;
-  double momentum = 0;
-  double dampening = 0;
-  bool nesterov = false;
-  double beta1 = 0;
-  double beta2 = 0;
-  double eps = 0;
-};
-
-GroupRule make_group_rule(const Hyperparameters& options);
-
 }  // namespace ampguard::kernels

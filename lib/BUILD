@@ -1,106 +1,54 @@
-load("//tools/build:rules.bzl", "digested_sources", "if_cuda", "only_without_cuda", "torch_library", "torch_test")
+load("//tools/build:rules.bzl", "digested_sources")
+load(":concept.bzl", "FOLDERS", "headers")
 
-# Puts this folder's headers at <ampguard/...>.
-cc_library(
+headers(
     name = "headers",
-    hdrs = glob(
-        ["**/*.h"],
-        exclude = ["testing/**"],
-    ),
-    include_prefix = "ampguard",
-    strip_include_prefix = "/lib",
+    hdrs = glob(["*.h"]),
 )
 
-torch_library(
+cc_library(
     name = "ampguard",
-    srcs = glob(
-        ["**/*.cc"],
-        exclude = [
-            "**/*_test.cc",
-            "engines/**",
-            "testing/**",
-        ],
-    ),
-    local_defines = if_cuda(["AMPGUARD_WITH_CUDA"]),
     visibility = ["//visibility:public"],
-    deps = [
-        ":headers",
-        "//kernels",
-    ],
+    deps = [":headers"] + ["//lib/" + folder for folder in FOLDERS if folder != "engines"],
 )
 
 # join_ranks(), with MPI and, under --config=cuda, NCCL.
-torch_library(
+cc_library(
     name = "mpi",
-    srcs = glob(
-        ["engines/*.cc"],
-        exclude = ["**/*_test.cc"],
-    ),
-    local_defines = ["OMPI_SKIP_MPICXX"] + if_cuda(["AMPGUARD_WITH_CUDA"]),
     visibility = ["//visibility:public"],
     deps = [
         ":ampguard",
-        "@ampguard_mpi//:mpi",
-    ] + if_cuda(["@ampguard_libtorch_cuda//:nccl"]),
-)
-
-# The library's code for CUDA, as it is, against the simulator's stand-ins for CUDA's and NCCL's headers.
-torch_library(
-    name = "on_simulator",
-    testonly = True,
-    srcs = [
-        "engines/nccl_engine.cc",
-        "internal/cuda_stream.cc",
+        "//lib/engines",
     ],
-    implementation_deps = ["//simulator:cuda"],
-    local_defines = ["AMPGUARD_WITH_CUDA"],
-    target_compatible_with = only_without_cuda(),
-    deps = [":mpi"],
-    alwayslink = True,
 )
 
-cc_library(
-    name = "testing_headers",
-    testonly = True,
-    hdrs = glob(["testing/*.h"]),
-    include_prefix = "ampguard",
-    strip_include_prefix = "/lib",
-)
-
-torch_library(
-    name = "testing",
-    testonly = True,
-    srcs = glob(["testing/*.cc"]),
-    data = glob(["testing/reference/*.json"]) + ["@ampguard_mpi//:mpiexec"],
-    local_defines = ['AMPGUARD_MPIEXEC=\\"../ampguard_mpi/mpiexec\\"'] + if_cuda(["AMPGUARD_WITH_CUDA"]),
-    visibility = ["//harness:__pkg__"],
-    deps = [
-        ":ampguard",
-        ":mpi",
-        ":testing_headers",
-        "//kernels:testing",
-        "//simulator",
-    ] + if_cuda(
-        [],
-        [":on_simulator"],
-    ),
-)
-
+# These tests were released as //lib:<name>, which still runs them.
 [
-    torch_test(
-        name = source.split("/")[-1].removesuffix(".cc"),
-        srcs = [source],
-        data = glob(["testing/saved/*"]),
-        env_inherit = [
-            "AMPGUARD_FAULT_RUNS",
-            "AMPGUARD_REFERENCE_DIR",
-        ],
-        deps = [
-            ":testing",
-            "@ampguard_libraries//:gtest_main",
-        ],
+    test_suite(
+        name = test.split(":")[1],
+        tests = [test],
     )
-    for source in glob(["**/*_test.cc"])
+    for test in [
+        "//lib/amp:autocast_test",
+        "//lib/amp:grad_scaler_test",
+        "//lib/amp:recompute_test",
+        "//lib/checkpoint:checkpoint_test",
+        "//lib/diagnose:diagnoser_test",
+        "//lib/optim:allocation_test",
+        "//lib/optim:optimizers_test",
+        "//lib/parallel:data_parallel_test",
+        "//lib/ranks:collectives_test",
+        "//lib/train:fault_schedule_test",
+        "//lib/train:rank_checkpoint_test",
+        "//lib/train:rank_failure_test",
+        "//lib/train:rank_training_test",
+        "//lib/train:reference_test",
+        "//lib/train:resume_test",
+        "//lib/train:trainer_test",
+    ]
 ]
 
-digested_sources(name = "sources")
+digested_sources(
+    name = "sources",
+    more = ["//lib/%s:sources" % folder for folder in FOLDERS + ["testing"]],
+)

@@ -25,7 +25,7 @@ cc_library(
     hdrs = glob(["cuda/*.h"]),
     copts = KERNEL_COPTS,
     target_compatible_with = only_without_cuda(),
-    visibility = ["//lib:__pkg__"],
+    visibility = ["//lib/testing:__pkg__"],
     deps = [
         ":core",
         ":stand_in_headers",
@@ -50,7 +50,7 @@ cc_library(
     srcs = if_cuda(["absent.cc"]),
     hdrs = ["simulator.h"],
     copts = KERNEL_COPTS,
-    visibility = ["//lib:__pkg__"],
+    visibility = ["//lib/testing:__pkg__"],
     deps = if_cuda(
         [],
         [

@@ -4,15 +4,6 @@
 namespace ampguard::harness {
 namespace {
 
-const Report kReport = {
-    .url = "https://github.com/Lightning-AI/pytorch-lightning/issues/17245",
-    .symptom =
-        "Weight averaging under fp16 crashes in its last epoch: \"No inf checks were recorded for this optimizer.\"",
-    .cause =
-        "That epoch refreshes BatchNorm with no backward pass, but the loop still steps the scaler. If the last "
-        "gradients were never dropped, it applies them to the averaged weights instead.",
-};
-
 constexpr int64_t kEpochs = 10;
 constexpr int64_t kFirstAveraged = 7;
 constexpr double kRate = 0.1;
@@ -121,13 +112,12 @@ Arm our_swa(int64_t accumulate, bool validate) {
   };
 }
 
-Check swa_check(const std::string& name, int64_t accumulate, bool validate, const Symptom& symptom) {
-  return {.name = name,
-          .expect = expect_the_average_and_nothing_else,
-          .recipe = Recipe::kModelled,
-          .reported = lightning_swa(accumulate, validate),
-          .symptom = symptom,
-          .fixed = our_swa(accumulate, validate)};
+void add_swa_check(Case& failure, const std::string& name, int64_t accumulate, bool validate, const Symptom& symptom) {
+  Check& check = failure.add(name, Recipe::kModelled);
+  check.expect = expect_the_average_and_nothing_else;
+  check.reported = lightning_swa(accumulate, validate);
+  check.symptom = symptom;
+  check.fixed = our_swa(accumulate, validate);
 }
 
 // The model of PyTorch's recorded update_bn. It trains at rate 0, so its average is the recorded weights.
@@ -153,57 +143,52 @@ struct UsedBatchNorm {
   std::vector<Batch> batches;
 };
 
-Check statistics_are_right() {
-  // Each with its spacing at 1. Inputs, weights and outputs of both layers are rounded to it.
-  static constexpr std::array kPrecisions = {std::pair(at::kBFloat16, 0x1p-7), std::pair(at::kHalf, 0x1p-10)};
-  const auto statistics_in = [](at::ScalarType precision) { return c10::str("statistics in ", precision); };
-  return {
-      .name = "d_statistics_match_pytorch",
-      .expect =
-          [=](Expect& expect) {
-            for (const auto& [precision, spacing] : kPrecisions) {
-              expect.equal(statistics_in(precision), to_tensors(UsedBatchNorm::recorded()["buffers_after"]),
-                           {.absolute = spacing, .relative = spacing});
-            }
-          },
-      .recipe = Recipe::kModelled,
-      .reported =
-          [=](Run& run) {
-            for (const auto& [precision, spacing] : kPrecisions) {
-              UsedBatchNorm data(run);
-              torch::optim::SGD optimizer(data.model->parameters(), 0);
-              upstream::LightningLoop loop(run, optimizer, data.training_step(), {.precision = precision});
-              loop.train_epoch(data.batches);
-              loop.validate(data.batches.front());
-              loop.batch_norm_epoch(*data.model, data.batches);
-              run.observe(statistics_in(precision), data.model->named_buffers());
-            }
-          },
-      .symptom = kAssertion,
-      .fixed =
-          [=](Run& run) {
-            for (const auto& [precision, spacing] : kPrecisions) {
-              UsedBatchNorm data(run);
-              SGD optimizer(data.model->named_parameters(), {.lr = 0});
-              Trainer(*data.model, optimizer, data.training_step(),
-                      {.precision = precision, .swa = SwaOptions{}, .callbacks = run.recorder()})
-                  .fit(data.batches, {.epochs = 3});
-              run.observe(statistics_in(precision), data.model->named_buffers());
-            }
-          },
-  };
-}
-
 }  // namespace
 
 AMPGUARD_CASE(failure) {
-  failure.report = kReport;
-  failure.checks = {
-      swa_check("a_the_refresh_takes_no_step", /*accumulate=*/1, /*validate=*/true, kAssertion),
-      swa_check("b_no_drift_without_validation", /*accumulate=*/1, /*validate=*/false,
-                {.violates = {"final weights", "optimizer after the refresh", "steps after the refresh"}}),
-      swa_check("c_with_accumulation", /*accumulate=*/2, /*validate=*/true, kAssertion),
-      statistics_are_right(),
+  failure.report = {
+      .url = "https://github.com/Lightning-AI/pytorch-lightning/issues/17245",
+      .symptom =
+          "Weight averaging under fp16 crashes in its last epoch: \"No inf checks were recorded for this optimizer.\"",
+      .cause =
+          "That epoch refreshes BatchNorm with no backward pass, but the loop still steps the scaler. If the last "
+          "gradients were never dropped, it applies them to the averaged weights instead."};
+  add_swa_check(failure, "a_the_refresh_takes_no_step", /*accumulate=*/1, /*validate=*/true, kAssertion);
+  add_swa_check(failure, "b_no_drift_without_validation", /*accumulate=*/1, /*validate=*/false,
+                {.violates = {"final weights", "optimizer after the refresh", "steps after the refresh"}});
+  add_swa_check(failure, "c_with_accumulation", /*accumulate=*/2, /*validate=*/true, kAssertion);
+
+  // Each with its spacing at 1. Inputs, weights and outputs of both layers are rounded to it.
+  static constexpr std::array kPrecisions = {std::pair(at::kBFloat16, 0x1p-7), std::pair(at::kHalf, 0x1p-10)};
+  const auto statistics_in = [](at::ScalarType precision) { return c10::str("statistics in ", precision); };
+  Check& statistics = failure.add("d_statistics_match_pytorch", Recipe::kModelled);
+  statistics.expect = [=](Expect& expect) {
+    for (const auto& [precision, spacing] : kPrecisions) {
+      expect.equal(statistics_in(precision), to_tensors(UsedBatchNorm::recorded()["buffers_after"]),
+                   {.absolute = spacing, .relative = spacing});
+    }
+  };
+  statistics.reported = [=](Run& run) {
+    for (const auto& [precision, spacing] : kPrecisions) {
+      UsedBatchNorm data(run);
+      torch::optim::SGD optimizer(data.model->parameters(), 0);
+      upstream::LightningLoop loop(run, optimizer, data.training_step(), {.precision = precision});
+      loop.train_epoch(data.batches);
+      loop.validate(data.batches.front());
+      loop.batch_norm_epoch(*data.model, data.batches);
+      run.observe(statistics_in(precision), data.model->named_buffers());
+    }
+  };
+  statistics.symptom = kAssertion;
+  statistics.fixed = [=](Run& run) {
+    for (const auto& [precision, spacing] : kPrecisions) {
+      UsedBatchNorm data(run);
+      SGD optimizer(data.model->named_parameters(), {.lr = 0});
+      Trainer(*data.model, optimizer, data.training_step(),
+              {.precision = precision, .swa = SwaOptions{}, .callbacks = run.recorder()})
+          .fit(data.batches, {.epochs = 3});
+      run.observe(statistics_in(precision), data.model->named_buffers());
+    }
   };
 }
 

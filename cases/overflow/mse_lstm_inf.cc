@@ -6,14 +6,6 @@
 namespace ampguard::harness {
 namespace {
 
-const Report kReport = {
-    .url = "https://github.com/pytorch/pytorch/issues/65301",
-    .symptom = "The first backward pass of a small fp16 LSTM has the output gradient [-inf, 52672], and the run dies.",
-    .cause =
-        "At scale 65536 the gradient is -96800, and fp16 ends at 65504. That overflow is routine, but anomaly "
-        "mode turns the NaN that follows it into a fatal error.",
-};
-
 constexpr double kReportedRate = 0.7320207424172239;
 
 Json recorded(const std::string& entry) { return named(load_reference("lstm_mse.json")["cases"], entry); }
@@ -63,78 +55,73 @@ Arm backward_in_anomaly_mode(const std::string& entry) {
   };
 }
 
-Check overflow_is_skipped() {
+}  // namespace
+
+AMPGUARD_CASE(failure) {
+  failure.report = {
+      .url = "https://github.com/pytorch/pytorch/issues/65301",
+      .symptom =
+          "The first backward pass of a small fp16 LSTM has the output gradient [-inf, 52672], and the run dies.",
+      .cause =
+          "At scale 65536 the gradient is -96800, and fp16 ends at 65504. That overflow is routine, but anomaly "
+          "mode turns the NaN that follows it into a fatal error."};
+
   const auto reports_gradient = [](Expect& expect) {
     expect.equal("output gradient of step 1", torch::tensor({{-INFINITY, 52672.0F}}));
   };
-  return {
-      .name = "a_routine_overflow_is_skipped",
-      .expect =
-          [=](Expect& expect) {
-            reports_gradient(expect);
-            expect.equal("steps applied after one", 0);
-            expect.same("weights after one", "weights at first");
-            expect.same("optimizer after one", "optimizer at first");
-            expect.equal("scale after one", 32768);
-            expect.equal("output gradient of step 2", torch::tensor({{-48384.0F, 26336.0F}}));
-            expect.equal("steps applied after two", 1);
-            expect.below("loss at step 200", 1e-4);
-          },
-      .recipe = Recipe::kStock,
-      .reported = backward_in_anomaly_mode("report"),
-      .symptom = {.error = "returned nan values", .shows = reports_gradient},
-      .fixed =
-          [](Run& run) {
-            Forecaster model(run, "report");
-            Adam optimizer(model.named_parameters(), {.lr = kReportedRate, .max_grad_norm = 1.0});
-            Trainer trainer(model, optimizer, model.loss_function(),
-                            {.precision = at::kHalf, .detect_anomaly = true, .callbacks = run.recorder()});
-            run.observe("weights at first", state_of(model));
-            run.observe("optimizer at first", optimizer.state_dict());
-            trainer.train_batch(model.batch);
-            run.observe("steps applied after one", trainer.applied_steps());
-            run.observe("weights after one", state_of(model));
-            run.observe("optimizer after one", optimizer.state_dict());
-            run.observe("scale after one", trainer.scaler().get_scale());
-            trainer.train_batch(model.batch);
-            run.observe("steps applied after two", trainer.applied_steps());
-            while (run.steps().size() < 200) trainer.train_batch(model.batch);
-            run.observe("loss at step 200", run.steps().back().loss.value_or(NAN));
-          },
-      .runs_an_rnn = true,
+  Check& routine = failure.add("a_routine_overflow_is_skipped", Recipe::kStock);
+  routine.expect = [=](Expect& expect) {
+    reports_gradient(expect);
+    expect.equal("steps applied after one", 0);
+    expect.same("weights after one", "weights at first");
+    expect.same("optimizer after one", "optimizer at first");
+    expect.equal("scale after one", 32768);
+    expect.equal("output gradient of step 2", torch::tensor({{-48384.0F, 26336.0F}}));
+    expect.equal("steps applied after two", 1);
+    expect.below("loss at step 200", 1e-4);
   };
-}
-
-// The report's LayerNorm over one element erases the input, so only this entry gives the LSTM's matrices a gradient.
-Check lstm_gradients_are_right() {
-  return {
-      .name = "a_lstm_gradients_match_pytorch",
-      .expect =
-          [](Expect& expect) {
-            const NamedTensors gradients = to_tensors(recorded("sequence")["fp16"]["unscaled_grads"]);
-            const auto largest = nn::utils::parameters_to_vector(gradients.values()).abs().max().item<double>();
-            expect.equal("applied gradient", gradients, {.absolute = 0.01 * largest});
-          },
-      .recipe = Recipe::kStock,
-      .reported = backward_in_anomaly_mode("sequence"),
-      .symptom = {.error = "returned nan values"},
-      .fixed =
-          [](Run& run) {
-            Forecaster model(run, "sequence");
-            const NamedTensors start = state_of(model);
-            SGD optimizer(model.named_parameters(), {.lr = 1});
-            const torch::autograd::DetectAnomalyGuard anomaly_mode;
-            Trainer trainer(model, optimizer, model.loss_function(),
-                            {.precision = at::kHalf, .callbacks = run.recorder()});
-            while (trainer.applied_steps() == 0) trainer.train_batch(model.batch);
-            run.observe("applied gradient", movement_of(model, start));
-          },
-      .runs_an_rnn = true,
+  routine.reported = backward_in_anomaly_mode("report");
+  routine.symptom = {.error = "returned nan values", .shows = reports_gradient};
+  routine.fixed = [](Run& run) {
+    Forecaster model(run, "report");
+    Adam optimizer(model.named_parameters(), {.lr = kReportedRate, .max_grad_norm = 1.0});
+    Trainer trainer(model, optimizer, model.loss_function(),
+                    {.precision = at::kHalf, .detect_anomaly = true, .callbacks = run.recorder()});
+    run.observe("weights at first", state_of(model));
+    run.observe("optimizer at first", optimizer.state_dict());
+    trainer.train_batch(model.batch);
+    run.observe("steps applied after one", trainer.applied_steps());
+    run.observe("weights after one", state_of(model));
+    run.observe("optimizer after one", optimizer.state_dict());
+    run.observe("scale after one", trainer.scaler().get_scale());
+    trainer.train_batch(model.batch);
+    run.observe("steps applied after two", trainer.applied_steps());
+    while (run.steps().size() < 200) trainer.train_batch(model.batch);
+    run.observe("loss at step 200", run.steps().back().loss.value_or(NAN));
   };
-}
+  routine.runs_an_rnn = true;
 
-// The usual way round the report is to switch anomaly mode off, and then a real fault is skipped in silence.
-Check own_nan_is_still_reported() {
+  // The report's LayerNorm over one element erases the input, so only this entry gives the LSTM's matrices a gradient.
+  Check& gradients_match = failure.add("a_lstm_gradients_match_pytorch", Recipe::kStock);
+  gradients_match.expect = [](Expect& expect) {
+    const NamedTensors gradients = to_tensors(recorded("sequence")["fp16"]["unscaled_grads"]);
+    const auto largest = nn::utils::parameters_to_vector(gradients.values()).abs().max().item<double>();
+    expect.equal("applied gradient", gradients, {.absolute = 0.01 * largest});
+  };
+  gradients_match.reported = backward_in_anomaly_mode("sequence");
+  gradients_match.symptom = {.error = "returned nan values"};
+  gradients_match.fixed = [](Run& run) {
+    Forecaster model(run, "sequence");
+    const NamedTensors start = state_of(model);
+    SGD optimizer(model.named_parameters(), {.lr = 1});
+    const torch::autograd::DetectAnomalyGuard anomaly_mode;
+    Trainer trainer(model, optimizer, model.loss_function(), {.precision = at::kHalf, .callbacks = run.recorder()});
+    while (trainer.applied_steps() == 0) trainer.train_batch(model.batch);
+    run.observe("applied gradient", movement_of(model, start));
+  };
+  gradients_match.runs_an_rnn = true;
+
+  // The usual way round the report is to switch anomaly mode off, and then a real fault is skipped in silence.
   const auto root_of_zero = [](Forecaster& model) { return (model.linear->bias.sum() * 0).sqrt(); };
   const auto observe_error = [](Run& run, const std::function<void()>& step) {
     std::string error;
@@ -145,83 +132,61 @@ Check own_nan_is_still_reported() {
     }
     run.observe("an error names the operator", error.find("MulBackward") != std::string::npos ? 1 : 0);
   };
-  return {
-      .name = "a_models_own_nan_is_still_reported",
-      .expect = [](Expect& expect) { expect.equal("an error names the operator", 1); },
-      .recipe = Recipe::kModelled,
-      .reported =
-          [=](Run& run) {
-            Forecaster model(run, "report");
-            torch::optim::Adam optimizer(model.parameters(), kReportedRate);
-            upstream::PythonScaler scaler(run);
-            observe_error(run, [&] {
-              scaler.scale(model.stock_loss() + root_of_zero(model)).backward();
-              scaler.step(optimizer);
-            });
-            run.observe("steps skipped", std::ssize(run.steps()) - run.steps_applied());
-          },
-      .symptom = {.violates = {"an error names the operator"},
-                  .shows = [](Expect& shown) { shown.equal("steps skipped", 1); }},
-      .fixed =
-          [=](Run& run) {
-            Forecaster model(run, "report");
-            Adam optimizer(model.named_parameters(), {.lr = kReportedRate});
-            Trainer trainer(model, optimizer,
-                            [&](const Batch& /*batch*/) { return model.loss() + root_of_zero(model); },
-                            {.precision = at::kHalf, .detect_anomaly = true, .callbacks = run.recorder()});
-            observe_error(run, [&] { trainer.train_batch(model.batch); });
-          },
-      .takes_steps = false,
+  Check& own_nan = failure.add("a_models_own_nan_is_still_reported", Recipe::kModelled);
+  own_nan.expect = [](Expect& expect) { expect.equal("an error names the operator", 1); };
+  own_nan.reported = [=](Run& run) {
+    Forecaster model(run, "report");
+    torch::optim::Adam optimizer(model.parameters(), kReportedRate);
+    upstream::PythonScaler scaler(run);
+    observe_error(run, [&] {
+      scaler.scale(model.stock_loss() + root_of_zero(model)).backward();
+      scaler.step(optimizer);
+    });
+    run.observe("steps skipped", std::ssize(run.steps()) - run.steps_applied());
   };
-}
+  own_nan.symptom = {.violates = {"an error names the operator"},
+                     .shows = [](Expect& shown) { shown.equal("steps skipped", 1); }};
+  own_nan.fixed = [=](Run& run) {
+    Forecaster model(run, "report");
+    Adam optimizer(model.named_parameters(), {.lr = kReportedRate});
+    Trainer trainer(model, optimizer, [&](const Batch& /*batch*/) { return model.loss() + root_of_zero(model); },
+                    {.precision = at::kHalf, .detect_anomaly = true, .callbacks = run.recorder()});
+    observe_error(run, [&] { trainer.train_batch(model.batch); });
+  };
+  own_nan.takes_steps = false;
 
-// https://github.com/Lightning-AI/pytorch-lightning/issues/9330, which the report mentions.
-Check clipping_follows_unscaling() {
+  // https://github.com/Lightning-AI/pytorch-lightning/issues/9330, which the report mentions.
   static constexpr std::array kScales = {1.0, 1024.0, 16384.0};
   const auto norm_at = [](double scale) { return c10::str("clipped norm at scale ", scale, "."); };
-  return {
-      .name = "b_clipping_follows_unscaling",
-      .expect =
-          [=](Expect& expect) {
-            for (const double scale : kScales) expect.equal(norm_at(scale), 1, {.relative = 1e-5});
-          },
-      .recipe = Recipe::kModelled,
-      .reported =
-          [=](Run& run) {
-            for (const double scale : kScales) {
-              Forecaster model(run, "report");
-              const NamedTensors start = state_of(model);
-              torch::optim::SGD optimizer(model.parameters(), 1);
-              upstream::PythonScaler scaler(run, {.init_scale = scale});
-              scaler.scale(model.stock_loss()).backward();
-              nn::utils::clip_grad_norm_(model.parameters(), 1.0);
-              scaler.step(optimizer);
-              run.observe(norm_at(scale), norm_of(movement_of(model, start)));
-            }
-          },
-      .symptom = {.violates = {norm_at(1024), norm_at(16384)},
-                  .shows = [=](Expect& shown) { shown.equal(norm_at(1024), 1.0 / 1024, {.relative = 1e-3}); }},
-      .fixed =
-          [=](Run& run) {
-            for (const double scale : kScales) {
-              Forecaster model(run, "report");
-              const NamedTensors start = state_of(model);
-              SGD optimizer(model.named_parameters(), {.lr = 1, .max_grad_norm = 1.0});
-              Trainer(model, optimizer, model.loss_function(),
-                      {.precision = at::kHalf, .scaler = {{.init_scale = scale}}, .callbacks = run.recorder()})
-                  .train_batch(model.batch);
-              run.observe(norm_at(scale), norm_of(movement_of(model, start)));
-            }
-          },
+  Check& clipping = failure.add("b_clipping_follows_unscaling", Recipe::kModelled);
+  clipping.expect = [=](Expect& expect) {
+    for (const double scale : kScales) expect.equal(norm_at(scale), 1, {.relative = 1e-5});
   };
-}
-
-}  // namespace
-
-AMPGUARD_CASE(failure) {
-  failure.report = kReport;
-  failure.checks = {overflow_is_skipped(), lstm_gradients_are_right(), own_nan_is_still_reported(),
-                    clipping_follows_unscaling()};
+  clipping.reported = [=](Run& run) {
+    for (const double scale : kScales) {
+      Forecaster model(run, "report");
+      const NamedTensors start = state_of(model);
+      torch::optim::SGD optimizer(model.parameters(), 1);
+      upstream::PythonScaler scaler(run, {.init_scale = scale});
+      scaler.scale(model.stock_loss()).backward();
+      nn::utils::clip_grad_norm_(model.parameters(), 1.0);
+      scaler.step(optimizer);
+      run.observe(norm_at(scale), norm_of(movement_of(model, start)));
+    }
+  };
+  clipping.symptom = {.violates = {norm_at(1024), norm_at(16384)},
+                      .shows = [=](Expect& shown) { shown.equal(norm_at(1024), 1.0 / 1024, {.relative = 1e-3}); }};
+  clipping.fixed = [=](Run& run) {
+    for (const double scale : kScales) {
+      Forecaster model(run, "report");
+      const NamedTensors start = state_of(model);
+      SGD optimizer(model.named_parameters(), {.lr = 1, .max_grad_norm = 1.0});
+      Trainer(model, optimizer, model.loss_function(),
+              {.precision = at::kHalf, .scaler = {{.init_scale = scale}}, .callbacks = run.recorder()})
+          .train_batch(model.batch);
+      run.observe(norm_at(scale), norm_of(movement_of(model, start)));
+    }
+  };
 }
 
 }  // namespace ampguard::harness

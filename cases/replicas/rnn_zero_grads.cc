@@ -7,14 +7,6 @@ namespace {
 namespace nn = torch::nn;
 namespace rnn = torch::nn::utils::rnn;
 
-const Report kReport = {
-    .url = "https://github.com/pytorch/pytorch/issues/35806",
-    .symptom = "Split over several devices, a speech model's LSTM gets zero gradients while every other layer trains.",
-    .cause =
-        "A replica is made by rebinding its parameters, but an RNN computes with a cached list of flat weights, "
-        "which still holds copies that are cut off from the model.",
-};
-
 // The report's sizes, unless changed.
 struct Shape {
   std::string cell = "lstm";
@@ -164,74 +156,74 @@ NamedTensors our_step(Run& run, const Scenario& scenario, int64_t replicas) {
   return moved;
 }
 
-Check gradients_match(const std::string& name, const Scenario& scenario, const Json& recorded_gradients = nullptr) {
+void add_gradient_check(Case& failure, const std::string& name, const Scenario& scenario,
+                        const Json& recorded_gradients = nullptr) {
   const std::string cell = ": " + scenario.shape.cell + ".";
-  return {
-      .name = name,
-      .expect =
-          [=](Expect& expect) {
-            const at::Device device = expect.run().device();
-            NamedTensors right;
-            Tolerance tolerance;
-            if (!recorded_gradients.is_null()) {
-              right = to_tensors(recorded_gradients, at::kDouble);
-              tolerance = {.absolute = 1e-10};
-            } else if (scenario.precision == at::kHalf) {
-              tolerance = {.norm = 1e-2};
-            } else {
-              right = stock_gradients(scenario, {at::kCPU}, at::kDouble);
-              // cuDNN may pick a Winograd convolution, whose rounding can flip a near tie in the max-pool. One flip
-              // moves conv2's gradient by up to 3e-3.
-              tolerance = {.norm = device.is_cuda() ? 1e-2 : 1e-3};
-            }
-            for (const int64_t count : scenario.replica_counts) {
-              // On the same split: cuDNN picks its algorithm by the batch's size, and in fp16 ties in the max-pool
-              // abound.
-              if (scenario.precision == at::kHalf) {
-                right = stock_gradients(scenario, std::vector(count, device), at::kFloat, /*replicate=*/false);
-              }
-              expect.equal(with_replicas(count), right, tolerance);
-            }
-          },
-      .recipe = Recipe::kModelled,
-      .reported =
-          [=](Run& run) {
-            for (const int64_t count : scenario.replica_counts) {
-              run.observe(with_replicas(count), stock_gradients(scenario, run.devices(count), scenario.type()));
-            }
-            double largest = 0;
-            for (const auto& item : run.observations().at(with_replicas(2)).values) {
-              if (!item.key().starts_with(scenario.shape.cell)) continue;
-              largest = std::max(largest, item->abs().max().item<double>());
-            }
-            run.observe("largest recurrent gradient", largest);
-          },
-      .symptom = {.violates = {cell}, .shows = [](Expect& shown) { shown.equal("largest recurrent gradient", 0); }},
-      .fixed =
-          [=](Run& run) {
-            for (const int64_t count : scenario.replica_counts) {
-              run.observe(with_replicas(count), our_step(run, scenario, count));
-            }
-          },
-      // fp64 weights go to LibTorch's own SGD, so the commit kernel has nothing to do.
-      .takes_steps = scenario.type() != at::kDouble,
-      .runs_an_rnn = true,
+  Check& check = failure.add(name, Recipe::kModelled);
+  check.expect = [=](Expect& expect) {
+    const at::Device device = expect.run().device();
+    NamedTensors right;
+    Tolerance tolerance;
+    if (!recorded_gradients.is_null()) {
+      right = to_tensors(recorded_gradients, at::kDouble);
+      tolerance = {.absolute = 1e-10};
+    } else if (scenario.precision == at::kHalf) {
+      tolerance = {.norm = 1e-2};
+    } else {
+      right = stock_gradients(scenario, {at::kCPU}, at::kDouble);
+      // cuDNN may pick a Winograd convolution, whose rounding can flip a near tie in the max-pool. One flip
+      // moves conv2's gradient by up to 3e-3.
+      tolerance = {.norm = device.is_cuda() ? 1e-2 : 1e-3};
+    }
+    for (const int64_t count : scenario.replica_counts) {
+      // On the same split: cuDNN picks its algorithm by the batch's size, and in fp16 ties in the max-pool
+      // abound.
+      if (scenario.precision == at::kHalf) {
+        right = stock_gradients(scenario, std::vector(count, device), at::kFloat, /*replicate=*/false);
+      }
+      expect.equal(with_replicas(count), right, tolerance);
+    }
   };
+  check.reported = [=](Run& run) {
+    for (const int64_t count : scenario.replica_counts) {
+      run.observe(with_replicas(count), stock_gradients(scenario, run.devices(count), scenario.type()));
+    }
+    double largest = 0;
+    for (const auto& item : run.observations().at(with_replicas(2)).values) {
+      if (!item.key().starts_with(scenario.shape.cell)) continue;
+      largest = std::max(largest, item->abs().max().item<double>());
+    }
+    run.observe("largest recurrent gradient", largest);
+  };
+  check.symptom = {.violates = {cell}, .shows = [](Expect& shown) { shown.equal("largest recurrent gradient", 0); }};
+  check.fixed = [=](Run& run) {
+    for (const int64_t count : scenario.replica_counts) {
+      run.observe(with_replicas(count), our_step(run, scenario, count));
+    }
+  };
+  // fp64 weights go to LibTorch's own SGD, so the commit kernel has nothing to do.
+  check.takes_steps = scenario.type() != at::kDouble;
+  check.runs_an_rnn = true;
 }
 
 }  // namespace
 
 AMPGUARD_CASE(failure) {
-  failure.report = kReport;
+  failure.report = {
+      .url = "https://github.com/pytorch/pytorch/issues/35806",
+      .symptom =
+          "Split over several devices, a speech model's LSTM gets zero gradients while every other layer trains.",
+      .cause =
+          "A replica is made by rebinding its parameters, but an RNN computes with a cached list of flat weights, "
+          "which still holds copies that are cut off from the model."};
   const std::vector<int64_t> one_to_four = {1, 2, 3, 4};
-  failure.checks = {
-      // The report halves its lengths twice. In 5 frames only the first target fits, so only one replica contributes.
-      gradients_match("a_as_reported", {.shape = {.flattens_in_forward = true},
-                                        .lengths = {5, 5, 5, 5},
-                                        .targets = {{1, 1, 1}, {1, 1, 1, 1}, {1, 1, 1, 1, 1}, {1, 1, 1, 1, 1, 1}},
-                                        .replica_counts = one_to_four}),
-      gradients_match("a_every_replica_contributes", {.replica_counts = one_to_four}),
-  };
+  // The report halves its lengths twice. In 5 frames only the first target fits, so only one replica contributes.
+  add_gradient_check(failure, "a_as_reported",
+                     {.shape = {.flattens_in_forward = true},
+                      .lengths = {5, 5, 5, 5},
+                      .targets = {{1, 1, 1}, {1, 1, 1, 1}, {1, 1, 1, 1, 1}, {1, 1, 1, 1, 1, 1}},
+                      .replica_counts = one_to_four});
+  add_gradient_check(failure, "a_every_replica_contributes", {.replica_counts = one_to_four});
 
   const Json pytorch = load_reference("blstm_ctc.json");
   for (const Json& entry : pytorch["cases"]) {
@@ -240,8 +232,7 @@ AMPGUARD_CASE(failure) {
                             .targets = entry["targets"],
                             .replica_counts = one_to_four,
                             .recorded = pytorch};
-    failure.checks.push_back(
-        gradients_match("b_pytorch_" + entry["name"].get<std::string>(), scenario, entry["grads"]));
+    add_gradient_check(failure, "b_pytorch_" + entry["name"].get<std::string>(), scenario, entry["grads"]);
   }
 
   // cuDNN takes another algorithm for packed input than for plain.
@@ -249,9 +240,9 @@ AMPGUARD_CASE(failure) {
     // A quarter of the report's width, which keeps the case quick.
     const Shape two_layers{.cell = cell, .layers = 2, .channels = 32, .features = 320, .hidden = 32};
     const Shape unpacked{.cell = cell, .packed = false, .channels = 32, .features = 320, .hidden = 32};
-    failure.checks.push_back(gradients_match("c_" + cell + "_two_layers", {.shape = two_layers}));
-    failure.checks.push_back(gradients_match("c_" + cell + "_unpacked", {.shape = unpacked}));
-    failure.checks.push_back(gradients_match("c_" + cell + "_fp16", {.shape = two_layers, .precision = at::kHalf}));
+    add_gradient_check(failure, "c_" + cell + "_two_layers", {.shape = two_layers});
+    add_gradient_check(failure, "c_" + cell + "_unpacked", {.shape = unpacked});
+    add_gradient_check(failure, "c_" + cell + "_fp16", {.shape = two_layers, .precision = at::kHalf});
   }
 }
 

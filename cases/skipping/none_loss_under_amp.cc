@@ -4,15 +4,6 @@
 namespace ampguard::harness {
 namespace {
 
-const Report kReport = {
-    .url = "https://github.com/Lightning-AI/pytorch-lightning/issues/4956",
-    .symptom =
-        "Returning no loss for a batch with dirty samples trips the scaler, and each workaround fails in its own way.",
-    .cause =
-        "The loop steps the scaler whether or not backward ran, and weighs a window by its length rather than by "
-        "what contributed to it.",
-};
-
 // A model in which a forward pass leaves traces: it moves BatchNorm's statistics and draws random numbers.
 struct DirtyData {
   DirtyData(const Run& run, bool with_dirty_batch) {
@@ -46,44 +37,39 @@ std::string ending(const std::string& what, bool dirty) { return what + (dirty ?
 constexpr double kLowScale = 256;
 constexpr int64_t kShortInterval = 2;
 
-Check dirty_batch_leaves_no_trace(const std::string& name, at::ScalarType precision, bool drop_nan, Symptom symptom) {
-  return {
-      .name = name,
-      .expect =
-          [=](Expect& expect) {
-            expect.finite(ending("model", false));
-            expect.same(ending("model", true), ending("model", false));
-            // Five clean steps: the scale has doubled twice. bf16 needs none.
-            expect.equal(ending("scale", true), precision == at::kHalf ? kLowScale * 4 : 1);
-          },
-      .recipe = Recipe::kModelled,
-      .reported =
-          [=](Run& run) {
-            for (const bool dirty : {false, true}) {
-              DirtyData data(run, dirty);
-              torch::optim::Adam optimizer(data.model->parameters(), 0.01);
-              upstream::LightningLoop loop(
-                  run, optimizer, data.training_step(drop_nan),
-                  {.precision = precision, .scaler = {.init_scale = kLowScale, .growth_interval = kShortInterval}});
-              loop.train_epoch(data.batches);
-              run.observe(ending("model", dirty), state_of(*data.model));
-              run.observe(ending("scale", dirty), loop.scale());
-            }
-          },
-      .symptom = std::move(symptom),
-      .fixed =
-          [=](Run& run) {
-            for (const bool dirty : {false, true}) {
-              DirtyData data(run, dirty);
-              Adam optimizer(data.model->named_parameters(), {.lr = 0.01});
-              TrainerOptions options{.precision = precision, .callbacks = run.recorder()};
-              if (precision == at::kHalf) options.scaler = {.init_scale = kLowScale, .growth_interval = kShortInterval};
-              Trainer trainer(*data.model, optimizer, data.training_step(drop_nan), options);
-              trainer.fit(data.batches);
-              run.observe(ending("model", dirty), state_of(*data.model));
-              run.observe(ending("scale", dirty), trainer.scaler().get_scale());
-            }
-          },
+void add_dirty_batch_check(Case& failure, const std::string& name, at::ScalarType precision, bool drop_nan,
+                           Symptom symptom) {
+  Check& check = failure.add(name, Recipe::kModelled);
+  check.expect = [=](Expect& expect) {
+    expect.finite(ending("model", false));
+    expect.same(ending("model", true), ending("model", false));
+    // Five clean steps: the scale has doubled twice. bf16 needs none.
+    expect.equal(ending("scale", true), precision == at::kHalf ? kLowScale * 4 : 1);
+  };
+  check.reported = [=](Run& run) {
+    for (const bool dirty : {false, true}) {
+      DirtyData data(run, dirty);
+      torch::optim::Adam optimizer(data.model->parameters(), 0.01);
+      upstream::LightningLoop loop(
+          run, optimizer, data.training_step(drop_nan),
+          {.precision = precision, .scaler = {.init_scale = kLowScale, .growth_interval = kShortInterval}});
+      loop.train_epoch(data.batches);
+      run.observe(ending("model", dirty), state_of(*data.model));
+      run.observe(ending("scale", dirty), loop.scale());
+    }
+  };
+  check.symptom = std::move(symptom);
+  check.fixed = [=](Run& run) {
+    for (const bool dirty : {false, true}) {
+      DirtyData data(run, dirty);
+      Adam optimizer(data.model->named_parameters(), {.lr = 0.01});
+      TrainerOptions options{.precision = precision, .callbacks = run.recorder()};
+      if (precision == at::kHalf) options.scaler = {.init_scale = kLowScale, .growth_interval = kShortInterval};
+      Trainer trainer(*data.model, optimizer, data.training_step(drop_nan), options);
+      trainer.fit(data.batches);
+      run.observe(ending("model", dirty), state_of(*data.model));
+      run.observe(ending("scale", dirty), trainer.scaler().get_scale());
+    }
   };
 }
 
@@ -114,56 +100,9 @@ struct Regression {
   std::vector<Batch> batches;
 };
 
-// The workaround of zeroing non-finite gradients hides each overflow from the scaler.
-Check scaler_sees_the_skip() {
-  return {
-      .name = "b_the_scaler_sees_each_overflow",
-      .expect =
-          [](Expect& expect) {
-            // At its limit a scale overflows about once a growth interval, which is 32 times.
-            expect.below("steps that overflowed", 64);
-            expect.below("final scale", 0x1p24);
-            expect.below("final loss", 0.1);
-          },
-      .recipe = Recipe::kModelled,
-      .reported =
-          [](Run& run) {
-            Regression data(run);
-            torch::optim::SGD optimizer(data.model->parameters(),
-                                        torch::optim::SGDOptions(0.02).momentum(0.9).weight_decay(0.02));
-            int64_t overflows = 0;
-            const auto zero_if_non_finite = [&] {
-              const at::Tensor all = nn::utils::parameters_to_vector(gradients_of(*data.model).values());
-              if (all.isfinite().all().item<bool>()) return;
-              ++overflows;
-              optimizer.zero_grad(/*set_to_none=*/false);
-            };
-            upstream::LightningLoop loop(
-                run, optimizer, data.training_step(),
-                {.scaler = {.growth_interval = Regression::kGrowthInterval}, .after_backward = zero_if_non_finite});
-            loop.train_epoch(data.batches);
-            data.observe_ending(run, overflows, loop.scale());
-          },
-      .symptom = {.violates = {"steps that overflowed", "final scale", "final loss"},
-                  // 2^16, doubled in every one of the 32 intervals.
-                  .shows = [](Expect& shown) { shown.equal("final scale", 0x1p48); }},
-      .fixed =
-          [](Run& run) {
-            Regression data(run);
-            SGD optimizer(data.model->named_parameters(), {.lr = 0.02, .momentum = 0.9, .weight_decay = 0.02});
-            Trainer trainer(*data.model, optimizer, data.training_step(),
-                            {.precision = at::kHalf,
-                             .scaler = {{.growth_interval = Regression::kGrowthInterval}},
-                             .callbacks = run.recorder()});
-            const EpochResult epoch = trainer.fit(data.batches).front();
-            data.observe_ending(run, epoch.steps_skipped, trainer.scaler().get_scale());
-          },
-  };
-}
-
 // One weight, whose gradient in each micro-batch is that batch's number.
-Check window_counts_what_contributed(const std::string& name, const std::vector<std::optional<float>>& gradients,
-                                     double right, double reported) {
+void add_window_check(Case& failure, const std::string& name, const std::vector<std::optional<float>>& gradients,
+                      double right, double reported) {
   const auto train = [=](Run& run, const std::function<void(nn::Module&, LossFunction, std::vector<Batch>)>& loop) {
     nn::Linear model(nn::LinearOptions(1, 1).bias(false));
     nn::init::zeros_(model->weight);
@@ -179,101 +118,131 @@ Check window_counts_what_contributed(const std::string& name, const std::vector<
     loop(*model, step, batches);
     run.observe("applied gradient", -model->weight.item<double>());
   };
-  return {
-      .name = name,
-      .expect = [=](Expect& expect) { expect.equal("applied gradient", right, {.relative = 1e-6}); },
-      .recipe = Recipe::kModelled,
-      .reported =
-          [=](Run& run) {
-            train(run, [&](nn::Module& model, const LossFunction& step, const std::vector<Batch>& batches) {
-              torch::optim::SGD optimizer(model.parameters(), 1);
-              upstream::LightningLoop(
-                  run, optimizer, step,
-                  {.accumulate = 4, .scaler = {.init_scale = kLowScale}, .no_step_without_loss = true})
-                  .train_epoch(batches);
-            });
-          },
-      .symptom = {.violates = {"applied gradient"},
-                  .shows = [=](Expect& shown) { shown.equal("applied gradient", reported); }},
-      .fixed =
-          [=](Run& run) {
-            train(run, [&](nn::Module& model, const LossFunction& step, const std::vector<Batch>& batches) {
-              SGD optimizer(model.named_parameters(), {.lr = 1});
-              Trainer(model, optimizer, step,
-                      {.precision = at::kHalf,
-                       .accumulate = 4,
-                       .scaler = {{.init_scale = kLowScale}},
-                       .callbacks = run.recorder()})
-                  .fit(batches);
-            });
-          },
+  Check& check = failure.add(name, Recipe::kModelled);
+  check.expect = [=](Expect& expect) { expect.equal("applied gradient", right, {.relative = 1e-6}); };
+  check.reported = [=](Run& run) {
+    train(run, [&](nn::Module& model, const LossFunction& step, const std::vector<Batch>& batches) {
+      torch::optim::SGD optimizer(model.parameters(), 1);
+      upstream::LightningLoop(run, optimizer, step,
+                              {.accumulate = 4, .scaler = {.init_scale = kLowScale}, .no_step_without_loss = true})
+          .train_epoch(batches);
+    });
+  };
+  check.symptom = {.violates = {"applied gradient"},
+                   .shows = [=](Expect& shown) { shown.equal("applied gradient", reported); }};
+  check.fixed = [=](Run& run) {
+    train(run, [&](nn::Module& model, const LossFunction& step, const std::vector<Batch>& batches) {
+      SGD optimizer(model.named_parameters(), {.lr = 1});
+      Trainer(
+          model, optimizer, step,
+          {.precision = at::kHalf, .accumulate = 4, .scaler = {{.init_scale = kLowScale}}, .callbacks = run.recorder()})
+          .fit(batches);
+    });
   };
 }
 
 // Rank 0's gradients are 1, 2, 4 and 8, and rank 1's ten times those, except that its second batch has no loss.
-Check one_rank_has_no_loss(const std::string& name, at::ScalarType precision, int64_t accumulate, double right,
-                           double mispaired) {
+void add_rank_check(Case& failure, const std::string& name, at::ScalarType precision, int64_t accumulate, double right,
+                    double mispaired) {
   const auto batches = [](const Run& run) -> std::vector<Batch> {
     if (run.rank() == 0) return {gradient({1}), gradient({2}), gradient({4}), gradient({8})};
     return {gradient({10}), no_loss(), gradient({40}), gradient({80})};
   };
-  return {
-      .name = name,
-      .ranks = 2,
-      .expect =
-          [=](Expect& expect) {
-            expect.values("w", {right}, {.relative = 1e-6});
-            expect.same_on_all_ranks("w");
-          },
-      .recipe = Recipe::kModelled,
-      .reported =
-          [=](Run& run) {
-            Scripted model(run, {0});
-            torch::optim::SGD optimizer(model.parameters(), 1);
-            upstream::LightningLoop loop(run, optimizer, model.loss_function(),
-                                         {.precision = precision,
-                                          .accumulate = accumulate,
-                                          .scaler = {.init_scale = kLowScale},
-                                          .no_step_without_loss = true});
-            const std::vector<Batch> all = batches(run);
-            // Until each rank is one reduction past the batch with no loss.
-            const auto cut = all.begin() + (run.rank() == 0 ? 2 : 2 + accumulate);
-            loop.train_epoch({all.begin(), cut});
-            run.observe("gradient of different batches", model.w.grad());
-            loop.train_epoch({cut, all.end()});
-            run.ranks()->barrier();
-            run.observe("w", model.w);
-          },
-      .symptom = {.shows = [=](Expect& shown) { shown.values("gradient of different batches", {mispaired}); },
-                  .hangs = true},
-      .fixed =
-          [=](Run& run) {
-            Scripted model(run, {0});
-            SGD optimizer(model.named_parameters(), {.lr = 1});
-            train(run, model, optimizer, batches(run),
-                  {.precision = precision, .accumulate = accumulate, .scaler = {{.init_scale = kLowScale}}});
-            run.observe("w", model.w);
-          },
+  Check& check = failure.add(name, Recipe::kModelled);
+  check.ranks = 2;
+  check.expect = [=](Expect& expect) {
+    expect.values("w", {right}, {.relative = 1e-6});
+    expect.same_on_all_ranks("w");
+  };
+  check.reported = [=](Run& run) {
+    Scripted model(run, {0});
+    torch::optim::SGD optimizer(model.parameters(), 1);
+    upstream::LightningLoop loop(run, optimizer, model.loss_function(),
+                                 {.precision = precision,
+                                  .accumulate = accumulate,
+                                  .scaler = {.init_scale = kLowScale},
+                                  .no_step_without_loss = true});
+    const std::vector<Batch> all = batches(run);
+    // Until each rank is one reduction past the batch with no loss.
+    const auto cut = all.begin() + (run.rank() == 0 ? 2 : 2 + accumulate);
+    loop.train_epoch({all.begin(), cut});
+    run.observe("gradient of different batches", model.w.grad());
+    loop.train_epoch({cut, all.end()});
+    run.ranks()->barrier();
+    run.observe("w", model.w);
+  };
+  check.symptom = {.shows = [=](Expect& shown) { shown.values("gradient of different batches", {mispaired}); },
+                   .hangs = true};
+  check.fixed = [=](Run& run) {
+    Scripted model(run, {0});
+    SGD optimizer(model.named_parameters(), {.lr = 1});
+    train(run, model, optimizer, batches(run),
+          {.precision = precision, .accumulate = accumulate, .scaler = {{.init_scale = kLowScale}}});
+    run.observe("w", model.w);
   };
 }
 
 }  // namespace
 
 AMPGUARD_CASE(failure) {
-  failure.report = kReport;
-  failure.checks = {
-      dirty_batch_leaves_no_trace("a_no_loss_leaves_no_trace", at::kHalf, /*drop_nan=*/true,
-                                  {.error = "No inf checks were recorded"}),
-      scaler_sees_the_skip(),
-      window_counts_what_contributed("c_no_loss_last", {1, 2, 4, std::nullopt}, 7.0 / 3, /*reported=*/0),
-      window_counts_what_contributed("c_no_loss_first", {std::nullopt, 2, 4, 8}, 14.0 / 3, /*reported=*/14.0 / 4),
-      window_counts_what_contributed("c_nan_loss_inside", {1, 2, NAN, 8}, 11.0 / 3, /*reported=*/0),
-      one_rank_has_no_loss("d_one_rank_has_no_loss", at::kFloat, 1, -(5.5 + 2 + 22 + 44), /*mispaired=*/(2 + 40) / 2.0),
-      one_rank_has_no_loss("d_with_accumulation_and_amp", at::kHalf, 2, -(13.0 / 3) - 33,
-                           /*mispaired=*/(1 + 2 + 40 + 80) / 4.0),
-      dirty_batch_leaves_no_trace("e_bf16_still_needs_the_skip", at::kBFloat16, /*drop_nan=*/false,
-                                  {.violates = {ending("model", true)}}),
+  failure.report = {
+      .url = "https://github.com/Lightning-AI/pytorch-lightning/issues/4956",
+      .symptom =
+          "Returning no loss for a batch with dirty samples trips the scaler, and each workaround fails in its own "
+          "way.",
+      .cause =
+          "The loop steps the scaler whether or not backward ran, and weighs a window by its length rather than by "
+          "what contributed to it."};
+  add_dirty_batch_check(failure, "a_no_loss_leaves_no_trace", at::kHalf, /*drop_nan=*/true,
+                        {.error = "No inf checks were recorded"});
+
+  // The workaround of zeroing non-finite gradients hides each overflow from the scaler.
+  Check& overflows_are_seen = failure.add("b_the_scaler_sees_each_overflow", Recipe::kModelled);
+  overflows_are_seen.expect = [](Expect& expect) {
+    // At its limit a scale overflows about once a growth interval, which is 32 times.
+    expect.below("steps that overflowed", 64);
+    expect.below("final scale", 0x1p24);
+    expect.below("final loss", 0.1);
   };
+  overflows_are_seen.reported = [](Run& run) {
+    Regression data(run);
+    torch::optim::SGD optimizer(data.model->parameters(),
+                                torch::optim::SGDOptions(0.02).momentum(0.9).weight_decay(0.02));
+    int64_t overflows = 0;
+    const auto zero_if_non_finite = [&] {
+      const at::Tensor all = nn::utils::parameters_to_vector(gradients_of(*data.model).values());
+      if (all.isfinite().all().item<bool>()) return;
+      ++overflows;
+      optimizer.zero_grad(/*set_to_none=*/false);
+    };
+    upstream::LightningLoop loop(
+        run, optimizer, data.training_step(),
+        {.scaler = {.growth_interval = Regression::kGrowthInterval}, .after_backward = zero_if_non_finite});
+    loop.train_epoch(data.batches);
+    data.observe_ending(run, overflows, loop.scale());
+  };
+  overflows_are_seen.symptom = {.violates = {"steps that overflowed", "final scale", "final loss"},
+                                // 2^16, doubled in every one of the 32 intervals.
+                                .shows = [](Expect& shown) { shown.equal("final scale", 0x1p48); }};
+  overflows_are_seen.fixed = [](Run& run) {
+    Regression data(run);
+    SGD optimizer(data.model->named_parameters(), {.lr = 0.02, .momentum = 0.9, .weight_decay = 0.02});
+    Trainer trainer(*data.model, optimizer, data.training_step(),
+                    {.precision = at::kHalf,
+                     .scaler = {{.growth_interval = Regression::kGrowthInterval}},
+                     .callbacks = run.recorder()});
+    const EpochResult epoch = trainer.fit(data.batches).front();
+    data.observe_ending(run, epoch.steps_skipped, trainer.scaler().get_scale());
+  };
+
+  add_window_check(failure, "c_no_loss_last", {1, 2, 4, std::nullopt}, 7.0 / 3, /*reported=*/0);
+  add_window_check(failure, "c_no_loss_first", {std::nullopt, 2, 4, 8}, 14.0 / 3, /*reported=*/14.0 / 4);
+  add_window_check(failure, "c_nan_loss_inside", {1, 2, NAN, 8}, 11.0 / 3, /*reported=*/0);
+  add_rank_check(failure, "d_one_rank_has_no_loss", at::kFloat, 1, -(5.5 + 2 + 22 + 44), /*mispaired=*/(2 + 40) / 2.0);
+  add_rank_check(failure, "d_with_accumulation_and_amp", at::kHalf, 2, -(13.0 / 3) - 33,
+                 /*mispaired=*/(1 + 2 + 40 + 80) / 4.0);
+  add_dirty_batch_check(failure, "e_bf16_still_needs_the_skip", at::kBFloat16, /*drop_nan=*/false,
+                        {.violates = {ending("model", true)}});
 }
 
 }  // namespace ampguard::harness

@@ -8,16 +8,16 @@ namespace ampguard::testing {
 namespace {
 
 void update(Fp64Optimizer::Tensor& tensor, size_t at, double gradient, const GroupSpec& group) {
-  const kernels::Hyperparameters& options = group.options;
+  const Hyperparameters& options = group.options;
   double& weight = tensor.weights[at];
   double& first = tensor.first[at];
   if (options.maximize) gradient = -gradient;
-  if (options.rule == kernels::Rule::kAdamW) {
+  if (options.rule == Rule::kAdamW) {
     weight *= 1 - (options.lr * options.weight_decay);
   } else {
     gradient += options.weight_decay * weight;
   }
-  if (options.rule == kernels::Rule::kSgd) {
+  if (options.rule == Rule::kSgd) {
     if (options.momentum != 0) {
       first = tensor.steps == 1 ? gradient : (options.momentum * first) + ((1 - options.dampening) * gradient);
       gradient = options.nesterov ? gradient + (options.momentum * first) : first;

@@ -14,12 +14,12 @@ constexpr std::array kEdges = {1, 4, 8, 16, 32, 256, 2048, kernels::kChunkSize, 
 }  // namespace
 
 GroupSpec RandomProblem::random_group() {
-  GroupSpec group{.options = {.rule = static_cast<kernels::Rule>(below(3)),
+  GroupSpec group{.options = {.rule = static_cast<Rule>(below(3)),
                               .lr = chance(0.5) ? 0.05 : 0.01,
                               .weight_decay = chance(0.5) ? 0.1 : 0,
                               .maximize = chance(0.25)}};
-  kernels::Hyperparameters& options = group.options;
-  if (options.rule == kernels::Rule::kSgd) {
+  Hyperparameters& options = group.options;
+  if (options.rule == Rule::kSgd) {
     options.momentum = chance(0.7) ? 0.9 : 0;
     options.nesterov = options.momentum != 0 && chance(0.5);
     options.dampening = !options.nesterov && chance(0.5) ? 0.3 : 0;

@@ -35,7 +35,7 @@ Rig::Rig(kernels::Backend& backend, Problem problem)
     : backend_(backend), problem_(std::move(problem)), memory_(backend) {
   for (const TensorSpec& tensor : problem_.tensors) {
     const GroupSpec& group = problem_.groups.at(tensor.group);
-    const bool adam = group.options.rule != kernels::Rule::kSgd;
+    const bool adam = group.options.rule != Rule::kSgd;
     const bool has_master = tensor.weight_type != DType::kFloat32;
     const auto zeros_if = [&](bool wanted) {
       return wanted ? memory_.hold(std::vector<float>(tensor.weights.size())) : nullptr;
@@ -67,7 +67,7 @@ kernels::Verdict Rig::step(const Gradients& gradients, const kernels::Context& c
   }
   std::vector<kernels::GroupRule> rules;
   rules.reserve(problem_.groups.size());
-  for (const GroupSpec& group : problem_.groups) rules.push_back(kernels::make_group_rule(group.options));
+  for (const GroupSpec& group : problem_.groups) rules.push_back(make_group_rule(group.options));
   const std::vector<kernels::Chunk> chunks = kernels::make_chunks(slots_);
 
   const kernels::Step step{
@@ -119,6 +119,27 @@ std::vector<TensorValues> Rig::values() const {
                    .steps = progress[all.size()].steps});
   }
   return all;
+}
+
+kernels::GroupRule make_group_rule(const Hyperparameters& options) {
+  const bool sgd = options.rule == Rule::kSgd;
+  const bool decoupled = options.rule == Rule::kAdamW;
+  // Differences are taken in double: 1 - 0.999f is off by one part in 80,000.
+  return {
+      .lr = options.lr,
+      .beta1 = options.beta1,
+      .beta2 = options.beta2,
+      .first_starts_whole = static_cast<int16_t>(sgd),
+      .nesterov = options.nesterov ? 1 : 0,
+      .sign = options.maximize ? -1.0F : 1.0F,
+      .weight_decay = static_cast<float>(decoupled ? 0 : options.weight_decay),
+      .weight_keep = static_cast<float>(decoupled ? 1 - (options.lr * options.weight_decay) : 1),
+      .first_keep = static_cast<float>(sgd ? options.momentum : options.beta1),
+      .first_take = static_cast<float>(1 - (sgd ? options.dampening : options.beta1)),
+      .second_keep = static_cast<float>(options.beta2),
+      .second_take = static_cast<float>(1 - options.beta2),
+      .eps = static_cast<float>(options.eps),
+  };
 }
 
 }  // namespace ampguard::testing

@@ -23,8 +23,25 @@ struct TensorSpec {
   int gradient_offset = 0;
 };
 
+enum class Rule : uint8_t { kSgd, kAdam, kAdamW };
+
+struct Hyperparameters {
+  Rule rule = Rule::kSgd;
+  double lr = 0;
+  double weight_decay = 0;
+  bool maximize = false;
+  double momentum = 0;
+  double dampening = 0;
+  bool nesterov = false;
+  double beta1 = 0;
+  double beta2 = 0;
+  double eps = 0;
+};
+
+kernels::GroupRule make_group_rule(const Hyperparameters& options);
+
 struct GroupSpec {
-  kernels::Hyperparameters options;
+  Hyperparameters options;
   bool amsgrad = false;
 };
 

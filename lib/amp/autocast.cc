@@ -3,10 +3,10 @@
 #include <ATen/autocast_mode.h>
 #include <ATen/record_function.h>
 
-#include "ampguard/internal/autocast_rules.h"
-#include "ampguard/internal/checks.h"
-#include "ampguard/internal/device.h"
-#include "ampguard/internal/precision.h"
+#include "ampguard/amp/internal/autocast_rules.h"
+#include "ampguard/base/internal/checks.h"
+#include "ampguard/base/internal/device.h"
+#include "ampguard/base/internal/precision.h"
 
 namespace ampguard {
 namespace {

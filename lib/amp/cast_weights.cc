@@ -1,7 +1,7 @@
 #include "ampguard/amp/cast_weights.h"
 
-#include "ampguard/internal/checks.h"
-#include "ampguard/internal/modules.h"
+#include "ampguard/base/internal/checks.h"
+#include "ampguard/base/internal/modules.h"
 
 namespace ampguard {
 

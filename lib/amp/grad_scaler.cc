@@ -6,12 +6,10 @@
 #include <atomic>
 #include <unordered_map>
 
-#include "ampguard/internal/checks.h"
-#include "ampguard/internal/device.h"
-#include "ampguard/internal/fused_optimizer.h"
-#include "ampguard/internal/precision.h"
-#include "ampguard/internal/stock_optimizer.h"
-#include "ampguard/internal/transaction.h"
+#include "ampguard/base/internal/checks.h"
+#include "ampguard/base/internal/device.h"
+#include "ampguard/base/internal/precision.h"
+#include "ampguard/optim/internal/stock_optimizer.h"
 
 namespace ampguard {
 namespace {
@@ -77,8 +75,7 @@ struct GradScaler::Impl {
   GradScalerOptions options;
   internal::Scaling scaling;
   std::unordered_map<const torch::optim::Optimizer*, Turn> turns;
-  internal::Transaction inspection;
-  internal::StockMasters stock_masters;
+  internal::StockSupplies supplies;
   // Optimizers between unscale() and step(). Shared with hooks, which run on autograd's threads.
   std::shared_ptr<std::atomic<int>> awaiting_step = std::make_shared<std::atomic<int>>(0);
 };
@@ -118,7 +115,8 @@ void GradScaler::unscale(torch::optim::Optimizer& optimizer, int64_t count) {
   internal::unscale_gradients(optimizer, impl_->scaling_for(turn, count));
   internal::Scaling unscaled = impl_->scaling;
   unscaled.already_unscaled = true;
-  turn.after_unscaling = internal::judge_gradients(optimizer, impl_->inspection, unscaled);
+  turn.after_unscaling =
+      internal::judge_gradients(*internal::stepper_of(*this, optimizer), impl_->supplies.inspection, unscaled);
   impl_->scaling.pending = turn.after_unscaling;
   impl_->turns[&optimizer] = turn;
   ++*impl_->awaiting_step;
@@ -131,20 +129,13 @@ StepResult GradScaler::step(torch::optim::Optimizer& optimizer, int64_t count) {
   TORCH_CHECK(count == 1 || !turn.after_unscaling,
               "ampguard: after unscale(), the count goes to unscale(), not step()");
 
-  internal::SharedVerdict verdict;
-  if (internal::FusedOptimizer* fused = internal::FusedOptimizer::behind(optimizer)) {
-    verdict = fused->step(impl_->scaling_for(turn, count));
-  } else {
-    if (turn.after_unscaling) {
-      // They may have been changed since, so they are judged again.
-      verdict = internal::judge_gradients(optimizer, impl_->inspection, impl_->scaling_for(turn, 1));
-    } else {
-      unscale(optimizer, count);
-      turn = impl_->turn_of(optimizer);
-      verdict = turn.after_unscaling;
-    }
-    if (verdict->read().outcome == kernels::Outcome::kApplied) impl_->stock_masters.step(optimizer);
-  }
+  const std::shared_ptr<internal::Stepper> stepper = internal::stepper_of(*this, optimizer);
+  const bool unscales_now = !stepper->is_fused() && !turn.after_unscaling;
+  if (unscales_now) unscale(optimizer, std::exchange(count, 1));
+  turn = impl_->turn_of(optimizer);
+  internal::Scaling scaling = impl_->scaling_for(turn, count);
+  scaling.just_judged = unscales_now;
+  const internal::SharedVerdict verdict = stepper->step(scaling);
   if (turn.after_unscaling) --*impl_->awaiting_step;
   impl_->scaling.pending = verdict;
   impl_->turns[&optimizer] = {.after_unscaling = nullptr, .stepped = true};
@@ -189,7 +180,9 @@ void GradScaler::load_state(const GradScalerState& state) {
                                                  .floor_streak = state.floor_streak});
 }
 
-internal::StockMasters& internal::stock_masters_of(const GradScaler& scaler) { return scaler.impl_->stock_masters; }
+std::shared_ptr<internal::Stepper> internal::stepper_of(const GradScaler& scaler, torch::optim::Optimizer& optimizer) {
+  return stepper_for(optimizer, scaler.impl_->supplies);
+}
 
 const GradScalerOptions& GradScaler::options() const { return impl_->options; }
 

@@ -16,7 +16,7 @@
 #include <limits>
 #include <memory>
 
-#include "ampguard/amp/step_result.h"
+#include "ampguard/step/step_result.h"
 
 namespace torch::optim {
 class Optimizer;
@@ -27,8 +27,8 @@ namespace ampguard {
 class GradScaler;
 
 namespace internal {
-class StockMasters;
-StockMasters& stock_masters_of(const GradScaler& scaler);
+class Stepper;
+std::shared_ptr<Stepper> stepper_of(const GradScaler& scaler, torch::optim::Optimizer& optimizer);
 }  // namespace internal
 
 struct GradScalerOptions {
@@ -85,7 +85,7 @@ class GradScaler {
   const GradScalerOptions& options() const;
 
  private:
-  friend internal::StockMasters& internal::stock_masters_of(const GradScaler& scaler);
+  friend std::shared_ptr<internal::Stepper> internal::stepper_of(const GradScaler&, torch::optim::Optimizer&);
   struct Impl;
   std::unique_ptr<Impl> impl_;
 };

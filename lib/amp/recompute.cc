@@ -6,29 +6,23 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <mutex>
-#include <unordered_set>
 
-#include "ampguard/internal/on_exit.h"
-#include "ampguard/internal/snapshots.h"
+#include "ampguard/base/internal/on_exit.h"
+#include "ampguard/base/internal/parameters.h"
+#include "ampguard/base/internal/snapshots.h"
 
 namespace ampguard {
 namespace {
 
 struct FirstPass : torch::CustomClassHolder {
   FirstPass(torch::nn::Module& block, std::function<Tensors(const Tensors&)> function, int64_t inputs, at::Device where)
-      : module(block),
-        forward(std::move(function)),
-        input_count(inputs),
-        device(where),
-        buffers(block),
-        random(device) {}
+      : module(block), forward(std::move(function)), input_count(inputs), device(where), traces(block, where) {}
 
   torch::nn::Module& module;
   std::function<Tensors(const Tensors&)> forward;
   int64_t input_count;
   at::Device device;
-  internal::BufferSnapshot buffers;
-  internal::RandomSnapshot random;
+  internal::Traces traces;
   at::ThreadLocalState thread_state;
 };
 
@@ -37,8 +31,8 @@ Tensors run_again(const FirstPass& first, const Tensors& inputs) {
   const bool was_caching = at::autocast::is_autocast_cache_enabled();
   const internal::OnExit cache_as_before([&] { at::autocast::set_autocast_cache_enabled(was_caching); });
   at::autocast::set_autocast_cache_enabled(false);
-  first.buffers.restore();
-  first.random.restore();
+  const internal::OnExit give_back([now = internal::RandomSnapshot(first.device)] { now.restore(); });
+  first.traces.restore();
   return first.forward(inputs);
 }
 
@@ -62,12 +56,8 @@ struct Recomputation : torch::autograd::Function<Recomputation> {
     static std::recursive_mutex one_replay_at_a_time;
     std::unique_lock lock(one_replay_at_a_time);
     const internal::BufferSnapshot buffers(first.module);
-    const internal::RandomSnapshot random(first.device);
     const internal::OnExit restore_buffers([&] { buffers.restore(); });
-    internal::OnExit restore_random([&] { random.restore(); });
     const Tensors outputs = run_again(first, {sources.begin(), sources.begin() + first.input_count});
-    restore_random.release();
-    random.restore();
     // Not held any longer: the pass below may wait for another GPU's thread.
     lock.unlock();
 
@@ -98,10 +88,7 @@ Tensors recompute(torch::nn::Module& module, std::function<Tensors(const Tensors
                     "ampguard: recompute() needs at least one input, and all of them defined");
   if (!at::GradMode::is_enabled()) return forward(inputs);
   Tensors sources = inputs;
-  std::unordered_set<const void*> seen;
-  for (const at::Tensor& parameter : module.parameters()) {
-    if (seen.insert(parameter.unsafeGetTensorImpl()).second) sources.push_back(parameter);
-  }
+  for (const at::Tensor& parameter : internal::distinct(module.parameters())) sources.push_back(parameter);
   // Lengths or indices may be on the CPU while the block draws its random numbers on a GPU.
   const auto on_gpu = std::ranges::find_if(sources, &at::Tensor::is_cuda);
   const at::Device device = on_gpu != sources.end() ? on_gpu->device() : at::Device(at::kCPU);

@@ -12,7 +12,7 @@
 
 #include <functional>
 
-#include "ampguard/types.h"
+#include "ampguard/base/types.h"
 
 namespace torch::nn {
 class Module;

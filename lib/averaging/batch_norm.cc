@@ -2,11 +2,9 @@
 
 #include <c10/core/GradMode.h>
 
-#include <optional>
-
-#include "ampguard/internal/modules.h"
-#include "ampguard/internal/on_exit.h"
-#include "ampguard/internal/snapshots.h"
+#include "ampguard/base/internal/modules.h"
+#include "ampguard/base/internal/on_exit.h"
+#include "ampguard/base/internal/snapshots.h"
 
 namespace ampguard {
 namespace {
@@ -33,19 +31,17 @@ std::vector<Layer> layers_to_refresh(torch::nn::Module& model) {
 int64_t refresh_batch_norm(torch::nn::Module& model, const Batches& batches,
                            const std::function<bool(const Batch&)>& forward) {
   const at::NoGradGuard no_grad;
-  const internal::ModeGuard modes(model);
+  const internal::OnExit modes = internal::keep_modes(model);
   if (!model.is_training()) model.train();
   const std::vector<Layer> layers = layers_to_refresh(model);
   if (layers.empty()) return 0;
 
   // Everything is put back, on an exception too; then the fresh statistics, if any, are written over it.
   std::vector<internal::BufferSnapshot> fresh;
-  const internal::BufferSnapshot buffers(model);
-  const internal::RandomSnapshot random(layers.front().module->buffers().front().device());
+  const internal::Traces traces(model, layers.front().module->buffers().front().device());
   const internal::OnExit put_back([&] {
     for (const Layer& layer : layers) layer.options->momentum(layer.momentum);
-    random.restore();
-    buffers.restore();
+    traces.restore();
     for (const internal::BufferSnapshot& statistics : fresh) statistics.restore();
   });
 

@@ -13,7 +13,7 @@
 #include <cstdint>
 #include <functional>
 
-#include "ampguard/train/batches.h"
+#include "ampguard/data/batches.h"
 
 namespace torch::nn {
 class Module;

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <numbers>
 
-#include "ampguard/internal/checks.h"
-#include "ampguard/internal/precision.h"
+#include "ampguard/base/internal/checks.h"
+#include "ampguard/base/internal/precision.h"
 
 namespace ampguard {
 

@@ -10,7 +10,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "ampguard/types.h"
+#include "ampguard/base/types.h"
 
 namespace ampguard {
 

@@ -1,17 +1,16 @@
 #include "ampguard/checkpoint/checkpoint.h"
 
 #include <ATen/ops/empty.h>
-#include <c10/util/ConstexprCrc.h>
 
-#include <algorithm>
 #include <bit>
 #include <fstream>
 #include <iomanip>
 #include <map>
 #include <sstream>
 
-#include "ampguard/internal/atomic_file.h"
-#include "ampguard/internal/safetensors_header.h"
+#include "ampguard/base/internal/libtorch_private.h"
+#include "ampguard/checkpoint/internal/atomic_file.h"
+#include "ampguard/checkpoint/internal/safetensors_header.h"
 
 namespace ampguard {
 namespace {
@@ -28,10 +27,8 @@ void refuse_unless(bool condition, const std::string& cause) {
 
 // Over the header, with the checksum itself blanked, and then the data.
 std::string checksum_of(const std::string& blanked_header, const Tensors& tensors) {
-  uint64_t crc = c10::util::detail::crc64impl(0, blanked_header.data(), blanked_header.size());
-  for (const at::Tensor& tensor : tensors) {
-    crc = c10::util::detail::crc64impl(crc, static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes());
-  }
+  uint64_t crc = internal::crc64(0, blanked_header.data(), blanked_header.size());
+  for (const at::Tensor& tensor : tensors) crc = internal::crc64(crc, tensor.const_data_ptr(), tensor.nbytes());
   std::ostringstream text;
   text.imbue(std::locale::classic());
   text << std::hex << std::setw(16) << std::setfill('0') << crc;
@@ -118,9 +115,10 @@ NamedTensors read_checkpoint(const std::filesystem::path& path) try {
     const at::Tensor& tensor = tensors.insert(entry.name, at::empty(entry.shape, entry.type));
     read(tensor.data_ptr(), tensor.nbytes());
   }
-  refuse_unless(internal::format_header(header) == text, "it is corrupt: its header has been changed");
-  const std::string stored = std::exchange(header.metadata["crc64"], kBlankChecksum);
-  refuse_unless(checksum_of(internal::format_header(header), tensors.values()) == stored,
+  const std::string& stored = header.metadata["crc64"];
+  const size_t place = text.find(stored);
+  refuse_unless(place != std::string::npos &&
+                    checksum_of(text.replace(place, stored.size(), kBlankChecksum), tensors.values()) == stored,
                 "it is corrupt: its checksum does not match");
   return tensors;
 } catch (const c10::Error& error) {

@@ -9,7 +9,7 @@
 #include <filesystem>
 #include <stdexcept>
 
-#include "ampguard/types.h"
+#include "ampguard/base/types.h"
 
 namespace ampguard {
 

@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "ampguard/train/loss.h"
+#include "ampguard/data/loss.h"
 
 namespace torch::nn {
 class Module;

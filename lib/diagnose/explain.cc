@@ -2,11 +2,10 @@
 #include <iomanip>
 #include <sstream>
 
+#include "ampguard/base/internal/precision.h"
 #include "ampguard/diagnose/diagnoser.h"
-#include "ampguard/internal/backward_watch.h"
-#include "ampguard/internal/forward_watch.h"
-#include "ampguard/internal/precision.h"
-#include "ampguard/internal/probe.h"
+#include "ampguard/diagnose/internal/probe.h"
+#include "ampguard/diagnose/internal/watch.h"
 
 namespace ampguard {
 namespace {

@@ -1,13 +1,12 @@
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/cuda.h>
 
 #include <set>
 
-#include "ampguard/engines/mpi_engine.h"
-#include "ampguard/engines/nccl_engine.h"
-#include "ampguard/internal/checks.h"
-#include "ampguard/internal/device.h"
-#include "ampguard/internal/meetings.h"
+#include "ampguard/base/internal/checks.h"
+#include "ampguard/base/internal/device.h"
+#include "ampguard/engines/internal/mpi_engine.h"
+#include "ampguard/engines/internal/nccl_engine.h"
+#include "ampguard/ranks/internal/meetings.h"
 #include "ampguard/ranks/ranks.h"
 
 namespace ampguard {
@@ -18,15 +17,18 @@ at::Device take_device(at::Device wanted, int rank_on_machine) {
   if (device.is_cpu()) return device;
   if (!wanted.has_index())
     device.set_index(static_cast<at::DeviceIndex>(rank_on_machine % torch::cuda::device_count()));
-  c10::impl::VirtualGuardImpl(at::kCUDA).setDevice(device);
+  internal::set_current_device(device);
   return device;
 }
 
 // The same on all ranks, or an error on all of them.
 bool agree_on_nccl(internal::Meetings& meetings, Engine engine, at::Device device, const std::string& gpu) {
-  const internal::Note mine = {static_cast<double>(engine), static_cast<double>(device.type())};
-  for (int rank = 0; const internal::Note& theirs : meetings.meet(internal::Call::kBarrier, mine)) {
-    if (theirs != mine) {
+  struct Wish {
+    Engine engine;
+    at::DeviceType device;
+  };
+  for (int rank = 0; const Wish& theirs : meetings.meet(internal::Call::kBarrier, Wish{engine, device.type()})) {
+    if (theirs.engine != engine || theirs.device != device.type()) {
       throw RankError(c10::str("ampguard: rank ", rank, " asked for another engine or kind of device than rank ",
                                meetings.host().rank()));
     }
@@ -54,7 +56,6 @@ std::shared_ptr<Ranks> join_ranks(const JoinOptions& options) {
   meetings->together(internal::Call::kBarrier, [&] {
     device = take_device(options.device, rank_on_machine);
     if (device.is_cuda()) gpu = internal::identity_of_gpu(device);
-    return internal::Note{};
   });
   if (agree_on_nccl(*meetings, options.engine, device, gpu)) {
     data = internal::make_nccl_engine(meetings->host(), device, options.timeout);

@@ -3,10 +3,9 @@
 #include <c10/core/GradMode.h>
 #include <torch/serialize/archive.h>
 
-#include "ampguard/internal/checks.h"
-#include "ampguard/internal/fused_optimizer.h"
-#include "ampguard/internal/group_settings.h"
-#include "ampguard/internal/precision.h"
+#include "ampguard/base/internal/checks.h"
+#include "ampguard/optim/internal/fused_optimizer.h"
+#include "ampguard/optim/internal/group_settings.h"
 
 namespace ampguard {
 namespace {
@@ -15,29 +14,6 @@ using internal::GroupSettings;
 using internal::ParameterState;
 
 constexpr const char* kArchiveKey = "ampguard_optimizer";
-
-std::unique_ptr<GroupSettings> sgd_settings(const SGDOptions& options) {
-  return std::make_unique<GroupSettings>(kernels::Hyperparameters{.rule = kernels::Rule::kSgd,
-                                                                  .lr = options.lr,
-                                                                  .weight_decay = options.weight_decay,
-                                                                  .maximize = options.maximize,
-                                                                  .momentum = options.momentum,
-                                                                  .dampening = options.dampening,
-                                                                  .nesterov = options.nesterov},
-                                         false);
-}
-
-template <class Options>
-std::unique_ptr<GroupSettings> adam_settings(kernels::Rule rule, const Options& options) {
-  return std::make_unique<GroupSettings>(kernels::Hyperparameters{.rule = rule,
-                                                                  .lr = options.lr,
-                                                                  .weight_decay = options.weight_decay,
-                                                                  .maximize = options.maximize,
-                                                                  .beta1 = options.betas.first,
-                                                                  .beta2 = options.betas.second,
-                                                                  .eps = options.eps},
-                                         options.amsgrad);
-}
 
 }  // namespace
 
@@ -76,7 +52,7 @@ StepResult Optimizer::last_step() const {
   return StepResult(fused_->last_verdict());
 }
 
-NamedTensors Optimizer::master_weights() const { return fused_->joined(fused_->own_masters()); }
+NamedTensors Optimizer::master_weights() const { return fused_->joined(fused_->own_weights()); }
 
 void Optimizer::load_weights(const NamedTensors& weights) {
   std::unordered_map<std::string, ParameterState*> by_name;
@@ -87,25 +63,14 @@ void Optimizer::load_weights(const NamedTensors& weights) {
     TORCH_CHECK_VALUE(item->sizes() == weight.sizes(), "ampguard: parameter '", item.key(), "' is ", weight.sizes(),
                       ", but the weights for it are ", item->sizes());
   }
-  for (const auto& item : weights) {
-    ParameterState& parameter = *by_name[item.key()];
-    const at::Tensor values = item->detach().to(at::kFloat);
-    internal::Shards* const shards = fused_->sharding() ? fused_->sharding()->shards.get() : nullptr;
-    if (shards != nullptr) {
-      shards->load(parameter.parameter(), values);
-    } else {
-      parameter.weight().detach().copy_(values);
-    }
-    if (!internal::is_narrow(parameter.weight().scalar_type())) continue;
-    parameter.set_array(ParameterState::kMaster, shards != nullptr ? shards->cut(values) : values);
-  }
+  for (const auto& item : weights) by_name[item.key()]->load(*item, fused_->shards());
 }
 
 void Optimizer::enable_ema(double decay) { fused_->enable_ema(decay); }
 
 NamedTensors Optimizer::ema_weights() const {
   TORCH_CHECK(fused_->settings().ema_decay, "ampguard: ema_weights() without enable_ema()");
-  NamedTensors weights = fused_->own_masters();
+  NamedTensors weights = fused_->own_weights();
   for (const ParameterState& parameter : fused_->parameters()) {
     const at::Tensor& average = parameter.array(ParameterState::kAverage);
     if (average.defined()) weights[parameter.name()].copy_(average);
@@ -113,7 +78,7 @@ NamedTensors Optimizer::ema_weights() const {
   return fused_->joined(weights);
 }
 
-NamedTensors Optimizer::state_dict() const { return fused_->state_dict(); }
+NamedTensors Optimizer::state_dict() const { return fused_->state_dict(/*keep=*/true); }
 
 void Optimizer::load_state_dict(const NamedTensors& state) { fused_->load_state_dict(state); }
 
@@ -131,16 +96,5 @@ void Optimizer::load(torch::serialize::InputArchive& archive) {
   for (const auto& item : saved.toGenericDict()) state.insert(item.key().toStringRef(), item.value().toTensor());
   load_state_dict(state);
 }
-
-SGD::SGD(const NamedTensors& parameters, const SGDOptions& options)
-    : Optimizer(parameters, sgd_settings(options), options.max_grad_norm, options.max_grad_value) {}
-
-Adam::Adam(const NamedTensors& parameters, const AdamOptions& options)
-    : Optimizer(parameters, adam_settings(kernels::Rule::kAdam, options), options.max_grad_norm,
-                options.max_grad_value) {}
-
-AdamW::AdamW(const NamedTensors& parameters, const AdamWOptions& options)
-    : Optimizer(parameters, adam_settings(kernels::Rule::kAdamW, options), options.max_grad_norm,
-                options.max_grad_value) {}
 
 }  // namespace ampguard

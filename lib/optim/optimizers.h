@@ -18,8 +18,8 @@
 #include <optional>
 #include <utility>
 
-#include "ampguard/amp/step_result.h"
-#include "ampguard/types.h"
+#include "ampguard/base/types.h"
+#include "ampguard/step/step_result.h"
 
 namespace ampguard {
 

@@ -9,11 +9,11 @@
 
 #include <future>
 
-#include "ampguard/internal/device.h"
-#include "ampguard/internal/on_exit.h"
-#include "ampguard/internal/replica_set.h"
-#include "ampguard/internal/scatter_gather.h"
-#include "ampguard/internal/snapshots.h"
+#include "ampguard/base/internal/device.h"
+#include "ampguard/base/internal/on_exit.h"
+#include "ampguard/base/internal/snapshots.h"
+#include "ampguard/parallel/internal/replica_set.h"
+#include "ampguard/parallel/internal/scatter_gather.h"
 
 namespace ampguard {
 

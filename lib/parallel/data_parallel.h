@@ -20,7 +20,7 @@
 #include <optional>
 #include <vector>
 
-#include "ampguard/types.h"
+#include "ampguard/base/types.h"
 
 namespace torch::nn {
 class Module;

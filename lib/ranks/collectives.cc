@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "ampguard/internal/checks.h"
+#include "ampguard/base/internal/checks.h"
 
 namespace ampguard {
 

@@ -1,10 +1,8 @@
 #include "ampguard/ranks/ranks.h"
 
-#include <utility>
-
-#include "ampguard/internal/checks.h"
-#include "ampguard/internal/device.h"
-#include "ampguard/internal/meetings.h"
+#include "ampguard/base/internal/checks.h"
+#include "ampguard/base/internal/device.h"
+#include "ampguard/ranks/internal/meetings.h"
 
 namespace ampguard {
 

@@ -7,7 +7,7 @@
 #include <array>
 #include <random>
 
-#include "ampguard/internal/checks.h"
+#include "ampguard/base/internal/checks.h"
 #include "ampguard/ranks/ranks.h"
 
 namespace ampguard {

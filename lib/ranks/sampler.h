@@ -13,7 +13,7 @@
 #include <functional>
 #include <memory>
 
-#include "ampguard/train/batches.h"
+#include "ampguard/data/batches.h"
 
 namespace ampguard {
 

@@ -5,9 +5,9 @@
 #include <torch/nn/modules/normalization.h>
 #include <torch/nn/modules/rnn.h>
 
+#include "ampguard/data/batches.h"
 #include "ampguard/testing/reference.h"
 #include "ampguard/testing/tensors.h"
-#include "ampguard/train/batches.h"
 
 namespace ampguard::testing {
 

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "ampguard/checkpoint/repeatable.h"
+#include "ampguard/base/repeatable.h"
 #include "kernels/testing/backends.h"
 #include "simulator/simulator.h"
 

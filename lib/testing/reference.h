@@ -6,7 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <string>
 
-#include "ampguard/types.h"
+#include "ampguard/base/types.h"
 
 namespace ampguard::testing {
 

@@ -5,7 +5,7 @@
 
 #include <string>
 
-#include "ampguard/types.h"
+#include "ampguard/base/types.h"
 
 namespace ampguard::testing {
 

@@ -23,8 +23,8 @@
 
 #include "ampguard/amp/grad_scaler.h"
 #include "ampguard/averaging/weight_average.h"
+#include "ampguard/data/loss.h"
 #include "ampguard/diagnose/diagnoser.h"
-#include "ampguard/train/loss.h"
 
 namespace torch::nn {
 class Module;

@@ -4,7 +4,7 @@
 #include <functional>
 #include <string>
 
-#include "ampguard/types.h"
+#include "ampguard/base/types.h"
 
 namespace ampguard::bench {
 

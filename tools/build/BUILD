@@ -42,7 +42,10 @@ precompiled_header(
     ],
 )
 
-exports_files(["source_digest"])
+exports_files([
+    "list_cases",
+    "source_digest",
+])
 
 genrule(
     name = "digest_source",

@@ -61,13 +61,13 @@ def torch_binary(name, srcs, deps, testonly = False, **kwargs):
     """A cc_binary that includes LibTorch."""
     native.cc_binary(name = name, deps = _main_library(name, srcs, deps, testonly), testonly = testonly, **kwargs)
 
-def digested_sources(name):
+def digested_sources(name, more = []):
     """This package's part of the source digest: the files that tools/build/source_digest finds in it."""
     native.filegroup(
         name = name,
-        srcs = native.glob(
+        srcs = more + native.glob(
             ["**/*." + extension for extension in ["cc", "h", "cu", "cuh", "inc", "json"]],
             exclude = ["**/*_test.cc"],
         ),
-        visibility = [Label("//tools:__subpackages__")],
+        visibility = [Label("//lib:__pkg__"), Label("//tools:__subpackages__")],
     )

@@ -54,7 +54,7 @@ def read_faults(path: Path, names: list[str]) -> list[Fault]:
             raise MutationError(f"{fault.name}: {fault.file!r} is not under lib/ or kernels/")
         targets = fault.caught_by if isinstance(fault.caught_by, list) else []
         if not targets or not all(re.fullmatch(r"//\S*:\S+", str(target)) for target in targets):
-            raise MutationError(f"{fault.name}: caught_by must list targets such as //lib:trainer_test")
+            raise MutationError(f"{fault.name}: caught_by must list targets such as //lib/train:trainer_test")
     if unknown := [name for name in names if name not in faults]:
         raise MutationError(f"no fault is named {unknown[0]!r}; --list has the names")
     if not faults:

@@ -1,7 +1,6 @@
 load("//tools/build:rules.bzl", "torch_binary")
 
 SCRIPTS = [
-    "//:tools/case_list",
     "//:tools/new_case",
     "//tools/env:common.sh",
 ]
@@ -9,9 +8,9 @@ SCRIPTS = [
 sh_test(
     name = "case_list_test",
     srcs = ["case_list_test.sh"],
-    data = SCRIPTS + [
+    data = [
         "//:docs/case_list.md",
-        "//cases:sources",
+        "//cases:list",
     ],
 )
 

@@ -8,6 +8,8 @@ if output=$(env -u XML_OUTPUT_FILE -u TEST_PREMATURE_EXIT_FILE tools/tests/fresh
 [[ $output == *"FAILED  ] family/fresh_case.what_should_hold/cpu"* && $output == *"not written yet"* ]]
 [[ $output == *"report: $(<tools/tests/awkward_url.txt)"* ]]
 
+[[ $(env -u XML_OUTPUT_FILE tools/tests/fresh_case --row) == *"(../cases/family/fresh_case.cc)"* ]]
+
 # Only the first shard can tell a filter that matches nothing from one that matches too little to share.
 in_shard() {
   env -u XML_OUTPUT_FILE -u TEST_PREMATURE_EXIT_FILE GTEST_TOTAL_SHARDS=2 GTEST_SHARD_INDEX="$1" \
@@ -18,7 +20,7 @@ if in_shard 0 misspelt; then exit 1; fi
 
 tree=$TEST_TMPDIR/tree
 mkdir -p "$tree"/{tools/env,cases/upstream,docs}
-cp tools/new_case tools/case_list "$tree/tools"
+cp tools/new_case "$tree/tools"
 cp tools/env/common.sh "$tree/tools/env"
 touch "$tree/cases/upstream/BUILD"
 cd "$tree/docs"
@@ -31,8 +33,7 @@ refused() {
 }
 
 ../tools/new_case family/first --report=$url
-../tools/case_list
-grep -q 'cases/family/first.cc' case_list.md
+grep -qF $url ../cases/family/first.cc
 echo "my work" >../cases/family/first.cc
 refused "is taken" family/first --report $url
 refused "is taken" other/first --report $url

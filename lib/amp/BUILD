@@ -1,0 +1,11 @@
+load("//lib:concept.bzl", "concept")
+
+concept(
+    name = "amp",
+    uses = [
+        "base",
+        "data",
+        "optim",
+        "step",
+    ],
+)

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "ampguard/amp/autocast.h"
+#include "ampguard/base/internal/checks.h"
+#include "ampguard/data/loss.h"
+
+namespace ampguard::internal {
+
+// The loss function under autocast, with its ways of saying "no loss" made one.
+inline std::optional<Loss> evaluate(const LossFunction& function, const Batch& batch, at::Device device,
+                                    at::ScalarType precision) {
+  const Autocast autocast(device, precision);
+  std::optional<Loss> loss = function(batch);
+  if (!loss || !loss->mean.defined() || loss->count == 0) return std::nullopt;
+  check_at_least("a loss's count", loss->count, 0);
+  TORCH_CHECK_VALUE(loss->mean.numel() == 1, "ampguard: the loss must be one number, but is ", loss->mean.sizes());
+  return loss;
+}
+
+}  // namespace ampguard::internal

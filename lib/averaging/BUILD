@@ -1,0 +1,9 @@
+load("//lib:concept.bzl", "concept")
+
+concept(
+    name = "averaging",
+    uses = [
+        "base",
+        "data",
+    ],
+)

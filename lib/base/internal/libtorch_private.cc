@@ -1,0 +1,152 @@
+#include "ampguard/base/internal/libtorch_private.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/SequenceNumber.h>
+#include <ATen/TensorIterator.h>
+#include <ATen/ops/_sparse_coo_tensor_unsafe.h>
+#include <ATen/ops/_validate_sparse_coo_tensor_args.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/util/ConstexprCrc.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/utils/lambda_post_hook.h>
+#include <torch/optim/schedulers/lr_scheduler.h>
+
+#include <unordered_set>
+
+#include "ampguard/base/internal/on_exit.h"
+
+namespace ampguard::internal {
+namespace {
+
+using c10::impl::VirtualGuardImpl;
+
+// Every supported LibTorch can make a storage refuse all access, but only the newest can undo that. An explicit
+// instantiation may name a private member, and stops compiling if that member ever goes.
+bool c10::StorageImpl::* refusal_flag();
+
+template <bool c10::StorageImpl::* kFlag>
+struct RefusalFlag {
+  friend bool c10::StorageImpl::* refusal_flag() { return kFlag; }
+};
+template struct RefusalFlag<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
+
+struct BeforeNode final : torch::autograd::FunctionPreHook {
+  explicit BeforeNode(std::function<void()> to_do) : action(std::move(to_do)) {}
+  Tensors operator()(const Tensors& gradients) override {
+    action();
+    return gradients;
+  }
+  std::function<void()> action;
+};
+
+}  // namespace
+
+at::Tensor checked_sparse_tensor(const at::Tensor& indices, const at::Tensor& values, at::IntArrayRef sizes) {
+  at::_validate_sparse_coo_tensor_args(indices, values, sizes);
+  return at::_sparse_coo_tensor_unsafe(indices, values, sizes, values.options().layout(at::kSparse));
+}
+
+void take_memory(const at::Tensor& tensor, const char* why) {
+  c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
+  storage.set_data_ptr_noswap(at::DataPtr(nullptr, tensor.device()));
+  storage.release_data_and_set_meta_custom_data_ptr_error_msg_(why);
+}
+
+void give_memory(const at::Tensor& tensor, const at::Tensor& bytes) {
+  c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
+  storage.*refusal_flag() = false;
+  storage.set_data_ptr_noswap(bytes.storage().set_data_ptr(at::DataPtr(nullptr, bytes.device())));
+}
+
+at::Device current_cuda_device() { return VirtualGuardImpl(at::kCUDA).getDevice(); }
+void set_current_device(at::Device device) { VirtualGuardImpl(device.type()).setDevice(device); }
+c10::Stream current_stream(at::Device device) { return VirtualGuardImpl(device.type()).getStream(device); }
+c10::Stream high_priority_stream(at::Device device) {
+  return VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, /*isHighPriority=*/true);
+}
+
+void on_each_libtorch_thread(const std::function<void()>& work) {
+  const at::Tensor one_for_each = at::empty({at::get_num_threads()}, at::kByte);
+  at::TensorIteratorConfig()
+      .add_const_input(one_for_each)
+      .check_all_same_dtype(false)
+      .build()
+      .for_each([&](char** /*data*/, const int64_t* /*strides*/, int64_t /*inner*/, int64_t /*outer*/) { work(); },
+                /*grain_size=*/1);
+}
+
+void without_dispatch_key(c10::DispatchKey key, const std::function<void()>& work) {
+  const c10::impl::ExcludeDispatchKeyGuard excluded(key);
+  work();
+}
+
+unsigned& step_count_of(torch::optim::LRScheduler& scheduler) {
+  struct Heir : torch::optim::LRScheduler {
+    static unsigned& count_of(LRScheduler& any) { return any.*&Heir::step_count_; }
+  };
+  return Heir::count_of(scheduler);
+}
+
+uint64_t crc64(uint64_t so_far, const void* data, size_t bytes) {
+  return c10::util::detail::crc64impl(so_far, static_cast<const char*>(data), bytes);
+}
+
+std::string GraphNode::name() const { return node->name(); }
+uint64_t GraphNode::number() const { return node->sequence_nr(); }
+std::optional<c10::Stream> GraphNode::stream() const { return node->stream(); }
+void GraphNode::before(std::function<void()> action) const {
+  node->add_pre_hook(std::make_unique<BeforeNode>(std::move(action)));
+}
+void GraphNode::forget(uintptr_t watcher) const { node->del_post_hook(watcher); }
+uint64_t next_node_number() { return at::sequence_number::peek(); }
+
+at::Tensor GraphNode::leaf() const {
+  const auto* accumulator = dynamic_cast<const torch::autograd::AccumulateGrad*>(node);
+  return accumulator != nullptr ? accumulator->variable : at::Tensor();
+}
+
+uintptr_t GraphNode::after(Watcher watcher) const {
+  return node->add_post_hook(std::make_unique<torch::autograd::utils::LambdaPostHook>(
+      [watcher = std::move(watcher)](const Tensors& outputs, const Tensors& inputs) {
+        watcher(outputs, inputs);
+        return outputs;
+      }));
+}
+
+std::vector<GraphNode> graph_behind(const Tensors& roots) {
+  std::vector<GraphNode> graph;
+  std::unordered_set<const void*> seen;
+  const auto reach = [&](torch::autograd::Node* node, std::optional<size_t> from) {
+    if (node != nullptr && seen.insert(node).second) graph.push_back({.node = node, .reached_from = from});
+  };
+  for (const at::Tensor& root : roots) reach(root.grad_fn().get(), std::nullopt);
+  for (size_t next = 0; next < graph.size(); ++next) {
+    for (const auto& edge : graph[next].node->next_edges()) reach(edge.function.get(), next);
+  }
+  return graph;
+}
+
+std::shared_ptr<void> when_gradient_arrives(const at::Tensor& parameter, std::function<void()> on_gradient) {
+  if (!parameter.requires_grad()) return nullptr;
+  auto node = torch::autograd::impl::try_get_grad_accumulator(parameter);
+  if (!node) return nullptr;
+  const uintptr_t key = GraphNode{.node = node.get(), .reached_from = std::nullopt}.after(
+      [on_gradient = std::move(on_gradient), stream = current_stream(parameter.device())](const auto&... /*tensors*/) {
+        if (current_stream(stream.device()) == stream) on_gradient();
+      });
+  return {node.get(), [node, key](void* /*same_node*/) { node->del_post_hook(key); }};
+}
+
+std::shared_ptr<void> before_gradient_is_added(const at::Tensor& parameter, std::function<void(at::Tensor&)> on_sum) {
+  // Only a parameter that is not frozen takes a hook, but it keeps one.
+  const OnExit as_it_was([&, tracked = parameter.requires_grad()] { parameter.set_requires_grad(tracked); });
+  parameter.set_requires_grad(true);
+  auto action = std::make_shared<std::function<void(at::Tensor&)>>(std::move(on_sum));
+  parameter.register_hook([weak = std::weak_ptr(action), owner = parameter.unsafeGetTensorImpl()](const at::Tensor&) {
+    if (const auto wanted = weak.lock()) (*wanted)(owner->mutable_grad());
+  });
+  return action;
+}
+
+}  // namespace ampguard::internal

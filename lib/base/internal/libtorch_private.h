@@ -1,0 +1,83 @@
+// Every use that the library makes of LibTorch's private interfaces, each with its reason. These can change in any
+// release of LibTorch, so libtorch_private_test.cc checks what each is relied on for, and tools/lint keeps them here.
+#pragma once
+
+#include <c10/core/Stream.h>
+
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "ampguard/base/types.h"
+
+namespace torch::autograd {
+struct Node;
+}
+namespace torch::optim {
+class LRScheduler;
+}
+
+namespace ampguard::internal {
+
+// Keys for maps. The public is_same() and is_alias_of() only compare two tensors.
+inline const void* identity_of(const at::Tensor& tensor) { return tensor.unsafeGetTensorImpl(); }
+inline const void* identity_of_memory(const at::Tensor& tensor) { return tensor.storage().unsafeGetStorageImpl(); }
+
+// Autograd's count of writes. Our kernels write behind its back, and some of our copies must not count as writes.
+inline int64_t version_of(const at::Tensor& tensor) { return tensor._version(); }
+inline void bump_version(const at::Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); }
+inline at::Tensor unversioned(const at::Tensor& tensor) { return tensor.variable_data(); }
+
+// The public indices() and values() want the rows merged first, which changes the order in which they are added up.
+inline at::Tensor unmerged_indices(const at::Tensor& sparse) { return sparse._indices(); }
+inline at::Tensor unmerged_values(const at::Tensor& sparse) { return sparse._values(); }
+// Unlike at::sparse_coo_tensor(), it throws for indices that are out of range.
+at::Tensor checked_sparse_tensor(const at::Tensor& indices, const at::Tensor& values, at::IntArrayRef sizes);
+
+// Frees a tensor's memory but keeps its storage, so that its views work again after give_memory(). Until then,
+// reading any of them throws `why`. The public resize would leave them to read a null pointer.
+void take_memory(const at::Tensor& tensor, const char* why);
+void give_memory(const at::Tensor& tensor, const at::Tensor& bytes);
+
+// The public forms of these are in c10_cuda, which a CPU build of LibTorch does not have.
+at::Device current_cuda_device();
+void set_current_device(at::Device device);
+c10::Stream current_stream(at::Device device);
+c10::Stream high_priority_stream(at::Device device);
+
+// at::parallel_for is a template that runs on one thread unless its caller is built with LibTorch's own OpenMP.
+void on_each_libtorch_thread(const std::function<void()>& work);
+// What a kernel for autocast has to do, so that the operators which it calls do not come back to it.
+void without_dispatch_key(c10::DispatchKey key, const std::function<void()>& work);
+// LibTorch gives its schedulers no way to be saved.
+unsigned& step_count_of(torch::optim::LRScheduler& scheduler);
+// Checkpoints of version 1 were written with it.
+uint64_t crc64(uint64_t so_far, const void* data, size_t bytes);
+
+// Tensors have public hooks, but they do not see a whole node's work, nor the moment after a gradient is added up.
+struct GraphNode {
+  std::string name() const;
+  uint64_t number() const;  // counts up as a thread makes nodes
+  std::optional<c10::Stream> stream() const;
+  at::Tensor leaf() const;  // defined if the node adds to this tensor's gradient
+  void before(std::function<void()> action) const;
+  using Watcher = std::function<void(const Tensors& outputs, const Tensors& inputs)>;
+  uintptr_t after(Watcher watcher) const;
+  void forget(uintptr_t watcher) const;
+
+  torch::autograd::Node* node;
+  std::optional<size_t> reached_from;
+};
+// Breadth first, and valid while `roots` live.
+std::vector<GraphNode> graph_behind(const Tensors& roots);
+uint64_t next_node_number();
+
+// Has `on_gradient` called when backward has written `parameter`'s gradient, for as long as the result lives. Null
+// if no graph leads to the parameter. A gradient that is written on another stream than the caller's is not
+// announced, because it is safe to read only once backward has returned.
+std::shared_ptr<void> when_gradient_arrives(const at::Tensor& parameter, std::function<void()> on_gradient);
+// Has `on_sum` called with `parameter`'s gradient so far, just before backward adds to it, for as long as the result
+// lives. A public hook could reach that gradient only by owning the parameter that owns the hook.
+std::shared_ptr<void> before_gradient_is_added(const at::Tensor& parameter, std::function<void(at::Tensor&)> on_sum);
+
+}  // namespace ampguard::internal

@@ -1,0 +1,42 @@
+#include "ampguard/base/internal/modules.h"
+
+#include <ATen/ops/cat.h>
+#include <torch/nn/modules/batchnorm.h>
+#include <torch/nn/modules/rnn.h>
+
+namespace ampguard::internal {
+
+std::vector<torch::nn::Module*> all_modules(torch::nn::Module& model) {
+  std::vector<torch::nn::Module*> modules = {&model};
+  for (const auto& module : model.modules(/*include_self=*/false)) modules.push_back(module.get());
+  return modules;
+}
+
+torch::nn::BatchNormOptions* batch_norm_options(torch::nn::Module& module) {
+  if (auto* norm = module.as<torch::nn::BatchNorm1d>()) return &norm->options;
+  if (auto* norm = module.as<torch::nn::BatchNorm2d>()) return &norm->options;
+  if (auto* norm = module.as<torch::nn::BatchNorm3d>()) return &norm->options;
+  return nullptr;
+}
+
+bool statistics_are_finite(torch::nn::Module& model) {
+  std::vector<at::Tensor> variances;
+  for (torch::nn::Module* module : all_modules(model)) {
+    if (batch_norm_options(*module) == nullptr) continue;
+    const auto buffers = module->named_buffers(/*recurse=*/false);
+    if (const at::Tensor* variance = buffers.find("running_var")) {
+      variances.push_back(variances.empty() ? *variance : variance->to(variances.front().device()));
+    }
+  }
+  return variances.empty() || at::cat(variances).isfinite().all().item<bool>();
+}
+
+void flatten_rnns(torch::nn::Module& model) {
+  for (torch::nn::Module* module : all_modules(model)) {
+    if (auto* lstm = module->as<torch::nn::LSTM>()) lstm->flatten_parameters();
+    if (auto* gru = module->as<torch::nn::GRU>()) gru->flatten_parameters();
+    if (auto* rnn = module->as<torch::nn::RNN>()) rnn->flatten_parameters();
+  }
+}
+
+}  // namespace ampguard::internal

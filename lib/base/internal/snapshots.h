@@ -1,0 +1,64 @@
+// State that a forward pass changes as a side effect, saved so that it can be put back.
+#pragma once
+
+#include <ATen/core/Generator.h>
+#include <torch/nn/module.h>
+
+#include <utility>
+#include <vector>
+
+#include "ampguard/base/internal/on_exit.h"
+#include "ampguard/base/types.h"
+
+namespace ampguard::internal {
+
+// In place if it can be, but a buffer may have changed its shape, or be expanded or sparse.
+void overwrite_buffer(const at::Tensor& buffer, const at::Tensor& values);
+
+class BufferSnapshot {
+ public:
+  explicit BufferSnapshot(const torch::nn::Module& model);
+  // Of what another's saved() held. Throws if that does not fit.
+  BufferSnapshot(const torch::nn::Module& model, const Tensors& saved);
+
+  Tensors saved() const;
+  void restore() const;
+  // Whether every floating buffer that was finite still is. Waits for the device.
+  bool still_finite() const;
+
+ private:
+  std::vector<std::pair<at::Tensor, at::Tensor>> live_and_saved_;
+};
+
+// The CPU's default generator and, given a CUDA device, those of all CUDA devices: replicas draw from them too.
+class RandomSnapshot {
+ public:
+  explicit RandomSnapshot(at::Device device);
+  // Of what another's saved() held. A generator that only one of the two has is left as it is.
+  RandomSnapshot(at::Device device, const Tensors& saved);
+
+  Tensors saved() const;
+  void restore() const;
+
+ private:
+  std::vector<std::pair<at::Generator, at::Tensor>> generators_and_states_;
+};
+
+// Both of the above: the traces that a forward pass leaves.
+struct Traces {
+  Traces(const torch::nn::Module& model, at::Device device) : buffers(model), random(device) {}
+  void restore() const {
+    buffers.restore();
+    random.restore();
+  }
+
+  BufferSnapshot buffers;
+  RandomSnapshot random;
+};
+
+// These put things back as they are now when the result ends. Each submodule gets its own training mode back, so that
+// a layer frozen in eval stays frozen.
+[[nodiscard]] OnExit leave_no_traces(const torch::nn::Module& model, at::Device device);
+[[nodiscard]] OnExit keep_modes(torch::nn::Module& model);
+
+}  // namespace ampguard::internal

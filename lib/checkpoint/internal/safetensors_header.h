@@ -1,0 +1,33 @@
+// The JSON header of a safetensors file.
+#pragma once
+
+#include <c10/core/ScalarType.h>
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace ampguard::internal {
+
+struct TensorEntry {
+  std::string name;
+  c10::ScalarType type = c10::kByte;
+  std::vector<int64_t> shape = {};
+  int64_t begin = 0;  // within the data that follows the header
+  int64_t end = 0;
+};
+
+struct SafetensorsHeader {
+  std::map<std::string, std::string> metadata;
+  std::vector<TensorEntry> tensors;
+};
+
+// Padded to a multiple of 8 bytes. Throws for a type that the format does not have.
+std::string format_header(const SafetensorsHeader& header);
+
+// The tensors come in the order of their data. Throws std::runtime_error on anything that is not such a header.
+SafetensorsHeader parse_header(std::string_view text);
+
+}  // namespace ampguard::internal

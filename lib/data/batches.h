@@ -1,0 +1,73 @@
+// A batch, and a source of them that can be gone through once an epoch.
+//
+//   ampguard::Batches listed = std::vector<ampguard::Batch>{{x0, y0}, {x1, y1}};
+//   ampguard::Batches loaded = ampguard::Batches::from(*loader);  // a LibTorch data loader, or any range
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "ampguard/base/types.h"
+
+namespace ampguard {
+
+// Whatever the loss function needs: inputs, targets, lengths, sample ids.
+using Batch = Tensors;
+
+class Batches {
+ public:
+  using Visitor = std::function<void(const Batch&)>;
+
+  // `source` calls its argument with each batch of one epoch. Their number is only for the progress bar.
+  explicit Batches(std::function<void(const Visitor&)> source, std::optional<int64_t> size = std::nullopt)
+      : size_(size), source_(std::move(source)) {}
+
+  // NOLINTNEXTLINE(google-explicit-constructor): a list of batches is the plainest source
+  Batches(std::vector<Batch> batches)
+      : size_(std::ssize(batches)), source_([batches = std::move(batches)](const Visitor& visit) {
+          for (const Batch& batch : batches) visit(batch);
+        }) {}
+
+  // For a source that is told the epoch and the batch to begin with, so that a resume reads nothing twice.
+  using SeekableSource = std::function<void(int64_t epoch, int64_t first, const Visitor&)>;
+  static Batches seekable(const SeekableSource& source, int64_t size) {
+    Batches batches([source](const Visitor& visit) { source(0, 0, visit); }, size);
+    batches.seek_ = source;
+    return batches;
+  }
+
+  // `range` must outlive the result. `convert` turns one of its elements into a Batch.
+  template <class Range, class Convert>
+  static Batches from(Range& range, Convert convert) {
+    return Batches([&range, convert](const Visitor& visit) {
+      for (auto&& element : range) visit(convert(element));
+    });
+  }
+
+  // For elements that are batches or tensors, or that have a `data` and a `target` as torch::data::Example does.
+  template <class Range>
+  static Batches from(Range& range) {
+    return from(range, [](const auto& element) {
+      if constexpr (requires { element.target; }) {
+        return Batch{element.data, element.target};
+      } else {
+        return Batch{element};
+      }
+    });
+  }
+
+  void for_each(const Visitor& visit) const { source_(visit); }
+  // Empty unless it is seekable.
+  const SeekableSource& seek() const { return seek_; }
+  std::optional<int64_t> size() const { return size_; }
+
+ private:
+  std::optional<int64_t> size_;
+  std::function<void(const Visitor&)> source_;
+  SeekableSource seek_;
+};
+
+}  // namespace ampguard

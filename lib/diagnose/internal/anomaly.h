@@ -1,0 +1,20 @@
+// Anomaly detection that can tell a scale that is too high from a fault in the model.
+#pragma once
+
+#include "ampguard/base/types.h"
+
+#include "ampguard/base/internal/on_exit.h"
+
+namespace ampguard::internal {
+
+bool libtorch_checks_for_nan();
+
+// While the result lives, LibTorch's anomaly mode, if it is on, goes on recording tracebacks but does not raise: a
+// routine overflow makes NaNs too. That mode is one for the whole process.
+[[nodiscard]] OnExit quieten_anomalies();
+
+// After a backward pass that kept its graph. If that left a non-finite gradient, repeats it on the unscaled `loss`
+// without touching any gradient. Says what went wrong if that is non-finite too, and is otherwise empty.
+std::string find_anomaly(const at::Tensor& loss, const Tensors& parameters);
+
+}  // namespace ampguard::internal

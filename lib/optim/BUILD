@@ -1,0 +1,11 @@
+load("//lib:concept.bzl", "concept")
+
+concept(
+    name = "optim",
+    uses = [
+        "base",
+        "checkpoint",
+        "ranks",
+        "step",
+    ],
+)

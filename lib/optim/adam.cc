@@ -1,0 +1,49 @@
+// Adam, and AdamW, which differs only in where its weight decay goes.
+#include "ampguard/optim/internal/group_settings.h"
+
+namespace ampguard {
+namespace {
+
+template <bool kDecoupled>
+internal::GroupPlan plan_adam(const GroupOptions& options) {
+  const auto [beta1, beta2] = options.betas.value_or(std::pair(0, 0));
+  const double decay = options.weight_decay.value_or(0);
+  // Differences are taken in double: 1 - 0.999f is off by one part in 80,000.
+  return {.arithmetic = {.beta1 = beta1,
+                         .beta2 = beta2,
+                         .weight_decay = static_cast<float>(kDecoupled ? 0 : decay),
+                         .weight_keep = static_cast<float>(kDecoupled ? 1 - (options.lr.value_or(0) * decay) : 1),
+                         .first_keep = static_cast<float>(beta1),
+                         .first_take = static_cast<float>(1 - beta1),
+                         .second_keep = static_cast<float>(beta2),
+                         .second_take = static_cast<float>(1 - beta2),
+                         .eps = static_cast<float>(options.eps.value_or(0))},
+          .first_moment = true,
+          .second_moment = true,
+          .max_second_moment = options.amsgrad.value_or(false)};
+}
+
+constexpr internal::UpdateRule kAdam = {.number = 1, .name = "Adam", .plan = plan_adam<false>};
+constexpr internal::UpdateRule kAdamW = {.number = 2, .name = "AdamW", .plan = plan_adam<true>};
+
+template <class Options>
+std::unique_ptr<torch::optim::OptimizerOptions> adam_settings(const internal::UpdateRule& rule,
+                                                              const Options& options) {
+  return internal::GroupSettings(rule, {.lr = options.lr,
+                                        .betas = options.betas,
+                                        .eps = options.eps,
+                                        .weight_decay = options.weight_decay,
+                                        .amsgrad = options.amsgrad,
+                                        .maximize = options.maximize})
+      .clone();
+}
+
+}  // namespace
+
+Adam::Adam(const NamedTensors& parameters, const AdamOptions& options)
+    : Optimizer(parameters, adam_settings(kAdam, options), options.max_grad_norm, options.max_grad_value) {}
+
+AdamW::AdamW(const NamedTensors& parameters, const AdamWOptions& options)
+    : Optimizer(parameters, adam_settings(kAdamW, options), options.max_grad_norm, options.max_grad_value) {}
+
+}  // namespace ampguard

@@ -1,0 +1,63 @@
+// The state and the step behind ampguard::Optimizer. Its param_groups() are the truth about membership: the base class
+// lets anyone change them.
+#pragma once
+
+#include "ampguard/optim/internal/parameter_state.h"
+#include "ampguard/optim/internal/stepper.h"
+
+namespace ampguard::internal {
+
+class FusedOptimizer final : public Stepper {
+ public:
+  struct Settings {
+    std::optional<double> max_grad_norm;
+    std::optional<double> max_grad_value;
+    std::optional<double> ema_decay;
+
+    void check() const;
+  };
+
+  FusedOptimizer(torch::optim::Optimizer& owner, const Settings& settings);
+  static FusedOptimizer& behind(Optimizer& optimizer) { return *optimizer.fused_; }
+
+  Names names() override;
+  bool is_fused() const override { return true; }
+  SharedVerdict step(const Scaling& scaling) override;
+  NamedTensors averaged_parameters(const torch::nn::Module& model) override;
+  NamedTensors own_weights(const torch::nn::Module& /*model*/) override { return own_weights(); }
+  void load_own_weights(const torch::nn::Module& model, const NamedTensors& own) override;
+  NamedTensors state_dict(bool keep) override;
+  void load_state_dict(const NamedTensors& state) override;
+  void describe(std::ostream& out) const override;
+  void shard(Sharding sharding) override;
+  void decide_with(Collectives* ranks) override { deciders_ = ranks; }
+
+  void add_group(const NamedTensors& parameters, const GroupSettings& options, const std::string& prefix);
+  SharedVerdict step_without_scaler();
+  const SharedVerdict& last_verdict() const { return last_verdict_; }
+  std::vector<ParameterState>& parameters();
+  const Settings& settings() const { return settings_; }
+  void enable_ema(double decay);
+
+  NamedTensors own_weights();
+  // Collective: from a piece of each parameter to the whole.
+  NamedTensors joined(NamedTensors own);
+
+ private:
+  bool matches_groups() const;
+  void follow_groups();
+  at::Tensor share_verdict(const at::Tensor& mine) const;
+
+  Settings settings_;
+  std::vector<ParameterState> parameters_;
+  std::vector<int64_t> group_of_;
+  std::vector<const void*> listed_;  // each group's parameters and then a null, when last followed
+  std::unordered_map<const void*, std::string> given_names_;
+  at::Tensor progress_;
+  Transaction transaction_;
+  SharedVerdict last_verdict_;
+  Scaling no_scaler_;
+  Collectives* deciders_ = nullptr;
+};
+
+}  // namespace ampguard::internal

@@ -1,0 +1,145 @@
+// A fused optimizer's weights and state as named tensors. docs/formats.md describes the keys, which later releases must
+// still read.
+#include <ATen/ops/tensor.h>
+#include <ATen/ops/zeros.h>
+
+#include "ampguard/checkpoint/internal/state.h"
+#include "ampguard/optim/internal/fused_optimizer.h"
+
+namespace ampguard::internal {
+namespace {
+
+constexpr int64_t kFormatVersion = 1;
+constexpr double kUnset = -1;
+
+std::string group_key(size_t group) { return c10::str("group/", group); }
+
+std::string parameter_key(const ParameterState& parameter, const char* part) {
+  return c10::str("parameter/", parameter.name(), "/", part);
+}
+
+}  // namespace
+
+NamedTensors FusedOptimizer::averaged_parameters(const torch::nn::Module& /*model*/) {
+  NamedTensors named;
+  for (const ParameterState& parameter : parameters()) named.insert(parameter.name(), parameter.parameter());
+  return named;
+}
+
+NamedTensors FusedOptimizer::own_weights() {
+  NamedTensors masters;
+  for (const ParameterState& parameter : parameters())
+    masters.insert(parameter.name(), parameter.precise_weight(shards()));
+  return masters;
+}
+
+// One at a time, so that a sharded model is never whole.
+void FusedOptimizer::load_own_weights(const torch::nn::Module& /*model*/, const NamedTensors& own) {
+  shards().meetings().meet(Call::kOptimizerState);
+  for (ParameterState& parameter : parameters()) {
+    const at::Tensor* piece = own.find(parameter.name());
+    if (piece != nullptr) parameter.load(shards().join(*piece, parameter.parameter().sizes()), shards());
+  }
+}
+
+NamedTensors FusedOptimizer::joined(NamedTensors own) {
+  shards().meetings().meet(Call::kOptimizerState);
+  for (const ParameterState& parameter : parameters()) {
+    own[parameter.name()] = shards().join(own[parameter.name()], parameter.parameter().sizes());
+  }
+  return own;
+}
+
+void FusedOptimizer::describe(std::ostream& out) const {
+  out << "max_grad_norm = " << settings_.max_grad_norm.value_or(kUnset) << '\n'
+      << "max_grad_value = " << settings_.max_grad_value.value_or(kUnset) << '\n'
+      << "the EMA's decay = " << settings_.ema_decay.value_or(kUnset) << '\n';
+  for (size_t group = 0; group < optimizer().param_groups().size(); ++group) {
+    for (const auto& [name, value] : GroupSettings::of(optimizer().param_groups()[group]).numbers()) {
+      out << "group " << group << " with " << name << " = " << value << '\n';
+    }
+  }
+}
+
+NamedTensors FusedOptimizer::state_dict(bool keep) {
+  follow_groups();
+  shards().meetings().meet(Call::kOptimizerState);  // finds a rank that is in another call, before any array is joined
+  NamedTensors state;
+  state.insert("version", at::tensor({kFormatVersion}, at::kLong));
+  state.insert("settings", at::tensor({settings_.max_grad_norm.value_or(kUnset),
+                                       settings_.max_grad_value.value_or(kUnset), settings_.ema_decay.value_or(kUnset)},
+                                      at::kDouble));
+  for (size_t group = 0; group < optimizer().param_groups().size(); ++group) {
+    std::vector<double> values;
+    for (const auto& number : GroupSettings::of(optimizer().param_groups()[group]).numbers())
+      values.push_back(number.second);
+    state.insert(group_key(group), at::tensor(values, at::kDouble));
+  }
+  const at::Tensor progress = progress_.cpu();
+  for (int64_t index = 0; const ParameterState& parameter : parameters_) {
+    const auto add_array = [&](const std::string& key, const at::Tensor& own) {
+      const at::Tensor whole = shards().join(own, parameter.parameter().sizes());
+      if (keep) state.insert(key, whole.cpu().clone(at::MemoryFormat::Contiguous));
+    };
+    const at::Tensor counts = progress[index++].clone();
+    state.insert(parameter_key(parameter, "counts"), counts);
+    for (uint8_t which = 0; which < ParameterState::kArrayCount; ++which) {
+      const at::Tensor& array = parameter.array(static_cast<ParameterState::Array>(which));
+      if (!array.defined()) continue;
+      const std::string key = parameter_key(parameter, ParameterState::kArrayNames[which]);
+      // A skipped step allocates arrays too. Leaving out those that hold nothing yet keeps it traceless.
+      if (which == ParameterState::kMaster) {
+        const at::Tensor precise = parameter.precise_weight(shards());
+        const bool has_more_bits = !precise.equal(parameter.weight().detach().to(at::kFloat));
+        if (shards().meetings().on_any_rank(Call::kOptimizerState, has_more_bits)) add_array(key, precise);
+      } else if (counts[which == ParameterState::kAverage ? 1 : 0].item<int64_t>() > 0) {
+        add_array(key, array);
+      }
+    }
+  }
+  return state;
+}
+
+void FusedOptimizer::load_state_dict(const NamedTensors& state) {
+  follow_groups();
+  const StateReader reader(state, "ampguard: the optimizer's saved state");
+  const auto version = reader.required("version", {1}, at::kLong).item<int64_t>();
+  TORCH_CHECK_VALUE(version == kFormatVersion, "ampguard: the optimizer's saved state has format version ", version,
+                    ", and this release reads version ", kFormatVersion);
+
+  const at::Tensor saved_settings = reader.required("settings", {3}, at::kDouble);
+  const auto setting = [&](int64_t index) {
+    const auto value = saved_settings[index].item<double>();
+    return value == kUnset ? std::nullopt : std::optional(value);
+  };
+  const Settings settings{.max_grad_norm = setting(0), .max_grad_value = setting(1), .ema_decay = setting(2)};
+  settings.check();
+
+  std::vector<GroupSettings> groups;
+  for (const auto& group : optimizer().param_groups()) {
+    const GroupSettings& current = GroupSettings::of(group);
+    groups.push_back(
+        current.with_numbers(reader.required(group_key(groups.size()), {std::ssize(current.numbers())}, at::kDouble)));
+  }
+
+  std::vector<ParameterState> parameters = parameters_;
+  const at::Tensor progress = at::zeros(progress_.sizes(), at::kLong);
+  for (int64_t index = 0; ParameterState& parameter : parameters) {
+    progress[index++].copy_(reader.required(parameter_key(parameter, "counts"), {2}, at::kLong));
+    for (uint8_t which = 0; which < ParameterState::kArrayCount; ++which) {
+      const at::Tensor whole = reader.optional(parameter_key(parameter, ParameterState::kArrayNames[which]),
+                                               parameter.parameter().sizes(), at::kFloat);
+      parameter.set_array(static_cast<ParameterState::Array>(which), whole.defined() ? shards().cut(whole) : whole);
+    }
+  }
+  TORCH_CHECK_VALUE(progress.ge(0).all().item<bool>(), "ampguard: the optimizer's saved state has a negative count");
+  reader.check_all_used();
+
+  progress_ = progress.to(progress_.device());
+  settings_ = settings;
+  parameters_ = std::move(parameters);
+  for (size_t group = 0; group < groups.size(); ++group)
+    optimizer().param_groups()[group].set_options(groups[group].clone());
+}
+
+}  // namespace ampguard::internal

@@ -1,0 +1,30 @@
+// The parts of a step, one at a time, for any torch::optim optimizer.
+#pragma once
+
+#include <unordered_map>
+
+#include "ampguard/optim/internal/stepper.h"
+
+namespace ampguard::internal {
+
+// What a scaler keeps for the optimizers that keep nothing for it.
+struct StockSupplies {
+  // fp32 masters for narrow parameters. On the narrow values themselves, LibTorch's Adam gives NaN in fp16 and loses
+  // its updates in bf16.
+  struct Master {
+    at::Tensor parameter;  // held, so that its address is not reused
+    at::Tensor values;
+  };
+  std::unordered_map<const void*, Master> masters;
+  Transaction inspection;
+};
+
+// The one place that asks whether an optimizer is ours. Both arguments must outlive the result.
+std::shared_ptr<Stepper> stepper_for(torch::optim::Optimizer& optimizer, StockSupplies& supplies);
+
+void unscale_gradients(torch::optim::Optimizer& optimizer, const Scaling& scaling);
+
+// Measure and decide, on gradients that have been unscaled.
+SharedVerdict judge_gradients(Stepper& stepper, Transaction& transaction, const Scaling& scaling);
+
+}  // namespace ampguard::internal

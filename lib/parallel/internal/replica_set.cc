@@ -1,0 +1,132 @@
+#include "ampguard/parallel/internal/replica_set.h"
+
+#include <c10/core/GradMode.h>
+
+#include <unordered_set>
+
+#include "ampguard/base/internal/libtorch_private.h"
+#include "ampguard/base/internal/modules.h"
+#include "ampguard/base/internal/precision.h"
+#include "ampguard/base/internal/snapshots.h"
+
+namespace ampguard::internal {
+namespace {
+
+void check_same_structure(const char* kind, const NamedTensors& model, const NamedTensors& replica) {
+  TORCH_CHECK_VALUE(model.keys() == replica.keys(), "ampguard: the model's ", kind, "s are [",
+                    c10::Join(", ", model.keys()), "], but the factory's replica has [",
+                    c10::Join(", ", replica.keys()), "]");
+  for (const auto& item : model) {
+    TORCH_CHECK_VALUE(item->sizes() == replica[item.key()].sizes(), "ampguard: ", kind, " '", item.key(), "' is ",
+                      item->sizes(), " in the model, but ", replica[item.key()].sizes(), " in the factory's replica");
+  }
+}
+
+// Leaves the version alone, so that a graph from an earlier forward pass, which saved these same values, stays valid.
+void copy_quietly(const at::Tensor& to, const at::Tensor& from) { unversioned(to).copy_(from.detach()); }
+
+bool adopt_types(const Tensors& model, const Tensors& replica) {
+  bool changed = false;
+  for (size_t index = 0; index < model.size(); ++index) {
+    at::Tensor tensor = replica.at(index);
+    if (tensor.scalar_type() == model[index].scalar_type() && tensor.sizes() == model[index].sizes()) continue;
+    tensor.detach_();
+    tensor.set_data(model[index].detach().to(tensor.device(), /*non_blocking=*/false, /*copy=*/true));
+    changed = true;
+  }
+  return changed;
+}
+
+}  // namespace
+
+void ReplicaSet::add(const std::shared_ptr<torch::nn::Module>& module, at::Device device) {
+  check_same_structure("parameter", model_.named_parameters(), module->named_parameters());
+  check_same_structure("buffer", model_.named_buffers(), module->named_buffers());
+  TORCH_CHECK_VALUE(all_modules(model_).size() == all_modules(*module).size(),
+                    "ampguard: the factory's replica does not have the model's submodules");
+  std::unordered_set<const void*> in_use;
+  for (const at::Tensor& parameter : model_.parameters()) in_use.insert(identity_of(parameter));
+  for (const Member& member : members_) {
+    for (const at::Tensor& parameter : member.module->parameters()) in_use.insert(identity_of(parameter));
+  }
+  for (const auto& item : module->named_parameters()) {
+    TORCH_CHECK_VALUE(!in_use.contains(identity_of(*item)), "ampguard: the factory must build a new module ",
+                      "on each call, but its '", item.key(), "' is the model's or another replica's");
+  }
+  module->to(device);
+  members_.push_back({.module = module, .device = device});
+}
+
+void ReplicaSet::match_modes_and_types(const Member& member) const {
+  const std::vector<torch::nn::Module*> originals = all_modules(model_);
+  const std::vector<torch::nn::Module*> copies = all_modules(*member.module);
+  for (size_t index = 0; index < originals.size(); ++index) {
+    torch::nn::Module& original = *originals[index];
+    torch::nn::Module& copy = *copies.at(index);
+    if (copy.is_training() != original.is_training()) copy.train(original.is_training());
+    const torch::nn::BatchNormOptions* options = batch_norm_options(original);
+    torch::nn::BatchNormOptions* copied_options = batch_norm_options(copy);
+    if (options != nullptr && copied_options != nullptr) copied_options->momentum(options->momentum());
+  }
+  adopt_types(model_.buffers(), member.module->buffers());
+  if (adopt_types(model_.parameters(), member.module->parameters())) flatten_rnns(*member.module);
+}
+
+void ReplicaSet::refresh(size_t count) {
+  const Tensors buffers = model_.buffers();
+  std::vector<Tensors> copies;
+  for (size_t replica = 0; replica < count; ++replica) {
+    match_modes_and_types(members_[replica]);
+    copies.push_back(members_[replica].module->parameters());
+    const Tensors copied_buffers = members_[replica].module->buffers();
+    for (size_t index = 0; index < buffers.size(); ++index) copy_quietly(copied_buffers[index], buffers[index]);
+  }
+
+  const Tensors parameters = model_.parameters();
+  links_.resize(parameters.size());
+  for (size_t index = 0; index < parameters.size(); ++index) {
+    const at::Tensor& parameter = parameters[index];
+    Link& link = links_[index];
+    const bool unchanged = link.parameter.is_same(parameter) && link.version == version_of(parameter) &&
+                           link.type == parameter.scalar_type() && link.device == parameter.device() &&
+                           link.tracked == parameter.requires_grad();
+    if (!unchanged) {
+      link = {.parameter = parameter,
+              .version = version_of(parameter),
+              .type = parameter.scalar_type(),
+              .device = parameter.device(),
+              .tracked = parameter.requires_grad()};
+    }
+    // Values are copied even along a link that stands: a write through data() leaves no trace in the version.
+    const size_t linked = at::GradMode::is_enabled() ? std::min(link.replicas, count) : count;
+    for (size_t replica = 0; replica < linked; ++replica) copy_quietly(copies[replica][index], parameter);
+    if (linked == count) continue;
+    // Through one fp32 tensor, so that the replicas' gradients are summed in fp32.
+    const at::Tensor source = widened(parameter);
+    for (size_t replica = linked; replica < count; ++replica) copies[replica][index].detach_().copy_(source);
+    link.replicas = count;
+  }
+}
+
+void ReplicaSet::merge_buffers(const std::vector<double>& shares) {
+  const at::NoGradGuard no_grad;
+  std::vector<Tensors> copies;
+  copies.reserve(shares.size());
+  for (size_t replica = 0; replica < shares.size(); ++replica) copies.push_back(members_[replica].module->buffers());
+
+  std::unordered_set<const void*> merged;
+  for (size_t index = 0; const at::Tensor& buffer : model_.buffers()) {
+    const size_t at = index++;
+    if (!merged.insert(identity_of(buffer)).second) continue;
+    const at::Tensor first = copies.front()[at].to(buffer.device());
+    at::Tensor result = first;
+    for (size_t replica = 1; replica < shares.size() && buffer.is_floating_point(); ++replica) {
+      // As differences from the first, so that a buffer on which all agree, infinities included, is kept exactly.
+      const at::Tensor other = widened(copies[replica][at].to(buffer.device()));
+      result = widened(result) + (other - widened(first)).masked_fill(other == first, 0) * shares[replica];
+    }
+    overwrite_buffer(buffer, result);
+  }
+}
+
+}  // namespace ampguard::internal

@@ -1,0 +1,10 @@
+load("//lib:concept.bzl", "concept")
+
+concept(
+    name = "ranks",
+    uses = [
+        "base",
+        "checkpoint",
+        "data",
+    ],
+)

@@ -1,0 +1,151 @@
+#include "ampguard/ranks/internal/gradient_reducer.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/mul.h>
+#include <ATen/ops/view_as_real.h>
+#include <ATen/ops/zeros.h>
+#include <c10/core/GradMode.h>
+
+#include "ampguard/base/internal/libtorch_private.h"
+#include "ampguard/base/internal/precision.h"
+#include "ampguard/ranks/internal/meetings.h"
+
+namespace ampguard::internal {
+namespace {
+
+// A sparse one is widened first, because its repeated rows are summed on the way.
+at::Tensor flattened(const at::Tensor& gradient) {
+  return (gradient.is_sparse() ? widened(gradient).to_dense() : gradient).detach().reshape(-1);
+}
+
+at::Tensor as_reals(const at::Tensor& buffer) { return buffer.is_complex() ? at::view_as_real(buffer) : buffer; }
+
+}  // namespace
+
+GradientReducer::GradientReducer(Ranks& ranks, bool scatter, int64_t bucket_bytes)
+    : ranks_(ranks), scatter_(scatter), bucket_bytes_(bucket_bytes) {}
+
+void GradientReducer::begin(const Tensors& parameters, const Tensors& earlier) {
+  parameters_ = parameters;
+  earlier_ = earlier;
+  earlier_.resize(parameters.size());
+  count_ = 0;
+  buckets_ = make_buckets(parameters, scatter_ ? ranks_.size() : 1, bucket_bytes_, /*widen=*/true);
+  results_.resize(buckets_.size());
+  // Now, while an allocation that fails can still be told to the other ranks.
+  for (size_t index = 0; index < buckets_.size(); ++index) {
+    at::Tensor& result = results_[index];
+    const Bucket& bucket = buckets_[index];
+    if (result.defined() && result.numel() == bucket.width && result.scalar_type() == bucket.type) continue;
+    result = at::zeros({bucket.width}, at::device(ranks_.device()).dtype(bucket.type));
+  }
+  sent_.assign(parameters.size(), {});
+  begun_ = true;
+}
+
+void GradientReducer::fill(const at::Tensor& buffer, const Bucket::Member& member) {
+  const at::Tensor gradient = count_ > 0 ? parameters_[member.index].grad() : at::Tensor();
+  const at::Tensor& earlier = earlier_[member.index];
+  sent_[member.index] = {.gradient = gradient,
+                         .version = gradient.defined() ? version_of(gradient) : 0,
+                         .anything = gradient.defined() || earlier.defined()};
+  const at::Tensor columns = member.columns_of(buffer);
+  if (earlier.defined()) {
+    for_matching_views(columns, flattened(earlier), [](const auto& to, const auto& from) { to.copy_(from); });
+  }
+  if (!gradient.defined()) {
+    if (!earlier.defined()) columns.zero_();
+    return;
+  }
+  for_matching_views(columns, flattened(gradient), [&](at::Tensor to, const at::Tensor& from) {
+    if (earlier.defined()) {
+      to.add_(from, count_);
+    } else if (from.scalar_type() == to.scalar_type()) {
+      at::mul_out(to, from, count_);
+    } else {
+      to.copy_(from).mul_(count_);
+    }
+  });
+}
+
+void GradientReducer::send_next() {
+  const at::NoGradGuard no_grad;
+  const Bucket& bucket = buckets_.at(under_way_.size());
+  const at::Tensor& result = results_[under_way_.size()];
+  Collectives& collectives = ranks_.collectives();
+  or_end_job(collectives, [&] {
+    const at::Tensor buffer = scatter_ ? result.new_zeros({ranks_.size(), bucket.width}) : result.unsqueeze(0);
+    for (const Bucket::Member& member : bucket.members) fill(buffer, member);
+    under_way_.push_back(scatter_ ? collectives.reduce_scatter(as_reals(result), as_reals(buffer))
+                                  : collectives.all_reduce(as_reals(result)));
+  });
+}
+
+void GradientReducer::send_complete_buckets() {
+  while (under_way_.size() < buckets_.size() && awaited_[under_way_.size()] == 0) send_next();
+  ranks_.collectives().make_progress();
+}
+
+void GradientReducer::send_during_backward(int64_t count) {
+  count_ = count;
+  awaited_.assign(buckets_.size(), 0);
+  for (size_t bucket = 0; bucket < buckets_.size(); ++bucket) {
+    for (const Bucket::Member& member : buckets_[bucket].members) {
+      std::shared_ptr<void> hook = when_gradient_arrives(parameters_[member.index], [this, bucket] {
+        const std::scoped_lock lock(autograd_threads_);
+        if (awaited_[bucket] > 0) --awaited_[bucket];
+        send_complete_buckets();
+      });
+      if (!hook) continue;
+      ++awaited_[bucket];
+      hooks_.push_back(std::move(hook));
+    }
+  }
+}
+
+void GradientReducer::send_the_rest(int64_t count) {
+  hooks_.clear();
+  count_ = count;
+  while (under_way_.size() < buckets_.size()) send_next();
+}
+
+Tensors GradientReducer::collect() {
+  under_way_.clear();
+  // For each parameter, how many ranks sent something; and last, how many gradients changed after they were sent.
+  const at::Tensor tally = at::zeros({std::ssize(parameters_) + 1}, at::kLong);
+  auto* const counts = tally.data_ptr<int64_t>();
+  for (size_t index = 0; index < parameters_.size(); ++index) {
+    if (!parameters_[index].defined()) continue;
+    const Sent& sent = sent_[index];
+    const at::Tensor now = count_ > 0 ? parameters_[index].grad() : at::Tensor();
+    counts[index] = sent.anything ? 1 : 0;
+    if (!now.is_same(sent.gradient) || (now.defined() && version_of(now) != sent.version)) ++counts[parameters_.size()];
+  }
+  ranks_.meetings().host().all_reduce(tally).wait();
+  if (counts[parameters_.size()] > 0) {
+    // A backward pass that runs another inside it can write a gradient twice.
+    send_the_rest(count_);
+    return collect();
+  }
+
+  Tensors sums(parameters_.size());
+  for (size_t index = 0; index < buckets_.size(); ++index) {
+    for (const Bucket::Member& member : buckets_[index].members) {
+      if (counts[member.index] == 0) continue;
+      const at::Tensor sum = member.columns_of(results_[index]);
+      sums[member.index] = scatter_ ? sum : sum.view(parameters_[member.index].sizes());
+    }
+  }
+  abandon();
+  return sums;
+}
+
+void GradientReducer::abandon() {
+  under_way_.clear();
+  sent_.clear();
+  earlier_.clear();
+  if (scatter_) results_.clear();
+  begun_ = false;
+}
+
+}  // namespace ampguard::internal

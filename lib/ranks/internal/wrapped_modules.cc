@@ -1,0 +1,239 @@
+#include "ampguard/ranks/internal/wrapped_modules.h"
+
+#include <torch/nn/module.h>
+
+#include <algorithm>
+#include <set>
+
+#include "ampguard/base/internal/on_exit.h"
+#include "ampguard/base/internal/parameters.h"
+#include "ampguard/ranks/gathered.h"
+#include "ampguard/ranks/internal/gradient_reducer.h"
+
+namespace ampguard {
+namespace internal {
+namespace {
+
+// A guard is given only a module, so that a model need not know whether or by whom it was wrapped.
+struct Directory {
+  std::mutex mutex;
+  std::vector<std::weak_ptr<WrappedModules>> all;
+
+  static Directory& get() {
+    static Directory directory;
+    return directory;
+  }
+};
+
+std::unordered_map<const void*, int> uses_of_memory(const Tensors& tensors) {
+  std::unordered_map<const void*, int> uses;
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.has_storage()) ++uses[identity_of_memory(tensor)];
+  }
+  return uses;
+}
+
+}  // namespace
+
+std::shared_ptr<WrappedModules> WrappedModules::wrap(std::shared_ptr<Shards> shards, torch::nn::Module& model,
+                                                     const std::vector<torch::nn::Module*>& modules) {
+  std::shared_ptr<WrappedModules> wrapped(new WrappedModules(std::move(shards)));
+  Tensors everything = model.parameters();
+  for (const at::Tensor& buffer : model.buffers()) everything.push_back(buffer);
+  const auto in_model = uses_of_memory(everything);
+  for (const torch::nn::Module* module : modules) {
+    const auto in_module = uses_of_memory(module->parameters());
+    Unit unit;
+    for (const at::Tensor& parameter : module->parameters()) {
+      const void* memory = identity_of_memory(parameter);
+      if (parameter.numel() == 0 || in_module.at(memory) != in_model.at(memory)) continue;
+      if (!wrapped->unit_of_.try_emplace(identity_of(parameter), wrapped->units_.size()).second) continue;
+      wrapped->shards_->piece_of(parameter);
+      unit.parameters.push_back(parameter);
+    }
+    wrapped->shards_->hollow_out(unit.parameters);
+    wrapped->units_.push_back(std::move(unit));
+  }
+  const std::scoped_lock lock(Directory::get().mutex);
+  Directory::get().all.push_back(wrapped);
+  return wrapped;
+}
+
+std::vector<std::shared_ptr<void>> WrappedModules::hold_all_of(const torch::nn::Module& module) {
+  std::unique_lock directory_lock(Directory::get().mutex);
+  std::erase_if(Directory::get().all, [](const auto& wrapped) { return wrapped.expired(); });
+  const std::vector<std::weak_ptr<WrappedModules>> all = Directory::get().all;
+  directory_lock.unlock();
+
+  std::vector<std::shared_ptr<void>> holds;
+  for (const auto& weak : all) {
+    const std::shared_ptr<WrappedModules> wrapped = weak.lock();
+    if (!wrapped) continue;
+    std::set<size_t> needed;
+    for (const at::Tensor& parameter : module.parameters()) {
+      if (wrapped->owns(parameter)) needed.insert(wrapped->unit_of_.at(identity_of(parameter)));
+    }
+    const std::scoped_lock lock(wrapped->autograd_threads_);
+    for (const size_t unit : needed) {
+      wrapped->make_whole(unit);
+      ++wrapped->units_[unit].holds;
+      holds.emplace_back(nullptr, [wrapped, unit, first_node = next_node_number()](void* /*nothing*/) {
+        or_warn([&] { wrapped->let_go(unit, first_node); });
+      });
+    }
+  }
+  return holds;
+}
+
+bool WrappedModules::ask(Want want, size_t unit) {
+  struct Request {
+    Want want;
+    size_t unit;
+    auto operator<=>(const Request&) const = default;
+  };
+  const Request mine{.want = want, .unit = unit};
+  std::set<Request> wanted;
+  for (const Request& request : shards_->meetings().meet(Call::kGather, mine)) {
+    if (request.want != Want::kNothing) wanted.insert(request);
+  }
+  for (const Request& request : wanted) {
+    if (request.want == Want::kReduce) {
+      reduce(request.unit, /*contribute=*/request == mine);
+    } else {
+      shards_->spread(units_.at(request.unit).parameters);
+    }
+  }
+  return !wanted.empty();
+}
+
+void WrappedModules::make_whole(size_t unit) {
+  if (units_[unit].whole || units_[unit].parameters.empty()) return;
+  try {
+    shards_->make_room(units_[unit].parameters);
+    ask(Want::kGather, unit);
+  } catch (...) {
+    shards_->hollow_out(units_[unit].parameters);
+    throw;
+  }
+  units_[unit].whole = true;
+}
+
+void WrappedModules::reduce(size_t unit, bool contribute) {
+  const Tensors& parameters = units_.at(unit).parameters;
+  GradientReducer reducer(shards_->ranks(), /*scatter=*/true, shards_->bucket_bytes());
+  reducer.begin(parameters, {});
+  reducer.send_the_rest(contribute ? count_ : 0);
+  const Tensors sums = reducer.collect();
+  if (contribute) clear_gradients(parameters);
+  for (size_t index = 0; index < sums.size(); ++index) {
+    if (!sums[index].defined()) continue;
+    const auto [entry, first] = reduced_.try_emplace(identity_of(parameters[index]), sums[index]);
+    if (!first) entry->second.add_(sums[index]);
+  }
+}
+
+void WrappedModules::hollow_out_unless_held(size_t unit) {
+  if (!units_[unit].whole || units_[unit].holds > 0) return;
+  shards_->hollow_out(units_[unit].parameters);
+  units_[unit].whole = false;
+}
+
+void WrappedModules::let_go(size_t unit, uint64_t first_node) {
+  const std::scoped_lock lock(autograd_threads_);
+  --units_[unit].holds;
+  if (!in_pass_) {
+    for (const at::Tensor& parameter : units_[unit].parameters) shards_->piece_of(parameter);
+  }
+  // A guard inside backward is recompute()'s, whose gradients are still to come. The next node tidies up.
+  if (backward_) return;
+  if (in_pass_) uses_.push_back({.unit = unit, .first_node = first_node, .end_node = next_node_number()});
+  hollow_out_unless_held(unit);
+}
+
+void WrappedModules::begin_pass() {
+  // Those that a guard outside the pass holds may have been written to.
+  for (const Unit& unit : units_) {
+    for (const at::Tensor& parameter : unit.parameters) shards_->piece_of(parameter);
+    clear_gradients(unit.parameters);
+  }
+  in_pass_ = true;
+}
+
+void WrappedModules::enter_node(uint64_t node) {
+  const std::scoped_lock lock(autograd_threads_);
+  std::vector<bool> needed(units_.size());
+  for (const Use& use : uses_) needed[use.unit] = needed[use.unit] || use.covers(node);
+  for (size_t unit = 0; unit < units_.size(); ++unit) {
+    // The CPU's nodes and a GPU's run at the same time.
+    if (!needed[unit] && running_nodes_ == 0) hollow_out_unless_held(unit);
+  }
+  for (size_t unit = 0; unit < units_.size(); ++unit) {
+    if (needed[unit]) make_whole(unit);
+  }
+  ++running_nodes_;
+}
+
+void WrappedModules::before_backward(const at::Tensor& loss, int64_t count, bool reduce_early) {
+  count_ = count;
+  backward_ = std::make_shared<int>();
+  const std::weak_ptr<void> this_backward = backward_;
+  // By the nodes, not by a module's outputs: an auxiliary loss may leave a module in any way.
+  for (const GraphNode& node : graph_behind({loss})) {
+    if (node.leaf().defined()) continue;
+    // Hollowing hands memory back on this stream, while another might still be reading it.
+    const bool gathered = std::ranges::any_of(uses_, [&](const Use& use) { return use.covers(node.number()); });
+    const std::optional<c10::Stream> stream = gathered ? node.stream() : std::nullopt;
+    TORCH_CHECK(!stream || *stream == current_stream(stream->device()), "ampguard: under a Gathered guard, ",
+                node.name(), " ran on a stream of its own. Wrapped modules have to run on the Trainer's stream.");
+    node.before([this, this_backward, number = node.number()] {
+      if (!this_backward.expired()) enter_node(number);
+    });
+    node.after([this, this_backward](const auto&... /*tensors*/) {
+      if (this_backward.expired()) return;
+      const std::scoped_lock lock(autograd_threads_);
+      --running_nodes_;
+    });
+  }
+  for (size_t unit = 0; unit < units_.size() && reduce_early; ++unit) {
+    units_[unit].awaited_gradients = 0;
+    for (const at::Tensor& parameter : units_[unit].parameters) {
+      std::shared_ptr<void> hook = when_gradient_arrives(parameter, [this, unit] {
+        const std::scoped_lock lock(autograd_threads_);
+        if (--units_[unit].awaited_gradients == 0) ask(Want::kReduce, unit);
+      });
+      if (!hook) continue;
+      ++units_[unit].awaited_gradients;
+      gradient_hooks_.push_back(std::move(hook));
+    }
+  }
+}
+
+void WrappedModules::end_backward() {
+  backward_.reset();
+  gradient_hooks_.clear();
+  uses_.clear();
+  running_nodes_ = 0;
+  for (size_t unit = 0; unit < units_.size(); ++unit) hollow_out_unless_held(unit);
+}
+
+void WrappedModules::reduce_gradients() {
+  end_backward();
+  for (size_t unit = 0; unit < units_.size(); ++unit) {
+    const auto has_gradient = [](const at::Tensor& parameter) { return parameter.grad().defined(); };
+    if (std::ranges::any_of(units_[unit].parameters, has_gradient)) ask(Want::kReduce, unit);
+  }
+}
+
+std::unordered_map<const void*, at::Tensor> WrappedModules::end_pass() {
+  end_backward();
+  in_pass_ = false;
+  while (ask(Want::kNothing, 0)) {
+  }
+  return std::exchange(reduced_, {});
+}
+
+}  // namespace internal
+
+Gathered::Gathered(const torch::nn::Module& module) : holds_(internal::WrappedModules::hold_all_of(module)) {}
+
+}  // namespace ampguard

@@ -1,0 +1,88 @@
+// Gathers wrapped modules for forward and backward, and reduces their gradients as soon as they are complete.
+//
+// Which modules a rank runs depends on its data, and it may stop halfway or have no batch at all. So each collective
+// is asked for in a meeting, all ranks serve all that is asked, and a rank that is done goes on serving until the
+// others are done too.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <unordered_map>
+#include <vector>
+
+#include "ampguard/base/internal/libtorch_private.h"
+#include "ampguard/ranks/internal/shards.h"
+
+namespace torch::nn {
+class Module;
+}
+
+namespace ampguard::internal {
+
+class WrappedModules {
+ public:
+  // Hollows the modules out. A parameter whose memory is also used outside its module, as a tied one's is, stays whole.
+  static std::shared_ptr<WrappedModules> wrap(std::shared_ptr<Shards> shards, torch::nn::Module& model,
+                                              const std::vector<torch::nn::Module*>& modules);
+  ~WrappedModules() = default;
+  WrappedModules(const WrappedModules&) = delete;
+  WrappedModules& operator=(const WrappedModules&) = delete;
+
+  // The units that `module` needs, in whichever WrappedModules, stay whole for as long as the results live.
+  static std::vector<std::shared_ptr<void>> hold_all_of(const torch::nn::Module& module);
+
+  bool owns(const at::Tensor& parameter) const { return unit_of_.contains(identity_of(parameter)); }
+
+  // A pass is any stretch in which the ranks go their own ways.
+  void begin_pass();
+  // `count` weighs the gradients. Without `reduce_early` they stay where they are until reduce_gradients().
+  void before_backward(const at::Tensor& loss, int64_t count, bool reduce_early);
+  void reduce_gradients();
+  // Serves the others until all are done. Returns this rank's piece of each sum of gradients, by parameter.
+  std::unordered_map<const void*, at::Tensor> end_pass();
+
+ private:
+  enum class Want : uint8_t { kNothing, kGather, kReduce };
+
+  struct Unit {
+    Tensors parameters;
+    int64_t holds = 0;
+    int64_t awaited_gradients = 0;
+    bool whole = false;
+  };
+
+  // The autograd nodes that were made under one guard.
+  struct Use {
+    size_t unit;
+    uint64_t first_node;
+    uint64_t end_node;
+
+    bool covers(uint64_t node) const { return node >= first_node && node < end_node; }
+  };
+
+  explicit WrappedModules(std::shared_ptr<Shards> shards) : shards_(std::move(shards)) {}
+
+  // False if no rank wanted anything.
+  bool ask(Want want, size_t unit);
+  void make_whole(size_t unit);
+  void reduce(size_t unit, bool contribute);
+  void let_go(size_t unit, uint64_t first_node);
+  void hollow_out_unless_held(size_t unit);
+  void enter_node(uint64_t node);
+  void end_backward();
+
+  std::shared_ptr<Shards> shards_;
+  std::vector<Unit> units_;
+  std::unordered_map<const void*, size_t> unit_of_;
+
+  std::recursive_mutex autograd_threads_;
+  bool in_pass_ = false;
+  std::vector<Use> uses_;
+  std::shared_ptr<void> backward_;  // the hooks on a graph work for as long as this lives
+  std::vector<std::shared_ptr<void>> gradient_hooks_;
+  int64_t running_nodes_ = 0;
+  int64_t count_ = 0;
+  std::unordered_map<const void*, at::Tensor> reduced_;
+};
+
+}  // namespace ampguard::internal

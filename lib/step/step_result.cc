@@ -1,0 +1,52 @@
+#include "ampguard/step/step_result.h"
+
+#include <ostream>
+#include <utility>
+
+#include "ampguard/step/internal/verdict_cell.h"
+
+namespace ampguard {
+
+StepResult::StepResult(std::shared_ptr<const internal::VerdictCell> verdict) : verdict_(std::move(verdict)) {}
+
+bool StepResult::stalled() const {
+  const kernels::Verdict& verdict = verdict_->read();
+  return verdict.outcome == kernels::Outcome::kOverflow &&
+         verdict.next.floor_streak >= verdict_->max_overflows_at_floor();
+}
+
+StepOutcome StepResult::outcome() const {
+  const kernels::Verdict& verdict = verdict_->read();
+  if (stalled()) {
+    throw StalledError(c10::str("ampguard: ", verdict.next.floor_streak,
+                                " steps in a row had non-finite gradients with the loss scale at its floor of ",
+                                verdict.scale, ", the last in '", first_non_finite_parameter(),
+                                "'. Scaling is not the cause: look at the data and the model. None of those steps "
+                                "was applied."));
+  }
+  if (verdict.outcome == kernels::Outcome::kApplied) return StepOutcome::kApplied;
+  return verdict.outcome == kernels::Outcome::kOverflow ? StepOutcome::kOverflow : StepOutcome::kNoGradient;
+}
+
+bool StepResult::applied() const { return outcome() == StepOutcome::kApplied; }
+
+double StepResult::grad_norm() const { return verdict_->read().norm; }
+
+double StepResult::scale() const { return verdict_->read().scale; }
+
+int64_t StepResult::non_finite_elements() const { return verdict_->read().non_finite; }
+
+std::string StepResult::first_non_finite_parameter() const {
+  const int32_t index = verdict_->read().first_non_finite;
+  return index < 0 ? "" : verdict_->names()->at(index);
+}
+
+std::ostream& operator<<(std::ostream& out, const StepResult& step) {
+  const kernels::Outcome outcome = step.verdict_->read().outcome;
+  if (outcome == kernels::Outcome::kApplied) return out << "applied, gradient norm " << step.grad_norm();
+  if (outcome == kernels::Outcome::kNoGradient) return out << "skipped: no parameter has a gradient";
+  return out << "skipped: " << step.non_finite_elements() << " non-finite gradient elements at scale " << step.scale()
+             << ", the first in '" << step.first_non_finite_parameter() << "'";
+}
+
+}  // namespace ampguard

@@ -1,0 +1,58 @@
+// What became of one optimizer step.
+//
+//   ampguard::StepResult step = scaler.step(optimizer);
+//   if (!step.applied()) std::cerr << step << '\n';
+//
+// The verdict stays on the device until a method here asks for it; the first such call waits for the step.
+#pragma once
+
+#include <cstdint>
+#include <iosfwd>
+#include <memory>
+#include <stdexcept>
+#include <string>
+
+namespace ampguard {
+
+namespace internal {
+class VerdictCell;
+}
+
+// Training has stopped making progress. Nothing is damaged: every step in the streak was skipped whole.
+class StalledError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+enum class StepOutcome {
+  kApplied,
+  kOverflow,    // a gradient was inf or NaN after unscaling; nothing changed but the scale
+  kNoGradient,  // nothing changed at all
+};
+
+class StepResult {
+ public:
+  explicit StepResult(std::shared_ptr<const internal::VerdictCell> verdict);
+
+  // These two throw StalledError if stalled(). Nothing else here does.
+  StepOutcome outcome() const;
+  bool applied() const;
+
+  // Whether too many steps in a row have overflowed with the scale at its floor.
+  bool stalled() const;
+
+  // The 2-norm of all gradients, unscaled and before clipping.
+  double grad_norm() const;
+  // The scale that this step's gradients carried.
+  double scale() const;
+  int64_t non_finite_elements() const;
+  // Empty unless the step overflowed.
+  std::string first_non_finite_parameter() const;
+
+  friend std::ostream& operator<<(std::ostream& out, const StepResult& step);
+
+ private:
+  std::shared_ptr<const internal::VerdictCell> verdict_;
+};
+
+}  // namespace ampguard

@@ -1,0 +1,49 @@
+load("//lib:concept.bzl", "headers")
+load("//tools/build:rules.bzl", "digested_sources", "if_cuda", "only_without_cuda", "torch_library")
+
+# The library's code for CUDA, as it is, against the simulator's stand-ins for CUDA's and NCCL's headers.
+torch_library(
+    name = "on_simulator",
+    testonly = True,
+    srcs = [
+        "//lib/base:internal/cuda_stream.cc",
+        "//lib/engines:internal/nccl_engine.cc",
+    ],
+    implementation_deps = ["//simulator:cuda"],
+    local_defines = ["AMPGUARD_WITH_CUDA"],
+    target_compatible_with = only_without_cuda(),
+    deps = ["//lib:mpi"],
+    alwayslink = True,
+)
+
+headers(
+    name = "headers",
+    testonly = True,
+    hdrs = glob(["*.h"]),
+)
+
+torch_library(
+    name = "testing",
+    testonly = True,
+    srcs = glob(["*.cc"]),
+    data = glob([
+        "reference/*.json",
+        "saved/*",
+    ]) + ["@ampguard_mpi//:mpiexec"],
+    local_defines = ['AMPGUARD_MPIEXEC=\\"../ampguard_mpi/mpiexec\\"'] + if_cuda(["AMPGUARD_WITH_CUDA"]),
+    visibility = [
+        "//harness:__pkg__",
+        "//lib:__subpackages__",
+    ],
+    deps = [
+        ":headers",
+        "//kernels:testing",
+        "//lib:mpi",
+        "//simulator",
+    ] + if_cuda(
+        [],
+        [":on_simulator"],
+    ),
+)
+
+digested_sources(name = "sources")

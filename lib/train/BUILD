@@ -1,0 +1,16 @@
+load("//lib:concept.bzl", "concept")
+
+concept(
+    name = "train",
+    implementation_deps = ["@ampguard_libraries//:json"],
+    uses = [
+        "amp",
+        "averaging",
+        "base",
+        "checkpoint",
+        "data",
+        "diagnose",
+        "optim",
+        "ranks",
+    ],
+)

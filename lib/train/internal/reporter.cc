@@ -1,0 +1,107 @@
+#include "ampguard/train/internal/reporter.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <iomanip>
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "ampguard/ranks/ranks.h"
+
+namespace ampguard::internal {
+namespace {
+
+using LogLine = nlohmann::ordered_json;
+
+// JSON has no infinity or NaN, so those are strings.
+LogLine number(std::optional<double> value) {
+  if (!value) return nullptr;
+  return std::isfinite(*value) ? LogLine(*value) : LogLine(std::isnan(*value) ? "nan" : c10::str(*value));
+}
+
+std::string line_of(const LogLine& fields) { return fields.dump(-1, ' ', false, LogLine::error_handler_t::replace); }
+
+}  // namespace
+
+Reporter::Reporter(const TrainerOptions& options) {
+  if (options.ranks && options.ranks->rank() > 0) return;
+  on_terminal_ = options.progress_bar && isatty(STDERR_FILENO) != 0;
+  if (options.log.empty()) return;
+  log_.open(options.log, std::ios::app);
+  TORCH_CHECK_VALUE(log_, "ampguard: log must be a file that can be written, but is ", options.log);
+}
+
+void Reporter::log(const std::string& line) {
+  if (log_ << line << '\n' << std::flush) return;
+  // Training matters more than its log.
+  log_.close();
+  TORCH_WARN("ampguard: the log cannot be written, and ends here");
+}
+
+void Reporter::draw(const EpochResult& so_far, const std::string& ending) {
+  constexpr int64_t kWidth = 16;
+  std::ostringstream line;
+  line << "\repoch " << so_far.epoch + 1 << '/' << epochs_;
+  if (batches_.value_or(0) > 0) {
+    const int64_t filled = std::min(kWidth, kWidth * so_far.batches / *batches_);
+    line << " [" << std::string(filled, '#') << std::string(kWidth - filled, '.') << ']';
+  }
+  line << ' ' << so_far.batches << std::setprecision(4);
+  if (loss_) line << " loss " << *loss_;
+  if (so_far.validation_loss) line << " validation " << *so_far.validation_loss;
+  if (scale_ != 1) line << " scale " << std::setprecision(6) << scale_;
+  if (so_far.steps_skipped > 0) line << " skipped " << so_far.steps_skipped;
+  std::cerr << line.str() << "\033[K" << ending << std::flush;
+  last_drawn_ = std::chrono::steady_clock::now();
+}
+
+void Reporter::begin_epoch(int64_t epochs, std::optional<int64_t> batches) {
+  epochs_ = epochs;
+  if (batches) batches_ = batches;
+}
+
+void Reporter::batch(const BatchResult& result, const EpochResult& so_far) {
+  if (result.loss) loss_ = result.loss;
+  if (on_terminal_ && epochs_ > 0 && std::chrono::steady_clock::now() - last_drawn_ > std::chrono::milliseconds(100))
+    draw(so_far, "");
+  if (!log_.is_open()) return;
+  constexpr std::array kStatusNames = {"used",      "no_loss", "non_finite_loss",      "vetoed",
+                                       "anomalous", "no_data", "non_finite_statistics"};
+  log(line_of({{"event", "batch"},
+               {"index", result.index},
+               {"status", kStatusNames.at(static_cast<size_t>(result.status))},
+               {"loss", number(result.loss)},
+               {"count", result.count}}));
+}
+
+void Reporter::step(const StepResult& step, int64_t applied_steps, int64_t epoch) {
+  scale_ = step.scale();
+  if (!log_.is_open()) return;
+  const char* outcome = step.non_finite_elements() > 0 ? "overflow" : (step.applied() ? "applied" : "no_gradient");
+  log(line_of({{"event", "step"},
+               {"epoch", epoch},
+               {"applied_steps", applied_steps},
+               {"outcome", outcome},
+               {"scale", number(step.scale())},
+               {"grad_norm", number(step.grad_norm())},
+               {"first_non_finite", step.first_non_finite_parameter()}}));
+}
+
+void Reporter::end_epoch(const EpochResult& result) {
+  batches_ = result.batches;  // the best guess for a source that does not know its length
+  loss_ = result.loss;
+  if (on_terminal_) draw(result, "\n");
+  epochs_ = 0;
+  if (!log_.is_open()) return;
+  log(line_of({{"event", "epoch"},
+               {"epoch", result.epoch},
+               {"loss", number(result.loss)},
+               {"validation_loss", number(result.validation_loss)},
+               {"batches_left_out", result.batches_left_out},
+               {"steps_skipped", result.steps_skipped}}));
+}
+
+}  // namespace ampguard::internal

@@ -1,0 +1,36 @@
+// Shows a Trainer's progress: a bar on a terminal, and a JSON Lines log.
+#pragma once
+
+#include <chrono>
+#include <fstream>
+#include <optional>
+#include <string>
+
+#include "ampguard/train/trainer.h"
+
+namespace ampguard::internal {
+
+class Reporter {
+ public:
+  // Throws if the log cannot be opened.
+  explicit Reporter(const TrainerOptions& options);
+
+  void begin_epoch(int64_t epochs, std::optional<int64_t> batches);
+  void batch(const BatchResult& result, const EpochResult& so_far);
+  void step(const StepResult& step, int64_t applied_steps, int64_t epoch);
+  void end_epoch(const EpochResult& result);
+
+ private:
+  void log(const std::string& line);
+  void draw(const EpochResult& so_far, const std::string& ending);
+
+  std::ofstream log_;
+  bool on_terminal_ = false;
+  int64_t epochs_ = 0;
+  std::optional<int64_t> batches_;
+  std::optional<double> loss_;
+  double scale_ = 1;
+  std::chrono::steady_clock::time_point last_drawn_;
+};
+
+}  // namespace ampguard::internal

@@ -1,0 +1,38 @@
+// What a Trainer was built from, which every part of it can see, and the options on which its course depends.
+#pragma once
+
+#include "ampguard/amp/internal/evaluate.h"
+#include "ampguard/optim/internal/stepper.h"
+#include "ampguard/train/trainer.h"
+
+namespace ampguard::internal {
+
+struct Setup {
+  // Throws for options that are out of range.
+  Setup(torch::nn::Module& trained, torch::optim::Optimizer& stepped, LossFunction loss, const TrainerOptions& given);
+
+  std::optional<Loss> evaluate(const Batch& batch) const {
+    return internal::evaluate(loss_function, batch, device, options.precision);
+  }
+  // Collective. Only rank 0 writes, so the others drop each whole tensor as soon as they have helped to join it.
+  at::Tensor whole_to_save(const at::Tensor& piece, const at::Tensor& parameter) const {
+    const at::Tensor whole = stepper->shards().join(piece, parameter.sizes());
+    return meetings.rank() == 0 ? whole.cpu() : at::Tensor();
+  }
+  // Those that a checkpoint has to agree with. -1 stands for unset.
+  std::vector<std::pair<std::string, double>> binding_options() const;
+  // All that ranks have to agree on, a line each, such that "rank 1 has <line>" reads well.
+  std::string description() const;
+
+  torch::nn::Module& model;
+  torch::optim::Optimizer& optimizer;
+  LossFunction loss_function;
+  TrainerOptions options;
+  at::Device device;
+  GradScaler scaler;
+  std::shared_ptr<Stepper> stepper;
+  Meetings alone;
+  Meetings& meetings;
+};
+
+}  // namespace ampguard::internal

@@ -1,0 +1,82 @@
+#include "ampguard/train/internal/window.h"
+
+#include <ATen/ops/tensor.h>
+#include <c10/core/GradMode.h>
+
+#include "ampguard/base/internal/precision.h"
+#include "ampguard/train/internal/peers.h"
+
+namespace ampguard::internal {
+
+void Window::absorb(const Tensors& parameters, int64_t count) {
+  const at::NoGradGuard no_grad;
+  sums.resize(std::max(sums.size(), parameters.size()));
+  for (size_t index = 0; index < parameters.size(); ++index) {
+    const at::Tensor gradient = std::exchange(parameters[index].mutable_grad(), at::Tensor());
+    at::Tensor& sum = sums[index];
+    if (!gradient.defined()) continue;
+    if (!sum.defined()) {
+      sum = widened(gradient) * count;
+    } else if (gradient.is_sparse()) {
+      sum.add_(widened(gradient), count);
+    } else {
+      if (sum.is_sparse()) sum = sum.to_dense();
+      sum.add_(gradient, count);
+    }
+  }
+  total_count += count;
+}
+
+void Window::hand_over(const Tensors& parameters) const {
+  for (size_t index = 0; index < sums.size(); ++index) {
+    if (sums[index].defined()) parameters.at(index).mutable_grad() = sums[index];
+  }
+}
+
+void OpenWindow::save(const StateWriter& out) {
+  out.add(Counts{{"batches", &batches}, {"count", &total_count}});
+  const Tensors folded = peers_.fold(*this);
+  for (size_t index = 0; index < folded.size(); ++index) {
+    const at::Tensor& sum = folded[index];
+    if (!sum.defined()) continue;
+    out.add(c10::str("sum/", index), sum.is_sparse() ? unmerged_values(sum) : sum);
+    if (sum.is_sparse()) out.add(c10::str("rows/", index), unmerged_indices(sum));
+  }
+  if (buffers_at_start) out.in("buffer").add(buffers_at_start->saved());
+  for (size_t index = 0; index < kept.size(); ++index) {
+    const StateWriter one = out.in(c10::str("kept/", index));
+    std::vector<int64_t> devices;  // -2 for an undefined tensor, -1 for the CPU
+    for (const at::Tensor& tensor : kept[index].batch) devices.push_back(tensor.defined() ? tensor.get_device() : -2);
+    one.add("devices", at::tensor(devices, at::kLong));
+    one.in("tensor").add(kept[index].batch);
+    one.in("random").add(kept[index].random.saved());
+  }
+}
+
+Part::Restore OpenWindow::check(const StateReader& in) {
+  Window loaded;
+  in.read({{"batches", &loaded.batches}, {"count", &loaded.total_count}});
+  for (const at::Tensor& parameter : parameters_of(setup_.optimizer)) {
+    const std::string index = std::to_string(loaded.sums.size());
+    const at::Tensor sum =
+        in.has("rows/" + index)
+            ? checked_sparse_tensor(in.any("rows/" + index), in.any("sum/" + index), parameter.sizes())
+            : in.optional("sum/" + index, parameter.sizes(), wide_type(parameter.scalar_type()));
+    loaded.sums.push_back(sum.defined() ? sum.to(setup_.device) : sum);
+  }
+  if (in.has("buffer/0")) loaded.buffers_at_start.emplace(setup_.model, in.in("buffer").numbered());
+  while (in.has(c10::str("kept/", loaded.kept.size(), "/devices"))) {
+    const StateReader one = in.in(c10::str("kept/", loaded.kept.size()));
+    Batch batch;
+    for (const at::Tensor& place : one.any("devices").unbind()) {
+      const auto where = place.item<int64_t>();
+      const at::Tensor tensor = where == -2 ? at::Tensor() : one.any(c10::str("tensor/", batch.size()));
+      batch.push_back(where >= 0 ? tensor.to(setup_.device) : tensor);
+    }
+    loaded.kept.push_back({batch, RandomSnapshot(setup_.device, one.in("random").numbered())});
+  }
+  peers_.unfold(loaded);
+  return [this, loaded] { static_cast<Window&>(*this) = loaded; };
+}
+
+}  // namespace ampguard::internal

@@ -1,0 +1,49 @@
+// The gradients of the micro-batches that make up one step.
+#pragma once
+
+#include <optional>
+
+#include "ampguard/base/internal/snapshots.h"
+#include "ampguard/checkpoint/internal/state.h"
+
+namespace ampguard::internal {
+
+struct Window {
+  // Moves the parameters' gradients into the sums, times `count`. The sums are fp32 or wider, and apart from the
+  // parameters so that a backward pass that fails halfway cannot spoil them.
+  void absorb(const Tensors& parameters, int64_t count);
+
+  // Makes the sums the parameters' gradients.
+  void hand_over(const Tensors& parameters) const;
+
+  int64_t batches = 0;  // left-out ones included
+  int64_t total_count = 0;
+  Tensors sums;
+  std::optional<BufferSnapshot> buffers_at_start;
+
+  // The micro-batches that were used, if they may have to be run again.
+  struct Kept {
+    Tensors batch;
+    RandomSnapshot random;
+  };
+  std::vector<Kept> kept;
+};
+
+class Peers;
+struct Setup;
+
+// The window that is open, as a part of the run.
+class OpenWindow final : public Part, public Window {
+ public:
+  OpenWindow(Setup& setup, Peers& peers) : setup_(setup), peers_(peers) {}
+
+  Window close() { return std::exchange<Window>(*this, {}); }
+  void save(const StateWriter& out) override;
+  Restore check(const StateReader& in) override;
+
+ private:
+  Setup& setup_;
+  Peers& peers_;
+};
+
+}  // namespace ampguard::internal
