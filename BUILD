@@ -3,6 +3,7 @@ load("//tools/build:flags.bzl", "bool_flag", "list_flag")
 package(default_visibility = ["//visibility:public"])
 
 exports_files([
+    "README.md",
     "docs/case_list.md",
     "tools/case_list",
     "tools/new_case",

@@ -1,4 +1,3 @@
-load("@rules_shell//shell:sh_binary.bzl", "sh_binary")
 load("//tools/build:rules.bzl", "digested_sources", "torch_test")
 
 # These leave a core idle for seconds, so their checks are shared between two processes.

@@ -29,9 +29,15 @@ struct CommitWork {
   float unscale = 1;
   float clip = 1;
   float max_value = 0;
+  float largest_weight = kLargestFloat;
 };
 
 AMPGUARD_ANYWHERE bool has_work(const TensorSlot& slot) { return slot.gradient != nullptr || slot.average != nullptr; }
+
+AMPGUARD_ANYWHERE float largest_weight_of(const TensorSlot& slot) {
+  if (slot.narrow == nullptr) return kLargestFloat;
+  return slot.narrow_type == DType::kFloat16 ? 65504.0F : 0x1.fep127F;
+}
 
 AMPGUARD_ANYWHERE CommitWork commit_work(const Step& step, const Chunk& chunk) {
   const TensorSlot& slot = step.tensors[chunk.tensor];
@@ -44,6 +50,7 @@ AMPGUARD_ANYWHERE CommitWork commit_work(const Step& step, const Chunk& chunk) {
       .unscale = unscale_factor(step),
       .clip = step.verdict->clip * group.sign,
       .max_value = step.max_value,
+      .largest_weight = largest_weight_of(slot),
   };
 }
 

@@ -11,6 +11,9 @@
 namespace ampguard::kernels {
 
 inline constexpr int32_t kNoTensor = INT32_MAX;
+// Added to the index of a tensor whose gradient is finite but may be too large to square, so that it ranks behind
+// every tensor that holds an inf or a NaN.
+inline constexpr int32_t kTooLarge = 1 << 30;
 
 // The sum of some chunks' partials.
 struct Totals {
@@ -29,10 +32,14 @@ AMPGUARD_ANYWHERE Totals combine(const Totals& a, const Totals& b) {
 
 AMPGUARD_ANYWHERE Totals totals_of_chunk(const Step& step, int64_t chunk) {
   const Partial partial = step.partials[chunk];
+  const int32_t tensor = step.chunks[chunk].tensor;
+  const bool too_large =
+      partial.sum_of_squares > kLargestFloat && (step.keeps_squares || step.tensors[tensor].second_moment != nullptr);
+  const int32_t suspect = too_large ? kTooLarge + tensor : kNoTensor;
   return {
       .sum_of_squares = partial.sum_of_squares,
       .non_finite = partial.non_finite,
-      .first_non_finite = partial.non_finite > 0 ? step.chunks[chunk].tensor : kNoTensor,
+      .first_non_finite = partial.non_finite > 0 ? tensor : suspect,
   };
 }
 
@@ -85,6 +92,14 @@ AMPGUARD_ANYWHERE Verdict judge(const Step& step, const Totals& own) {
     verdict.non_finite = step.earlier->non_finite;
     verdict.first_non_finite = step.earlier->first_non_finite;
   }
+  const double clip = step.max_norm > 0 ? fmin(1.0, step.max_norm / (verdict.norm + 1e-6)) : 1.0;
+  const double largest =
+      step.max_value > 0 ? fmin(verdict.norm * clip, static_cast<double>(step.max_value)) : verdict.norm * clip;
+  // Its second moment would be infinite, and its weight would never move again.
+  if (verdict.non_finite == 0 && totals.first_non_finite != kNoTensor && largest * largest > kLargestFloat) {
+    verdict.non_finite = 1;
+    verdict.first_non_finite = totals.first_non_finite - kTooLarge;
+  }
   const bool overflowed = verdict.non_finite > 0;
   const bool another_overflowed = step.pending != nullptr && step.pending->overflowed != 0;
   if (!step.has_gradient && !overflowed) {
@@ -93,9 +108,7 @@ AMPGUARD_ANYWHERE Verdict judge(const Step& step, const Totals& own) {
   }
   verdict.outcome = overflowed ? Outcome::kOverflow : Outcome::kApplied;
   verdict.next = next_scale(*step.scale, step.policy, overflowed || another_overflowed);
-  if (!overflowed && step.max_norm > 0) {
-    verdict.clip = static_cast<float>(fmin(1.0, step.max_norm / (verdict.norm + 1e-6)));
-  }
+  if (!overflowed) verdict.clip = static_cast<float>(clip);
   return verdict;
 }
 
@@ -117,8 +130,11 @@ AMPGUARD_ANYWHERE void advance_tensor(const Step& step, int64_t tensor) {
   if (slot.gradient != nullptr) {
     const GroupRule& group = step.groups[slot.group];
     ++progress.steps;
-    coefficients.first_take = group.first_starts_whole != 0 && progress.steps == 1 ? 1.0F : group.first_take;
-    coefficients.step_size = static_cast<float>(group.lr / (1 - integer_power(group.beta1, progress.steps)));
+    coefficients.first_take =
+        group.first_starts_whole != 0 && progress.first_moment_begun == 0 ? 1.0F : group.first_take;
+    if (slot.first_moment != nullptr) progress.first_moment_begun = 1;
+    coefficients.step_size = static_cast<float>(
+        fmin(group.lr / (1 - integer_power(group.beta1, progress.steps)), static_cast<double>(kLargestFloat)));
     coefficients.second_correction = static_cast<float>(1 / sqrt(1 - integer_power(group.beta2, progress.steps)));
   }
   if (slot.average != nullptr) {

@@ -28,8 +28,10 @@ struct ScalarLanes {
   }
 };
 
+inline constexpr float kLargestFloat = 0x1.fffffep127F;
+
 // False for NaN too. Spelled as a comparison because it has to compile for a GPU as well.
-AMPGUARD_ANYWHERE bool is_finite(float value) { return fabsf(value) <= 0x1.fffffep127F; }
+AMPGUARD_ANYWHERE bool is_finite(float value) { return fabsf(value) <= kLargestFloat; }
 
 // Squares are summed in double, so that finite gradients of any size have a finite norm.
 AMPGUARD_ANYWHERE void add_element(Partial& partial, float unscaled) {

@@ -62,6 +62,7 @@ struct Partial {
 struct Progress {
   int64_t steps = 0;
   int64_t averaged = 0;
+  int64_t first_moment_begun = 0;  // momentum may be switched on at any step
 };
 
 // Per tensor, from `decide` to `commit`.
@@ -131,6 +132,7 @@ struct Step {
   float average_take = 0;  // 1 - decay
   bool already_unscaled = false;
   bool has_gradient = false;
+  bool keeps_squares = false;  // of all gradients, in an optimizer whose arrays are not in `tensors`
 };
 
 }  // namespace ampguard::kernels

@@ -51,4 +51,5 @@ def concept(name, uses = [], deps = [], local_defines = [], **kwargs):
             visibility = [Label("//lib:__pkg__")],
             deps = [Label("//lib/testing"), Label("@ampguard_libraries//:gtest_main")],
         )
+    native.filegroup(name = "public_headers", srcs = native.glob(["*.h"]), visibility = [Label("//tools/tests:__pkg__")])
     digested_sources(name = "sources")

@@ -23,7 +23,7 @@ namespace ampguard {
 class Autocast {
  public:
   // `dtype` is kHalf, kBFloat16, or kFloat to switch autocast off inside the scope.
-  Autocast(c10::Device device, c10::ScalarType dtype);
+  [[nodiscard("an Autocast without a name ends at once")]] Autocast(c10::Device device, c10::ScalarType dtype);
   ~Autocast();
   Autocast(const Autocast&) = delete;
   Autocast& operator=(const Autocast&) = delete;

@@ -137,13 +137,41 @@ TEST(CpuRules, FollowThreadLocalStateAndLeaveStockAutocastAlone) {
   at::autocast::set_autocast_enabled(at::kCPU, false);
 }
 
+TEST(CpuRules, CoverEveryOperatorThatHasARuleForCuda) {
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  int with_a_rule = 0;
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    const auto op = dispatcher.findSchema(name);
+    if (!op || !op->hasKernelForDispatchKey(c10::DispatchKey::AutocastCUDA) ||
+        name.name.find("cudnn") != std::string::npos)
+      continue;
+    ++with_a_rule;
+    EXPECT_TRUE(op->hasKernelForDispatchKey(c10::DispatchKey::AutocastCPU) || name.name == "aten::miopen_rnn") << name;
+  }
+  EXPECT_GT(with_a_rule, 100);
+}
+
+TEST_P(Autocasting, MixesWidenedResultsWithNarrowOnes) {
+  const at::Tensor scores = torch::tensor({0, 1, 2, 2}).to(device(), at::kHalf);
+  const at::Tensor group = torch::tensor({0, 0, 1, 1}).to(device());
+  const at::Tensor sums = torch::tensor({1 + std::exp(1.0), 2 * std::exp(2.0)});
+  const Autocast fp16(device(), at::kHalf);
+  EXPECT_TENSORS(scores.new_zeros({2}).scatter_add(0, group, scores.exp()), sums, {.relative = 1e-6});
+  EXPECT_EQ(scores.view({2, 2}).mv(scores.exp().narrow(0, 0, 2)).scalar_type(), at::kHalf);
+  EXPECT_EQ(torch::rms_norm(scores, {4}, scores.exp()).scalar_type(), at::kFloat);
+  if (device().is_cuda()) return;  // where LibTorch refuses these too
+  EXPECT_TENSORS(scores.new_zeros({2}).index_add(0, group, scores.exp()), sums, {.relative = 1e-6});
+  EXPECT_TENSORS(scores.new_zeros({2}).scatter_add_(0, group, scores.exp()), sums, {.relative = 0x1p-10});
+}
+
 TEST(AutocastOptions, AreChecked) {
   EXPECT_ERROR("dtype must be Half, BFloat16 or Float, but is Double", const Autocast guard(at::kCPU, at::kDouble));
   EXPECT_ERROR("cuda:99 does not exist", const Autocast guard({at::kCUDA, 99}, at::kHalf));
 }
 
 TEST_P(Autocasting, CastWeightsLeavesBuffersAndNormalisationAlone) {
-  nn::Sequential model(nn::Linear(2, 2), nn::BatchNorm1d(2));
+  nn::Sequential model(nn::Linear(2, 2), nn::BatchNorm1d(2),
+                       nn::BatchNorm1d(nn::BatchNorm1dOptions(2).track_running_stats(false)));
   model->register_buffer("positions", torch::arange(1000, 1003, at::kFloat));
   model->to(device());
   const NamedTensors buffers = copies_of(model->named_buffers());
@@ -152,6 +180,7 @@ TEST_P(Autocasting, CastWeightsLeavesBuffersAndNormalisationAlone) {
   EXPECT_EQ(model->named_buffers()["1.num_batches_tracked"].scalar_type(), at::kLong);
   EXPECT_EQ(model->forward(torch::randn({3, 2}).to(device(), at::kBFloat16)).scalar_type(), at::kBFloat16);
   EXPECT_EQ(model->named_buffers()["1.running_mean"].scalar_type(), at::kFloat);
+  EXPECT_EQ(model->named_parameters()["2.weight"].scalar_type(), at::kFloat);
 }
 
 }  // namespace

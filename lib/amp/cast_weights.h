@@ -4,7 +4,7 @@
 //   ampguard::AdamW optimizer(model->named_parameters());  // keeps fp32 masters on its own
 //
 // Module::to(dtype) casts every buffer too, which ruins counters, indices and running statistics. This leaves
-// all buffers alone, and with them the weights of layers that keep running statistics, whose types must agree.
+// all buffers alone, and with them the weights of BatchNorm and of other layers that keep running statistics.
 #pragma once
 
 #include <c10/core/ScalarType.h>

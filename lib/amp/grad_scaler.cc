@@ -6,10 +6,12 @@
 #include <atomic>
 #include <unordered_map>
 
+#include "ampguard/amp/internal/gradient_ledger.h"
+#include "ampguard/amp/internal/scaler_access.h"
 #include "ampguard/base/internal/checks.h"
 #include "ampguard/base/internal/device.h"
 #include "ampguard/base/internal/precision.h"
-#include "ampguard/optim/internal/stock_optimizer.h"
+#include "kernels/decision.h"
 
 namespace ampguard {
 namespace {
@@ -50,6 +52,20 @@ kernels::ScalePolicy make_policy(const GradScalerOptions& options) {
           .hysteresis = options.hysteresis};
 }
 
+kernels::ScaleState for_kernels(const GradScalerState& state) {
+  return {.scale = static_cast<float>(state.scale),
+          .clean_streak = state.clean_streak,
+          .overflow_streak = state.overflow_streak,
+          .floor_streak = state.floor_streak};
+}
+
+GradScalerState from_kernels(const kernels::ScaleState& state) {
+  return {.scale = state.scale,
+          .clean_streak = state.clean_streak,
+          .overflow_streak = state.overflow_streak,
+          .floor_streak = state.floor_streak};
+}
+
 }  // namespace
 
 struct GradScaler::Impl {
@@ -58,26 +74,49 @@ struct GradScaler::Impl {
     internal::SharedVerdict after_unscaling;
     bool stepped = false;
   };
-
-  internal::Scaling scaling_for(const Turn& turn, int64_t count) const {
-    internal::Scaling result = scaling;
-    result.earlier = turn.after_unscaling;
-    result.already_unscaled = turn.after_unscaling != nullptr;
-    result.divisor = static_cast<double>(count);
-    return result;
-  }
+  // Shared with hooks, which run on autograd's threads and may outlive the scaler.
+  struct Shared {
+    std::atomic<int> awaiting_step = 0;  // optimizers between unscale() and step()
+    internal::GradientLedger ledger;
+  };
 
   Turn turn_of(const torch::optim::Optimizer& optimizer) const {
     const auto found = turns.find(&optimizer);
     return found != turns.end() ? found->second : Turn{};
   }
 
+  // Leaves the gradients as they are if `lazily` and the step can divide them all by one number.
+  internal::Scaling unscale(const torch::optim::Optimizer& optimizer, double count, bool lazily) {
+    internal::Scaling result = scaling;
+    result.divisor = count;
+    const internal::GradientLedger::Survey found = shared->ledger.survey(optimizer, scaling.scale);
+    const bool scales = options.enabled && (options.dynamic || options.init_scale != 1);
+    if (scales && !trusts_gradients && found.any_gradient && !found.any_known && !std::exchange(has_warned, true)) {
+      TORCH_WARN(
+          "ampguard: these gradients are being divided by the loss scale, but none came from a loss that scale() "
+          "returned. "
+          "Call scaler.scale(loss).backward(), or the step will be far too small.");
+    }
+    if (lazily && found.all_carry_the_scale) return result;
+    shared->ledger.unscale(optimizer, result);
+    return once_unscaled(nullptr);
+  }
+
+  internal::Scaling once_unscaled(const internal::SharedVerdict& earlier) const {
+    internal::Scaling result = scaling;
+    result.earlier = earlier;
+    result.already_unscaled = true;
+    return result;
+  }
+
   GradScalerOptions options;
   internal::Scaling scaling;
   std::unordered_map<const torch::optim::Optimizer*, Turn> turns;
   internal::StockSupplies supplies;
-  // Optimizers between unscale() and step(). Shared with hooks, which run on autograd's threads.
-  std::shared_ptr<std::atomic<int>> awaiting_step = std::make_shared<std::atomic<int>>(0);
+  std::shared_ptr<Shared> shared = std::make_shared<Shared>();
+  std::atomic<int64_t> calls_of_scale = 0;
+  bool trusts_gradients = false;
+  bool has_warned = false;
 };
 
 GradScaler::GradScaler(at::Device device, const GradScalerOptions& options) : impl_(std::make_unique<Impl>()) {
@@ -96,50 +135,44 @@ at::Tensor GradScaler::scale(const at::Tensor& loss) const {
   TORCH_CHECK_VALUE(loss.defined(),
                     "ampguard: scale() was given an undefined loss. With no loss, call neither "
                     "scale() nor backward(); step() then reports a skip.");
+  ++impl_->calls_of_scale;
   at::Tensor scaled = internal::widened(loss) * impl_->scaling.scale->next_scale().to(loss.device());
-  if (scaled.requires_grad()) {
-    scaled.register_hook([awaiting_step = impl_->awaiting_step](const at::Tensor& /*gradient*/) {
-      TORCH_CHECK(*awaiting_step == 0,
-                  "ampguard: backward() after unscale() would add scaled gradients to unscaled ones.", kOrder);
-    });
-  }
+  if (!scaled.requires_grad() || impl_->trusts_gradients) return scaled;
+  scaled.register_hook([shared = impl_->shared, scale = impl_->scaling.scale, loss](const at::Tensor& /*gradient*/) {
+    TORCH_CHECK(shared->awaiting_step == 0,
+                "ampguard: backward() after unscale() would add scaled gradients to unscaled ones.", kOrder);
+    shared->ledger.before_backward(loss, scale);
+  });
   return scaled;
 }
 
-void GradScaler::unscale(torch::optim::Optimizer& optimizer, int64_t count) {
-  internal::check_at_least("count", count, 1);
-  Impl::Turn turn = impl_->turn_of(optimizer);
+void GradScaler::unscale(torch::optim::Optimizer& optimizer, double count) {
+  internal::check_positive("count", count);
+  const Impl::Turn turn = impl_->turn_of(optimizer);
   TORCH_CHECK(!turn.stepped, "ampguard: unscale() after step() on the same optimizer.", kOrder);
   TORCH_CHECK(!turn.after_unscaling, "ampguard: unscale() twice on the same optimizer.", kOrder);
 
-  internal::unscale_gradients(optimizer, impl_->scaling_for(turn, count));
-  internal::Scaling unscaled = impl_->scaling;
-  unscaled.already_unscaled = true;
-  turn.after_unscaling =
-      internal::judge_gradients(*internal::stepper_of(*this, optimizer), impl_->supplies.inspection, unscaled);
-  impl_->scaling.pending = turn.after_unscaling;
-  impl_->turns[&optimizer] = turn;
-  ++*impl_->awaiting_step;
+  const auto stepper = internal::stepper_for(optimizer, impl_->supplies);
+  const internal::Scaling unscaled = impl_->unscale(optimizer, count, /*lazily=*/false);
+  impl_->scaling.pending = internal::judge_gradients(*stepper, impl_->supplies.inspection, unscaled);
+  impl_->turns[&optimizer] = {.after_unscaling = impl_->scaling.pending};
+  ++impl_->shared->awaiting_step;
 }
 
-StepResult GradScaler::step(torch::optim::Optimizer& optimizer, int64_t count) {
-  internal::check_at_least("count", count, 1);
-  Impl::Turn turn = impl_->turn_of(optimizer);
+StepResult GradScaler::step(torch::optim::Optimizer& optimizer, double count) {
+  internal::check_positive("count", count);
+  const Impl::Turn turn = impl_->turn_of(optimizer);
   TORCH_CHECK(!turn.stepped, "ampguard: step() twice on the same optimizer.", kOrder);
   TORCH_CHECK(count == 1 || !turn.after_unscaling,
               "ampguard: after unscale(), the count goes to unscale(), not step()");
 
-  const std::shared_ptr<internal::Stepper> stepper = internal::stepper_of(*this, optimizer);
-  const bool unscales_now = !stepper->is_fused() && !turn.after_unscaling;
-  if (unscales_now) unscale(optimizer, std::exchange(count, 1));
-  turn = impl_->turn_of(optimizer);
-  internal::Scaling scaling = impl_->scaling_for(turn, count);
-  scaling.just_judged = unscales_now;
-  const internal::SharedVerdict verdict = stepper->step(scaling);
-  if (turn.after_unscaling) --*impl_->awaiting_step;
-  impl_->scaling.pending = verdict;
+  const auto stepper = internal::stepper_for(optimizer, impl_->supplies);
+  impl_->scaling.pending = stepper->step(turn.after_unscaling ? impl_->once_unscaled(turn.after_unscaling)
+                                                              : impl_->unscale(optimizer, count, stepper->is_fused()));
+  impl_->shared->ledger.after_step(optimizer);
+  if (turn.after_unscaling) --impl_->shared->awaiting_step;
   impl_->turns[&optimizer] = {.after_unscaling = nullptr, .stepped = true};
-  return StepResult(verdict);
+  return StepResult(impl_->scaling.pending);
 }
 
 void GradScaler::update() {
@@ -151,18 +184,14 @@ void GradScaler::update() {
 void GradScaler::abandon() {
   impl_->scaling.pending = nullptr;
   impl_->turns.clear();
-  *impl_->awaiting_step = 0;
+  impl_->shared->awaiting_step = 0;
+  if (impl_->trusts_gradients) impl_->shared->ledger.clear();
+  impl_->shared->ledger.end_iteration();
 }
 
 double GradScaler::get_scale() const { return state().scale; }
 
-GradScalerState GradScaler::state() const {
-  const kernels::ScaleState& state = impl_->scaling.scale->read().next;
-  return {.scale = state.scale,
-          .clean_streak = state.clean_streak,
-          .overflow_streak = state.overflow_streak,
-          .floor_streak = state.floor_streak};
-}
+GradScalerState GradScaler::state() const { return from_kernels(impl_->scaling.scale->read().next); }
 
 void GradScaler::load_state(const GradScalerState& state) {
   TORCH_CHECK(!impl_->scaling.pending, "ampguard: load_state() in the middle of an iteration; call update() first");
@@ -173,17 +202,26 @@ void GradScaler::load_state(const GradScalerState& state) {
   internal::check_at_least("clean_streak", state.clean_streak, 0);
   internal::check_at_least("overflow_streak", state.overflow_streak, 0);
   internal::check_at_least("floor_streak", state.floor_streak, 0);
-  impl_->scaling.scale = std::make_shared<const internal::VerdictCell>(
-      impl_->scaling.device, kernels::ScaleState{.scale = scale,
-                                                 .clean_streak = state.clean_streak,
-                                                 .overflow_streak = state.overflow_streak,
-                                                 .floor_streak = state.floor_streak});
-}
-
-std::shared_ptr<internal::Stepper> internal::stepper_of(const GradScaler& scaler, torch::optim::Optimizer& optimizer) {
-  return stepper_for(optimizer, scaler.impl_->supplies);
+  impl_->scaling.scale = std::make_shared<const internal::VerdictCell>(impl_->scaling.device,
+                                                                       kernels::Verdict{.next = for_kernels(state)});
+  impl_->shared->ledger.end_iteration();
 }
 
 const GradScalerOptions& GradScaler::options() const { return impl_->options; }
 
+namespace internal {
+
+StockSupplies& ScalerAccess::supplies(const GradScaler& scaler) { return scaler.impl_->supplies; }
+void ScalerAccess::trust_gradients(GradScaler& scaler) { scaler.impl_->trusts_gradients = true; }
+int64_t ScalerAccess::calls_of_scale(const GradScaler& scaler) { return scaler.impl_->calls_of_scale; }
+bool ScalerAccess::can_back_off(const GradScaler& scaler) {
+  return scaler.get_scale() > scaler.impl_->scaling.policy.min_scale;
+}
+
+void ScalerAccess::back_off_from(GradScaler& scaler, const GradScalerState& state) {
+  scaler.load_state(
+      from_kernels(kernels::next_scale(for_kernels(state), scaler.impl_->scaling.policy, /*overflowed=*/true)));
+}
+
+}  // namespace internal
 }  // namespace ampguard

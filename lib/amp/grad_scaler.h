@@ -7,7 +7,8 @@
 //   scaler.update();            // once, after every optimizer has stepped
 //
 // It takes any torch::optim optimizer whose step needs no closure. With ampguard's own, a step is fused and none
-// of these calls waits for the device. Calls in another order are refused, and change nothing.
+// of these calls waits for the device. A gradient remembers the scale that it was made with, and is divided by that
+// one once, whichever optimizers share it and wherever update() falls. A call that cannot come out right is refused.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -24,12 +25,9 @@ class Optimizer;
 
 namespace ampguard {
 
-class GradScaler;
-
 namespace internal {
-class Stepper;
-std::shared_ptr<Stepper> stepper_of(const GradScaler& scaler, torch::optim::Optimizer& optimizer);
-}  // namespace internal
+struct ScalerAccess;
+}
 
 struct GradScalerOptions {
   double init_scale = 65536;
@@ -66,9 +64,9 @@ class GradScaler {
 
   // Divides the gradients by the scale. Narrow ones are replaced by fp32 ones, which keep what scaling saved.
   // If they are a sum over `count` samples or micro-batches, say so here or in step(), and they become the mean.
-  void unscale(torch::optim::Optimizer& optimizer, int64_t count = 1);
+  void unscale(torch::optim::Optimizer& optimizer, double count = 1);
 
-  StepResult step(torch::optim::Optimizer& optimizer, int64_t count = 1);
+  StepResult step(torch::optim::Optimizer& optimizer, double count = 1);
 
   void update();
 
@@ -85,7 +83,7 @@ class GradScaler {
   const GradScalerOptions& options() const;
 
  private:
-  friend std::shared_ptr<internal::Stepper> internal::stepper_of(const GradScaler&, torch::optim::Optimizer&);
+  friend struct internal::ScalerAccess;
   struct Impl;
   std::unique_ptr<Impl> impl_;
 };

@@ -4,10 +4,11 @@
 //     return ampguard::Tensors{block->forward(in[0])};
 //   }, {hidden})[0];
 //
-// The second pass has the first one's autocast, random numbers and buffers, and leaves no trace in them, so
-// BatchNorm is updated once. Gradients flow to `inputs` and to `module`'s parameters, and to nothing else that
-// `forward` may use. `module` and whatever `forward` refers to must live until backward. No second derivatives,
-// and no dropout inside replicas that share a device, whose draws have no order to repeat.
+// The second pass has the first one's autocast, modes, random numbers and buffers, and leaves no trace in them, so
+// BatchNorm is updated once. Gradients and hooks are as without it, also for weights that `module` does not own.
+// `module` and whatever `forward` refers to must live until backward. Pass a computed tensor as an input: the graph
+// behind one that `forward` captures is gone through once more. No second derivatives, and no dropout inside replicas
+// that share a device, whose draws have no order to repeat.
 #pragma once
 
 #include <functional>

@@ -67,5 +67,39 @@ TEST_P(Recomputing, GivesThePlainRunsGradientsBuffersAndRandomState) {
   }
 }
 
+TEST_P(Recomputing, ChangesNoGradientOfAnAwkwardBlock) {
+  const auto results = [&](bool recomputed) {
+    torch::manual_seed(7);
+    nn::Linear inner(2, 2);
+    nn::Linear side(2, 2);
+    nn::Linear foreign(2, 2);
+    nn::Sequential block(inner, side, nn::Dropout(0.5));
+    nn::ModuleList all(block, foreign);
+    all->to(device());
+    inner->weight.register_hook([](const at::Tensor& gradient) { return gradient.clamp(-1, 1); });
+    const at::Tensor input = foreign(torch::randn({3, 2}, device()));
+    const at::Tensor captured = foreign(input.detach().clone()).tanh();
+    const auto forward = [&](const Tensors& in) {
+      const at::Tensor hidden = torch::dropout(inner(in[0].mul_(2)), 0.5, block->is_training());
+      const at::Tensor unused = (side(hidden) * 0).sqrt();
+      return Tensors{foreign(in[1].defined() ? in[1] : hidden) * captured, at::Tensor(), unused};
+    };
+    const Tensors outputs =
+        recomputed ? recompute(*block, forward, {input, at::Tensor()}) : forward({input, at::Tensor()});
+    block->eval();
+    (inner(outputs[0]) * input).square().sum().backward();
+    EXPECT_FALSE(side->weight.grad().defined() || outputs[1].defined());
+    return gradients_of(*all);
+  };
+  EXPECT_TENSORS(results(true), results(false), {.absolute = 1e-5, .relative = 1e-5});
+}
+
+TEST_P(Recomputing, RefusesASecondDerivative) {
+  nn::Tanh block;
+  const at::Tensor input = torch::ones({}, device()).requires_grad_();
+  const at::Tensor output = recompute(*block, [&](const Tensors& in) { return Tensors{block(in[0])}; }, {input})[0];
+  EXPECT_ERROR("recompute() has no second derivatives", torch::autograd::grad({output}, {input}, {}, true, true));
+}
+
 }  // namespace
 }  // namespace ampguard::testing

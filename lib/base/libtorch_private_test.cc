@@ -23,6 +23,9 @@ TEST_P(Private, TensorsHaveIdentitiesVersionsAndMemory) {
   unversioned(tensor).add_(1);
   bump_version(tensor);
   EXPECT_EQ(version_of(view), 1);
+  EXPECT_TRUE(WeakTensor(view).is(view) && WeakTensor(view).lock().is_same(view));
+  const WeakTensor gone(tensor.neg());
+  EXPECT_FALSE(gone.lock().defined());
   take_memory(tensor, "it is elsewhere");
   EXPECT_ERROR("it is elsewhere", view.item<float>());
   give_memory(tensor, torch::full({2}, 7.0, device()));
@@ -45,6 +48,9 @@ TEST_P(Private, NodesAndGradientsCanBeWatched) {
   const auto late = when_gradient_arrives(leaf, [&] { seen += c10::str(leaf.grad().item<int>()); });
   root.backward();
   EXPECT_EQ(seen, "before -1 4");
+  const auto suspended = suspend_hooks(leaf);
+  leaf.neg().backward();
+  EXPECT_EQ(leaf.grad().item<int>(), 3);
 }
 
 TEST_P(Private, DevicesHaveStreams) {
@@ -67,6 +73,10 @@ TEST(PrivateOnTheHost, SparseRowsThreadsKeysSchedulersAndChecksums) {
   torch::optim::StepLR scheduler(optimizer, 1);
   scheduler.step();
   EXPECT_EQ(step_count_of(scheduler), 1);
+  EXPECT_THAT(rates_seen_by(scheduler), ::testing::ElementsAre(1));
+  EXPECT_THROW(
+      checked_compressed_tensor(torch::tensor({0, 1}), torch::tensor({5}), torch::ones({1}), {1, 1}, at::kSparseCsr),
+      c10::Error);
   // The check value of the Jones polynomial, as Redis's tests have it.
   EXPECT_EQ(crc64(crc64(0, "1234", 4), "56789", 5), 0xe9c6d914c4b8d9ca);
 }

@@ -1,8 +1,6 @@
 // Asks LibTorch, cuBLAS and cuDNN for results that repeat bit for bit, for its scope and in the whole process.
 //
-//   int main() {
-//     const ampguard::Repeatable repeatable;  // before the first work on a GPU
-//     ...
+//   const ampguard::Repeatable repeatable;  // at the top of main(), before the first work on a GPU
 //
 // On a GPU, a resumed run equals the unbroken one only under these settings. ampguard's own kernels always repeat.
 #pragma once

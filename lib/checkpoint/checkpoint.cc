@@ -76,7 +76,7 @@ void write_checkpoint(const std::filesystem::path& path, const NamedTensors& ten
   const uint64_t length = text.size();
   refuse_unless(length <= kMaxHeaderBytes, "its tensors' names and shapes take more than 100 MB");
 
-  internal::AtomicFile file(path);
+  const internal::AtomicFile file(path);
   file.write(&length, sizeof(length));
   file.write(text.data(), text.size());
   for (const at::Tensor& tensor : data) file.write(tensor.const_data_ptr(), tensor.nbytes());

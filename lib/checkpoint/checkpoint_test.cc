@@ -1,10 +1,13 @@
 #include "ampguard/checkpoint/checkpoint.h"
 
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <torch/types.h>
 
 #include <csignal>
+#include <future>
+#include <nlohmann/json.hpp>
 
 #include "ampguard/testing/expect.h"
 #include "ampguard/testing/scratch.h"
@@ -101,11 +104,52 @@ TEST_F(CheckpointFile, SurvivesAKillOrAFullDiskAtAnyPointOfASave) {
       ASSERT_TRUE(killed ? WIFSIGNALED(status) : WEXITSTATUS(status) == 7) << limit;
       EXPECT_TENSORS(read_checkpoint(path), older);
     }
-    EXPECT_EQ(scratch.file_count() > 1, killed);
+    EXPECT_EQ(scratch.file_count(), killed ? 2 : 1);
   }
   write_checkpoint(path, newer);
   EXPECT_EQ(scratch.file_count(), 1);
   EXPECT_ERROR("cannot write", write_checkpoint(scratch / "no/such/folder", newer));
+}
+
+TEST_F(CheckpointFile, KeepsANameThatIsNotTextInAHeaderThatIsJson) {
+  const NamedTensors tensors = {{"caf\xE9", torch::ones({1})}, {"é", torch::zeros({1})}};
+  write_checkpoint(path, tensors);
+  EXPECT_TENSORS(read_checkpoint(path), tensors);
+  const std::string bytes = contents_of(path);
+  EXPECT_TRUE(nlohmann::json::accept(bytes.substr(8, bytes.size() - 16)));
+  // Written by the first release, which left such bytes as they were.
+  EXPECT_TENSORS(read_checkpoint("lib/testing/saved/bare_bytes_v1.safetensors"), tensors);
+}
+
+TEST_F(CheckpointFile, KeepsTheModeAndTheLinksOfTheFileThatItReplaces) {
+  namespace fs = std::filesystem;
+  const fs::perms mode = fs::perms::owner_read | fs::perms::owner_write | fs::perms::group_read;
+  fs::permissions(path, mode);
+  fs::create_symlink(path.filename(), scratch / "latest");
+  write_checkpoint(scratch / "latest", newer);
+  EXPECT_TRUE(fs::is_symlink(scratch / "latest"));
+  EXPECT_EQ(fs::status(path).permissions(), mode);
+  EXPECT_TENSORS(read_checkpoint(path), newer);
+
+  const std::string longest(255, 'n');
+  fs::create_symlink(longest, scratch / "dangling");
+  write_checkpoint(scratch / "dangling", newer);
+  EXPECT_TENSORS(read_checkpoint(scratch / longest), newer);
+  fs::create_symlink("loop", scratch / "loop");
+  EXPECT_ERROR("levels of symbolic links", write_checkpoint(scratch / "loop", newer));
+  mkfifo((scratch / "pipe").c_str(), 0600);
+  EXPECT_ERROR("not a regular file", write_checkpoint(scratch / "pipe", newer));
+}
+
+TEST_F(CheckpointFile, TakesSeveralWritersAtOnce) {
+  const auto write_often = [&] {
+    for (int time = 0; time < 50; ++time) write_checkpoint(path, newer);
+  };
+  std::future<void> other = std::async(std::launch::async, write_often);
+  write_often();
+  other.get();
+  EXPECT_TENSORS(read_checkpoint(path), newer);
+  EXPECT_EQ(scratch.file_count(), 1);
 }
 
 }  // namespace

@@ -32,10 +32,13 @@ class Batches {
         }) {}
 
   // For a source that is told the epoch and the batch to begin with, so that a resume reads nothing twice.
+  // `order` stands for whatever decides which rows are in which batch, so that a resume can notice a change. 0 is
+  // unknown.
   using SeekableSource = std::function<void(int64_t epoch, int64_t first, const Visitor&)>;
-  static Batches seekable(const SeekableSource& source, int64_t size) {
+  static Batches seekable(const SeekableSource& source, int64_t size, int64_t order = 0) {
     Batches batches([source](const Visitor& visit) { source(0, 0, visit); }, size);
     batches.seek_ = source;
+    batches.order_ = order;
     return batches;
   }
 
@@ -63,11 +66,13 @@ class Batches {
   // Empty unless it is seekable.
   const SeekableSource& seek() const { return seek_; }
   std::optional<int64_t> size() const { return size_; }
+  int64_t order() const { return order_; }
 
  private:
   std::optional<int64_t> size_;
   std::function<void(const Visitor&)> source_;
   SeekableSource seek_;
+  int64_t order_ = 0;
 };
 
 }  // namespace ampguard

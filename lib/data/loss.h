@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+#include <concepts>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -14,8 +16,20 @@ struct Loss {
   // NOLINTNEXTLINE(google-explicit-constructor): a loss function may return a bare tensor
   Loss(at::Tensor mean_loss, int64_t items = 1) : mean(std::move(mean_loss)), count(items) {}
 
+  // For a mean over a sum of weights, such as class weights, that need not be whole.
+  template <std::floating_point Real>
+  Loss(at::Tensor mean_loss, Real total_weight) : mean(std::move(mean_loss)), count(0) {
+    TORCH_CHECK_VALUE(total_weight >= 0 && total_weight < 0x1p53,
+                      "ampguard: a loss's count must be finite and at least 0, but is ", total_weight);
+    count = static_cast<int64_t>(std::ceil(total_weight));
+    if (count > 0) weight_of_each = total_weight / static_cast<double>(count);
+  }
+
+  double weight() const { return static_cast<double>(count) * weight_of_each; }
+
   at::Tensor mean;
-  int64_t count;
+  int64_t count;  // rounded up
+  double weight_of_each = 1;
 };
 
 // Runs under its caller's autocast. No loss, an undefined tensor and a count of 0 all leave the batch out.

@@ -1,6 +1,7 @@
 // Answers "where did this inf come from?", by running one batch again under watch.
 //
-//   if (!trainer.train_batch(batch).step->applied()) std::cerr << trainer.diagnoser().explain(batch).text << '\n';
+//   const std::optional<ampguard::StepResult> step = trainer.train_batch(batch).step;  // none inside a window
+//   if (step && !step->applied()) std::cerr << trainer.diagnoser().explain(batch).text << '\n';
 //
 // Nothing is watched until one of these methods is called, so they cost nothing otherwise. Each leaves weights,
 // gradients, buffers and random state as they were. Dropout draws anew, so a fault that hangs on it may not recur.

@@ -1,4 +1,7 @@
 // Adam, and AdamW, which differs only in where its weight decay goes.
+#include <torch/optim/adam.h>
+#include <torch/optim/adamw.h>
+
 #include "ampguard/optim/internal/group_settings.h"
 
 namespace ampguard {
@@ -23,8 +26,16 @@ internal::GroupPlan plan_adam(const GroupOptions& options) {
           .max_second_moment = options.amsgrad.value_or(false)};
 }
 
-constexpr internal::UpdateRule kAdam = {.number = 1, .name = "Adam", .plan = plan_adam<false>};
-constexpr internal::UpdateRule kAdamW = {.number = 2, .name = "AdamW", .plan = plan_adam<true>};
+constexpr internal::UpdateRule kAdam = {
+    .number = 1,
+    .name = "Adam",
+    .plan = plan_adam<false>,
+    .twin = internal::stock_twin<torch::optim::AdamOptions, torch::optim::AdamParamState>()};
+constexpr internal::UpdateRule kAdamW = {
+    .number = 2,
+    .name = "AdamW",
+    .plan = plan_adam<true>,
+    .twin = internal::stock_twin<torch::optim::AdamWOptions, torch::optim::AdamWParamState>()};
 
 template <class Options>
 std::unique_ptr<torch::optim::OptimizerOptions> adam_settings(const internal::UpdateRule& rule,
@@ -35,7 +46,7 @@ std::unique_ptr<torch::optim::OptimizerOptions> adam_settings(const internal::Up
                                         .weight_decay = options.weight_decay,
                                         .amsgrad = options.amsgrad,
                                         .maximize = options.maximize})
-      .clone();
+      .held();
 }
 
 }  // namespace

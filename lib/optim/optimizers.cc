@@ -4,6 +4,7 @@
 #include <torch/serialize/archive.h>
 
 #include "ampguard/base/internal/checks.h"
+#include "ampguard/base/internal/on_exit.h"
 #include "ampguard/optim/internal/fused_optimizer.h"
 #include "ampguard/optim/internal/group_settings.h"
 
@@ -14,6 +15,18 @@ using internal::GroupSettings;
 using internal::ParameterState;
 
 constexpr const char* kArchiveKey = "ampguard_optimizer";
+// LibTorch does not check the checksums of its own archives.
+constexpr const char* kChecksumKey = "ampguard_checksum";
+
+int64_t checksum_of(const NamedTensors& state) {
+  uint64_t crc = 0;
+  for (const auto& item : state) {
+    const at::Tensor bytes = item->cpu().contiguous();
+    crc = internal::crc64(internal::crc64(crc, item.key().data(), item.key().size()), bytes.const_data_ptr(),
+                          bytes.nbytes());
+  }
+  return static_cast<int64_t>(crc >> 1);
+}
 
 }  // namespace
 
@@ -29,12 +42,19 @@ Optimizer::Optimizer(const NamedTensors& parameters, std::unique_ptr<torch::opti
 Optimizer::~Optimizer() = default;
 
 void Optimizer::add_group(const NamedTensors& parameters, const GroupOptions& options, const std::string& prefix) {
-  fused_->add_group(parameters, dynamic_cast<const GroupSettings&>(defaults()).overridden(options), prefix);
+  fused_->add_group(parameters, GroupSettings::of(*this, defaults()).overridden(options), prefix);
+}
+
+void Optimizer::add_param_group(const torch::optim::OptimizerParamGroup& group) {
+  // LibTorch refuses a parameter that has state, but ours follows a parameter from one group to another.
+  auto marks = std::exchange(state(), {});
+  const internal::OnExit put_back([&] { state() = std::move(marks); });
+  torch::optim::Optimizer::add_param_group(group);
 }
 
 void Optimizer::set_group_options(size_t group, const GroupOptions& options) {
   AMPGUARD_CHECK_OPTION(group < param_groups().size(), "group", group, c10::str("below ", param_groups().size()));
-  param_groups()[group].set_options(GroupSettings::of(param_groups()[group]).overridden(options).clone());
+  param_groups()[group].set_options(fused_->settings_of(group).overridden(options).held());
 }
 
 at::Tensor Optimizer::step(LossClosure closure) {
@@ -84,8 +104,10 @@ void Optimizer::load_state_dict(const NamedTensors& state) { fused_->load_state_
 
 void Optimizer::save(torch::serialize::OutputArchive& archive) const {
   c10::Dict<std::string, at::Tensor> saved;
-  for (const auto& item : state_dict()) saved.insert(item.key(), item.value());
+  const NamedTensors state = state_dict();
+  for (const auto& item : state) saved.insert(item.key(), item.value());
   archive.write(kArchiveKey, c10::IValue(saved));
+  archive.write(kChecksumKey, c10::IValue(checksum_of(state)));
 }
 
 void Optimizer::load(torch::serialize::InputArchive& archive) {
@@ -94,6 +116,9 @@ void Optimizer::load(torch::serialize::InputArchive& archive) {
                     "ampguard: this archive was not saved from an ampguard optimizer");
   NamedTensors state;
   for (const auto& item : saved.toGenericDict()) state.insert(item.key().toStringRef(), item.value().toTensor());
+  c10::IValue checksum;
+  TORCH_CHECK_VALUE(!archive.try_read(kChecksumKey, checksum) || checksum == c10::IValue(checksum_of(state)),
+                    "ampguard: this optimizer's archive is corrupt: its checksum does not match");
   load_state_dict(state);
 }
 

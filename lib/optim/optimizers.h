@@ -8,6 +8,9 @@
 // between steps, by loading or clamping, win over their masters. A narrow gradient becomes an fp32 one when a second
 // backward pass adds to it.
 //
+// A group's options can be cast to those of torch::optim's class of the same name. The entries of state() hold nothing,
+// but erasing one, or clearing all, starts those parameters' moments and step counts afresh.
+//
 // Once a Trainer has sharded an optimizer, master_weights(), ema_weights(), state_dict() and save() still give whole
 // tensors, and every rank has to call them.
 #pragma once
@@ -81,6 +84,8 @@ class Optimizer : public torch::optim::Optimizer {
 
   // State is keyed by name, so names must be new. `prefix` goes in front of them, as in "head.".
   void add_group(const NamedTensors& parameters, const GroupOptions& options = {}, const std::string& prefix = "");
+  // LibTorch's form of that, for parameters that have no names.
+  void add_param_group(const torch::optim::OptimizerParamGroup& group);
   // Changes the options that are set and leaves the others.
   void set_group_options(size_t group, const GroupOptions& options);
 

@@ -273,7 +273,7 @@ TEST_P(Optimizing, NamesWhatIsWrongWithItsArguments) {
   EXPECT_ERROR("max_grad_norm must be finite and above 0, but is 0", AdamW(one, {.max_grad_norm = 0}));
   EXPECT_ERROR("nesterov needs momentum", SGD(one, {.nesterov = true}));
   EXPECT_ERROR("'w' is Double", SGD({{"w", ones(at::kDouble)}}));
-  EXPECT_ERROR("at least one parameter", SGD(NamedTensors{}));
+  EXPECT_ERROR("'w' is ComplexFloat", SGD({{"w", ones(at::kComplexFloat)}}));
   EXPECT_ERROR("same memory", SGD({{"w", one["w"]}, {"alias", one["w"].detach()}}));
 
   Adam optimizer(one);

@@ -1,3 +1,5 @@
+#include <torch/optim/sgd.h>
+
 #include "ampguard/optim/internal/group_settings.h"
 
 namespace ampguard {
@@ -18,7 +20,11 @@ internal::GroupPlan plan_sgd(const GroupOptions& options) {
           .first_moment = momentum != 0};
 }
 
-constexpr internal::UpdateRule kSgd = {.number = 0, .name = "SGD", .plan = plan_sgd};
+constexpr internal::UpdateRule kSgd = {
+    .number = 0,
+    .name = "SGD",
+    .plan = plan_sgd,
+    .twin = internal::stock_twin<torch::optim::SGDOptions, torch::optim::SGDParamState>()};
 
 }  // namespace
 
@@ -30,7 +36,7 @@ SGD::SGD(const NamedTensors& parameters, const SGDOptions& options)
                                                .weight_decay = options.weight_decay,
                                                .nesterov = options.nesterov,
                                                .maximize = options.maximize})
-                    .clone(),
+                    .held(),
                 options.max_grad_norm, options.max_grad_value) {}
 
 }  // namespace ampguard

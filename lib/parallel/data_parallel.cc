@@ -10,6 +10,7 @@
 #include <future>
 
 #include "ampguard/base/internal/device.h"
+#include "ampguard/base/internal/modules.h"
 #include "ampguard/base/internal/on_exit.h"
 #include "ampguard/base/internal/snapshots.h"
 #include "ampguard/parallel/internal/replica_set.h"
@@ -18,9 +19,15 @@
 namespace ampguard {
 
 struct DataParallel::Impl {
-  Impl(torch::nn::Module& model, DataParallelOptions given) : replicas(model), options(std::move(given)) {}
+  Impl(torch::nn::Module& original, DataParallelOptions given)
+      : model(original), replicas(original), options(std::move(given)) {}
 
-  std::vector<Tensors> run_in_parallel(const std::vector<Tensors>& inputs) const {
+  std::vector<Tensors> run_in_parallel(const std::vector<Tensors>& inputs,
+                                       std::vector<internal::WriteWatch::Memories>& written) const {
+    const auto run = [&](size_t replica) {
+      const internal::WriteWatch watch(written[replica]);
+      return forwards[replica](inputs[replica]);
+    };
     const at::ThreadLocalState callers_state;
     const bool caching_casts = at::autocast::is_autocast_cache_enabled();  // which that state leaves out
     std::vector<std::future<Tensors>> others;
@@ -36,17 +43,28 @@ struct DataParallel::Impl {
         const at::ThreadLocalStateGuard as_the_caller(callers_state);
         at::autocast::set_autocast_cache_enabled(caching_casts);
         const c10::StreamGuard on_stream(stream);
-        return forwards[replica](inputs[replica]);
+        return run(replica);
       });
       others.push_back(task->get_future());
       workers[replica - 1]->run([task] { (*task)(); });
     }
     const c10::DeviceGuard on_device(devices.front());
-    std::vector<Tensors> outputs = {forwards.front()(inputs.front())};
+    std::vector<Tensors> outputs = {run(0)};
     for (std::future<Tensors>& other : others) outputs.push_back(other.get());
     return outputs;
   }
 
+  Tensors forward(const internal::Scattered& scattered) {
+    replicas.refresh(scattered.inputs.size());
+    std::vector<internal::WriteWatch::Memories> written(scattered.inputs.size());
+    Tensors outputs = internal::gather(run_in_parallel(scattered.inputs, written), options.outputs, scattered.shares,
+                                       options.output_device.value_or(devices.front()));
+    replicas.merge_weights(written);
+    replicas.merge_buffers(scattered.shares);
+    return outputs;
+  }
+
+  torch::nn::Module& model;
   internal::ReplicaSet replicas;
   DataParallelOptions options;
   std::vector<at::Device> devices;
@@ -81,11 +99,20 @@ DataParallel& DataParallel::operator=(DataParallel&&) noexcept = default;
 
 Tensors DataParallel::forward(const Tensors& inputs) {
   const internal::Scattered scattered = internal::scatter(inputs, impl_->options.inputs, impl_->devices);
-  impl_->replicas.refresh(scattered.inputs.size());
-  Tensors outputs = internal::gather(impl_->run_in_parallel(scattered.inputs), impl_->options.outputs, scattered.shares,
-                                     impl_->options.output_device.value_or(impl_->devices.front()));
-  impl_->replicas.merge_buffers(scattered.shares);
-  return outputs;
+  const auto trains_batch_norm = [](torch::nn::Module* module) {
+    return internal::batch_norm_options(*module) != nullptr && module->is_training();
+  };
+  try {
+    return impl_->forward(scattered);
+  } catch (const std::exception&) {
+    // Whether BatchNorm can take one row depends on the shape of its own input, which only trying shows.
+    const int64_t fewer = scattered.rows / 2;
+    if (fewer == 0 || fewer >= std::ssize(scattered.inputs) ||
+        std::ranges::none_of(internal::all_modules(impl_->model), trains_batch_norm))
+      throw;
+    return impl_->forward(
+        internal::scatter(inputs, impl_->options.inputs, {impl_->devices.begin(), impl_->devices.begin() + fewer}));
+  }
 }
 
 }  // namespace ampguard

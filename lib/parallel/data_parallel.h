@@ -11,7 +11,8 @@
 //
 // A device may stand more than once. Each replica's thread gets the caller's autocast, grad mode and streams.
 // After a pass, floating buffers such as BatchNorm's statistics are the replicas' mean, weighted by their rows, and
-// other buffers are the first replica's. Replicas that share a device draw random numbers in no fixed order.
+// other buffers are the first replica's. What a forward pass writes to a weight reaches the model. Replicas that share
+// a device draw random numbers in no fixed order.
 #pragma once
 
 #include <cstdint>
@@ -62,8 +63,8 @@ class DataParallel {
   DataParallel(DataParallel&&) noexcept;
   DataParallel& operator=(DataParallel&&) noexcept;
 
-  // With fewer rows than devices, the last devices stay idle. If replicas throw, the first one's error is rethrown
-  // once all have finished, and the model's buffers are unchanged. One call at a time.
+  // With fewer rows than devices, or too few for BatchNorm, the last devices stay idle. If replicas throw, the first
+  // one's error is rethrown once all have finished, and the model's buffers are unchanged. One call at a time.
   Tensors forward(const Tensors& inputs);
 
  private:

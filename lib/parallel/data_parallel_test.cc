@@ -193,5 +193,37 @@ TEST_P(Replicating, NamesWhatIsWrong) {
   EXPECT_EQ(parallel.forward({rows(4)})[0].size(0), 4);
 }
 
+TEST_P(Replicating, BringsBackSparseGradientsAndWritesToWeights) {
+  const auto make = [] { return nn::Embedding(nn::EmbeddingOptions(3, 4).max_norm(1).sparse(true)); };
+  for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
+    nn::Embedding model = make();
+    nn::init::constant_(model->weight, 2);
+    cast_weights(*model, type);
+    parallel_of(*model, 2, make, kPlain).forward({torch::tensor({0, 1, 1, 1}).to(device())})[0].sum().backward();
+    EXPECT_TRUE(model->weight.grad().is_sparse());
+    EXPECT_TENSORS(model->weight.grad().to_dense().select(1, 0), torch::tensor({1, 3, 0}));
+    EXPECT_TENSORS(model->weight.select(1, 0), torch::tensor({0.5, 0.5, 2.0}), {.absolute = 1e-6});
+  }
+  nn::Linear model = linear();
+  DataParallel parallel = parallel_of(*model, 2, linear, [](nn::Linear& module, const Tensors& in) {
+    module->bias.data().add_(in[0].sum());
+    return in;
+  });
+  const NamedTensors before = state_of(*model);
+  EXPECT_ERROR("wrote different values to 'bias'", parallel.forward({rows(2)}));
+  EXPECT_TENSORS(state_of(*model), before);
+}
+
+TEST_P(Replicating, GivesBatchNormTwoRowsAndRefusesChangedOptions) {
+  const auto make = [] { return nn::Sequential(nn::BatchNorm1d(1), nn::Dropout(0.25)); };
+  nn::Sequential model = make();
+  DataParallel parallel = parallel_of(*model, 2, make, kPlain);
+  const at::Tensor three = torch::tensor({{1.0}, {2.0}, {6.0}}).to(device());
+  parallel.forward({three});
+  EXPECT_NEAR(model->named_buffers()["0.running_mean"].item<double>(), 0.3, 1e-6);
+  model[1]->as<nn::Dropout>()->options.p(0.5);
+  EXPECT_ERROR("build DataParallel again", parallel.forward({three}));
+}
+
 }  // namespace
 }  // namespace ampguard::testing

@@ -8,6 +8,7 @@
 #include <random>
 
 #include "ampguard/base/internal/checks.h"
+#include "ampguard/base/internal/libtorch_private.h"
 #include "ampguard/ranks/ranks.h"
 
 namespace ampguard {
@@ -48,7 +49,10 @@ Batches Sampler::batches(std::function<Batch(const at::Tensor& rows)> load) cons
     const Tensors rows = sampler.rows_of_epoch(epoch);
     for (int64_t batch = first; batch < std::ssize(rows); ++batch) visit(load(rows[batch]));
   };
-  return Batches::seekable(source, (rows_ / batch_size_) + (rank_ < rows_ % batch_size_ ? 1 : 0));
+  const std::array<uint64_t, 3> settings = {static_cast<uint64_t>(rows_), static_cast<uint64_t>(batch_size_),
+                                            shuffle_ ? seed_ + 1 : 0};
+  const auto order = static_cast<int64_t>(internal::crc64(0, settings.data(), sizeof(settings)) >> 1);
+  return Batches::seekable(source, (rows_ / batch_size_) + (rank_ < rows_ % batch_size_ ? 1 : 0), order);
 }
 
 }  // namespace ampguard

@@ -1,5 +1,7 @@
 #include "ampguard/step/step_result.h"
 
+#include <cmath>
+#include <limits>
 #include <ostream>
 #include <utility>
 
@@ -45,6 +47,10 @@ std::ostream& operator<<(std::ostream& out, const StepResult& step) {
   const kernels::Outcome outcome = step.verdict_->read().outcome;
   if (outcome == kernels::Outcome::kApplied) return out << "applied, gradient norm " << step.grad_norm();
   if (outcome == kernels::Outcome::kNoGradient) return out << "skipped: no parameter has a gradient";
+  if (std::isfinite(step.grad_norm()) && step.grad_norm() > std::sqrt(std::numeric_limits<float>::max())) {
+    return out << "skipped: the gradient of '" << step.first_non_finite_parameter()
+               << "' is too large to square in fp32";
+  }
   return out << "skipped: " << step.non_finite_elements() << " non-finite gradient elements at scale " << step.scale()
              << ", the first in '" << step.first_non_finite_parameter() << "'";
 }

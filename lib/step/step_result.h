@@ -26,7 +26,7 @@ class StalledError : public std::runtime_error {
 
 enum class StepOutcome {
   kApplied,
-  kOverflow,    // a gradient was inf or NaN after unscaling; nothing changed but the scale
+  kOverflow,    // a gradient was inf or NaN, or its square would be; nothing changed but the scale
   kNoGradient,  // nothing changed at all
 };
 

@@ -34,6 +34,7 @@ torch_library(
     visibility = [
         "//harness:__pkg__",
         "//lib:__subpackages__",
+        "//tools/tests:__pkg__",
     ],
     deps = [
         ":headers",

@@ -2,8 +2,7 @@
 // in docs/library.md, in one process and on several ranks. AMPGUARD_FAULT_RUNS sets how many.
 #include <torch/torch.h>
 
-#include <random>
-
+#include "ampguard/testing/dice.h"
 #include "ampguard/testing/rank_training.h"
 #include "ampguard/testing/scratch.h"
 
@@ -190,11 +189,9 @@ Batch batch_of(const Event& event) {
 }
 
 // Every rank draws the same numbers, and so knows what the others were given.
-class Schedule {
+class Schedule : public Dice {
  public:
-  explicit Schedule(int seed) : random_(seed) {}
-
-  int below(int limit) { return static_cast<int>(random_() % limit); }
+  using Dice::Dice;
 
   Configuration configuration(Split split) {
     Configuration config{.weight_type = std::array{at::kFloat, at::kHalf, at::kBFloat16}.at(below(3)),
@@ -224,9 +221,6 @@ class Schedule {
     }
     return events;
   }
-
- private:
-  std::mt19937 random_;
 };
 
 void follow_schedule(int seed, at::Device device, const SharedRanks& ranks, Split split,
@@ -283,13 +277,6 @@ void follow_schedule(int seed, at::Device device, const SharedRanks& ranks, Spli
   EXPECT_EQ(subject->trainer->scaler().state(), one_process->trainer->scaler().state());
   const double spacing = config.weight_type == at::kFloat ? 0 : 0x1p-7;
   EXPECT_TENSORS(subject->weight, one_process->weight, {.absolute = 1e-5, .relative = spacing});
-}
-
-int runs_wanted() {
-  const char* wanted = std::getenv("AMPGUARD_FAULT_RUNS");
-  const int runs = wanted != nullptr ? std::stoi(wanted) : 200;
-  EXPECT_GT(runs, 0);
-  return runs;
 }
 
 class FaultSchedules : public LibraryTest {};

@@ -5,6 +5,7 @@
 
 #include "ampguard/testing/rank_training.h"
 #include "ampguard/testing/scratch.h"
+#include "ampguard/testing/slope.h"
 
 namespace ampguard::testing {
 namespace {
@@ -123,6 +124,46 @@ TEST(RankFailure, WhatStopsOneRankStopsAllAndTrainingCanGoOn) {
     EXPECT_ERROR("batch 1 of rank 1 has a non-finite gradient even at scale 1", train(0));
     EXPECT_TRUE(train(2).step->applied());
     expect_same_on_all(*ranks, state_of(*model));
+  });
+}
+
+TEST_P(RankFailures, RanksNeverDriftApartInSilence) {
+  on_ranks(2, device(), [](const SharedRanks& ranks) {
+    const Batch one = Slope::batches(1)[0];
+    for (const bool sharded : {false, true}) {
+      Slope model(ranks->device());
+      Slope head(ranks->device());
+      head.weight.data().fill_(ranks->rank() + 1);
+      const auto loss = [&](const Batch& batch) { return model.loss(batch) + head.loss(batch); };
+      Trainer trainer(model, model.optimizer, loss, {.ranks = ranks, .sharded = sharded});
+      model.optimizer.add_group(head.named_parameters(), {}, "head.");
+      trainer.train_batch(one);
+      EXPECT_EQ(head.value(), 0);
+      model.optimizer.set_group_options(1, {.lr = ranks->rank() + 1});
+      EXPECT_ERROR("rank 1 has group 1 with lr = 2", trainer.train_batch(one));
+      model.optimizer.set_group_options(1, {.lr = 1});
+      model.weight.data() += ranks->rank();
+      EXPECT_ERROR("rank 1's 'weight' is no longer rank 0's", trainer.train_batch(one));
+    }
+  });
+}
+
+TEST_P(RankFailures, AStockStepThatOnlySomeRanksTookStopsThemAll) {
+  on_ranks(2, device(), [](const SharedRanks& ranks) {
+    struct Failing : torch::optim::SGD {
+      using SGD::SGD;
+      at::Tensor step(LossClosure closure) override {
+        TORCH_CHECK(!fails, "planted");
+        return SGD::step(closure);
+      }
+      bool fails = false;
+    };
+    Slope model(ranks->device());
+    Failing optimizer(model.parameters(), 1);
+    optimizer.fails = ranks->rank() == 1;
+    Trainer trainer(model, optimizer, model.loss_function(), {.ranks = ranks});
+    EXPECT_ERROR("planted", trainer.fit(Slope::batches(2)));
+    EXPECT_ERROR("goes no further", trainer.fit(Slope::batches(2)));
   });
 }
 

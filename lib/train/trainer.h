@@ -51,7 +51,7 @@ struct BatchResult {
   int64_t index = 0;  // among all batches that this Trainer has been given, from 0
   BatchStatus status = BatchStatus::kNoLoss;
   std::optional<double> loss = std::nullopt;
-  int64_t count = 0;
+  int64_t count = 0;                              // rounded up
   std::optional<StepResult> step = std::nullopt;  // if this batch ended a window
 };
 
@@ -70,6 +70,7 @@ struct Callbacks {
   // Sees each finite loss before backward, and returns true to leave the batch out.
   std::function<bool(const Batch&, double loss)> veto = nullptr;
   // These three are called once the state is whole again, on every rank. With kNoData the batch has no rows.
+  // An on_step that an exception or a save came before is called when the run goes on.
   std::function<void(const Batch&, const BatchResult&)> on_batch = nullptr;
   std::function<void(const StepResult&)> on_step = nullptr;
   std::function<void(const EpochResult&)> on_epoch = nullptr;
@@ -111,6 +112,10 @@ struct TrainerOptions {
   // Parts of the model whose parameters are split as well. Each is then used under a Gathered guard.
   std::vector<torch::nn::Module*> wrapped = {};
   int64_t bucket_bytes = int64_t{8} << 20;  // how much goes into one collective
+
+  // A batch that is left out gives back the random numbers that it drew, so that the run is the one without it. If the
+  // next batch fails on those same numbers, it is tried once more on fresh ones. With false, no batch gives any back.
+  bool give_back_random_numbers = true;
 };
 
 struct FitOptions {
@@ -129,7 +134,9 @@ class Trainer {
 
   // One micro-batch, and the step if it fills the window. If the loss function, the veto or backward throws, it is
   // as if this call had not been made. An exception from the step, or from a retry, skips the window.
-  // With several ranks that holds for all of them if it throws on one; the others throw RankError.
+  // A scheduler that throws is stepped again by the next call. If one of torch::optim's optimizers throws after it has
+  // begun to write, the Trainer goes no further until a load(). With several ranks all of that holds for each of them
+  // if it throws on one; the others throw RankError.
   BatchResult train_batch(const Batch& batch);
 
   // Steps on a window that is not full, at full weight. Nothing if no window is open.

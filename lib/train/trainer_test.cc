@@ -7,6 +7,7 @@
 #include "ampguard/testing/on_backend.h"
 #include "ampguard/testing/reference.h"
 #include "ampguard/testing/scratch.h"
+#include "ampguard/testing/warnings.h"
 
 namespace ampguard::testing {
 namespace {
@@ -35,11 +36,6 @@ Batch batch(float gradient, int64_t count = 1, float loss = 1) {
   return {torch::tensor(gradient), torch::tensor(count), torch::tensor(loss)};
 }
 
-struct Warnings : c10::WarningHandler {
-  void process(const c10::Warning& warning) override { messages.push_back(warning.msg()); }
-  std::vector<std::string> messages;
-};
-
 class Training : public LibraryTest {
  protected:
   Trainer trainer_with(const TrainerOptions& options) {
@@ -52,7 +48,6 @@ class Training : public LibraryTest {
   Scripted model;
   SGD optimizer{model.named_parameters(), {.lr = 1}};
   Warnings warnings;
-  c10::WarningUtils::WarningHandlerGuard catching{&warnings};
 };
 AMPGUARD_RUN_ON_EACH_BACKEND(Training);
 

@@ -1,4 +1,5 @@
-load("//tools/build:rules.bzl", "torch_binary")
+load("//lib:concept.bzl", "FOLDERS")
+load("//tools/build:rules.bzl", "torch_binary", "torch_test")
 
 SCRIPTS = [
     "//:tools/new_case",
@@ -41,5 +42,24 @@ sh_test(
     data = SCRIPTS + [
         "awkward_url.txt",
         ":fresh_case",
+    ],
+)
+
+WITH_EXAMPLES = ["//:README.md"] + ["//lib/%s:public_headers" % folder for folder in FOLDERS if folder != "engines"]
+
+genrule(
+    name = "examples_source",
+    srcs = ["examples_test.cc.in"] + WITH_EXAMPLES,
+    outs = ["examples_test.cc"],
+    cmd = "$(location with_examples) $(SRCS) >$@",
+    tools = ["with_examples"],
+)
+
+torch_test(
+    name = "examples_test",
+    srcs = [":examples_source"],
+    deps = [
+        "//lib/testing",
+        "@ampguard_libraries//:gtest_main",
     ],
 )

@@ -17,46 +17,27 @@ using c10::DispatchKey;
 
 constexpr std::array kRnns = {"lstm.input",     "lstm.data",     "gru.input",      "gru.data",
                               "rnn_tanh.input", "rnn_tanh.data", "rnn_relu.input", "rnn_relu.data"};
-constexpr std::array kRnnCells = {"lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"};
-constexpr std::array kInFp32 = {"sum",
-                                "sum.dim_IntList",
-                                "cumsum",
-                                "cumprod",
-                                "logsumexp",
-                                "softmax.int",
-                                "log_softmax.int",
-                                "softplus",
-                                "layer_norm",
-                                "native_layer_norm",
-                                "rms_norm",
-                                "group_norm",
-                                "norm.Scalar",
-                                "norm.ScalarOpt_dim",
-                                "frobenius_norm.dim",
-                                "linalg_vector_norm",
-                                "linalg_matrix_norm",
-                                "linalg_matrix_norm.str_ord",
-                                "renorm",
-                                "dist",
-                                "pdist",
-                                "cosine_similarity",
-                                "pow.Scalar",
-                                "pow.Tensor_Scalar",
-                                "pow.Tensor_Tensor",
-                                "exp",
-                                "expm1",
-                                "log",
-                                "log2",
-                                "log10",
-                                "log1p",
-                                "reciprocal",
-                                "rsqrt",
-                                "acos",
-                                "asin",
-                                "cosh",
-                                "sinh",
-                                "tan",
-                                "erfinv"};
+
+// LibTorch's own lists for CUDA, so that the CPU follows them in each release.
+#define AMPGUARD_OPERATOR(name, ...) #name __VA_OPT__("." #__VA_ARGS__),
+constexpr std::array kInNarrow = {AT_FORALL_LOWER_PRECISION_FP(AMPGUARD_OPERATOR)};
+constexpr std::array kInFp32 = {AT_FORALL_FP32(AMPGUARD_OPERATOR)
+                                    AT_FORALL_FP32_SET_OPT_DTYPE(AMPGUARD_OPERATOR) "norm.Scalar",
+                                "norm.ScalarOpt_dim", "norm.names_ScalarOpt_dim"};
+constexpr std::array kInWidest = {AT_FORALL_PROMOTE(AMPGUARD_OPERATOR)};
+#undef AMPGUARD_OPERATOR
+
+// Older releases leave it out of that list.
+constexpr std::array kRmsNorm = {"rms_norm"};
+
+// These want one type too. They run under LibTorch's CPU autocast, which widens less, so they have to run under ours.
+constexpr std::array kAlsoInWidest = {
+    "index_add",   "index_copy",         "index_reduce", "lerp.Scalar", "lerp.Tensor", "masked_scatter", "put",
+    "scatter.src", "scatter_reduce.two", "inner",        "heaviside",   "isclose",     "allclose"};
+constexpr std::array kInTheirTargetsType = {"index_add_",   "index_copy_",  "index_put_",          "index_reduce_",
+                                            "lerp_.Scalar", "lerp_.Tensor", "masked_scatter_",     "put_",
+                                            "scatter_.src", "scatter_add_", "scatter_reduce_.two", "addmm_",
+                                            "addmv_",       "baddbmm_"};
 
 // Debug info rather than a thread_local, because at::ThreadLocalState carries it to other threads together with
 // the rest of the autocast state. LibTorch itself never reads this kind.
@@ -71,11 +52,12 @@ c10::DispatchKeySet guarded_keys() {
 
 std::span<c10::IValue> top_of(torch::jit::Stack& stack, size_t count) { return std::span(stack).last(count); }
 
+bool is_eligible(const at::Tensor& tensor) {
+  return tensor.defined() && (tensor.scalar_type() == at::kFloat || is_narrow(tensor.scalar_type()));
+}
+
 void cast_all(std::span<c10::IValue> values, at::ScalarType type) {
-  const auto cast = [&](const at::Tensor& tensor) {
-    const bool eligible = tensor.defined() && (tensor.scalar_type() == at::kFloat || is_narrow(tensor.scalar_type()));
-    return eligible ? tensor.to(type) : tensor;
-  };
+  const auto cast = [&](const at::Tensor& tensor) { return is_eligible(tensor) ? tensor.to(type) : tensor; };
   for (c10::IValue& value : values) {
     if (value.isTensor()) {
       value = cast(value.toTensor());
@@ -99,12 +81,34 @@ void call_in(at::ScalarType type, DispatchKey key, const c10::OperatorHandle& op
   });
 }
 
-template <bool kNarrow>
-void cpu_rule(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  if (guarded_keys().has(DispatchKey::AutocastCPU)) {
-    call_in(kNarrow ? at::autocast::get_autocast_dtype(at::kCPU) : at::kFloat, DispatchKey::AutocastCPU, op, stack);
+using Arguments = std::span<const c10::IValue>;
+// The type to run an operator in, or none to leave it alone.
+using Policy = std::optional<at::ScalarType> (*)(Arguments);
+
+std::optional<at::ScalarType> narrow(Arguments /*arguments*/) { return at::autocast::get_autocast_dtype(at::kCPU); }
+std::optional<at::ScalarType> fp32(Arguments /*arguments*/) { return at::kFloat; }
+
+std::optional<at::ScalarType> widest(Arguments arguments) {
+  std::optional<at::ScalarType> type;
+  for (const c10::IValue& argument : arguments) {
+    if (!argument.isTensor() || !is_eligible(argument.toTensor())) continue;
+    type = c10::promoteTypes(type.value_or(argument.toTensor().scalar_type()), argument.toTensor().scalar_type());
+  }
+  return type;
+}
+
+std::optional<at::ScalarType> of_target(Arguments arguments) {
+  const at::Tensor& target = arguments.front().toTensor();
+  return is_eligible(target) ? std::optional(target.scalar_type()) : std::nullopt;
+}
+
+template <DispatchKey kKey, Policy kPolicy>
+void rule(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  const auto type = guarded_keys().has(kKey) ? kPolicy(top_of(*stack, op.schema().arguments().size())) : std::nullopt;
+  if (type) {
+    call_in(*type, kKey, op, stack);
   } else {
-    pass_on(DispatchKey::AutocastCPU, op, keys, stack);
+    pass_on(kKey, op, keys, stack);
   }
 }
 
@@ -136,13 +140,21 @@ void add_rule(torch::Library& library, DispatchKey key, std::span<const char* co
 }  // namespace
 
 TORCH_LIBRARY_IMPL(aten, AutocastCPU, library) {
+  constexpr DispatchKey kCpu = DispatchKey::AutocastCPU;
   // Left alone, LibTorch picks oneDNN for an fp32 input and only then casts to a type that oneDNN may not have.
-  add_rule<cpu_rule<true>>(library, DispatchKey::AutocastCPU, kRnns);
-  add_rule<cpu_rule<true>>(library, DispatchKey::AutocastCPU, kRnnCells);
-  add_rule<cpu_rule<false>>(library, DispatchKey::AutocastCPU, kInFp32);
+  add_rule<rule<kCpu, narrow>>(library, kCpu, kRnns);
+  add_rule<rule<kCpu, narrow>>(library, kCpu, kInNarrow);
+  add_rule<rule<kCpu, fp32>>(library, kCpu, kInFp32);
+  add_rule<rule<kCpu, fp32>>(library, kCpu, kRmsNorm);
+  add_rule<rule<kCpu, widest>>(library, kCpu, kInWidest);
+  add_rule<rule<kCpu, widest>>(library, kCpu, kAlsoInWidest);
+  add_rule<rule<kCpu, of_target>>(library, kCpu, kInTheirTargetsType);
 }
 
-TORCH_LIBRARY_IMPL(aten, AutocastCUDA, library) { add_rule<cuda_rnn_rule>(library, DispatchKey::AutocastCUDA, kRnns); }
+TORCH_LIBRARY_IMPL(aten, AutocastCUDA, library) {
+  add_rule<cuda_rnn_rule>(library, DispatchKey::AutocastCUDA, kRnns);
+  add_rule<rule<DispatchKey::AutocastCUDA, fp32>>(library, DispatchKey::AutocastCUDA, kRmsNorm);
+}
 
 void enter_autocast_rules(c10::DeviceType device, std::optional<c10::DebugInfoGuard>& guard) {
   auto open = std::make_shared<OpenGuards>();

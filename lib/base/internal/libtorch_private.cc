@@ -3,7 +3,9 @@
 #include <ATen/Parallel.h>
 #include <ATen/SequenceNumber.h>
 #include <ATen/TensorIterator.h>
+#include <ATen/ops/_sparse_compressed_tensor_unsafe.h>
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
+#include <ATen/ops/_validate_sparse_compressed_tensor_args.h>
 #include <ATen/ops/_validate_sparse_coo_tensor_args.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -31,6 +33,11 @@ struct RefusalFlag {
 };
 template struct RefusalFlag<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
 
+struct SchedulersHeir : torch::optim::LRScheduler {
+  static unsigned& count_of(LRScheduler& any) { return any.*&SchedulersHeir::step_count_; }
+  static std::vector<double> rates_of(const LRScheduler& any) { return (any.*&SchedulersHeir::get_current_lrs)(); }
+};
+
 struct BeforeNode final : torch::autograd::FunctionPreHook {
   explicit BeforeNode(std::function<void()> to_do) : action(std::move(to_do)) {}
   Tensors operator()(const Tensors& gradients) override {
@@ -42,9 +49,16 @@ struct BeforeNode final : torch::autograd::FunctionPreHook {
 
 }  // namespace
 
-at::Tensor checked_sparse_tensor(const at::Tensor& indices, const at::Tensor& values, at::IntArrayRef sizes) {
-  at::_validate_sparse_coo_tensor_args(indices, values, sizes);
-  return at::_sparse_coo_tensor_unsafe(indices, values, sizes, values.options().layout(at::kSparse));
+at::Tensor checked_sparse_tensor(const at::Tensor& indices, const at::Tensor& values, at::IntArrayRef sizes,
+                                 bool merged) {
+  at::_validate_sparse_coo_tensor_args(indices, values, sizes, merged);
+  return at::_sparse_coo_tensor_unsafe(indices, values, sizes, values.options().layout(at::kSparse), merged);
+}
+
+at::Tensor checked_compressed_tensor(const at::Tensor& compressed, const at::Tensor& plain, const at::Tensor& values,
+                                     at::IntArrayRef sizes, at::Layout layout) {
+  at::_validate_sparse_compressed_tensor_args(compressed, plain, values, sizes, layout);
+  return at::_sparse_compressed_tensor_unsafe(compressed, plain, values, sizes, values.options().layout(layout));
 }
 
 void take_memory(const at::Tensor& tensor, const char* why) {
@@ -81,11 +95,9 @@ void without_dispatch_key(c10::DispatchKey key, const std::function<void()>& wor
   work();
 }
 
-unsigned& step_count_of(torch::optim::LRScheduler& scheduler) {
-  struct Heir : torch::optim::LRScheduler {
-    static unsigned& count_of(LRScheduler& any) { return any.*&Heir::step_count_; }
-  };
-  return Heir::count_of(scheduler);
+unsigned& step_count_of(torch::optim::LRScheduler& scheduler) { return SchedulersHeir::count_of(scheduler); }
+std::vector<double> rates_seen_by(const torch::optim::LRScheduler& scheduler) {
+  return SchedulersHeir::rates_of(scheduler);
 }
 
 uint64_t crc64(uint64_t so_far, const void* data, size_t bytes) {
@@ -114,9 +126,10 @@ uintptr_t GraphNode::after(Watcher watcher) const {
       }));
 }
 
-std::vector<GraphNode> graph_behind(const Tensors& roots) {
+std::vector<GraphNode> graph_behind(const Tensors& roots, const Tensors& ends) {
   std::vector<GraphNode> graph;
   std::unordered_set<const void*> seen;
+  for (const at::Tensor& end : ends) seen.insert(end.grad_fn().get());
   const auto reach = [&](torch::autograd::Node* node, std::optional<size_t> from) {
     if (node != nullptr && seen.insert(node).second) graph.push_back({.node = node, .reached_from = from});
   };
@@ -147,6 +160,13 @@ std::shared_ptr<void> before_gradient_is_added(const at::Tensor& parameter, std:
     if (const auto wanted = weak.lock()) (*wanted)(owner->mutable_grad());
   });
   return action;
+}
+
+std::shared_ptr<void> suspend_hooks(const at::Tensor& leaf) {
+  auto& hooks = torch::autograd::impl::hooks(leaf);
+  if (hooks.empty()) return nullptr;
+  auto taken = std::make_shared<std::remove_reference_t<decltype(hooks)>>(std::exchange(hooks, {}));
+  return {nullptr, [leaf, taken](void* /*nothing*/) { torch::autograd::impl::hooks(leaf).swap(*taken); }};
 }
 
 }  // namespace ampguard::internal

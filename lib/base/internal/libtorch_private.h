@@ -21,7 +21,20 @@ namespace ampguard::internal {
 
 // Keys for maps. The public is_same() and is_alias_of() only compare two tensors.
 inline const void* identity_of(const at::Tensor& tensor) { return tensor.unsafeGetTensorImpl(); }
+inline void* key_in_state(const at::Tensor& parameter) { return parameter.unsafeGetTensorImpl(); }  // an optimizer's
 inline const void* identity_of_memory(const at::Tensor& tensor) { return tensor.storage().unsafeGetStorageImpl(); }
+
+// Knows a tensor again without keeping its memory.
+class WeakTensor {
+ public:
+  explicit WeakTensor(const at::Tensor& tensor = {}) : weak_(tensor.getIntrusivePtr()) {}
+  // Undefined once the tensor is gone.
+  at::Tensor lock() const { return at::Tensor(weak_.lock()); }
+  bool is(const at::Tensor& tensor) const { return weak_._unsafe_get_target() == identity_of(tensor); }
+
+ private:
+  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> weak_;
+};
 
 // Autograd's count of writes. Our kernels write behind its back, and some of our copies must not count as writes.
 inline int64_t version_of(const at::Tensor& tensor) { return tensor._version(); }
@@ -32,7 +45,10 @@ inline at::Tensor unversioned(const at::Tensor& tensor) { return tensor.variable
 inline at::Tensor unmerged_indices(const at::Tensor& sparse) { return sparse._indices(); }
 inline at::Tensor unmerged_values(const at::Tensor& sparse) { return sparse._values(); }
 // Unlike at::sparse_coo_tensor(), it throws for indices that are out of range.
-at::Tensor checked_sparse_tensor(const at::Tensor& indices, const at::Tensor& values, at::IntArrayRef sizes);
+at::Tensor checked_sparse_tensor(const at::Tensor& indices, const at::Tensor& values, at::IntArrayRef sizes,
+                                 bool merged = false);
+at::Tensor checked_compressed_tensor(const at::Tensor& compressed, const at::Tensor& plain, const at::Tensor& values,
+                                     at::IntArrayRef sizes, at::Layout layout);
 
 // Frees a tensor's memory but keeps its storage, so that its views work again after give_memory(). Until then,
 // reading any of them throws `why`. The public resize would leave them to read a null pointer.
@@ -51,6 +67,8 @@ void on_each_libtorch_thread(const std::function<void()>& work);
 void without_dispatch_key(c10::DispatchKey key, const std::function<void()>& work);
 // LibTorch gives its schedulers no way to be saved.
 unsigned& step_count_of(torch::optim::LRScheduler& scheduler);
+// Nor does it say whose rates a scheduler sets.
+std::vector<double> rates_seen_by(const torch::optim::LRScheduler& scheduler);
 // Checkpoints of version 1 were written with it.
 uint64_t crc64(uint64_t so_far, const void* data, size_t bytes);
 
@@ -68,8 +86,8 @@ struct GraphNode {
   torch::autograd::Node* node;
   std::optional<size_t> reached_from;
 };
-// Breadth first, and valid while `roots` live.
-std::vector<GraphNode> graph_behind(const Tensors& roots);
+// Breadth first, and valid while `roots` live. It leaves out how the tensors in `ends` were computed.
+std::vector<GraphNode> graph_behind(const Tensors& roots, const Tensors& ends = {});
 uint64_t next_node_number();
 
 // Has `on_gradient` called when backward has written `parameter`'s gradient, for as long as the result lives. Null
@@ -79,5 +97,7 @@ std::shared_ptr<void> when_gradient_arrives(const at::Tensor& parameter, std::fu
 // Has `on_sum` called with `parameter`'s gradient so far, just before backward adds to it, for as long as the result
 // lives. A public hook could reach that gradient only by owning the parameter that owns the hook.
 std::shared_ptr<void> before_gradient_is_added(const at::Tensor& parameter, std::function<void(at::Tensor&)> on_sum);
+// Takes the hooks off a leaf for as long as the result lives. autograd::grad() runs them, on a part of the gradient.
+std::shared_ptr<void> suspend_hooks(const at::Tensor& leaf);
 
 }  // namespace ampguard::internal

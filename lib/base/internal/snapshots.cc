@@ -1,6 +1,8 @@
 #include "ampguard/base/internal/snapshots.h"
 
 #include <ATen/Context.h>
+#include <ATen/MemoryOverlap.h>
+#include <c10/core/GradMode.h>
 #include <torch/cuda.h>
 
 #include <algorithm>
@@ -12,14 +14,47 @@
 
 namespace ampguard::internal {
 
+namespace {
+
+bool has_only_grown(const at::Tensor& live, const at::Tensor& saved) {
+  if (live.layout() != at::kStrided || live.numel() <= saved.numel() || !all_finite(live)) return false;
+  if (saved.numel() == 0) return true;
+  if (live.dim() != saved.dim() || live.scalar_type() != saved.scalar_type()) return false;
+  at::Tensor start = live;
+  for (int64_t axis = 0; axis < live.dim(); ++axis) start = start.slice(axis, 0, saved.size(axis));
+  return start.equal(saved);
+}
+
+}  // namespace
+
+at::Tensor fit_for(const at::Tensor& tensor, const at::Tensor& values) {
+  at::Tensor fitted = values.detach();
+  if (fitted.layout() != tensor.layout()) fitted = fitted.to_dense();
+  if (fitted.layout() != tensor.layout()) {
+    const bool in_blocks = tensor.layout() == at::kSparseBsr || tensor.layout() == at::kSparseBsc;
+    const std::vector<int64_t> block =
+        in_blocks ? tensor.values().sizes().slice(tensor.dim() - tensor.dense_dim() - 1, 2).vec()
+                  : std::vector<int64_t>();
+    fitted = fitted.to_sparse(tensor.layout(), in_blocks ? at::OptionalIntArrayRef(block) : std::nullopt,
+                              tensor.dense_dim());
+  }
+  return fitted.to(tensor.scalar_type());
+}
+
 void overwrite_buffer(const at::Tensor& buffer, const at::Tensor& values) {
-  if (buffer.is_sparse()) {
-    buffer.set_data(values.to_sparse().to(buffer.device(), buffer.scalar_type()).clone());
-  } else if (buffer.sizes() == values.sizes() && buffer.is_non_overlapping_and_dense()) {
+  if (buffer.layout() == at::kStrided && buffer.sizes() == values.sizes() &&
+      at::has_internal_overlap(buffer) != at::MemOverlap::Yes) {
     // Not through its version counter: a graph that is still in use may have saved this buffer.
-    unversioned(buffer).copy_(values);
+    unversioned(buffer).copy_(values.detach());
+    return;
+  }
+  const at::Tensor fitted = fit_for(buffer, values).to(buffer.device());
+  if (buffer.layout() == at::kStrided || buffer.is_sparse()) {
+    buffer.set_data(fitted.clone());
   } else {
-    buffer.set_data(values.to(buffer.device(), buffer.scalar_type()).clone());
+    // On a compressed layout, set_data() leaves the elements as they were.
+    const at::NoGradGuard no_grad;
+    buffer.resize_as_sparse_(fitted).copy_(fitted);
   }
 }
 
@@ -32,7 +67,7 @@ BufferSnapshot::BufferSnapshot(const torch::nn::Module& model, const Tensors& sa
   TORCH_CHECK_VALUE(live.size() == saved.size(), "the model has ", live.size(), " buffers, but ", saved.size(),
                     " were saved");
   for (size_t index = 0; index < live.size(); ++index)
-    live_and_saved_.emplace_back(live[index], saved[index].to(live[index].device()));
+    live_and_saved_.emplace_back(live[index], fit_for(live[index], saved[index]).to(live[index].device()));
 }
 
 Tensors BufferSnapshot::saved() const {
@@ -41,8 +76,10 @@ Tensors BufferSnapshot::saved() const {
   return tensors;
 }
 
-void BufferSnapshot::restore() const {
-  for (const auto& [live, saved] : live_and_saved_) overwrite_buffer(live, saved);
+void BufferSnapshot::restore(bool exactly) const {
+  for (const auto& [live, saved] : live_and_saved_) {
+    if (exactly || !has_only_grown(live, saved)) overwrite_buffer(live, saved);
+  }
 }
 
 bool BufferSnapshot::still_finite() const {
@@ -93,15 +130,22 @@ OnExit leave_no_traces(const torch::nn::Module& model, at::Device device) {
   return OnExit([traces = Traces(model, device)] { traces.restore(); });
 }
 
+std::vector<bool> modes_of(torch::nn::Module& model) {
+  std::vector<bool> modes;
+  for (const torch::nn::Module* module : all_modules(model)) modes.push_back(module->is_training());
+  return modes;
+}
+
+void set_modes(torch::nn::Module& model, const std::vector<bool>& modes) {
+  // train() sets a whole subtree, and parents come first.
+  const std::vector<torch::nn::Module*> modules = all_modules(model);
+  for (size_t index = 0; index < std::min(modules.size(), modes.size()); ++index) {
+    if (modules[index]->is_training() != modes[index]) modules[index]->train(modes[index]);
+  }
+}
+
 OnExit keep_modes(torch::nn::Module& model) {
-  std::vector<std::pair<torch::nn::Module*, bool>> modes;
-  for (torch::nn::Module* module : all_modules(model)) modes.emplace_back(module, module->is_training());
-  return OnExit([modes] {
-    // train() sets a whole subtree, and parents come first.
-    for (const auto& [module, training] : modes) {
-      if (module->is_training() != training) module->train(training);
-    }
-  });
+  return OnExit([&model, modes = modes_of(model)] { set_modes(model, modes); });
 }
 
 }  // namespace ampguard::internal

@@ -12,6 +12,9 @@
 
 namespace ampguard::internal {
 
+// `values` in `tensor`'s layout and type. Whatever can go wrong in overwriting a tensor, but for memory, goes wrong
+// here.
+at::Tensor fit_for(const at::Tensor& tensor, const at::Tensor& values);
 // In place if it can be, but a buffer may have changed its shape, or be expanded or sparse.
 void overwrite_buffer(const at::Tensor& buffer, const at::Tensor& values);
 
@@ -22,7 +25,9 @@ class BufferSnapshot {
   BufferSnapshot(const torch::nn::Module& model, const Tensors& saved);
 
   Tensors saved() const;
-  void restore() const;
+  // A buffer that has only grown, with its old values still at its start, is left so unless `exactly`: it is a cache,
+  // whose length the model may keep in a plain variable.
+  void restore(bool exactly = false) const;
   // Whether every floating buffer that was finite still is. Waits for the device.
   bool still_finite() const;
 
@@ -55,6 +60,10 @@ struct Traces {
   BufferSnapshot buffers;
   RandomSnapshot random;
 };
+
+// Whether each of all_modules() is in training mode.
+std::vector<bool> modes_of(torch::nn::Module& model);
+void set_modes(torch::nn::Module& model, const std::vector<bool>& modes);
 
 // These put things back as they are now when the result ends. Each submodule gets its own training mode back, so that
 // a layer frozen in eval stays frozen.

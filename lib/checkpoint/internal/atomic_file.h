@@ -1,4 +1,5 @@
-// A file that replaces an older one whole, or not at all.
+// A file that replaces an older one whole, or not at all, as a careful editor saves: through symbolic links, with the
+// older file's mode and owner, and beside other writers, of whom the last wins.
 #pragma once
 
 #include <cstddef>
@@ -10,15 +11,15 @@ namespace ampguard::internal {
 // Errors are thrown as std::system_error.
 class AtomicFile {
  public:
-  explicit AtomicFile(std::filesystem::path path);
+  // First removes what earlier writers of this file left when they were killed.
+  explicit AtomicFile(const std::filesystem::path& path);
   // Without commit(), the older file stays.
   ~AtomicFile();
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;
 
   void write(const void* data, size_t bytes) const;
-  // Also removes the partial files of earlier processes that were killed while writing this one.
-  void commit();
+  void commit() const;
 
  private:
   std::filesystem::path path_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <stdexcept>
 
 namespace ampguard::internal {
@@ -23,7 +24,10 @@ constexpr std::array<TypeName, 11> kTypeNames = {{{c10::kDouble, "F64"},
 
 using Json = nlohmann::json;
 
-// Version 1 took any bytes for a name, and JSON has to be UTF-8. So each byte is parsed as one character.
+// A name may be any bytes, and JSON has to be UTF-8. Such a name is written with a character for each byte, and marked
+// in the metadata. Older files hold the bare bytes, so a header is also parsed with a character for each byte.
+constexpr const char* kBytewiseMark = "bytewise:";
+
 std::string characters_of(std::string_view bytes) {
   std::string text;
   for (const unsigned char byte : bytes) {
@@ -37,7 +41,7 @@ std::string bytes_of(std::string_view text) {
   std::string bytes;
   for (size_t at = 0; at < text.size(); ++at) {
     const auto lead = static_cast<unsigned char>(text[at]);
-    bytes += static_cast<char>(lead >= 0x80 ? (lead << 6) | (text.at(++at) & 0x3F) : lead);
+    bytes += static_cast<char>(lead >= 0x80 && at + 1 < text.size() ? (lead << 6) | (text[++at] & 0x3F) : lead);
   }
   return bytes;
 }
@@ -60,8 +64,14 @@ TensorEntry parse_entry(const std::string& name, const Json& json) {
 
 std::string format_header(const SafetensorsHeader& header) {
   // Entry by entry, because an object that keeps the order of its keys takes quadratic time to fill.
-  std::string text = R"({"__metadata__":)" + Json(header.metadata).dump();
+  std::string text;
+  Json metadata = header.metadata;
+  std::set<std::string> keys = {"__metadata__"};
   for (const TensorEntry& entry : header.tensors) {
+    const bool is_text = Json::accept(bytes_of(Json(characters_of(entry.name)).dump()));
+    const std::string key = is_text ? entry.name : characters_of(entry.name);
+    if (!is_text) metadata[kBytewiseMark + key] = "";
+    if (!keys.insert(key).second) throw std::runtime_error("the name '" + key + "' is taken");
     const auto* type = std::ranges::find(kTypeNames, entry.type, &TypeName::first);
     if (type == kTypeNames.end()) {
       throw std::runtime_error("'" + entry.name + "' is " + c10::toString(entry.type) +
@@ -69,21 +79,20 @@ std::string format_header(const SafetensorsHeader& header) {
     }
     const nlohmann::ordered_json fields = {
         {"dtype", type->second}, {"shape", entry.shape}, {"data_offsets", {entry.begin, entry.end}}};
-    text += "," + bytes_of(Json(characters_of(entry.name)).dump()) + ":" + fields.dump();
+    text += "," + Json(key).dump() + ":" + fields.dump();
   }
-  text += "}";
+  text = R"({"__metadata__":)" + metadata.dump() + text + "}";
   return text.append((8 - (text.size() % 8)) % 8, ' ');
 }
 
 SafetensorsHeader parse_header(std::string_view text) try {
   SafetensorsHeader header;
   const Json json = Json::parse(characters_of(text));
+  header.metadata = json.value("__metadata__", header.metadata);
   for (const auto& [key, value] : json.get_ref<const Json::object_t&>()) {
-    if (key == "__metadata__") {
-      header.metadata = value;
-    } else {
-      header.tensors.push_back(parse_entry(bytes_of(key), value));
-    }
+    if (key == "__metadata__") continue;
+    header.tensors.push_back(
+        parse_entry(bytes_of(header.metadata.contains(kBytewiseMark + key) ? bytes_of(key) : key), value));
   }
   std::ranges::sort(header.tensors, {}, [](const TensorEntry& entry) { return std::pair(entry.begin, entry.end); });
   return header;

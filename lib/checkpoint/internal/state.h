@@ -3,6 +3,7 @@
 
 #include <ATen/ops/scalar_tensor.h>
 
+#include <cmath>
 #include <functional>
 #include <memory>
 #include <unordered_set>
@@ -23,6 +24,10 @@ class StateWriter {
   void add(const std::string& key, double value) const { add(key, at::scalar_tensor(value, at::kDouble)); }
   void add(const NamedTensors& tensors) const {
     for (const auto& item : tensors) add(item.key(), *item);
+  }
+  // A sum of losses' counts, which is whole unless one of them was not.
+  void add_weight(const std::string& key, double weight) const {
+    add(key, at::scalar_tensor(weight, weight == std::floor(weight) && weight < 0x1p53 ? at::kLong : at::kDouble));
   }
   void add(const Counts& counts) const {
     for (const auto& [key, count] : counts) add(key, at::scalar_tensor(*count, at::kLong));
@@ -76,6 +81,18 @@ class StateReader {
       *count = required(key, {}, at::kLong).item<int64_t>();
       TORCH_CHECK_VALUE(*count >= 0, what_, "'s '", prefix_, key, "' is negative");
     }
+  }
+
+  // For counts that older files lack, which keep the values that they have.
+  void read_if_there(Counts counts) const {
+    std::erase_if(counts, [&](const auto& count) { return !has(count.first); });
+    read(counts);
+  }
+
+  double weight(const std::string& key) const {
+    const auto weight = required(key, {}, any(key).scalar_type()).item<double>();
+    TORCH_CHECK_VALUE(weight >= 0, what_, "'s '", prefix_, key, "' is negative");
+    return weight;
   }
 
   Tensors numbered() const {

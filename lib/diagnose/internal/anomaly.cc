@@ -4,19 +4,37 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include <algorithm>
+#include <mutex>
 
 #include "ampguard/base/internal/precision.h"
+#include "ampguard/diagnose/internal/watch.h"
 
 namespace ampguard::internal {
 
+namespace {
+
 using torch::autograd::AnomalyMode;
 
-bool libtorch_checks_for_nan() { return AnomalyMode::is_enabled() && AnomalyMode::should_check_nan(); }
+// Trainers on several threads share the one mode, so the last to finish turns its check back on.
+std::mutex mode_mutex;
+int quiet_scopes = 0;
+
+}  // namespace
+
+bool libtorch_checks_for_nan() {
+  const std::scoped_lock lock(mode_mutex);
+  return AnomalyMode::is_enabled() && (quiet_scopes > 0 || AnomalyMode::should_check_nan());
+}
 
 OnExit quieten_anomalies() {
   if (!libtorch_checks_for_nan()) return OnExit(nullptr);
+  const std::scoped_lock lock(mode_mutex);
+  ++quiet_scopes;
   AnomalyMode::set_enabled(true, /*check_nan=*/false);
-  return OnExit([] { AnomalyMode::set_enabled(true, /*check_nan=*/true); });
+  return OnExit([] {
+    const std::scoped_lock again(mode_mutex);
+    if (--quiet_scopes == 0) AnomalyMode::set_enabled(AnomalyMode::is_enabled(), /*check_nan=*/true);
+  });
 }
 
 std::string find_anomaly(const at::Tensor& loss, const Tensors& parameters) {
@@ -26,20 +44,24 @@ std::string find_anomaly(const at::Tensor& loss, const Tensors& parameters) {
   }
   if (suspects.empty()) return "";
 
+  // With hooks on this graph alone. Throwing from one has LibTorch print the node's traceback, if it recorded one.
+  const auto refuse_nan = [](const GraphNode& node, const Tensors& outputs, const Tensors& /*inputs*/) {
+    for (size_t index = 0; index < outputs.size(); ++index) {
+      TORCH_CHECK(all_finite(outputs[index]) || !outputs[index].to_dense().isnan().any().item<bool>(), "Function '",
+                  node.name(), "' returned nan values in its output ", index, ".");
+    }
+  };
   Tensors replayed;
   try {
-    const OnExit as_it_was([on = AnomalyMode::is_enabled(), checks = AnomalyMode::should_check_nan()] {
-      AnomalyMode::set_enabled(on, checks);
+    run_watched(graph_behind({loss}), refuse_nan, [&] {
+      replayed = torch::autograd::grad({loss}, suspects, {}, /*retain_graph=*/false, /*create_graph=*/false,
+                                       /*allow_unused=*/true);
     });
-    AnomalyMode::set_enabled(true, /*check_nan=*/true);
-    replayed = torch::autograd::grad({loss}, suspects, {}, /*retain_graph=*/false, /*create_graph=*/false,
-                                     /*allow_unused=*/true);
   } catch (const c10::Error& error) {
     return error.what_without_backtrace();
   } catch (const std::runtime_error& error) {
     return error.what();
   }
-  // LibTorch's own check passes over infinities.
   return std::ranges::all_of(replayed, all_finite) ? "" : "backward produced an infinity";
 }
 

@@ -12,7 +12,9 @@
 namespace ampguard::internal {
 namespace {
 
-using NodeWatcher = std::function<void(const GraphNode&, const Tensors& outputs, const Tensors& inputs)>;
+at::Tensor flat(const at::Tensor& gradient) { return gradient.to_dense().flatten(); }
+
+}  // namespace
 
 // The hooks are taken off again, because some nodes outlive the graph.
 void run_watched(const std::vector<GraphNode>& graph, const NodeWatcher& watcher,
@@ -31,10 +33,6 @@ void run_watched(const std::vector<GraphNode>& graph, const NodeWatcher& watcher
   }
   backward();
 }
-
-at::Tensor flat(const at::Tensor& gradient) { return gradient.to_dense().flatten(); }
-
-}  // namespace
 
 std::vector<std::string> parameters_behind(const Tensors& tensors, const NamedTensors& parameters) {
   std::unordered_map<const void*, std::string> unlisted;

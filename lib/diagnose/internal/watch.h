@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "ampguard/base/types.h"
+#include "ampguard/base/internal/libtorch_private.h"
 
 namespace ampguard::internal {
 
@@ -21,6 +21,11 @@ std::optional<ForwardCulprit> watch_forward(const std::function<void()>& forward
 
 // The names of those `parameters` that `tensors` were computed from, nearest first.
 std::vector<std::string> parameters_behind(const Tensors& tensors, const NamedTensors& parameters);
+
+using NodeWatcher = std::function<void(const GraphNode&, const Tensors& outputs, const Tensors& inputs)>;
+// Calls `watcher` after each node of `graph` that `backward` runs.
+void run_watched(const std::vector<GraphNode>& graph, const NodeWatcher& watcher,
+                 const std::function<void()>& backward);
 
 struct BackwardCulprit {
   std::string operation;

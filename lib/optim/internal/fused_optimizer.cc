@@ -7,6 +7,7 @@
 
 #include "ampguard/base/internal/checks.h"
 #include "ampguard/base/internal/device.h"
+#include "ampguard/base/internal/precision.h"
 
 namespace ampguard::internal {
 
@@ -17,13 +18,12 @@ void FusedOptimizer::Settings::check() const {
 }
 
 FusedOptimizer::FusedOptimizer(torch::optim::Optimizer& owner, const Settings& settings)
-    : Stepper(owner), settings_(settings), progress_(at::zeros({0, 2}, at::kLong)) {
+    : Stepper(owner), settings_(settings), progress_(at::zeros({0, kCountsEach}, at::kLong)) {
   settings.check();
 }
 
 void FusedOptimizer::add_group(const NamedTensors& parameters, const GroupSettings& options,
                                const std::string& prefix) {
-  TORCH_CHECK_VALUE(!parameters.is_empty(), "ampguard: a parameter group needs at least one parameter");
   std::unordered_map<const void*, std::string> taken;
   for (const ParameterState& known : this->parameters()) taken[identity_of(known.parameter())] = known.name();
 
@@ -31,13 +31,14 @@ void FusedOptimizer::add_group(const NamedTensors& parameters, const GroupSettin
   given_names_.clear();
   for (const auto& item : parameters) {
     TORCH_CHECK_VALUE(item.value().defined(), "ampguard: parameter '", item.key(), "' is undefined");
+    if (!can_have_gradient(*item)) continue;  // quantised codes, say
     const void* identity = identity_of(item.value());
     TORCH_CHECK_VALUE(!taken.contains(identity), "ampguard: parameter '", item.key(), "' is already in a group, as '",
                       taken[identity], "'");
     // A tied parameter is listed under each of its names, and counts once, under the first.
     if (given_names_.try_emplace(identity, prefix + item.key()).second) members.push_back(item.value());
   }
-  optimizer().param_groups().emplace_back(std::move(members), options.clone());
+  optimizer().param_groups().emplace_back(std::move(members), options.held());
   try {
     follow_groups();
   } catch (...) {
@@ -61,7 +62,30 @@ bool FusedOptimizer::matches_groups() const {
   return next == listed_.size();
 }
 
+void FusedOptimizer::mark_state() {
+  for (; marked_ < parameters_.size(); ++marked_) {
+    optimizer().state()[key_in_state(parameters_[marked_].parameter())] =
+        GroupSettings::of(optimizer(), optimizer().defaults()).rule().twin.empty_state();
+  }
+}
+
+void FusedOptimizer::forget_unmarked_state() {
+  if (optimizer().state().size() == marked_) return;
+  for (size_t index = 0; index < marked_; ++index) {
+    if (optimizer().state().count(key_in_state(parameters_[index].parameter())) > 0) continue;
+    for (const auto moment :
+         {ParameterState::kFirstMoment, ParameterState::kSecondMoment, ParameterState::kMaxSecondMoment}) {
+      parameters_[index].set_array(moment, {});
+    }
+    for (const Count count : {kSteps, kFirstMomentBegun}) progress_[static_cast<int64_t>(index)][count].zero_();
+  }
+  marked_ = 0;
+  optimizer().state().clear();
+  mark_state();
+}
+
 void FusedOptimizer::follow_groups() {
+  forget_unmarked_state();
   if (matches_groups()) return;
   std::unordered_map<const void*, int64_t> old_index;
   for (int64_t index = 0; const ParameterState& known : parameters_) {
@@ -100,7 +124,7 @@ void FusedOptimizer::follow_groups() {
     listed.push_back(nullptr);
   }
 
-  const at::Tensor with_fresh_row = at::cat({progress_.cpu(), at::zeros({1, 2}, at::kLong)});
+  const at::Tensor with_fresh_row = at::cat({progress_.cpu(), at::zeros({1, kCountsEach}, at::kLong)});
   progress_ = with_fresh_row.index_select(0, at::tensor(progress_rows, at::kLong));
   // Placed now, because a copy to the device in the first step would wait for it.
   if (!parameters.empty()) progress_ = progress_.to(parameters.front().weight().device());
@@ -109,6 +133,9 @@ void FusedOptimizer::follow_groups() {
   listed_ = std::move(listed);
   transaction_.names = std::make_shared<const std::vector<std::string>>(std::move(names));
   given_names_.clear();
+  if (std::exchange(marked_, 0) == 0) return;
+  optimizer().state().clear();
+  mark_state();
 }
 
 std::vector<ParameterState>& FusedOptimizer::parameters() {
@@ -149,8 +176,8 @@ SharedVerdict FusedOptimizer::step(const Scaling& scaling) {
   follow_groups();
   std::vector<GroupPlan> groups;
   transaction_.groups.clear();
-  for (const auto& group : optimizer().param_groups()) {
-    transaction_.groups.push_back(groups.emplace_back(GroupSettings::of(group).plan()).arithmetic);
+  for (size_t group = 0; group < optimizer().param_groups().size(); ++group) {
+    transaction_.groups.push_back(groups.emplace_back(settings_of(group).plan()).arithmetic);
   }
 
   const c10::Stream stream = current_stream(scaling.device);
@@ -168,6 +195,7 @@ SharedVerdict FusedOptimizer::step(const Scaling& scaling) {
                 .max_value = settings_.max_grad_value.value_or(0),
                 .average_take = 1 - settings_.ema_decay.value_or(0)};
   if (deciders_ != nullptr) update.share = [this](const at::Tensor& mine) { return share_verdict(mine); };
+  mark_state();
   last_verdict_ = transaction_.run(scaling, update);
   return last_verdict_;
 }
@@ -175,7 +203,7 @@ SharedVerdict FusedOptimizer::step(const Scaling& scaling) {
 SharedVerdict FusedOptimizer::step_without_scaler() {
   const at::Device device = parameters().empty() ? at::kCPU : resolve_device(parameters_.front().weight().device());
   if (!no_scaler_.scale || no_scaler_.device != device) {
-    no_scaler_ = {.device = device, .scale = std::make_shared<const VerdictCell>(device, kernels::ScaleState{})};
+    no_scaler_ = {.device = device, .scale = std::make_shared<const VerdictCell>(device, kernels::Verdict{})};
   }
   no_scaler_.scale = step(no_scaler_);
   return no_scaler_.scale;

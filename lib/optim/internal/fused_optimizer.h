@@ -9,6 +9,9 @@ namespace ampguard::internal {
 
 class FusedOptimizer final : public Stepper {
  public:
+  enum Count : uint8_t { kSteps, kAveraged, kFirstMomentBegun, kCountsEach };
+  static_assert(sizeof(kernels::Progress) == kCountsEach * sizeof(int64_t));
+
   struct Settings {
     std::optional<double> max_grad_norm;
     std::optional<double> max_grad_value;
@@ -38,6 +41,9 @@ class FusedOptimizer final : public Stepper {
   std::vector<ParameterState>& parameters();
   const Settings& settings() const { return settings_; }
   void enable_ema(double decay);
+  GroupSettings settings_of(size_t group) const {
+    return GroupSettings::of(optimizer(), optimizer().param_groups()[group].options());
+  }
 
   NamedTensors own_weights();
   // Collective: from a piece of each parameter to the whole.
@@ -46,6 +52,9 @@ class FusedOptimizer final : public Stepper {
  private:
   bool matches_groups() const;
   void follow_groups();
+  // Puts an entry for each parameter into the base class's state(), so that erasing it can be noticed.
+  void mark_state();
+  void forget_unmarked_state();
   at::Tensor share_verdict(const at::Tensor& mine) const;
 
   Settings settings_;
@@ -53,7 +62,8 @@ class FusedOptimizer final : public Stepper {
   std::vector<int64_t> group_of_;
   std::vector<const void*> listed_;  // each group's parameters and then a null, when last followed
   std::unordered_map<const void*, std::string> given_names_;
-  at::Tensor progress_;
+  at::Tensor progress_;  // a kernels::Progress for each parameter
+  size_t marked_ = 0;    // how many of the parameters, from the first on
   Transaction transaction_;
   SharedVerdict last_verdict_;
   Scaling no_scaler_;

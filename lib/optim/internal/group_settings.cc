@@ -1,6 +1,7 @@
 #include "ampguard/optim/internal/group_settings.h"
 
-#include "ampguard/base/internal/checks.h"
+#include <algorithm>
+#include <limits>
 
 namespace ampguard::internal {
 namespace {
@@ -45,11 +46,14 @@ GroupSettings::GroupSettings(const UpdateRule& rule, const GroupOptions& options
   plan();
 }
 
-const GroupSettings& GroupSettings::of(const torch::optim::OptimizerParamGroup& group) {
-  const auto* settings = dynamic_cast<const GroupSettings*>(&group.options());
-  TORCH_CHECK(settings != nullptr,
-              "ampguard: a parameter group holds torch::optim options; use add_group() or set_group_options()");
-  return *settings;
+GroupSettings GroupSettings::of(const torch::optim::Optimizer& optimizer, const torch::optim::OptimizerOptions& held) {
+  const auto* own = dynamic_cast<const HeldSettings*>(&held);
+  const GroupSettings& known =
+      (own != nullptr ? *own : dynamic_cast<const HeldSettings&>(optimizer.defaults())).settings;
+  GroupOptions options = known.options_;
+  TORCH_CHECK(known.rule_->twin.read(held, options), "ampguard: a parameter group of ", known.rule_->name,
+              " holds another optimizer's options; use add_group() or set_group_options()");
+  return {*known.rule_, options};
 }
 
 GroupSettings GroupSettings::overridden(const GroupOptions& changes) const {
@@ -64,7 +68,9 @@ GroupSettings GroupSettings::overridden(const GroupOptions& changes) const {
 
 GroupPlan GroupSettings::plan() const {
   GroupPlan plan = rule_->plan(options_);
-  plan.arithmetic.lr = get_lr();
+  plan.arithmetic.lr = options_.lr.value_or(0);
+  // With an eps of 0, a gradient of 0 would give 0 / 0.
+  plan.arithmetic.eps = std::max(plan.arithmetic.eps, std::numeric_limits<float>::min());
   plan.arithmetic.rule = rule_->number;
   plan.arithmetic.sign = options_.maximize.value_or(false) ? -1 : 1;
   return plan;

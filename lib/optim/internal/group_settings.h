@@ -1,8 +1,9 @@
-// One parameter group's options, in the place where LibTorch's schedulers look for them.
+// One parameter group's options, and how they are held where LibTorch's schedulers and programs look for them.
 #pragma once
 
 #include <memory>
 
+#include "ampguard/base/internal/checks.h"
 #include "ampguard/optim/optimizers.h"
 #include "kernels/step.h"
 
@@ -16,21 +17,37 @@ struct GroupPlan {
   bool max_second_moment = false;
 };
 
+class GroupSettings;
+
+// A program that was written for torch::optim casts a group's options, and a parameter's state, to LibTorch's classes
+// without asking. So that is what they are. stock_twin() makes one of these.
+struct StockTwin {
+  std::unique_ptr<torch::optim::OptimizerOptions> (*hold)(const GroupSettings& settings);
+  // Sets those of `options` that LibTorch's class has. False if `held` is of another class.
+  bool (*read)(const torch::optim::OptimizerOptions& held, GroupOptions& options);
+  std::unique_ptr<torch::optim::OptimizerParamState> (*empty_state)();
+};
+
 // Each is defined in a file of its own, such as sgd.cc.
 struct UpdateRule {
   int16_t number;  // part of the saved format
   const char* name;
   // Throws for options that do not go together.
   GroupPlan (*plan)(const GroupOptions& options);
+  StockTwin twin;
 };
 
-class GroupSettings final : public torch::optim::OptimizerOptions {
+class GroupSettings {
  public:
   // The options that are set are those that the rule has. Throws if one is out of range.
   GroupSettings(const UpdateRule& rule, const GroupOptions& options);
 
-  static const GroupSettings& of(const torch::optim::OptimizerParamGroup& group);
+  // `held` are a group's options, or the defaults, of one of our optimizers.
+  static GroupSettings of(const torch::optim::Optimizer& optimizer, const torch::optim::OptimizerOptions& held);
+  std::unique_ptr<torch::optim::OptimizerOptions> held() const { return rule_->twin.hold(*this); }
 
+  const UpdateRule& rule() const { return *rule_; }
+  const GroupOptions& options() const { return options_; }
   GroupSettings overridden(const GroupOptions& changes) const;
   GroupPlan plan() const;
 
@@ -38,13 +55,65 @@ class GroupSettings final : public torch::optim::OptimizerOptions {
   std::vector<std::pair<std::string, double>> numbers() const;
   GroupSettings with_numbers(const at::Tensor& saved) const;
 
-  std::unique_ptr<OptimizerOptions> clone() const override { return std::make_unique<GroupSettings>(*this); }
-  double get_lr() const override { return options_.lr.value_or(0); }
-  void set_lr(double lr) override { *this = overridden({.lr = lr}); }
-
  private:
   const UpdateRule* rule_;
   GroupOptions options_;
 };
+
+// Holds the options that LibTorch's class lacks.
+struct HeldSettings {
+  GroupSettings settings;
+};
+
+// Calls `visit` with each option that both have.
+template <class Stock, class Options, class Visit>
+void for_each_shared_option(Stock& stock, Options& ours, Visit visit) {
+  visit(stock.lr(), ours.lr);
+  if constexpr (requires { stock.weight_decay(); }) visit(stock.weight_decay(), ours.weight_decay);
+  if constexpr (requires { stock.momentum(); }) visit(stock.momentum(), ours.momentum);
+  if constexpr (requires { stock.dampening(); }) visit(stock.dampening(), ours.dampening);
+  if constexpr (requires { stock.nesterov(); }) visit(stock.nesterov(), ours.nesterov);
+  if constexpr (requires { stock.betas(); }) visit(stock.betas(), ours.betas);
+  if constexpr (requires { stock.eps(); }) visit(stock.eps(), ours.eps);
+  if constexpr (requires { stock.amsgrad(); }) visit(stock.amsgrad(), ours.amsgrad);
+}
+
+template <class Stock>
+struct HeldAs final : Stock, HeldSettings {
+  explicit HeldAs(const GroupSettings& given) : Stock(0), HeldSettings{given} {
+    for_each_shared_option(*this, given.options(), [](auto& theirs, const auto& ours) {
+      if (ours) theirs = *ours;
+    });
+  }
+  std::unique_ptr<torch::optim::OptimizerOptions> clone() const override { return std::make_unique<HeldAs>(*this); }
+  void set_lr(double rate) override {
+    check_non_negative("lr", rate);
+    Stock::set_lr(rate);
+  }
+};
+
+template <class StockOptions, class StockState>
+constexpr StockTwin stock_twin() {
+  return {.hold = [](const GroupSettings& settings) -> std::unique_ptr<torch::optim::OptimizerOptions> {
+            return std::make_unique<HeldAs<StockOptions>>(settings);
+          },
+          .read =
+              [](const torch::optim::OptimizerOptions& held, GroupOptions& options) {
+                const auto* stock = dynamic_cast<const StockOptions*>(&held);
+                if (stock == nullptr) return false;
+                for_each_shared_option(*stock, options,
+                                       []<class Value>(const auto& theirs, std::optional<Value>& ours) {
+                                         if constexpr (std::is_arithmetic_v<Value>) {
+                                           if (ours) ours = theirs;
+                                         } else if (ours) {
+                                           ours = std::make_from_tuple<Value>(theirs);
+                                         }
+                                       });
+                return true;
+              },
+          .empty_state = []() -> std::unique_ptr<torch::optim::OptimizerParamState> {
+            return std::make_unique<StockState>();
+          }};
+}
 
 }  // namespace ampguard::internal

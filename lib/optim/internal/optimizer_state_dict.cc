@@ -12,6 +12,14 @@ namespace {
 constexpr int64_t kFormatVersion = 1;
 constexpr double kUnset = -1;
 
+// The third is told by whether a first moment was saved.
+constexpr int64_t kSavedCounts = 2;
+
+FusedOptimizer::Count count_that_fills(uint8_t array) {
+  if (array == ParameterState::kAverage) return FusedOptimizer::kAveraged;
+  return array == ParameterState::kFirstMoment ? FusedOptimizer::kFirstMomentBegun : FusedOptimizer::kSteps;
+}
+
 std::string group_key(size_t group) { return c10::str("group/", group); }
 
 std::string parameter_key(const ParameterState& parameter, const char* part) {
@@ -55,7 +63,7 @@ void FusedOptimizer::describe(std::ostream& out) const {
       << "max_grad_value = " << settings_.max_grad_value.value_or(kUnset) << '\n'
       << "the EMA's decay = " << settings_.ema_decay.value_or(kUnset) << '\n';
   for (size_t group = 0; group < optimizer().param_groups().size(); ++group) {
-    for (const auto& [name, value] : GroupSettings::of(optimizer().param_groups()[group]).numbers()) {
+    for (const auto& [name, value] : settings_of(group).numbers()) {
       out << "group " << group << " with " << name << " = " << value << '\n';
     }
   }
@@ -71,8 +79,7 @@ NamedTensors FusedOptimizer::state_dict(bool keep) {
                                       at::kDouble));
   for (size_t group = 0; group < optimizer().param_groups().size(); ++group) {
     std::vector<double> values;
-    for (const auto& number : GroupSettings::of(optimizer().param_groups()[group]).numbers())
-      values.push_back(number.second);
+    for (const auto& number : settings_of(group).numbers()) values.push_back(number.second);
     state.insert(group_key(group), at::tensor(values, at::kDouble));
   }
   const at::Tensor progress = progress_.cpu();
@@ -81,8 +88,8 @@ NamedTensors FusedOptimizer::state_dict(bool keep) {
       const at::Tensor whole = shards().join(own, parameter.parameter().sizes());
       if (keep) state.insert(key, whole.cpu().clone(at::MemoryFormat::Contiguous));
     };
-    const at::Tensor counts = progress[index++].clone();
-    state.insert(parameter_key(parameter, "counts"), counts);
+    const at::Tensor counts = progress[index++];
+    state.insert(parameter_key(parameter, "counts"), counts.narrow(0, 0, kSavedCounts).clone());
     for (uint8_t which = 0; which < ParameterState::kArrayCount; ++which) {
       const at::Tensor& array = parameter.array(static_cast<ParameterState::Array>(which));
       if (!array.defined()) continue;
@@ -92,7 +99,7 @@ NamedTensors FusedOptimizer::state_dict(bool keep) {
         const at::Tensor precise = parameter.precise_weight(shards());
         const bool has_more_bits = !precise.equal(parameter.weight().detach().to(at::kFloat));
         if (shards().meetings().on_any_rank(Call::kOptimizerState, has_more_bits)) add_array(key, precise);
-      } else if (counts[which == ParameterState::kAverage ? 1 : 0].item<int64_t>() > 0) {
+      } else if (counts[count_that_fills(which)].item<int64_t>() > 0) {
         add_array(key, array);
       }
     }
@@ -116,8 +123,8 @@ void FusedOptimizer::load_state_dict(const NamedTensors& state) {
   settings.check();
 
   std::vector<GroupSettings> groups;
-  for (const auto& group : optimizer().param_groups()) {
-    const GroupSettings& current = GroupSettings::of(group);
+  while (groups.size() < optimizer().param_groups().size()) {
+    const GroupSettings current = settings_of(groups.size());
     groups.push_back(
         current.with_numbers(reader.required(group_key(groups.size()), {std::ssize(current.numbers())}, at::kDouble)));
   }
@@ -125,7 +132,11 @@ void FusedOptimizer::load_state_dict(const NamedTensors& state) {
   std::vector<ParameterState> parameters = parameters_;
   const at::Tensor progress = at::zeros(progress_.sizes(), at::kLong);
   for (int64_t index = 0; ParameterState& parameter : parameters) {
-    progress[index++].copy_(reader.required(parameter_key(parameter, "counts"), {2}, at::kLong));
+    const at::Tensor counts = progress[index++];
+    counts.narrow(0, 0, kSavedCounts)
+        .copy_(reader.required(parameter_key(parameter, "counts"), {kSavedCounts}, at::kLong));
+    counts[kFirstMomentBegun].fill_(
+        reader.has(parameter_key(parameter, ParameterState::kArrayNames[ParameterState::kFirstMoment])));
     for (uint8_t which = 0; which < ParameterState::kArrayCount; ++which) {
       const at::Tensor whole = reader.optional(parameter_key(parameter, ParameterState::kArrayNames[which]),
                                                parameter.parameter().sizes(), at::kFloat);
@@ -138,8 +149,9 @@ void FusedOptimizer::load_state_dict(const NamedTensors& state) {
   progress_ = progress.to(progress_.device());
   settings_ = settings;
   parameters_ = std::move(parameters);
+  mark_state();
   for (size_t group = 0; group < groups.size(); ++group)
-    optimizer().param_groups()[group].set_options(groups[group].clone());
+    optimizer().param_groups()[group].set_options(groups[group].held());
 }
 
 }  // namespace ampguard::internal

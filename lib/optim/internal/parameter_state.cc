@@ -62,8 +62,9 @@ void ParameterState::set_array(Array which, const at::Tensor& values) {
 
 void ParameterState::load(const at::Tensor& whole, Shards& shards) {
   const at::Tensor values = whole.detach().to(at::kFloat);
-  shards.load(parameter_, values);
-  if (is_narrow(weight_.scalar_type())) set_array(kMaster, shards.cut(values));
+  const at::ScalarType type = weight_.scalar_type();
+  shards.load(parameter_, is_narrow(type) ? narrowed(values, type).where(values.isfinite(), values.to(type)) : values);
+  if (is_narrow(type)) set_array(kMaster, shards.cut(values));
 }
 
 at::Tensor ParameterState::precise_weight(Shards& shards) const {

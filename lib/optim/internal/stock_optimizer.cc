@@ -1,9 +1,9 @@
 #include "ampguard/optim/internal/stock_optimizer.h"
 
-#include <ATen/TensorOperators.h>
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/view_as_real.h>
 #include <c10/core/GradMode.h>
+#include <torch/optim.h>
 #include <torch/serialize/archive.h>
 
 #include <sstream>
@@ -11,6 +11,7 @@
 #include "ampguard/base/internal/device.h"
 #include "ampguard/base/internal/on_exit.h"
 #include "ampguard/base/internal/precision.h"
+#include "ampguard/base/internal/write_watch.h"
 #include "ampguard/checkpoint/internal/state.h"
 #include "ampguard/optim/internal/fused_optimizer.h"
 
@@ -33,10 +34,27 @@ std::string text_of(const at::Tensor& bytes) {
   return {static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()};
 }
 
+// Adagrad makes its state when it is built, and any other may have been stepped or loaded before it met a master.
+std::vector<at::Tensor*> arrays_in(torch::optim::OptimizerParamState* state) {
+  namespace optim = torch::optim;
+  if (auto* its = dynamic_cast<optim::AdagradParamState*>(state)) return {&its->sum()};
+  if (auto* its = dynamic_cast<optim::SGDParamState*>(state)) return {&its->momentum_buffer()};
+  if (auto* its = dynamic_cast<optim::AdamParamState*>(state))
+    return {&its->exp_avg(), &its->exp_avg_sq(), &its->max_exp_avg_sq()};
+  if (auto* its = dynamic_cast<optim::AdamWParamState*>(state))
+    return {&its->exp_avg(), &its->exp_avg_sq(), &its->max_exp_avg_sq()};
+  if (auto* its = dynamic_cast<optim::RMSpropParamState*>(state))
+    return {&its->square_avg(), &its->momentum_buffer(), &its->grad_avg()};
+  return {};
+}
+
 class StockOptimizer final : public Stepper {
  public:
   StockOptimizer(torch::optim::Optimizer& optimizer, StockSupplies& supplies)
-      : Stepper(optimizer), supplies_(supplies) {}
+      : Stepper(optimizer), supplies_(supplies) {
+    TORCH_CHECK_VALUE(dynamic_cast<torch::optim::LBFGS*>(&optimizer) == nullptr,
+                      "ampguard: LBFGS steps with a closure, which neither a GradScaler nor a Trainer takes");
+  }
 
   bool is_fused() const override { return false; }
 
@@ -53,8 +71,11 @@ class StockOptimizer final : public Stepper {
   }
 
   SharedVerdict step(const Scaling& scaling) override {
-    SharedVerdict verdict =
-        scaling.just_judged ? scaling.earlier : judge_gradients(*this, supplies_.inspection, scaling);
+    const auto is_fp64 = [](const at::Tensor& parameter) { return parameter.scalar_type() == at::kDouble; };
+    Scaling strict = scaling;
+    strict.keeps_squares = dynamic_cast<torch::optim::SGD*>(&optimizer()) == nullptr &&
+                           !std::ranges::all_of(parameters_of(optimizer()), is_fp64);
+    SharedVerdict verdict = judge_gradients(*this, supplies_.inspection, strict);
     if (verdict->read().outcome == kernels::Outcome::kApplied) step_on_masters();
     return verdict;
   }
@@ -69,7 +90,7 @@ class StockOptimizer final : public Stepper {
   NamedTensors own_weights(const torch::nn::Module& model) override { return averaged_parameters(model); }
   void load_own_weights(const torch::nn::Module& model, const NamedTensors& own) override {
     const NamedTensors weights = model.named_parameters();
-    for (const auto& item : own) weights[item.key()].detach().copy_(item.value());
+    for (const auto& item : own) shards().load(weights[item.key()], *item);
   }
 
   NamedTensors state_dict(bool keep) override {
@@ -108,10 +129,7 @@ class StockOptimizer final : public Stepper {
     archive.load_from(stream, parameters.front().device());
     reader.check_all_used();
 
-    auto previous = std::exchange(optimizer().state(), {});
-    OnExit on_error([&] { optimizer().state() = std::move(previous); });
-    optimizer().load(archive);
-    on_error.release();
+    load_whole(archive);
     // Some releases of LibTorch do not load a group's options.
     for (int64_t index = 0; auto& group : groups) group.options().set_lr(rates[index++].item<double>());
     supplies_.masters = std::move(masters);
@@ -135,12 +153,37 @@ class StockOptimizer final : public Stepper {
     return layout;
   }
 
+  void load_whole(torch::serialize::InputArchive& archive) {
+    auto& groups = optimizer().param_groups();
+    auto previous_state = std::exchange(optimizer().state(), {});
+    std::vector<torch::optim::OptimizerParamGroup> previous_groups = groups;
+    OnExit on_error([&] {
+      optimizer().state() = std::move(previous_state);
+      groups = std::move(previous_groups);
+    });
+    // LibTorch moves a tied parameter's state out of the archive once for each listing, and ends up with a null. So
+    // the later listings go to stand-ins.
+    std::unordered_set<const void*> seen;
+    for (auto& group : groups) {
+      for (at::Tensor& parameter : group.params()) {
+        if (!seen.insert(identity_of(parameter)).second) parameter = parameter.detach();
+      }
+    }
+    optimizer().load(archive);
+    on_error.release();
+    for (size_t group = 0; group < groups.size(); ++group) groups[group].params() = previous_groups[group].params();
+    for (auto entry = optimizer().state().begin(); entry != optimizer().state().end();) {
+      entry = seen.contains(entry->first) ? std::next(entry) : optimizer().state().erase(entry);
+    }
+  }
+
   // With the masters standing in for the parameters, so that the optimizer's state is fp32 too.
   void step_on_masters() {
     const at::NoGradGuard no_grad;
     std::vector<std::pair<at::Tensor, at::Tensor>> swapped;  // each parameter, and its narrow storage
     const OnExit swap_back([&] {
-      for (const auto& [parameter, narrow] : swapped) parameter.set_data(narrow.copy_(parameter));
+      for (const auto& [parameter, narrow] : swapped)
+        parameter.set_data(narrow.copy_(narrowed(parameter, narrow.scalar_type())));
     });
     for (const at::Tensor& parameter : parameters_of(optimizer())) {
       if (!is_narrow(parameter.scalar_type()) || !parameter.grad().defined()) continue;
@@ -151,8 +194,17 @@ class StockOptimizer final : public Stepper {
           .values = known ? reconciled(master.values.to(parameter.device()), parameter) : widened(parameter.detach())};
       swapped.emplace_back(parameter, unversioned(parameter));
       parameter.set_data(master.values);
+      const auto state = optimizer().state().find(key_in_state(parameter));
+      if (state == optimizer().state().end()) continue;
+      for (at::Tensor* array : arrays_in(state->second.get())) {
+        if (array->defined()) *array = widened(*array);
+      }
     }
+    WriteWatch::Memories written;
+    OnExit on_error([&] { supplies_.step_was_torn = supplies_.step_was_torn || !written.empty(); });
+    const WriteWatch watch(written);
     optimizer().step();
+    on_error.release();
   }
 
   StockSupplies& supplies_;
@@ -164,29 +216,6 @@ std::shared_ptr<Stepper> stepper_for(torch::optim::Optimizer& optimizer, StockSu
   auto* ours = dynamic_cast<Optimizer*>(&optimizer);
   if (ours == nullptr) return std::make_shared<StockOptimizer>(optimizer, supplies);
   return {std::shared_ptr<void>(), &FusedOptimizer::behind(*ours)};
-}
-
-void unscale_gradients(torch::optim::Optimizer& optimizer, const Scaling& scaling) {
-  const Tensors parameters = parameters_of(optimizer);
-  for (const at::Tensor& parameter : parameters) {
-    TORCH_CHECK(!parameter.grad().defined() || parameter.grad().device() == scaling.device,
-                "ampguard: the scaler is on ", scaling.device, ", but a gradient is on ", parameter.grad().device());
-  }
-  const at::NoGradGuard no_grad;
-  const at::Tensor factor = (scaling.scale->next_scale().to(at::kDouble) * scaling.divisor).reciprocal().to(at::kFloat);
-  for (const at::Tensor& parameter : parameters) {
-    at::Tensor& gradient = parameter.mutable_grad();
-    if (!gradient.defined()) continue;
-    if (gradient.is_sparse()) {
-      // Repeated rows are summed here, so that an overflow in their sum is there to be found.
-      gradient = widened(gradient).coalesce().clone();
-      unmerged_values(gradient).mul_(factor);
-    } else if (is_narrow(gradient.scalar_type()) || !gradient.is_non_overlapping_and_dense()) {
-      gradient = widened(gradient) * factor;
-    } else {
-      gradient.mul_(factor);
-    }
-  }
 }
 
 SharedVerdict judge_gradients(Stepper& stepper, Transaction& transaction, const Scaling& scaling) {

@@ -17,12 +17,11 @@ struct StockSupplies {
   };
   std::unordered_map<const void*, Master> masters;
   Transaction inspection;
+  bool step_was_torn = false;  // an optimizer threw after it had begun to write
 };
 
 // The one place that asks whether an optimizer is ours. Both arguments must outlive the result.
 std::shared_ptr<Stepper> stepper_for(torch::optim::Optimizer& optimizer, StockSupplies& supplies);
-
-void unscale_gradients(torch::optim::Optimizer& optimizer, const Scaling& scaling);
 
 // Measure and decide, on gradients that have been unscaled.
 SharedVerdict judge_gradients(Stepper& stepper, Transaction& transaction, const Scaling& scaling);

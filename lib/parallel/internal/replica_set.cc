@@ -1,8 +1,9 @@
 #include "ampguard/parallel/internal/replica_set.h"
 
 #include <c10/core/GradMode.h>
+#include <torch/csrc/autograd/custom_function.h>
 
-#include <unordered_set>
+#include <sstream>
 
 #include "ampguard/base/internal/libtorch_private.h"
 #include "ampguard/base/internal/modules.h"
@@ -24,6 +25,33 @@ void check_same_structure(const char* kind, const NamedTensors& model, const Nam
 
 // Leaves the version alone, so that a graph from an earlier forward pass, which saved these same values, stays valid.
 void copy_quietly(const at::Tensor& to, const at::Tensor& from) { unversioned(to).copy_(from.detach()); }
+
+// A differentiable copy into `target`, or with none into fp32. LibTorch's own cannot pass a sparse gradient back.
+struct Carry : torch::autograd::Function<Carry> {
+  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& source,
+                            const std::optional<at::Tensor>& target) {
+    context->saved_data["device"] = source.device();
+    context->set_materialize_grads(false);
+    if (!target) return widened(source);
+    context->mark_dirty({*target});
+    return target->copy_(source);
+  }
+  static Tensors backward(torch::autograd::AutogradContext* context, const Tensors& gradients) {
+    const at::Tensor& gradient = gradients.front();
+    return {gradient.defined() ? gradient.to(context->saved_data["device"].toDevice()) : gradient, at::Tensor()};
+  }
+};
+
+// As each submodule prints them. BatchNorm's are left out, because its momentum is copied for each pass.
+std::vector<std::string> options_of(torch::nn::Module& model) {
+  std::vector<std::string> options;
+  for (torch::nn::Module* module : all_modules(model)) {
+    std::ostringstream text;
+    if (batch_norm_options(*module) == nullptr) module->pretty_print(text);
+    options.push_back(text.str());
+  }
+  return options;
+}
 
 bool adopt_types(const Tensors& model, const Tensors& replica) {
   bool changed = false;
@@ -55,6 +83,22 @@ void ReplicaSet::add(const std::shared_ptr<torch::nn::Module>& module, at::Devic
   }
   module->to(device);
   members_.push_back({.module = module, .device = device});
+  options_at_first_ = options_of(model_);
+}
+
+void ReplicaSet::check_options() const {
+  const std::vector<std::string> now = options_of(model_);
+  if (now == options_at_first_) return;
+  TORCH_CHECK_VALUE(now.size() == options_at_first_.size(),
+                    "ampguard: the model's submodules have changed since DataParallel was built; build it again");
+  for (const Member& member : members_) {
+    const std::vector<std::string> theirs = options_of(*member.module);
+    for (size_t index = 0; index < now.size(); ++index) {
+      TORCH_CHECK_VALUE(now[index] == options_at_first_[index] || now[index] == theirs[index],
+                        "ampguard: the model now has ", now[index], ", but its replicas were built with ",
+                        theirs[index], "; build DataParallel again");
+    }
+  }
 }
 
 void ReplicaSet::match_modes_and_types(const Member& member) const {
@@ -73,13 +117,14 @@ void ReplicaSet::match_modes_and_types(const Member& member) const {
 }
 
 void ReplicaSet::refresh(size_t count) {
+  check_options();
   const Tensors buffers = model_.buffers();
   std::vector<Tensors> copies;
   for (size_t replica = 0; replica < count; ++replica) {
     match_modes_and_types(members_[replica]);
     copies.push_back(members_[replica].module->parameters());
     const Tensors copied_buffers = members_[replica].module->buffers();
-    for (size_t index = 0; index < buffers.size(); ++index) copy_quietly(copied_buffers[index], buffers[index]);
+    for (size_t index = 0; index < buffers.size(); ++index) overwrite_buffer(copied_buffers[index], buffers[index]);
   }
 
   const Tensors parameters = model_.parameters();
@@ -102,9 +147,34 @@ void ReplicaSet::refresh(size_t count) {
     for (size_t replica = 0; replica < linked; ++replica) copy_quietly(copies[replica][index], parameter);
     if (linked == count) continue;
     // Through one fp32 tensor, so that the replicas' gradients are summed in fp32.
-    const at::Tensor source = widened(parameter);
-    for (size_t replica = linked; replica < count; ++replica) copies[replica][index].detach_().copy_(source);
+    const at::Tensor source =
+        is_narrow(parameter.scalar_type()) ? Carry::apply(parameter, std::optional<at::Tensor>()) : parameter;
+    for (size_t replica = linked; replica < count; ++replica)
+      Carry::apply(source, std::optional(copies[replica][index].detach_()));
     link.replicas = count;
+  }
+}
+
+void ReplicaSet::merge_weights(const std::vector<WriteWatch::Memories>& written) {
+  const at::NoGradGuard no_grad;
+  const NamedTensors originals = model_.named_parameters();
+  Tensors merged(originals.size());
+  for (size_t replica = 0; replica < written.size(); ++replica) {
+    const Tensors copies = written[replica].empty() ? Tensors() : members_[replica].module->parameters();
+    for (size_t index = 0; index < copies.size(); ++index) {
+      if (!copies[index].has_storage() || !written[replica].contains(identity_of_memory(copies[index]))) continue;
+      const at::Tensor& original = *originals[index];
+      const at::Tensor theirs = copies[index].to(original.device());
+      const at::Tensor changed = theirs.ne(original).logical_and(original.eq(original));
+      const at::Tensor so_far = merged[index].defined() ? merged[index] : original;
+      TORCH_CHECK(!changed.logical_and(so_far.ne(original)).logical_and(so_far.ne(theirs)).any().item<bool>(),
+                  "ampguard: the replicas' forward passes wrote different values to '", originals[index].key(),
+                  "'; make it a buffer, or write it outside DataParallel");
+      merged[index] = theirs.where(changed, so_far);
+    }
+  }
+  for (size_t index = 0; index < merged.size(); ++index) {
+    if (merged[index].defined()) overwrite_buffer(*originals[index], merged[index]);
   }
 }
 
@@ -120,7 +190,10 @@ void ReplicaSet::merge_buffers(const std::vector<double>& shares) {
     if (!merged.insert(identity_of(buffer)).second) continue;
     const at::Tensor first = copies.front()[at].to(buffer.device());
     at::Tensor result = first;
-    for (size_t replica = 1; replica < shares.size() && buffer.is_floating_point(); ++replica) {
+    const auto like_first = [&](const Tensors& own) { return own[at].sizes() == first.sizes(); };
+    const bool averaged =
+        buffer.is_floating_point() && buffer.layout() == at::kStrided && std::ranges::all_of(copies, like_first);
+    for (size_t replica = 1; replica < shares.size() && averaged; ++replica) {
       // As differences from the first, so that a buffer on which all agree, infinities included, is kept exactly.
       const at::Tensor other = widened(copies[replica][at].to(buffer.device()));
       result = widened(result) + (other - widened(first)).masked_fill(other == first, 0) * shares[replica];

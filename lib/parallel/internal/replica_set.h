@@ -6,7 +6,7 @@
 #include <memory>
 #include <vector>
 
-#include "ampguard/base/types.h"
+#include "ampguard/base/internal/write_watch.h"
 
 namespace ampguard::internal {
 
@@ -21,6 +21,9 @@ class ReplicaSet {
   // handles of their own, such as an RNN's flat weights, and those have to stay the replica's parameters.
   void refresh(size_t count);
 
+  // Brings back what the forward passes wrote to weights, as an Embedding with max_norm does. `written` has one for
+  // each used replica. Throws, with nothing changed, if two wrote different values to one element.
+  void merge_weights(const std::vector<WriteWatch::Memories>& written);
   // Brings the buffers' changes back. `shares` has each used replica's share of the rows.
   void merge_buffers(const std::vector<double>& shares);
 
@@ -40,11 +43,13 @@ class ReplicaSet {
     size_t replicas = 0;
   };
 
+  void check_options() const;
   void match_modes_and_types(const Member& member) const;
 
   torch::nn::Module& model_;
   std::vector<Member> members_;
   std::vector<Link> links_;
+  std::vector<std::string> options_at_first_;
 };
 
 }  // namespace ampguard::internal

@@ -67,6 +67,7 @@ Scattered scatter(const Tensors& inputs, std::vector<InputLayout> layouts, const
   const int64_t used = std::clamp<int64_t>(rows, 1, std::ssize(devices));
 
   Scattered scattered;
+  scattered.rows = rows;
   for (int64_t replica = 0, begin = 0; replica < used; ++replica) {
     const int64_t size = (rows / used) + (replica < rows % used ? 1 : 0);
     Tensors& own = scattered.inputs.emplace_back();

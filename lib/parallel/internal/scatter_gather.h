@@ -10,6 +10,7 @@ namespace ampguard::internal {
 struct Scattered {
   std::vector<Tensors> inputs;  // for each replica that has rows
   std::vector<double> shares;   // of all rows
+  int64_t rows = 0;
 };
 
 Scattered scatter(const Tensors& inputs, std::vector<InputLayout> layouts, const std::vector<at::Device>& devices);

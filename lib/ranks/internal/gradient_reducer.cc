@@ -27,10 +27,13 @@ GradientReducer::GradientReducer(Ranks& ranks, bool scatter, int64_t bucket_byte
 
 void GradientReducer::begin(const Tensors& parameters, const Tensors& earlier) {
   parameters_ = parameters;
+  for (at::Tensor& parameter : parameters_) {
+    if (parameter.defined() && !can_have_gradient(parameter)) parameter.reset();
+  }
   earlier_ = earlier;
   earlier_.resize(parameters.size());
   count_ = 0;
-  buckets_ = make_buckets(parameters, scatter_ ? ranks_.size() : 1, bucket_bytes_, /*widen=*/true);
+  buckets_ = make_buckets(parameters_, scatter_ ? ranks_.size() : 1, bucket_bytes_, /*widen=*/true);
   results_.resize(buckets_.size());
   // Now, while an allocation that fails can still be told to the other ranks.
   for (size_t index = 0; index < buckets_.size(); ++index) {
@@ -86,7 +89,7 @@ void GradientReducer::send_complete_buckets() {
   ranks_.collectives().make_progress();
 }
 
-void GradientReducer::send_during_backward(int64_t count) {
+void GradientReducer::send_during_backward(double count) {
   count_ = count;
   awaited_.assign(buckets_.size(), 0);
   for (size_t bucket = 0; bucket < buckets_.size(); ++bucket) {
@@ -103,7 +106,7 @@ void GradientReducer::send_during_backward(int64_t count) {
   }
 }
 
-void GradientReducer::send_the_rest(int64_t count) {
+void GradientReducer::send_the_rest(double count) {
   hooks_.clear();
   count_ = count;
   while (under_way_.size() < buckets_.size()) send_next();

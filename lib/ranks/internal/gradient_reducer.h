@@ -27,9 +27,9 @@ class GradientReducer {
   bool has_begun() const { return begun_; }
 
   // Between forward and backward. Each bucket then leaves as soon as it and those before it are complete.
-  void send_during_backward(int64_t count);
+  void send_during_backward(double count);
   // This rank adds `count` times its gradients. With 0 it adds only `earlier`.
-  void send_the_rest(int64_t count);
+  void send_the_rest(double count);
 
   // One for each parameter, undefined if no rank had a gradient. Whole sums are valid until the next begin().
   Tensors collect();
@@ -55,7 +55,7 @@ class GradientReducer {
   bool begun_ = false;
   Tensors parameters_;
   Tensors earlier_;
-  int64_t count_ = 0;
+  double count_ = 0;
   std::vector<Bucket> buckets_;
   Tensors results_;  // one a bucket
   std::vector<Sent> sent_;

@@ -11,6 +11,7 @@
 #include <list>
 #include <mutex>
 
+#include "ampguard/base/internal/on_exit.h"
 #include "ampguard/ranks/ranks.h"
 
 namespace ampguard::internal {
@@ -19,6 +20,7 @@ namespace {
 struct Envelope {
   Call call = Call::kLeave;
   bool failed = false;
+  int depth = 0;
   std::array<char, Meetings::kMessageBytes> message = {};
 };
 
@@ -36,7 +38,10 @@ const char* activity(Call call) {
                                       "is gathering a wrapped module",
                                       "is reading a sharded optimizer's state",
                                       "is in save()",
-                                      "is in load()"};
+                                      "is in load()",
+                                      "has returned from a callback",
+                                      "has stepped its scheduler",
+                                      "has come to the end of its data"};
   return kActivities.at(static_cast<size_t>(call));
 }
 
@@ -88,8 +93,11 @@ void Meetings::leave(const std::string& why) {
 }
 
 void Meetings::exchange(Call call, const void* mine, void* all, size_t bytes, const std::exception_ptr& error) {
-  if (!why_over_.empty()) throw RankError(why_over_);
-  Envelope own{.call = call, .failed = error != nullptr};
+  if (!why_over_.empty() || cut_short_) {
+    if (error) std::rethrow_exception(error);
+    throw RankError(cut_short_ ? cut_short_->second : why_over_);
+  }
+  Envelope own{.call = call, .failed = error != nullptr, .depth = depth_};
   std::memcpy(own.message.data(), mine, bytes);
   std::vector<Envelope> messages(size(), own);
   if (host_) {
@@ -103,18 +111,30 @@ void Meetings::exchange(Call call, const void* mine, void* all, size_t bytes, co
     std::memcpy(static_cast<char*>(all) + (rank * bytes), messages[rank].message.data(), bytes);
     const Call theirs = messages[rank].call;
     const bool left = theirs == Call::kLeave || theirs == Call::kLeaveOnError;
-    if (theirs == call || !(left || disagreement.empty())) continue;
+    if ((theirs == call && messages[rank].depth == depth_) || !(left || disagreement.empty())) continue;
     disagreement = c10::str("ampguard: rank ", host_->rank(), " ", activity(call), ", but rank ", rank, " ",
                             activity(theirs), left ? "" : ". Every rank has to make the same calls.");
     if (left) why_over_ = disagreement;
   }
   const auto failed = std::ranges::find(messages, true, &Envelope::failed);
-  if (disagreement.empty() && failed != messages.end()) {
+  if (why_over_.empty() && failed != messages.end()) {
     const auto rank = failed - messages.begin();
     disagreement = c10::str("ampguard: rank ", rank, " failed: ", share(text_of_error(error)).at(rank));
   }
+  const int outermost = std::ranges::min(messages, {}, &Envelope::depth).depth;
+  if (why_over_.empty() && outermost < depth_) cut_short_.emplace(outermost, disagreement);
   if (error) std::rethrow_exception(error);
   if (!disagreement.empty()) throw RankError(disagreement);
+}
+
+void Meetings::together(Call call, const std::function<void()>& work) {
+  ++depth_;
+  const std::exception_ptr error = error_of(work);
+  --depth_;
+  const OnExit level_again([&] {
+    if (cut_short_ && cut_short_->first >= depth_) cut_short_.reset();
+  });
+  meet(call, Present(), error);
 }
 
 bool Meetings::on_any_rank(Call call, bool holds) {

@@ -28,6 +28,9 @@ enum class Call : uint8_t {
   kOptimizerState,
   kSave,
   kLoad,
+  kCallback,
+  kSchedule,
+  kData,
 };
 
 // For work on a collective that the other ranks have already entered, where an exception would leave them waiting.
@@ -60,8 +63,9 @@ class Meetings {
     exchange(call, &mine, all.data(), sizeof(Message), error);
     return all;
   }
-  // Runs `work`, and meets with what it throws.
-  void together(Call call, const std::function<void()>& work) { meet(call, Present(), error_of(work)); }
+  // Runs `work`, and meets with what it throws. `work` may hold meetings of its own: a rank that is in one of those
+  // when another has left `work` is told there, and then leaves it too.
+  void together(Call call, const std::function<void()>& work);
   bool on_any_rank(Call call, bool holds);
 
   // Tells the others, and does not wait for them. Later meetings throw `why`.
@@ -79,7 +83,10 @@ class Meetings {
 
   std::unique_ptr<Collectives> host_;
   int exceptions_at_start_ = std::uncaught_exceptions();
-  std::string why_over_;           // once a rank has left, there can be no more meetings
+  std::string why_over_;  // once a rank has left, there can be no more meetings
+  int depth_ = 0;         // how many calls of together() are open
+  // If another rank has ended some of them: how many it still has open, and why.
+  std::optional<std::pair<int, std::string>> cut_short_;
   std::optional<Pending> answer_;  // to this rank's farewell
 };
 

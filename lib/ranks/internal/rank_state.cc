@@ -5,6 +5,7 @@
 
 #include <cstdlib>
 
+#include "ampguard/checkpoint/internal/sparse.h"
 #include "ampguard/checkpoint/internal/state.h"
 
 namespace ampguard::internal {
@@ -44,7 +45,7 @@ void put(NamedTensors& state, const std::string& key, const at::Tensor& value) {
 
 void inherit_window(NamedTensors& state, const NamedTensors& part, int64_t& kept) {
   const StateReader reader(part, "a rank's part of it");
-  state[kWindowCount] = state[kWindowCount].add(reader.required(kWindowCount, {}, at::kLong));
+  state[kWindowCount] = state[kWindowCount].add(reader.weight(kWindowCount));
   for (int index = 0; reader.has(c10::str(kKept, index, "/devices")); ++index, ++kept) {
     for (const auto& item : reader.in(c10::str(kKept, index)).all()) {
       state.insert(c10::str(kKept, kept, "/", item.key()), item.value());
@@ -61,13 +62,16 @@ void inherit_window(NamedTensors& state, const NamedTensors& part, int64_t& kept
 void add_other_ranks(NamedTensors& state, const std::vector<std::string>& buffers, Meetings& meetings) {
   if (meetings.size() == 1) return;
   c10::Dict<std::string, at::Tensor> mine;
-  for (const auto& item : own_part(state, buffers)) mine.insert(item.key(), item->detach().cpu().to_dense().clone());
+  for (const auto& item : with_sparse_packed(own_part(state, buffers)))
+    mine.insert(item.key(), item->detach().cpu().clone());
   const std::vector<char> bytes = torch::pickle_save(mine);
   const std::vector<std::string> parts = meetings.share({bytes.begin(), bytes.end()});
   for (size_t rank = 1; rank < parts.size() && meetings.rank() == 0; ++rank) {
+    NamedTensors theirs;
     for (const auto& item : torch::pickle_load({parts[rank].begin(), parts[rank].end()}).toGenericDict()) {
-      state.insert(c10::str("rank/", rank, "/", item.key().toStringRef()), item.value().toTensor());
+      theirs.insert(item.key().toStringRef(), item.value().toTensor());
     }
+    StateWriter(state).in(c10::str("rank/", rank)).add(with_sparse_unpacked(theirs));
   }
 }
 
@@ -91,7 +95,7 @@ NamedTensors state_for_rank(const NamedTensors& file, const std::vector<std::str
   for (const auto& item : parts[rank % parts.size()]) {
     if (is_random(item.key())) state.insert(item.key(), item.value());
   }
-  state.insert(kWindowCount, at::scalar_tensor(0, at::kLong));
+  state.insert(kWindowCount, at::scalar_tensor(0, at::kDouble));
   int64_t kept = 0;
   for (size_t saved = rank; saved < parts.size(); saved += size) inherit_window(state, parts[saved], kept);
   // A rank that inherits no micro-batch has the buffers with which the window began.

@@ -7,6 +7,7 @@
 #include <map>
 
 #include "ampguard/base/internal/libtorch_private.h"
+#include "ampguard/base/internal/snapshots.h"
 
 namespace ampguard::internal {
 namespace {
@@ -47,7 +48,8 @@ at::Tensor Shards::piece_of(const at::Tensor& parameter) {
 }
 
 void Shards::load(const at::Tensor& parameter, const at::Tensor& whole) {
-  if (!is_hollow(parameter)) parameter.detach().copy_(whole);
+  if (!is_hollow(parameter)) overwrite_buffer(parameter, whole);
+  bump_version(parameter);
   if (are_split()) copy_piece(piece_of(parameter), whole, ranks_->rank());
 }
 

@@ -173,7 +173,7 @@ void WrappedModules::enter_node(uint64_t node) {
   ++running_nodes_;
 }
 
-void WrappedModules::before_backward(const at::Tensor& loss, int64_t count, bool reduce_early) {
+void WrappedModules::before_backward(const at::Tensor& loss, double count, bool reduce_early) {
   count_ = count;
   backward_ = std::make_shared<int>();
   const std::weak_ptr<void> this_backward = backward_;

@@ -36,8 +36,10 @@ class WrappedModules {
   // A pass is any stretch in which the ranks go their own ways.
   void begin_pass();
   // `count` weighs the gradients. Without `reduce_early` they stay where they are until reduce_gradients().
-  void before_backward(const at::Tensor& loss, int64_t count, bool reduce_early);
+  void before_backward(const at::Tensor& loss, double count, bool reduce_early);
   void reduce_gradients();
+  // In place of that, for a batch whose gradients are dropped.
+  void end_backward();
   // Serves the others until all are done. Returns this rank's piece of each sum of gradients, by parameter.
   std::unordered_map<const void*, at::Tensor> end_pass();
 
@@ -69,7 +71,6 @@ class WrappedModules {
   void let_go(size_t unit, uint64_t first_node);
   void hollow_out_unless_held(size_t unit);
   void enter_node(uint64_t node);
-  void end_backward();
 
   std::shared_ptr<Shards> shards_;
   std::vector<Unit> units_;
@@ -81,7 +82,7 @@ class WrappedModules {
   std::shared_ptr<void> backward_;  // the hooks on a graph work for as long as this lives
   std::vector<std::shared_ptr<void>> gradient_hooks_;
   int64_t running_nodes_ = 0;
-  int64_t count_ = 0;
+  double count_ = 0;
   std::unordered_map<const void*, at::Tensor> reduced_;
 };
 

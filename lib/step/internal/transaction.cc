@@ -70,6 +70,7 @@ SharedVerdict Transaction::run(const Scaling& scaling, const std::optional<Updat
       .divisor = scaling.divisor,
       .already_unscaled = scaling.already_unscaled,
       .has_gradient = std::ranges::any_of(tensors, [](const auto& tensor) { return tensor.gradient != nullptr; }),
+      .keeps_squares = scaling.keeps_squares,
   };
   if (update) {
     step.progress = static_cast<kernels::Progress*>(use(update->progress));

@@ -22,7 +22,7 @@ struct Scaling {
   SharedVerdict earlier = nullptr;
   double divisor = 1;
   bool already_unscaled = false;
-  bool just_judged = false;  // `earlier` is on the gradients as they still are
+  bool keeps_squares = false;
 };
 
 // What an optimizer brings.

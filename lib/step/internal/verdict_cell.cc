@@ -15,8 +15,9 @@ VerdictCell::VerdictCell(at::Device device, Names names, int64_t max_overflows_a
       names_(std::move(names)),
       max_overflows_at_floor_(max_overflows_at_floor) {}
 
-VerdictCell::VerdictCell(at::Device device, const kernels::ScaleState& state) : VerdictCell(device, nullptr, 0) {
-  std::call_once(downloaded_, [&] { on_host_.next = state; });
+VerdictCell::VerdictCell(at::Device device, const kernels::Verdict& known, Names names)
+    : VerdictCell(device, std::move(names), /*max_overflows_at_floor=*/INT64_MAX) {
+  std::call_once(downloaded_, [&] { on_host_ = known; });
   upload(bytes_, &on_host_, sizeof(on_host_));
 }
 

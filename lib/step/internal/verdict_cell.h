@@ -20,8 +20,8 @@ class VerdictCell {
  public:
   // For the decide kernel to fill on the current stream. `names` are those of the step's tensors.
   VerdictCell(at::Device device, Names names, int64_t max_overflows_at_floor);
-  // Holds nothing but a scale to start from.
-  VerdictCell(at::Device device, const kernels::ScaleState& state);
+  // One that the host knows: a scale to start from, or what a checkpoint held.
+  VerdictCell(at::Device device, const kernels::Verdict& known, Names names = nullptr);
 
   // For a kernel on `stream`.
   kernels::Verdict* address(c10::Stream stream) const;

@@ -26,10 +26,19 @@ class Averages final : public Part {
   }
   // With our optimizers, of the masters: an average of rounded weights would keep their rounding.
   void end_epoch(int64_t epoch) {
-    if (covers(epoch)) average_.update(setup_.stepper->own_weights(setup_.model));
+    if (!covers(epoch)) return;
+    take_in_new_parameters();
+    average_.update(setup_.stepper->own_weights(setup_.model));
+  }
+  // Before a step. A parameter that has joined the optimizer had its present value in all the epochs before.
+  void follow_optimizer() {
+    if (average_.count() == 0) return;
+    const size_t count = parameters_of(setup_.optimizer).size();
+    if (std::exchange(followed_count_, count) != count) take_in_new_parameters();
   }
 
   void save(const StateWriter& out) override {
+    take_in_new_parameters();
     int64_t count = average_.count();
     out.add(Counts{{"count", &count}});
     out.add("initial_rates", at::tensor(initial_rates_, at::kDouble));
@@ -51,10 +60,21 @@ class Averages final : public Part {
   }
 
  private:
+  void take_in_new_parameters() {
+    if (average_.count() == 0 || setup_.stepper->averaged_parameters(setup_.model).keys() == average_.weights().keys())
+      return;
+    NamedTensors weights = setup_.stepper->own_weights(setup_.model);
+    for (auto& item : weights) {
+      if (const at::Tensor* known = average_.weights().find(item.key())) *item = *known;
+    }
+    average_.load_state(weights, average_.count());
+  }
+
   Setup& setup_;
   std::optional<SwaOptions> options_;
   WeightAverage average_;
   std::vector<double> initial_rates_;
+  size_t followed_count_ = 0;
 };
 
 }  // namespace ampguard::internal

@@ -1,5 +1,8 @@
 #include "ampguard/train/internal/batch_loop.h"
 
+#include <bit>
+#include <cmath>
+
 #include "ampguard/base/internal/modules.h"
 #include "ampguard/diagnose/internal/anomaly.h"
 
@@ -22,44 +25,67 @@ Batch without_rows(const Batch& batch) {
   return emptied;
 }
 
-std::string why_left_out(const std::string& name, BatchStatus status, double loss) {
-  const std::string batch = "ampguard: " + name + " was left out: ";
-  if (status == BatchStatus::kNoLoss) return batch + "it has no loss";
-  if (status == BatchStatus::kVetoed) return batch + "it was vetoed";
-  if (status == BatchStatus::kNonFiniteStatistics) return batch + "it overflows BatchNorm's running statistics";
-  return c10::str(batch, "its loss is ", loss);
+constexpr const char* kInLoss = "the loss function or the veto";
+
+std::string why_left_out(BatchStatus status, double loss) {
+  if (status == BatchStatus::kNoLoss) return "it has no loss";
+  if (status == BatchStatus::kVetoed) return "it was vetoed";
+  if (status == BatchStatus::kAnomalous) return "it has a non-finite gradient even at scale 1";
+  if (status == BatchStatus::kNonFiniteStatistics) return "it overflows BatchNorm's running statistics";
+  return c10::str("its loss is ", loss);
 }
 
 }  // namespace
 
-BatchLoop::Fate BatchLoop::forward_and_backward(const Batch& batch, bool watched, const BufferSnapshot& buffers) {
-  const std::optional<Loss> loss = run_.evaluate(batch);
-  if (!loss) return {};
-  const auto value = loss->mean.item<double>();
-  const auto fate = [&](BatchStatus status) { return Fate{.status = status, .loss = value, .count = loss->count}; };
-  if (!std::isfinite(value)) return fate(BatchStatus::kNonFiniteLoss);
-  // An infinite variance normalises to zeros, so the loss does not show it, and no later batch would undo it.
-  if (!statistics_are_finite(run_.model) && !buffers.still_finite()) return fate(BatchStatus::kNonFiniteStatistics);
-  if (run_.options.callbacks.veto && run_.options.callbacks.veto(batch, value)) return fate(BatchStatus::kVetoed);
-
-  run_.peers->before_backward(*loss, /*undecided=*/watched);
+void BatchLoop::backward(const Loss& loss, bool watched) {
+  TORCH_CHECK(loss.mean.requires_grad(),
+              "ampguard: the loss has no graph, so nothing can be trained on it. It depends on no parameter "
+              "that requires a gradient, or was computed under a NoGradGuard. Return no loss to leave a batch out.");
+  run_.peers->before_backward(loss, /*undecided=*/watched);
   // On the mean, and weighted afterwards: backward on a sum over many tokens would overflow fp16.
-  run_.scaler.scale(loss->mean).backward({}, /*retain_graph=*/watched);
+  run_.scaler.scale(loss.mean).backward({}, /*retain_graph=*/watched);
+}
+
+BatchLoop::Fate BatchLoop::forward_and_backward(const Batch& batch, bool watched, const BufferSnapshot& buffers) {
+  Fate fate{.rows = rows_of(batch)};
+  const auto ends_as = [&](BatchStatus status) {
+    fate.status = status;
+    return fate;
+  };
+  const int64_t calls_of_scale = ScalerAccess::calls_of_scale(run_.scaler);
+  const std::optional<Loss> loss = run_.evaluate(batch);
+  if (!loss) return fate;
+  fate.loss = loss->mean.item<double>();
+  fate.count = loss->count;
+  fate.weight = loss->weight();
+  if (!std::isfinite(fate.loss)) {
+    // As a gradient penalty does, for its inner gradient.
+    fate.spoiled_by_scale =
+        ScalerAccess::calls_of_scale(run_.scaler) > calls_of_scale && ScalerAccess::can_back_off(run_.scaler);
+    return ends_as(BatchStatus::kNonFiniteLoss);
+  }
+  // An infinite variance normalises to zeros, so the loss does not show it, and no later batch would undo it.
+  if (!statistics_are_finite(run_.model) && !buffers.still_finite()) return ends_as(BatchStatus::kNonFiniteStatistics);
+  if (run_.options.callbacks.veto && run_.options.callbacks.veto(batch, fate.loss))
+    return ends_as(BatchStatus::kVetoed);
+
+  backward(*loss, watched);
   anomaly_ = watched ? find_anomaly(loss->mean, parameters_of(run_.optimizer)) : "";
-  if (!anomaly_.empty()) return fate(BatchStatus::kAnomalous);
-  run_.peers->keep_gradients(loss->count);
-  return fate(BatchStatus::kUsed);
+  if (!anomaly_.empty()) return ends_as(BatchStatus::kAnomalous);
+  run_.peers->keep_gradients(fate.weight);
+  return ends_as(BatchStatus::kUsed);
 }
 
 BatchLoop::Fates BatchLoop::run_micro_batch(const Batch* batch) {
-  run_.random.loaded.reset();
-  mid_batch_ = true;
-  const OnExit done([&] { mid_batch_ = false; });
-  const Batch kept = run_.options.retry_overflow && batch != nullptr ? copy_of(*batch) : Batch();
+  run_.random.begin_batch();
+  const OnExit guard = run_.inside(kInLoss);
+  const bool may_run_again = run_.options.retry_overflow || run_.random.has_given_back();
+  const Batch kept = may_run_again && batch != nullptr ? copy_of(*batch) : Batch();
   const Tensors parameters = parameters_of(run_.optimizer);
   clear_gradients(parameters);
   const Traces traces(run_.model, run_.device);
-  OnExit leave_out([&] {
+  RandomSnapshot drawn_from = traces.random;
+  OnExit on_error([&] {
     clear_gradients(parameters);
     traces.restore();
   });
@@ -68,35 +94,45 @@ BatchLoop::Fates BatchLoop::run_micro_batch(const Batch* batch) {
   const OnExit quiet = quieten_anomalies();
   const auto pass = [&] {
     if (batch == nullptr) return Fate{.status = BatchStatus::kNoData};
-    return forward_and_backward(*batch, watched, traces.buffers);
+    const Fate first = forward_and_backward(*batch, watched, traces.buffers);
+    const auto fresh = first.is_left_out() ? run_.random.past_returned_numbers(traces.random) : std::nullopt;
+    if (!fresh) return first;
+    run_.peers->drop_gradients();
+    traces.buffers.restore();
+    (drawn_from = *fresh).restore();
+    return forward_and_backward(copy_of(kept), watched, traces.buffers);
   };
   Window& window = run_.window;
   const bool closes = window.batches + 1 >= run_.options.accumulate;
   Fates fates = run_.peers->pass(Call::kBatch, pass, &window, closes);
   const Fate& mine = fates[run_.meetings.rank()];
-  if (mine.status != BatchStatus::kUsed) return fates;
-
-  run_.peers->add_to(window, mine.count, closes);
-  if (!window.buffers_at_start) window.buffers_at_start = traces.buffers;
-  if (run_.options.retry_overflow) window.kept.push_back({kept, traces.random});
-  leave_out.release();
+  if (mine.status == BatchStatus::kUsed) {
+    run_.peers->add_to(window, mine.weight, closes);
+    if (!window.buffers_at_start) window.buffers_at_start = traces.buffers;
+    if (run_.options.retry_overflow) window.kept.push_back({kept, drawn_from});
+    run_.random.keep();
+  } else {
+    clear_gradients(parameters);
+    traces.buffers.restore();
+    if (run_.options.give_back_random_numbers) run_.random.give_back(traces.random);
+  }
+  on_error.release();
   return fates;
 }
 
 StepResult BatchLoop::step_on(const Window& closing) {
   const OnExit even_on_error([&] { run_.scaler.abandon(); });
+  const OnExit guard = run_.inside("the optimizer's step()");
   StepResult step = run_.peers->step(closing);
   run_.scaler.update();
   return step;
 }
 
 StepResult BatchLoop::retry(const Window& closing, const StepResult& overflow) {
-  const RandomSnapshot random(run_.device);
-  mid_batch_ = true;
-  const OnExit give_back([&] {
-    mid_batch_ = false;
-    random.restore();
-  });
+  // Enough to halve the largest scale down to the smallest.
+  constexpr int kMostRetries = 256;
+  const OnExit guard = run_.inside(kInLoss);
+  const OnExit give_back([random = RandomSnapshot(run_.device)] { random.restore(); });
   // A NaN of the model's own must not take the scale all the way down.
   OnExit one_backoff([&, state = run_.scaler.state()] { run_.scaler.load_state(state); });
   const OnExit quiet = quieten_anomalies();
@@ -104,7 +140,7 @@ StepResult BatchLoop::retry(const Window& closing, const StepResult& overflow) {
   struct Rerun {
     bool lost_a_loss = false;
   };
-  while (run_.scaler.state().floor_streak == 0) {
+  for (int retries = 0; retries < kMostRetries && run_.scaler.state().floor_streak == 0; ++retries) {
     if (closing.buffers_at_start) closing.buffers_at_start->restore();
     clear_gradients(parameters_of(run_.optimizer));
     Window again;
@@ -114,10 +150,9 @@ StepResult BatchLoop::retry(const Window& closing, const StepResult& overflow) {
         kept.random.restore();
         const std::optional<Loss> loss = run_.evaluate(copy_of(kept.batch));
         if (!loss) return Rerun{.lost_a_loss = true};
-        run_.peers->before_backward(*loss, /*undecided=*/false);
-        run_.scaler.scale(loss->mean).backward();
-        run_.peers->keep_gradients(loss->count);
-        run_.peers->add_to(again, loss->count, /*closes=*/false);
+        backward(*loss, /*watched=*/false);
+        run_.peers->keep_gradients(loss->weight());
+        run_.peers->add_to(again, loss->weight(), /*closes=*/false);
       }
       return Rerun{};
     };
@@ -131,6 +166,7 @@ StepResult BatchLoop::retry(const Window& closing, const StepResult& overflow) {
 }
 
 StepResult BatchLoop::close_window() {
+  run_.averages.follow_optimizer();
   const Window closing = run_.window.close();
   bool applied = false;
   const OnExit tidy_up([&] {
@@ -141,18 +177,47 @@ StepResult BatchLoop::close_window() {
     if (!applied && closing.buffers_at_start) closing.buffers_at_start->restore();
   });
 
+  const GradScalerState scale_before = run_.scaler.state();
   StepResult step = step_on(closing);
   if (run_.options.retry_overflow && step.non_finite_elements() > 0) step = retry(closing, step);
   run_.scale.overflowed_scale = step.non_finite_elements() > 0 ? std::optional(step.scale()) : std::nullopt;
   applied = !step.stalled() && step.applied();
-  if (applied) run_.advance_schedule(ScheduleBy::kAppliedStep);
+  if (applied) run_.owe_the_schedule(ScheduleBy::kAppliedStep);
+  if (!step.stalled()) run_.untold.step = step;
+  // Only now, because the window's gradients carried the old scale.
+  if (closing.spoiled_by_scale > 0 && step.non_finite_elements() == 0 && step.scale() == scale_before.scale) {
+    ScalerAccess::back_off_from(run_.scaler, scale_before);
+  }
   return step;
 }
 
-void BatchLoop::announce(const StepResult& step) {
-  run_.reporter.step(step, run_.position.applied_steps, run_.epoch.so_far.epoch);
-  step.outcome();  // throws if training has stalled
-  if (run_.options.callbacks.on_step) run_.options.callbacks.on_step(step);
+// Whatever the policy on bad batches: after 50 windows in a row, and again each time that their number doubles.
+void BatchLoop::note_idleness(const StepResult& step) {
+  constexpr int64_t kPatience = 50;
+  const std::string left_out = std::exchange(last_left_out_, "");
+  int64_t& idle = run_.position.idle_windows;
+  idle = !step.stalled() && step.applied() ? 0 : idle + 1;
+  if (idle == 0) return;
+  why_idle_ = step.non_finite_elements() > 0 ? c10::str("The last step was ", step, ".")
+              : left_out.empty()             ? "The loss gives none of the optimizer's parameters a gradient."
+                                             : "The last batch was left out: " + left_out + ".";
+  if (idle % kPatience == 0 && std::has_single_bit(static_cast<uint64_t>(idle / kPatience))) {
+    TORCH_WARN("ampguard: ", idle, " windows in a row have applied no step. ", why_idle_);
+  }
+}
+
+void BatchLoop::tell_of_step() {
+  const std::optional<StepResult> step = std::exchange(run_.untold.step, std::nullopt);
+  if (!step) return;
+  run_.meetings.together(Call::kCallback, [&] {
+    if (run_.options.callbacks.on_step) run_.options.callbacks.on_step(*step);
+  });
+}
+
+void BatchLoop::catch_up() {
+  run_.switches.note_the_start();
+  run_.schedule.settle();
+  tell_of_step();
 }
 
 // What stops one rank has to stop them all.
@@ -160,14 +225,16 @@ void BatchLoop::complain_about(const Fates& fates, int64_t index, const std::vec
   const auto name_of = [&](Fates::const_iterator fate) {
     return c10::str("batch ", index, fates.size() > 1 ? c10::str(" of rank ", fate - fates.begin()) : "");
   };
+  const auto complaint = [&](Fates::const_iterator fate) {
+    return c10::str("ampguard: ", name_of(fate), " was left out: ", why_left_out(fate->status, fate->loss));
+  };
   const BadBatchPolicy policy = run_.options.on_bad_batch;
   if (const auto culprit = std::ranges::find_if(fates, &Fate::is_anomalous); culprit != fates.end()) {
     throw BadBatchError(c10::str("ampguard: ", name_of(culprit), " has a non-finite gradient even at scale 1: ",
                                  anomalies.at(culprit - fates.begin())));
   }
   if (const auto culprit = std::ranges::find_if(fates, &Fate::is_non_finite); culprit != fates.end()) {
-    if (policy == BadBatchPolicy::kStop)
-      throw BadBatchError(why_left_out(name_of(culprit), culprit->status, culprit->loss));
+    if (policy == BadBatchPolicy::kStop) throw BadBatchError(complaint(culprit));
     if (run_.position.non_finite_streak >= run_.options.max_non_finite_losses) {
       const bool by_loss = culprit->status == BatchStatus::kNonFiniteLoss;
       throw StalledError(c10::str("ampguard: ", run_.position.non_finite_streak,
@@ -178,22 +245,29 @@ void BatchLoop::complain_about(const Fates& fates, int64_t index, const std::vec
     }
   }
   const auto mine = fates.begin() + run_.meetings.rank();
-  if (mine->is_left_out() && policy != BadBatchPolicy::kSilent)
-    TORCH_WARN(why_left_out(name_of(mine), mine->status, mine->loss));
+  if (mine->is_left_out() && policy != BadBatchPolicy::kSilent) TORCH_WARN(complaint(mine));
 }
 
 void BatchLoop::count(const Fates& fates) {
-  ++run_.position.batches_seen;
-  ++run_.epoch.so_far.batches;
+  Epoch& epoch = run_.epoch;
   bool finite = false;
   bool non_finite = false;
+  int64_t rows = 0;
   for (const Fate& fate : fates) {
-    if (fate.is_left_out()) ++run_.epoch.so_far.batches_left_out;
-    if (fate.count > 0) (fate.is_non_finite() ? non_finite : finite) = true;
+    rows += fate.rows;
+    if (fate.is_left_out()) {
+      ++epoch.so_far.batches_left_out;
+      last_left_out_ = why_left_out(fate.status, fate.loss);
+    }
+    if (fate.spoiled_by_scale) ++run_.window.spoiled_by_scale;
+    if (fate.count > 0 && !fate.spoiled_by_scale) (fate.is_non_finite() ? non_finite : finite) = true;
     if (fate.status != BatchStatus::kUsed) continue;
-    run_.epoch.loss_sum += fate.loss * static_cast<double>(fate.count);
-    run_.epoch.loss_count += fate.count;
+    epoch.loss_sum += fate.loss * fate.weight;
+    epoch.loss_count += fate.weight;
   }
+  epoch.batch_rows = epoch.so_far.batches == 0 || epoch.batch_rows == rows ? rows : 0;
+  ++epoch.so_far.batches;
+  ++run_.position.batches_seen;
   if (finite) {
     run_.position.non_finite_streak = 0;
   } else if (non_finite) {
@@ -212,31 +286,53 @@ BatchResult BatchLoop::take_turn(const Batch* batch) {
                      .count = mine.count};
   count(fates);
   if (++run_.window.batches >= run_.options.accumulate) result.step = close_window();
-
   run_.reporter.batch(result, run_.epoch.so_far);
-  if (run_.options.callbacks.on_batch) {
+  if (result.step) after_step(*result.step);
+
+  run_.meetings.together(Call::kCallback, [&] {
+    if (!run_.options.callbacks.on_batch) return;
     if (fates.size() > 1 && batch != nullptr) no_rows_ = without_rows(*batch);
     run_.options.callbacks.on_batch(batch != nullptr ? *batch : no_rows_, result);
-  }
-  if (result.step) announce(*result.step);
+  });
+  if (result.step) result.step->outcome();  // throws if training has stalled
+  tell_of_step();
   complain_about(fates, result.index, anomalies);
   return result;
 }
 
+void BatchLoop::after_step(const StepResult& step) {
+  run_.reporter.step(step, run_.position.applied_steps, run_.epoch.so_far.epoch);
+  note_idleness(step);
+  run_.schedule.settle();
+}
+
 BatchResult BatchLoop::train_batch(const Batch& batch) {
+  run_.check_ready_for("train_batch");
+  if (!std::exchange(has_checked_mode_, true) && !run_.model.is_training()) {
+    TORCH_WARN(
+        "ampguard: the model is being trained in eval mode, with no dropout and with BatchNorm frozen; call train() on "
+        "it");
+  }
+  catch_up();
   run_.peers->begin_batch(/*has_one=*/true);
   return take_turn(&batch);
 }
 
 void BatchLoop::finish_data() {
+  run_.check_ready_for("finish_data");
+  catch_up();
   while (run_.peers->begin_batch(/*has_one=*/false)) take_turn(nullptr);
 }
 
 std::optional<StepResult> BatchLoop::finish_window() {
+  run_.check_ready_for("finish_window");
+  catch_up();
   run_.meetings.meet(Call::kFinishWindow);
   if (run_.window.batches == 0) return std::nullopt;
   StepResult step = close_window();
-  announce(step);
+  after_step(step);
+  step.outcome();  // throws if training has stalled
+  tell_of_step();
   return step;
 }
 

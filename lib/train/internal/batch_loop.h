@@ -5,6 +5,11 @@
 
 namespace ampguard::internal {
 
+// Of its first tensor, if that has any.
+inline int64_t rows_of(const Batch& batch) {
+  return !batch.empty() && batch[0].defined() && batch[0].dim() > 0 ? batch[0].size(0) : 0;
+}
+
 class BatchLoop {
  public:
   explicit BatchLoop(Run& run) : run_(run) {}
@@ -12,7 +17,10 @@ class BatchLoop {
   BatchResult train_batch(const Batch& batch);
   void finish_data();
   std::optional<StepResult> finish_window();
-  bool is_mid_batch() const { return mid_batch_; }
+  // Does what an exception or a save came before: the scheduler's step, and on_step.
+  void catch_up();
+  // Why the last window applied no step.
+  const std::string& why_idle() const { return why_idle_; }
 
  private:
   // What a rank tells the others of its micro-batch. One with no loss has a count of 0.
@@ -26,6 +34,9 @@ class BatchLoop {
     BatchStatus status = BatchStatus::kNoLoss;
     double loss = 0;
     int64_t count = 0;
+    double weight = 0;
+    int64_t rows = 0;
+    bool spoiled_by_scale = false;
   };
   using Fates = std::vector<Fate>;  // one a rank
 
@@ -33,18 +44,23 @@ class BatchLoop {
   BatchResult take_turn(const Batch* batch);
   Fates run_micro_batch(const Batch* batch);
   Fate forward_and_backward(const Batch& batch, bool watched, const BufferSnapshot& buffers);
+  void backward(const Loss& loss, bool watched);
   void count(const Fates& fates);
   void complain_about(const Fates& fates, int64_t index, const std::vector<std::string>& anomalies) const;
 
   StepResult close_window();
   StepResult step_on(const Window& closing);
   StepResult retry(const Window& closing, const StepResult& overflow);
-  void announce(const StepResult& step);
+  void after_step(const StepResult& step);
+  void note_idleness(const StepResult& step);
+  void tell_of_step();
 
   Run& run_;
   Batch no_rows_;        // the last batch, emptied, for on_batch once this rank has no data left
   std::string anomaly_;  // what was found in the last batch of status kAnomalous
-  bool mid_batch_ = false;
+  std::string why_idle_;
+  std::string last_left_out_;
+  bool has_checked_mode_ = false;
 };
 
 }  // namespace ampguard::internal

@@ -18,6 +18,8 @@ class Peers {
     TORCH_CHECK_VALUE(!setup_.stepper->shards().are_split(),
                       "ampguard: an earlier Trainer has sharded this optimizer, so another needs the same ranks");
   }
+  // Throws if the ranks' weights differ.
+  virtual void compare_weights() {}
   // Whether any rank has a batch.
   virtual bool begin_batch(bool has_one) { return has_one; }
 
@@ -34,16 +36,17 @@ class Peers {
   }
   // Inside a pass. `undecided` says that the gradients may yet be dropped, so none can be sent early.
   virtual void before_backward(const Loss& /*loss*/, bool /*undecided*/) {}
-  virtual void keep_gradients(int64_t /*count*/) {}
+  virtual void keep_gradients(double /*count*/) {}
+  virtual void drop_gradients() { clear_gradients(parameters_of(setup_.optimizer)); }
 
   // Adds this rank's gradients to `window`. In a window of one they can stay where they are.
-  virtual void add_to(Window& window, int64_t count, bool /*closes*/) {
+  virtual void add_to(Window& window, double count, bool /*closes*/) {
     if (setup_.options.accumulate > 1) window.absorb(parameters_of(setup_.optimizer), count);
   }
   // The same verdict, weights and buffers on every rank. The scaler is left to be updated.
   virtual StepResult step(const Window& closing) {
     closing.hand_over(parameters_of(setup_.optimizer));
-    return setup_.scaler.step(setup_.optimizer, std::max<int64_t>(closing.total_count, 1));
+    return setup_.scaler.step(setup_.optimizer, closing.total_count > 0 ? closing.total_count : 1);
   }
   // Makes the buffers the same on all ranks again. `weights` has one for each rank.
   virtual void merge_buffers(const Tensors& /*before*/, const std::vector<double>& /*weights*/) {}

@@ -1,8 +1,8 @@
-// How far a run has come, in all and in the epoch under way.
+// How far a run has come: in all, in the epoch under way, and in telling of the last step.
 #pragma once
 
-#include "ampguard/base/internal/snapshots.h"
-#include "ampguard/checkpoint/internal/state.h"
+#include "ampguard/step/internal/verdict_cell.h"
+#include "ampguard/train/internal/random_state.h"
 #include "ampguard/train/trainer.h"
 
 namespace ampguard::internal {
@@ -12,47 +12,92 @@ struct Position final : Part {
     return {
         {"batches_seen", &batches_seen}, {"applied_steps", &applied_steps}, {"non_finite_streak", &non_finite_streak}};
   }
-  void save(const StateWriter& out) override { out.add(counts()); }
+  Counts newer_counts() { return {{"idle_windows", &idle_windows}}; }
+  void save(const StateWriter& out) override {
+    out.add(counts());
+    out.add(newer_counts());
+  }
   Restore check(const StateReader& in) override {
     Position loaded;
     in.read(loaded.counts());
+    in.read_if_there(loaded.newer_counts());
     return [this, loaded] { *this = loaded; };
   }
 
   int64_t batches_seen = 0;
   int64_t applied_steps = 0;
   int64_t non_finite_streak = 0;
+  int64_t idle_windows = 0;  // in a row with no applied step
 };
 
 struct Epoch final : Part {
-  Epoch(at::Device where, int64_t number) : device(where), so_far{.epoch = number} {}
+  Epoch(at::Device where, int64_t number) : device(where), so_far{.epoch = number}, source_draws(where) {}
 
   Counts counts() {
     return {{"number", &so_far.epoch},
             {"batches", &so_far.batches},
             {"batches_left_out", &so_far.batches_left_out},
             {"steps_applied", &so_far.steps_applied},
-            {"steps_skipped", &so_far.steps_skipped},
-            {"loss_count", &loss_count}};
+            {"steps_skipped", &so_far.steps_skipped}};
   }
+  Counts newer_counts() { return {{"batch_rows", &batch_rows}, {"order", &order}, {"scheduled", &scheduled}}; }
   void save(const StateWriter& out) override {
     out.add(counts());
+    out.add(newer_counts());
     out.add("loss_sum", loss_sum);
+    out.add_weight("loss_count", loss_count);
     if (random_at_start) out.in("random").add(random_at_start->saved());
+    source_draws.save(out.in("random/source"));
   }
   Restore check(const StateReader& in) override {
     Epoch loaded(device, 0);
     in.read(loaded.counts());
+    in.read_if_there(loaded.newer_counts());
     loaded.loss_sum = in.number("loss_sum");
+    loaded.loss_count = in.weight("loss_count");
     if (in.has("random/0")) loaded.random_at_start.emplace(device, in.in("random").numbered());
+    loaded.source_draws.check(in.in("random/source"))();
     return [this, loaded] { *this = loaded; };
   }
 
   at::Device device;
   EpochResult so_far;
   double loss_sum = 0;
-  int64_t loss_count = 0;
+  double loss_count = 0;
+  int64_t batch_rows = 0;                         // over all ranks, if every batch so far had as many; otherwise 0
+  int64_t order = 0;                              // Batches::order()
+  int64_t scheduled = 0;                          // whether the scheduler has been told that it is over
   std::optional<RandomSnapshot> random_at_start;  // from which a loader drew this epoch's order
+  SourceDraws source_draws;
+};
+
+// A step that on_step has not been told of yet.
+struct UntoldStep final : Part {
+  void save(const StateWriter& out) override {
+    if (!step) return;
+    auto outcome = static_cast<int64_t>(step->outcome());
+    int64_t non_finite = step->non_finite_elements();
+    const std::string name = step->first_non_finite_parameter();
+    out.add(Counts{{"outcome", &outcome}, {"non_finite", &non_finite}});
+    out.add("norm", step->grad_norm());
+    out.add("scale", step->scale());
+    out.add("first_non_finite", at::tensor(std::vector<uint8_t>(name.begin(), name.end()), at::kByte));
+  }
+  Restore check(const StateReader& in) override {
+    if (!in.has("outcome")) return [this] { step.reset(); };
+    int64_t outcome = 0;
+    kernels::Verdict verdict{
+        .next = {}, .norm = in.number("norm"), .first_non_finite = 0, .scale = static_cast<float>(in.number("scale"))};
+    in.read({{"outcome", &outcome}, {"non_finite", &verdict.non_finite}});
+    verdict.outcome = static_cast<kernels::Outcome>(outcome);
+    const at::Tensor name = in.any("first_non_finite");
+    const auto names = std::make_shared<const std::vector<std::string>>(
+        1, std::string(static_cast<const char*>(name.const_data_ptr()), name.nbytes()));
+    return
+        [this, loaded = StepResult(std::make_shared<const VerdictCell>(at::kCPU, verdict, names))] { step = loaded; };
+  }
+
+  std::optional<StepResult> step;
 };
 
 }  // namespace ampguard::internal

@@ -18,6 +18,8 @@ struct Run : Setup {
             {"options", &binding},
             {"model", &weights},
             {"extra", &other_weights},
+            {"switches", &switches},
+            {"untold", &untold},
             {"scaler", &scale},
             {"scheduler", &schedule},
             {"swa", &averages},
@@ -30,8 +32,10 @@ struct Run : Setup {
   void save(const std::filesystem::path& path);
   void load(const std::filesystem::path& path);
 
-  void advance_schedule(ScheduleBy unit) const {
-    if (!averages.sets_the_rates_of(epoch.so_far.epoch)) schedule.advance(unit);
+  // Throws unless the run can take a call of this name now.
+  void check_ready_for(const char* call) const;
+  void owe_the_schedule(ScheduleBy unit) {
+    if (!averages.sets_the_rates_of(epoch.so_far.epoch)) schedule.owe_a_step(unit);
   }
 
   std::unique_ptr<Peers> peers = Peers::of(*this);
@@ -47,7 +51,10 @@ struct Run : Setup {
   Position position;
   Epoch epoch{device, 0};
   OpenWindow window{*this, *peers};
-  RandomState random{*this};
+  RandomState random{device};
+  Switches switches{*this};
+  UntoldStep untold;
+  bool load_was_torn = false;
 };
 
 }  // namespace ampguard::internal

@@ -1,5 +1,7 @@
 #include "ampguard/train/internal/setup.h"
 
+#include <torch/optim/schedulers/lr_scheduler.h>
+
 #include <iomanip>
 #include <sstream>
 
@@ -33,6 +35,15 @@ GradScalerOptions scaler_options(const torch::nn::Module& model, const TrainerOp
       GradScalerOptions{.enabled = options.precision == at::kHalf || std::ranges::any_of(model.parameters(), is_fp16)});
 }
 
+// A scheduler does not say whose it is, but it sees a change of that one's rate.
+bool schedules(const torch::optim::LRScheduler& scheduler, torch::optim::Optimizer& optimizer) {
+  const std::vector<double> before = rates_seen_by(scheduler);
+  torch::optim::OptimizerOptions& first = optimizer.param_groups().front().options();
+  const OnExit put_back([&first, rate = first.get_lr()] { first.set_lr(rate); });
+  first.set_lr((2 * first.get_lr()) + 1);
+  return rates_seen_by(scheduler) != before;
+}
+
 }  // namespace
 
 Setup::Setup(torch::nn::Module& trained, torch::optim::Optimizer& stepped, LossFunction loss,
@@ -43,9 +54,16 @@ Setup::Setup(torch::nn::Module& trained, torch::optim::Optimizer& stepped, LossF
       options(checked(given)),
       device(device_of(stepped)),
       scaler(device, scaler_options(trained, given)),
-      stepper(stepper_of(scaler, stepped)),
+      stepper(stepper_for(stepped, ScalerAccess::supplies(scaler))),
       meetings(given.ranks ? given.ranks->meetings() : alone) {
   TORCH_CHECK_VALUE(loss_function, "ampguard: the Trainer's loss function is empty");
+  ScalerAccess::trust_gradients(scaler);
+  if (!model.parameters().empty() && parameters_outside(model, optimizer).size() == parameters_of(optimizer).size()) {
+    TORCH_WARN("ampguard: none of the optimizer's parameters is the model's; was it built for another model?");
+  }
+  if (options.scheduler != nullptr && !schedules(*options.scheduler, optimizer)) {
+    TORCH_WARN("ampguard: the scheduler was built for another optimizer, so it does not change this one's rates");
+  }
 }
 
 std::vector<std::pair<std::string, double>> Setup::binding_options() const {
@@ -68,12 +86,13 @@ std::vector<std::pair<std::string, double>> Setup::binding_options() const {
           {"scaler.growth_interval", scaling.growth_interval},
           {"scaler.hysteresis", scaling.hysteresis},
           {"scaler.min_scale", scaling.min_scale},
-          {"scaler.max_scale", scaling.max_scale}};
+          {"scaler.max_scale", scaling.max_scale},
+          {"give_back_random_numbers", options.give_back_random_numbers}};
 }
 
 std::string Setup::description() const {
   std::ostringstream out;
-  out << std::setprecision(15);
+  out << std::setprecision(kDigitsCompared);
   std::unordered_map<const void*, std::string> names;
   for (const auto& item : model.named_parameters()) {
     names.emplace(identity_of(*item), item.key());

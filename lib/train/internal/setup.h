@@ -2,10 +2,15 @@
 #pragma once
 
 #include "ampguard/amp/internal/evaluate.h"
+#include "ampguard/amp/internal/scaler_access.h"
+#include "ampguard/base/internal/on_exit.h"
 #include "ampguard/optim/internal/stepper.h"
 #include "ampguard/train/trainer.h"
 
 namespace ampguard::internal {
+
+// Of each option, between ranks.
+inline constexpr int kDigitsCompared = 15;
 
 struct Setup {
   // Throws for options that are out of range.
@@ -18,6 +23,10 @@ struct Setup {
   at::Tensor whole_to_save(const at::Tensor& piece, const at::Tensor& parameter) const {
     const at::Tensor whole = stepper->shards().join(piece, parameter.sizes());
     return meetings.rank() == 0 ? whole.cpu() : at::Tensor();
+  }
+  // While the result lives, the user's code that `what` names cannot call what would change the run under it.
+  [[nodiscard]] OnExit inside(const char* what) {
+    return OnExit([this, outer = std::exchange(running, what)] { running = outer; });
   }
   // Those that a checkpoint has to agree with. -1 stands for unset.
   std::vector<std::pair<std::string, double>> binding_options() const;
@@ -33,6 +42,7 @@ struct Setup {
   std::shared_ptr<Stepper> stepper;
   Meetings alone;
   Meetings& meetings;
+  const char* running = nullptr;
 };
 
 }  // namespace ampguard::internal

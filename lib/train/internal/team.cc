@@ -2,10 +2,13 @@
 #include <ATen/ops/ones.h>
 #include <c10/core/GradMode.h>
 
+#include <iomanip>
+#include <numeric>
 #include <sstream>
 
 #include "ampguard/base/internal/modules.h"
 #include "ampguard/base/internal/on_exit.h"
+#include "ampguard/ranks/internal/agreement.h"
 #include "ampguard/ranks/internal/buffer_merge.h"
 #include "ampguard/ranks/internal/gradient_reducer.h"
 #include "ampguard/train/internal/peers.h"
@@ -37,33 +40,6 @@ void check_rank_options(const Setup& setup) {
       "and wrapped");
 }
 
-std::string first_difference(const std::string& mine, const std::string& first, int rank) {
-  std::istringstream my_lines(mine);
-  std::istringstream first_lines(first);
-  for (std::string my_line, first_line; my_lines || first_lines;) {
-    if (!std::getline(my_lines, my_line)) my_line = "nothing more";
-    if (!std::getline(first_lines, first_line)) first_line = "nothing more";
-    if (my_line != first_line) return c10::str("rank ", rank, " has ", my_line, ", where rank 0 has ", first_line);
-  }
-  return "";
-}
-
-void check_agreement(Meetings& meetings, const std::string& mine) {
-  const std::string first = meetings.share(meetings.rank() == 0 ? mine : "").front();
-  for (const std::string& difference : meetings.share(first_difference(mine, first, meetings.rank()))) {
-    if (!difference.empty()) throw RankError("ampguard: the ranks cannot train together: " + difference);
-  }
-}
-
-void copy_from_first_rank(Ranks& ranks, const Tensors& tensors) {
-  for (const at::Tensor& tensor : tensors) {
-    if (tensor.layout() != at::kStrided) continue;
-    const at::Tensor values = tensor.detach().to(ranks.device()).contiguous();
-    ranks.collectives().broadcast(values, 0).wait();
-    if (values.const_data_ptr() != tensor.const_data_ptr()) overwrite_buffer(tensor, values);
-  }
-}
-
 // When a node on the CPU throws, backward returns while the GPU's thread may still be in one of our hooks. That
 // thread takes one task at a time, so it has left the hook once it has done another.
 void wait_for_autograd_thread(at::Device device) {
@@ -83,16 +59,30 @@ class Team final : public Peers {
     const TrainerOptions& options = setup().options;
     ranks_.meetings().together(Call::kStart, [&] { check_rank_options(setup()); });
     check_agreement(ranks_.meetings(), setup().description());
+    const Tensors newcomers = meet_new_tensors();
     if (stepper_.shards().are_split()) return;
-    torch::nn::Module& model = setup().model;
-    for (const Tensors& tensors : {model.parameters(), parameters_outside(model, setup().optimizer), model.buffers()}) {
-      copy_from_first_rank(ranks_, tensors);
-    }
+    copy_from_first_rank(ranks_, newcomers);
     if (!options.sharded) return;
     Sharding sharding{.shards = std::make_shared<Shards>(options.ranks, options.bucket_bytes),
                       .modules = options.wrapped};
-    if (!options.wrapped.empty()) sharding.wrapped = WrappedModules::wrap(sharding.shards, model, options.wrapped);
+    if (!options.wrapped.empty())
+      sharding.wrapped = WrappedModules::wrap(sharding.shards, setup().model, options.wrapped);
     stepper_.shard(std::move(sharding));
+  }
+
+  void compare_weights() override {
+    std::unordered_map<const void*, std::string> names;
+    for (const auto& item : setup().model.named_parameters()) names.emplace(identity_of(*item), item.key());
+    NamedTensors whole;
+    for (int index = 0; const at::Tensor& parameter : unwrapped_parameters()) {
+      const std::string number = c10::str("parameter ", index++);
+      if (parameter.defined()) whole.insert(names.try_emplace(identity_of(parameter), number).first->second, parameter);
+    }
+    const auto each = ranks_.meetings().meet(Call::kBatch, whole.size());
+    if (std::ranges::count(each, whole.size()) != std::ssize(each))
+      check_agreement(ranks_.meetings(), setup().description());
+    check_same_weights(ranks_.meetings(), whole);
+    work_since_comparison_ = 0;
   }
 
   bool begin_batch(bool has_one) override {
@@ -100,33 +90,54 @@ class Team final : public Peers {
       bool has_batch;
       size_t parameters;
       int64_t elements;
+      size_t settings;
     };
     const Tensors all = parameters();
-    Readiness mine{.has_batch = has_one, .parameters = all.size(), .elements = 0};
+    Readiness mine{.has_batch = has_one, .parameters = all.size(), .elements = 0, .settings = 0};
     for (const at::Tensor& parameter : all) mine.elements += parameter.numel();
-    const std::vector<Readiness> each = ranks_.meetings().meet(Call::kBatch, mine);
+    const std::exception_ptr error = error_of([&] {
+      std::ostringstream settings;
+      stepper_.describe(settings << std::setprecision(kDigitsCompared));
+      mine.settings = std::hash<std::string>()(settings.str());
+    });
+    const std::vector<Readiness> each = ranks_.meetings().meet(Call::kBatch, mine, error);
     for (size_t rank = 0; rank < each.size(); ++rank) {
       if (each[rank].parameters == each[0].parameters && each[rank].elements == each[0].elements) continue;
       throw RankError(c10::str("ampguard: rank ", rank, "'s optimizer no longer has the same parameters as rank 0's"));
     }
+    const bool has_grown = all.size() != known_parameters_;
+    if (has_grown || std::ranges::count(each, mine.settings, &Readiness::settings) != std::ssize(each)) {
+      check_agreement(ranks_.meetings(), setup().description());
+    }
+    if (has_grown) copy_from_first_rank(ranks_, meet_new_tensors());
+    // Every batch for a small model, and for a large one so rarely that it costs each batch about a million elements.
+    constexpr int64_t kElementsEachBatch = 1 << 20;
+    constexpr int64_t kElementsThatALaunchCosts = 1 << 13;
+    work_since_comparison_ += kElementsEachBatch;
+    if (work_since_comparison_ >= mine.elements + (std::ssize(all) * kElementsThatALaunchCosts)) compare_weights();
     return std::ranges::any_of(each, &Readiness::has_batch);
   }
 
   void before_backward(const Loss& loss, bool undecided) override {
     // Wrapped modules' collectives come in an order that differs from rank to rank, so no bucket may come between them.
     if (wrapped() != nullptr) {
-      wrapped()->before_backward(loss.mean, loss.count, !undecided);
+      wrapped()->before_backward(loss.mean, loss.weight(), !undecided);
     } else if (reducer_.has_begun() && !undecided) {
-      reducer_.send_during_backward(loss.count);
+      reducer_.send_during_backward(loss.weight());
     }
   }
 
-  void keep_gradients(int64_t count) override {
+  void keep_gradients(double count) override {
     if (wrapped() != nullptr) wrapped()->reduce_gradients();
     kept_count_ = count;
   }
 
-  void add_to(Window& window, int64_t count, bool closes) override {
+  void drop_gradients() override {
+    if (wrapped() != nullptr) wrapped()->end_backward();
+    Peers::drop_gradients();
+  }
+
+  void add_to(Window& window, double count, bool closes) override {
     // Those of the last micro-batch are already under way.
     window.absorb(closes ? Tensors() : parameters(), count);
   }
@@ -137,14 +148,8 @@ class Team final : public Peers {
       reducer_.send_the_rest(0);
     }
     Tensors sums = reducer_.collect();
-    struct Contribution {
-      int64_t count;
-    };
-    std::vector<double> counts;
-    int64_t total = 0;
-    for (const Contribution& each : ranks_.meetings().meet(Call::kStep, Contribution{closing.total_count})) {
-      total += static_cast<int64_t>(counts.emplace_back(each.count));
-    }
+    const std::vector<double> counts = ranks_.meetings().meet(Call::kStep, closing.total_count);
+    const double total = std::accumulate(counts.begin(), counts.end(), 0.0);
 
     Shards& shards = stepper_.shards();
     Tensors stepped;  // the parameters, or this rank's pieces of them
@@ -161,7 +166,7 @@ class Team final : public Peers {
       clear_gradients(stepped);
     });
 
-    StepResult step = setup().scaler.step(setup().optimizer, std::max<int64_t>(total, 1));
+    StepResult step = step_everywhere(total > 0 ? total : 1);
     if (step.non_finite_elements() > 0 || !step.applied()) return step;
     shards.spread(to_spread);
     merge_buffers(closing.buffers_at_start ? closing.buffers_at_start->saved() : Tensors(), counts);
@@ -228,6 +233,29 @@ class Team final : public Peers {
   }
 
  private:
+  // One of torch::optim's optimizers runs the user's code, and may throw on one rank when the others have stepped.
+  StepResult step_everywhere(double count) {
+    if (stepper_.is_fused()) return setup().scaler.step(setup().optimizer, count);
+    std::vector<StepResult> step;
+    try {
+      ranks_.meetings().together(Call::kStep, [&] { step.push_back(setup().scaler.step(setup().optimizer, count)); });
+    } catch (...) {
+      bool& torn = ScalerAccess::supplies(setup().scaler).step_was_torn;
+      torn = torn || !step.empty();
+      error_of([&] { torn = ranks_.meetings().on_any_rank(Call::kStep, torn); });
+      throw;
+    }
+    return step.front();
+  }
+
+  // The parameters and buffers that have come since the last call, and so may differ between the ranks.
+  Tensors meet_new_tensors() {
+    Tensors all = setup().model.parameters();
+    for (const Tensors& more : {parameters(), setup().model.buffers()}) all.insert(all.end(), more.begin(), more.end());
+    known_parameters_ = parameters().size();
+    return distinct(all, std::exchange(known_, all));
+  }
+
   Tensors parameters() const { return parameters_of(setup().optimizer); }
   WrappedModules* wrapped() const { return stepper_.sharding().wrapped.get(); }
   bool is_wrapped(const at::Tensor& parameter) const { return wrapped() != nullptr && wrapped()->owns(parameter); }
@@ -244,7 +272,10 @@ class Team final : public Peers {
   Ranks& ranks_;
   Stepper& stepper_;
   GradientReducer reducer_;
-  int64_t kept_count_ = 0;
+  double kept_count_ = 0;
+  Tensors known_;  // held, so that their addresses are not reused
+  size_t known_parameters_ = 0;
+  int64_t work_since_comparison_ = 0;
 };
 
 }  // namespace

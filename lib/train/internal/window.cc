@@ -8,7 +8,7 @@
 
 namespace ampguard::internal {
 
-void Window::absorb(const Tensors& parameters, int64_t count) {
+void Window::absorb(const Tensors& parameters, double count) {
   const at::NoGradGuard no_grad;
   sums.resize(std::max(sums.size(), parameters.size()));
   for (size_t index = 0; index < parameters.size(); ++index) {
@@ -34,7 +34,8 @@ void Window::hand_over(const Tensors& parameters) const {
 }
 
 void OpenWindow::save(const StateWriter& out) {
-  out.add(Counts{{"batches", &batches}, {"count", &total_count}});
+  out.add(Counts{{"batches", &batches}, {"spoiled_by_scale", &spoiled_by_scale}});
+  out.add_weight("count", total_count);
   const Tensors folded = peers_.fold(*this);
   for (size_t index = 0; index < folded.size(); ++index) {
     const at::Tensor& sum = folded[index];
@@ -55,7 +56,9 @@ void OpenWindow::save(const StateWriter& out) {
 
 Part::Restore OpenWindow::check(const StateReader& in) {
   Window loaded;
-  in.read({{"batches", &loaded.batches}, {"count", &loaded.total_count}});
+  in.read({{"batches", &loaded.batches}});
+  in.read_if_there({{"spoiled_by_scale", &loaded.spoiled_by_scale}});
+  loaded.total_count = in.weight("count");
   for (const at::Tensor& parameter : parameters_of(setup_.optimizer)) {
     const std::string index = std::to_string(loaded.sums.size());
     const at::Tensor sum =

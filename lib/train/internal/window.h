@@ -11,13 +11,14 @@ namespace ampguard::internal {
 struct Window {
   // Moves the parameters' gradients into the sums, times `count`. The sums are fp32 or wider, and apart from the
   // parameters so that a backward pass that fails halfway cannot spoil them.
-  void absorb(const Tensors& parameters, int64_t count);
+  void absorb(const Tensors& parameters, double count);
 
   // Makes the sums the parameters' gradients.
   void hand_over(const Tensors& parameters) const;
 
   int64_t batches = 0;  // left-out ones included
-  int64_t total_count = 0;
+  double total_count = 0;
+  int64_t spoiled_by_scale = 0;  // losses that used the loss scale and were not finite
   Tensors sums;
   std::optional<BufferSnapshot> buffers_at_start;
 

@@ -1,0 +1,19 @@
+// What the Trainer needs of its own scaler beyond the public calls.
+#pragma once
+
+#include "ampguard/amp/grad_scaler.h"
+#include "ampguard/optim/internal/stock_optimizer.h"
+
+namespace ampguard::internal {
+
+struct ScalerAccess {
+  static StockSupplies& supplies(const GradScaler& scaler);
+  // For an owner that gives it only gradients of the current scale, so that it need not keep track of them.
+  static void trust_gradients(GradScaler& scaler);
+  static int64_t calls_of_scale(const GradScaler& scaler);
+  static bool can_back_off(const GradScaler& scaler);
+  // Between iterations: goes on as though the iteration that began at `state` had overflowed.
+  static void back_off_from(GradScaler& scaler, const GradScalerState& state);
+};
+
+}  // namespace ampguard::internal

@@ -1,0 +1,63 @@
+#include "ampguard/ranks/internal/agreement.h"
+
+#include <ATen/ops/stack.h>
+
+#include <sstream>
+
+#include "ampguard/base/internal/snapshots.h"
+
+namespace ampguard::internal {
+namespace {
+
+std::string first_difference(const std::string& mine, const std::string& first, int rank) {
+  std::istringstream my_lines(mine);
+  std::istringstream first_lines(first);
+  for (std::string my_line, first_line; my_lines || first_lines;) {
+    if (!std::getline(my_lines, my_line)) my_line = "nothing more";
+    if (!std::getline(first_lines, first_line)) first_line = "nothing more";
+    if (my_line != first_line) return c10::str("rank ", rank, " has ", my_line, ", where rank 0 has ", first_line);
+  }
+  return "";
+}
+
+// A sum of its bits that wraps around, which is the same in any order of adding.
+at::Tensor checksum_of(const at::Tensor& weight) {
+  const at::ScalarType word =
+      weight.element_size() % 4 == 0 ? at::kInt : (weight.element_size() == 2 ? at::kShort : at::kByte);
+  return weight.detach().to_dense().contiguous().view(-1).view(word).sum(word).to(at::kLong);
+}
+
+}  // namespace
+
+void check_same_weights(Meetings& meetings, const NamedTensors& weights) {
+  if (weights.is_empty()) return;
+  Tensors checksums;
+  for (const auto& item : weights) checksums.push_back(checksum_of(*item));
+  const at::Tensor mine = at::stack(checksums).cpu();
+  const at::Tensor all = mine.new_empty({meetings.size(), mine.numel()});
+  meetings.host().all_gather(all, mine).wait();
+  const at::Tensor differing = all.ne(all[0]).nonzero();
+  if (differing.size(0) == 0) return;
+  throw RankError(c10::str(
+      "ampguard: rank ", differing[0][0].item<int64_t>(), "'s '", weights[differing[0][1].item<int64_t>()].key(),
+      "' is no longer rank 0's. Whatever writes to a weight, in a callback or in the forward pass, has to do "
+      "the same on every rank. Make them equal again, or load() a checkpoint."));
+}
+
+void check_agreement(Meetings& meetings, const std::string& mine) {
+  const std::string first = meetings.share(meetings.rank() == 0 ? mine : "").front();
+  for (const std::string& difference : meetings.share(first_difference(mine, first, meetings.rank()))) {
+    if (!difference.empty()) throw RankError("ampguard: the ranks cannot train together: " + difference);
+  }
+}
+
+void copy_from_first_rank(Ranks& ranks, const Tensors& tensors) {
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.layout() != at::kStrided) continue;
+    const at::Tensor values = tensor.detach().to(ranks.device()).contiguous();
+    ranks.collectives().broadcast(values, 0).wait();
+    if (values.const_data_ptr() != tensor.const_data_ptr()) overwrite_buffer(tensor, values);
+  }
+}
+
+}  // namespace ampguard::internal

@@ -1,0 +1,19 @@
+// Makes ranks equal, and notices when they are not. Each is collective.
+#pragma once
+
+#include "ampguard/base/types.h"
+#include "ampguard/ranks/internal/meetings.h"
+#include "ampguard/ranks/ranks.h"
+
+namespace ampguard::internal {
+
+// `mine` has a line for each fact, such that "rank 1 has <line>" reads well. Throws RankError on every rank, naming the
+// first line in which one differs from rank 0.
+void check_agreement(Meetings& meetings, const std::string& mine);
+
+// Compares checksums, for which it waits for the device. Throws RankError on every rank, naming a weight that differs.
+void check_same_weights(Meetings& meetings, const NamedTensors& weights);
+
+void copy_from_first_rank(Ranks& ranks, const Tensors& tensors);
+
+}  // namespace ampguard::internal
