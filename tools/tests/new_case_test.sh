@@ -2,6 +2,8 @@
 # What tools/new_case writes is red, and it refuses what it should.
 set -euo pipefail
 export AMPGUARD_CACHE="$TEST_TMPDIR/cache"
+# The failures below are expected, and must stay out of the count by back end that tools/bazel prints.
+unset BAZEL_TEST
 set -x
 
 if output=$(env -u XML_OUTPUT_FILE -u TEST_PREMATURE_EXIT_FILE tools/tests/fresh_case); then exit 1; fi
