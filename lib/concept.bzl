@@ -5,11 +5,13 @@ load("//tools/build:rules.bzl", "digested_sources", "if_cuda", "torch_library", 
 # A folder may use only those on later lines. The sandbox hides the headers of any folder that it does not name.
 LAYERS = [
     ["train"],
-    ["diagnose"],
+    ["state", "validation", "diagnose"],
     ["amp"],
     ["optim", "engines"],
+    ["weights"],
     ["ranks", "averaging"],
-    ["data", "step", "checkpoint", "parallel"],
+    ["data", "step", "checkpoint", "parallel", "script"],
+    ["buffers"],
     ["base"],
 ]
 

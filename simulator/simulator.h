@@ -21,7 +21,7 @@ std::string obstacle();
 class Scope {
  public:
   Scope();
-  ~Scope();
+  ~Scope();  // NOLINT(performance-trivially-destructible): only in a build that has no simulator
   Scope(const Scope&) = delete;
   Scope& operator=(const Scope&) = delete;
 };

@@ -218,6 +218,15 @@ bool ScalerAccess::can_back_off(const GradScaler& scaler) {
   return scaler.get_scale() > scaler.impl_->scaling.policy.min_scale;
 }
 
+bool ScalerAccess::is_inside_an_iteration(const GradScaler& scaler) { return scaler.impl_->scaling.pending != nullptr; }
+at::Device ScalerAccess::device(const GradScaler& scaler) { return scaler.impl_->scaling.device; }
+
+StepResult ScalerAccess::step_unscaled(GradScaler& scaler, torch::optim::Optimizer& optimizer) {
+  GradScaler::Impl& impl = *scaler.impl_;
+  impl.scaling.pending = stepper_for(optimizer, impl.supplies)->step(impl.once_unscaled(nullptr));
+  return StepResult(impl.scaling.pending);
+}
+
 void ScalerAccess::back_off_from(GradScaler& scaler, const GradScalerState& state) {
   scaler.load_state(
       from_kernels(kernels::next_scale(for_kernels(state), scaler.impl_->scaling.policy, /*overflowed=*/true)));

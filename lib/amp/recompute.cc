@@ -8,6 +8,7 @@
 
 #include <mutex>
 
+#include "ampguard/base/internal/modules.h"
 #include "ampguard/base/internal/parameters.h"
 #include "ampguard/base/internal/snapshots.h"
 
@@ -141,21 +142,14 @@ Tensors weights_behind(const Pass& pass, Tensors parameters) {
   return internal::distinct(std::move(leaves), pass.starts);
 }
 
-// Lengths or indices may be on the CPU while the block draws its random numbers on a GPU.
-at::Device device_among(const Tensors& inputs, const Tensors& parameters) {
-  for (const Tensors& tensors : {inputs, parameters}) {
-    for (const at::Tensor& tensor : tensors) {
-      if (tensor.defined() && tensor.is_cuda()) return tensor.device();
-    }
-  }
-  return at::kCPU;
-}
-
 }  // namespace
 
 Tensors recompute(torch::nn::Module& module, Forward forward, const Tensors& inputs) {
   if (!at::GradMode::is_enabled()) return forward(inputs);
-  const auto block = c10::make_intrusive<Block>(module, std::move(forward), device_among(inputs, module.parameters()));
+  // Lengths or indices may be on the CPU while the block draws its random numbers on a GPU.
+  const at::Device of_inputs = internal::device_among(inputs);
+  const auto block = c10::make_intrusive<Block>(
+      module, std::move(forward), of_inputs.is_cuda() ? of_inputs : internal::device_among(module.parameters()));
   // With a graph, which is dropped on return: only that says what the results depend on.
   Pass first(block->forward, inputs);
 

@@ -40,7 +40,9 @@ void WeightAverage::update(const NamedTensors& weights) {
   ++count_;
   const double take = decay_ ? 1 - *decay_ : 1.0 / static_cast<double>(count_);
   for (const auto& item : weights) {
-    const at::Tensor& average = average_[item.key()];
+    at::Tensor& average = average_[item.key()];
+    // It comes out of a checkpoint on the CPU.
+    if (average.is_cpu()) average = average.to(item->device());
     average.lerp_(item->detach().to(average.options()), take);
   }
 }

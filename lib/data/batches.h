@@ -4,18 +4,29 @@
 //   ampguard::Batches loaded = ampguard::Batches::from(*loader);  // a LibTorch data loader, or any range
 #pragma once
 
+#include <ATen/ops/stack.h>
+
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <utility>
 #include <vector>
 
+#include "ampguard/base/libtorch_private_loader.h"
 #include "ampguard/base/types.h"
 
 namespace ampguard {
 
 // Whatever the loss function needs: inputs, targets, lengths, sample ids.
 using Batch = Tensors;
+
+namespace internal {
+template <class Range>
+concept DataLoader = requires(Range& loader) { loader.options().workers; };
+// Throws if an earlier result for `loader` still lives. A loader has one position, which a second pass would reset.
+std::shared_ptr<void> take_loader(const void* loader);
+}  // namespace internal
 
 class Batches {
  public:
@@ -31,6 +42,10 @@ class Batches {
           for (const Batch& batch : batches) visit(batch);
         }) {}
 
+  template <internal::DataLoader Loader>
+  // NOLINTNEXTLINE(google-explicit-constructor): so that fit() takes a loader
+  Batches(Loader& loader) : Batches(from(loader)) {}
+
   // For a source that is told the epoch and the batch to begin with, so that a resume reads nothing twice.
   // `order` stands for whatever decides which rows are in which batch, so that a resume can notice a change. 0 is
   // unknown.
@@ -45,21 +60,25 @@ class Batches {
   // `range` must outlive the result. `convert` turns one of its elements into a Batch.
   template <class Range, class Convert>
   static Batches from(Range& range, Convert convert) {
-    return Batches([&range, convert](const Visitor& visit) {
-      for (auto&& element : range) visit(convert(element));
-    });
+    if constexpr (!requires { std::begin(range); } && requires { range->begin(); }) {
+      return from(*range, convert);
+    } else {
+      return Batches([&range, convert](const Visitor& visit) {
+        std::shared_ptr<void> in_use;
+        if constexpr (internal::DataLoader<Range>) {
+          in_use = internal::take_loader(&range);
+          if (range.options().workers > 0) internal::forget_prefetched_batches(range);
+        }
+        for (auto&& element : range) visit(convert(element));
+      });
+    }
   }
 
-  // For elements that are batches or tensors, or that have a `data` and a `target` as torch::data::Example does.
+  // For elements that are batches or tensors, or that have a `data` and a `target` as torch::data::Example does. A
+  // list of such examples, as a loader gives without Stack<>, is stacked.
   template <class Range>
   static Batches from(Range& range) {
-    return from(range, [](const auto& element) {
-      if constexpr (requires { element.target; }) {
-        return Batch{element.data, element.target};
-      } else {
-        return Batch{element};
-      }
-    });
+    return from(range, [](const auto& element) { return batch_of(element); });
   }
 
   void for_each(const Visitor& visit) const { source_(visit); }
@@ -69,6 +88,29 @@ class Batches {
   int64_t order() const { return order_; }
 
  private:
+  template <class Element>
+  static Batch batch_of(const Element& element) {
+    if constexpr (requires { Batch{element.data, element.target}; }) {
+      return Batch{element.data, element.target};
+    } else if constexpr (requires { Batch{element}; }) {
+      return Batch{element};
+    } else if constexpr (requires { element.begin(); }) {
+      std::vector<Tensors> columns;
+      for (const auto& example : element) {
+        const Batch row = batch_of(example);
+        columns.resize(row.size());
+        for (size_t index = 0; index < row.size(); ++index) columns[index].push_back(row[index]);
+      }
+      Batch stacked;
+      for (const Tensors& column : columns) stacked.push_back(at::stack(column));
+      return stacked;
+    } else {
+      static_assert(sizeof(Element) == 0,
+                    "ampguard: give Batches::from() a function that turns these elements into a Batch");
+      return {};
+    }
+  }
+
   std::optional<int64_t> size_;
   std::function<void(const Visitor&)> source_;
   SeekableSource seek_;

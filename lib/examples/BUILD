@@ -1,9 +1,12 @@
-load("//tools/build:rules.bzl", "torch_binary", "torch_library")
+load("//tools/build:rules.bzl", "torch_binary", "torch_library", "torch_test")
 
 torch_library(
     name = "char_model",
     srcs = ["char_model.cc"],
-    hdrs = ["char_model.h"],
+    hdrs = [
+        "char_model.h",
+        "flags.h",
+    ],
     deps = ["//lib:ampguard"],
 )
 
@@ -32,5 +35,33 @@ sh_test(
     data = [
         ":char_lstm",
         "@ampguard_mpi//:mpiexec",
+    ],
+)
+
+torch_library(
+    name = "bert",
+    srcs = ["bert.cc"],
+    hdrs = [
+        "bert.h",
+        "fine_tune.h",
+        "flags.h",
+    ],
+    implementation_deps = ["@ampguard_libraries//:json"],
+    deps = ["//lib:ampguard"],
+)
+
+torch_binary(
+    name = "fine_tune",
+    srcs = ["fine_tune.cc"],
+    deps = [":bert"],
+)
+
+torch_test(
+    name = "fine_tune_test",
+    srcs = ["fine_tune_test.cc"],
+    deps = [
+        ":bert",
+        "//lib/testing",
+        "@ampguard_libraries//:gtest_main",
     ],
 )

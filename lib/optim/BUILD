@@ -7,5 +7,6 @@ concept(
         "checkpoint",
         "ranks",
         "step",
+        "weights",
     ],
 )

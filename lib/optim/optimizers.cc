@@ -30,12 +30,19 @@ int64_t checksum_of(const NamedTensors& state) {
 
 }  // namespace
 
+NamedTensors internal::numbered(const Tensors& parameters, size_t group) {
+  NamedTensors named;
+  for (const at::Tensor& parameter : parameters) named.insert(positional_name(group, named.size()), parameter);
+  return named;
+}
+
 Optimizer::Optimizer(const NamedTensors& parameters, std::unique_ptr<torch::optim::OptimizerOptions> defaults,
                      std::optional<double> max_grad_norm, std::optional<double> max_grad_value)
     : torch::optim::Optimizer(std::vector<torch::optim::OptimizerParamGroup>(), std::move(defaults)),
       fused_(std::make_unique<internal::FusedOptimizer>(
-          *this, internal::FusedOptimizer::Settings{
-                     .max_grad_norm = max_grad_norm, .max_grad_value = max_grad_value, .ema_decay = std::nullopt})) {
+          *this,
+          internal::FusedOptimizer::Settings{.clipping = {.max_norm = max_grad_norm, .max_value = max_grad_value},
+                                             .ema_decay = std::nullopt})) {
   add_group(parameters);
 }
 
@@ -57,6 +64,14 @@ void Optimizer::set_group_options(size_t group, const GroupOptions& options) {
   param_groups()[group].set_options(fused_->settings_of(group).overridden(options).held());
 }
 
+void Optimizer::set_max_grad_norm(std::optional<double> threshold) {
+  fused_->clipping().max_norm = internal::Clipping{.max_norm = threshold}.checked().max_norm;
+}
+
+void Optimizer::set_max_grad_value(std::optional<double> threshold) {
+  fused_->clipping().max_value = internal::Clipping{.max_value = threshold}.checked().max_value;
+}
+
 at::Tensor Optimizer::step(LossClosure closure) {
   at::Tensor loss;
   if (closure) {
@@ -73,6 +88,9 @@ StepResult Optimizer::last_step() const {
 }
 
 NamedTensors Optimizer::master_weights() const { return fused_->joined(fused_->own_weights()); }
+NamedTensors Optimizer::master_weights(ModuleRef model) const {
+  return fused_->as_weights_of(*model, fused_->own_weights());
+}
 
 void Optimizer::load_weights(const NamedTensors& weights) {
   std::unordered_map<std::string, ParameterState*> by_name;
@@ -88,19 +106,17 @@ void Optimizer::load_weights(const NamedTensors& weights) {
 
 void Optimizer::enable_ema(double decay) { fused_->enable_ema(decay); }
 
-NamedTensors Optimizer::ema_weights() const {
-  TORCH_CHECK(fused_->settings().ema_decay, "ampguard: ema_weights() without enable_ema()");
-  NamedTensors weights = fused_->own_weights();
-  for (const ParameterState& parameter : fused_->parameters()) {
-    const at::Tensor& average = parameter.array(ParameterState::kAverage);
-    if (average.defined()) weights[parameter.name()].copy_(average);
-  }
-  return fused_->joined(weights);
-}
+NamedTensors Optimizer::ema_weights() const { return fused_->joined(fused_->own_ema()); }
+NamedTensors Optimizer::ema_weights(ModuleRef model) const { return fused_->as_weights_of(*model, fused_->own_ema()); }
 
 NamedTensors Optimizer::state_dict() const { return fused_->state_dict(/*keep=*/true); }
 
-void Optimizer::load_state_dict(const NamedTensors& state) { fused_->load_state_dict(state); }
+void Optimizer::load_state_dict(const NamedTensors& state) {
+  const internal::StateReader reader(state, "ampguard: the optimizer's saved state");
+  const internal::Part::Restore restore = fused_->check_state(reader);
+  reader.check_all_used();
+  restore();
+}
 
 void Optimizer::save(torch::serialize::OutputArchive& archive) const {
   c10::Dict<std::string, at::Tensor> saved;

@@ -17,10 +17,12 @@
 
 #include <torch/optim/optimizer.h>
 
+#include <concepts>
 #include <memory>
 #include <optional>
 #include <utility>
 
+#include "ampguard/base/module_ref.h"
 #include "ampguard/base/types.h"
 #include "ampguard/step/step_result.h"
 
@@ -28,7 +30,9 @@ namespace ampguard {
 
 namespace internal {
 class FusedOptimizer;
-}
+// Under names that come from their places.
+NamedTensors numbered(const Tensors& parameters, size_t group);
+}  // namespace internal
 
 struct SGDOptions {
   double lr = 1e-3;
@@ -84,10 +88,18 @@ class Optimizer : public torch::optim::Optimizer {
 
   // State is keyed by name, so names must be new. `prefix` goes in front of them, as in "head.".
   void add_group(const NamedTensors& parameters, const GroupOptions& options = {}, const std::string& prefix = "");
+  template <std::same_as<Tensors> Unnamed>
+  void add_group(const Unnamed& parameters, const GroupOptions& options = {}) {
+    add_group(internal::numbered(parameters, param_groups().size()), options);
+  }
   // LibTorch's form of that, for parameters that have no names.
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): theirs is not virtual
   void add_param_group(const torch::optim::OptimizerParamGroup& group);
   // Changes the options that are set and leaves the others.
   void set_group_options(size_t group, const GroupOptions& options);
+  // From the next step on. std::nullopt ends that kind of clipping.
+  void set_max_grad_norm(std::optional<double> threshold);
+  void set_max_grad_value(std::optional<double> threshold);
 
   // A step without a scaler. Non-finite gradients still skip it; last_step() says whether they did.
   at::Tensor step(LossClosure closure = nullptr) override;
@@ -95,12 +107,15 @@ class Optimizer : public torch::optim::Optimizer {
 
   // fp32 copies of the weights, at the masters' precision.
   NamedTensors master_weights() const;
+  // Those of `model`, under its names and on the CPU.
+  NamedTensors master_weights(ModuleRef model) const;
   // Sets weights and masters, for the names given.
   void load_weights(const NamedTensors& weights);
 
   // From now on each applied step also moves an fp32 average towards the weights by 1 - decay, in the same pass.
   void enable_ema(double decay);
   NamedTensors ema_weights() const;
+  NamedTensors ema_weights(ModuleRef model) const;
 
   // Copies, on the CPU, of masters, moments, step counts, averages and options. Loading checks all of it first.
   NamedTensors state_dict() const;
@@ -118,19 +133,29 @@ class Optimizer : public torch::optim::Optimizer {
   std::unique_ptr<internal::FusedOptimizer> fused_;
 };
 
+// Given parameters() in place of named_parameters(), these key their state by position.
 class SGD : public Optimizer {
  public:
   explicit SGD(const NamedTensors& parameters, const SGDOptions& options = {});
+  template <std::same_as<Tensors> Unnamed>
+  explicit SGD(const Unnamed& parameters, const SGDOptions& options = {})
+      : SGD(internal::numbered(parameters, 0), options) {}
 };
 
 class Adam : public Optimizer {
  public:
   explicit Adam(const NamedTensors& parameters, const AdamOptions& options = {});
+  template <std::same_as<Tensors> Unnamed>
+  explicit Adam(const Unnamed& parameters, const AdamOptions& options = {})
+      : Adam(internal::numbered(parameters, 0), options) {}
 };
 
 class AdamW : public Optimizer {
  public:
   explicit AdamW(const NamedTensors& parameters, const AdamWOptions& options = {});
+  template <std::same_as<Tensors> Unnamed>
+  explicit AdamW(const Unnamed& parameters, const AdamWOptions& options = {})
+      : AdamW(internal::numbered(parameters, 0), options) {}
 };
 
 }  // namespace ampguard

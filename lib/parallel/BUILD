@@ -2,5 +2,8 @@ load("//lib:concept.bzl", "concept")
 
 concept(
     name = "parallel",
-    uses = ["base"],
+    uses = [
+        "base",
+        "buffers",
+    ],
 )

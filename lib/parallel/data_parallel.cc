@@ -20,7 +20,7 @@ namespace ampguard {
 
 struct DataParallel::Impl {
   Impl(torch::nn::Module& original, DataParallelOptions given)
-      : model(original), replicas(original), options(std::move(given)) {}
+      : model(original), replicas(original, given.buffers), options(std::move(given)) {}
 
   std::vector<Tensors> run_in_parallel(const std::vector<Tensors>& inputs,
                                        std::vector<internal::WriteWatch::Memories>& written) const {
@@ -60,7 +60,7 @@ struct DataParallel::Impl {
     Tensors outputs = internal::gather(run_in_parallel(scattered.inputs, written), options.outputs, scattered.shares,
                                        options.output_device.value_or(devices.front()));
     replicas.merge_weights(written);
-    replicas.merge_buffers(scattered.shares);
+    replicas.merge_buffers(scattered.shares, written);
     return outputs;
   }
 

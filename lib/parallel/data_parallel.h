@@ -11,8 +11,8 @@
 //
 // A device may stand more than once. Each replica's thread gets the caller's autocast, grad mode and streams.
 // After a pass, floating buffers such as BatchNorm's statistics are the replicas' mean, weighted by their rows, and
-// other buffers are the first replica's. What a forward pass writes to a weight reaches the model. Replicas that share
-// a device draw random numbers in no fixed order.
+// other buffers are the first replica's, unless they have rules. What a forward pass writes to a weight reaches the
+// model. Replicas that share a device draw random numbers in no fixed order.
 #pragma once
 
 #include <cstdint>
@@ -22,6 +22,7 @@
 #include <vector>
 
 #include "ampguard/base/types.h"
+#include "ampguard/buffers/buffer_rules.h"
 
 namespace torch::nn {
 class Module;
@@ -52,6 +53,8 @@ struct DataParallelOptions {
   std::vector<InputLayout> inputs = {};
   std::vector<OutputLayout> outputs = {};
   std::optional<at::Device> output_device = std::nullopt;  // the first device, unless set
+  // The model holds the first replica's copy of a local buffer.
+  BufferRules buffers = {};
 };
 
 class DataParallel {

@@ -4,7 +4,7 @@ concept(
     name = "ranks",
     uses = [
         "base",
-        "checkpoint",
+        "buffers",
         "data",
     ],
 )

@@ -1,8 +1,13 @@
 #include "ampguard/ranks/ranks.h"
 
+#include <ATen/Context.h>
+
+#include <array>
+#include <random>
+
 #include "ampguard/base/internal/checks.h"
 #include "ampguard/base/internal/device.h"
-#include "ampguard/ranks/internal/meetings.h"
+#include "ampguard/ranks/internal/requests.h"
 
 namespace ampguard {
 
@@ -11,11 +16,20 @@ Ranks::Ranks(std::unique_ptr<Collectives> host, std::unique_ptr<Collectives> dat
   TORCH_CHECK_VALUE(host && data_ && host->rank() == data_->rank() && host->size() == data_->size(),
                     "ampguard: Ranks needs two engines that agree on the rank and the size");
   meetings_ = std::make_unique<internal::Meetings>(std::move(host));
+  requests_ = std::make_unique<internal::Requests>(*meetings_);
 }
 
 Ranks::~Ranks() = default;
 
 void Ranks::barrier() { meetings_->meet(internal::Call::kBarrier); }
+
+void Ranks::seed_each_rank(uint64_t seed) {
+  // Mixed rather than added, or rank 1 would have rank 0's stream of the next seed. The CPU's generator takes 32 bits.
+  std::array<uint32_t, 1> mixed = {};
+  std::seed_seq({seed, seed >> 32}).generate(mixed.begin(), mixed.end());
+  at::manual_seed(uint64_t{mixed[0]} + rank());
+  has_own_random_stream_ = true;
+}
 
 void Ranks::set_timeout(Seconds timeout) {
   AMPGUARD_CHECK_OPTION(timeout.count() > 0, "timeout", timeout.count(), "above 0 seconds");

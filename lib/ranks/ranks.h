@@ -17,7 +17,8 @@ namespace ampguard {
 
 namespace internal {
 class Meetings;
-}
+class Requests;
+}  // namespace internal
 
 // Another rank failed, left, or does not agree with this one. Every rank that is still there gets an error.
 class RankError : public std::runtime_error {
@@ -44,12 +45,20 @@ class Ranks {
   void barrier();
   void set_timeout(Seconds timeout);
 
+  // Seeds LibTorch's default generators, from `seed` and this rank's number, so that the ranks draw different dropout
+  // masks and noise. A rank that is new after a resume then gets a stream of its own too.
+  void seed_each_rank(uint64_t seed);
+  bool has_own_random_stream() const { return has_own_random_stream_; }
+
   internal::Meetings& meetings() const { return *meetings_; }
+  internal::Requests& requests() const { return *requests_; }
 
  private:
   std::unique_ptr<internal::Meetings> meetings_;
   std::unique_ptr<Collectives> data_;
   at::Device device_;
+  std::unique_ptr<internal::Requests> requests_;
+  bool has_own_random_stream_ = false;
 };
 
 enum class Engine {

@@ -15,6 +15,7 @@ namespace ampguard {
 
 Sampler::Sampler(int64_t rows, const SamplerOptions& options)
     : rows_(rows),
+      used_rows_(options.drop_last && options.batch_size > 0 ? rows - (rows % options.batch_size) : rows),
       batch_size_(options.batch_size),
       shuffle_(options.shuffle),
       seed_(options.seed),
@@ -23,6 +24,8 @@ Sampler::Sampler(int64_t rows, const SamplerOptions& options)
   internal::check_at_least("a Sampler's rows", rows, 1);
   AMPGUARD_CHECK_OPTION(batch_size_ >= rank_count_, "batch_size", batch_size_,
                         c10::str("at least the number of ranks, ", rank_count_));
+  AMPGUARD_CHECK_OPTION(used_rows_ > 0, "batch_size", batch_size_,
+                        c10::str("at most the ", rows, " rows with drop_last"));
 }
 
 Tensors Sampler::rows_of_epoch(int64_t epoch) const {
@@ -33,7 +36,7 @@ Tensors Sampler::rows_of_epoch(int64_t epoch) const {
   const at::Tensor order =
       shuffle_ ? at::randperm(rows_, at::make_generator<at::CPUGeneratorImpl>(mixed[0]), at::kLong) : at::arange(rows_);
   Tensors mine;
-  for (const at::Tensor& batch : order.split(batch_size_)) {
+  for (const at::Tensor& batch : order.narrow(0, 0, used_rows_).split(batch_size_)) {
     const int64_t each = batch.size(0) / rank_count_;
     const int64_t left_over = batch.size(0) % rank_count_;
     const int64_t length = each + (rank_ < left_over ? 1 : 0);
@@ -52,7 +55,7 @@ Batches Sampler::batches(std::function<Batch(const at::Tensor& rows)> load) cons
   const std::array<uint64_t, 3> settings = {static_cast<uint64_t>(rows_), static_cast<uint64_t>(batch_size_),
                                             shuffle_ ? seed_ + 1 : 0};
   const auto order = static_cast<int64_t>(internal::crc64(0, settings.data(), sizeof(settings)) >> 1);
-  return Batches::seekable(source, (rows_ / batch_size_) + (rank_ < rows_ % batch_size_ ? 1 : 0), order);
+  return Batches::seekable(source, (rows_ / batch_size_) + (rank_ < used_rows_ % batch_size_ ? 1 : 0), order);
 }
 
 }  // namespace ampguard

@@ -24,6 +24,7 @@ struct SamplerOptions {
   bool shuffle = true;
   uint64_t seed = 0;                       // the same on every rank
   std::shared_ptr<Ranks> ranks = nullptr;  // null for one process
+  bool drop_last = false;                  // leaves out the rows that do not fill a batch
 };
 
 class Sampler {
@@ -38,6 +39,7 @@ class Sampler {
 
  private:
   int64_t rows_;
+  int64_t used_rows_;
   int64_t batch_size_;
   bool shuffle_;
   uint64_t seed_;

@@ -11,6 +11,14 @@ namespace ampguard {
 
 StepResult::StepResult(std::shared_ptr<const internal::VerdictCell> verdict) : verdict_(std::move(verdict)) {}
 
+StepResult::StepResult(const StepResult& step, StepProgress progress)
+    : verdict_(step.verdict_), progress_(std::move(progress)) {}
+
+const StepProgress& StepResult::progress() const {
+  TORCH_CHECK(progress_, "ampguard: only a step that a Trainer took has a progress()");
+  return *progress_;
+}
+
 bool StepResult::stalled() const {
   const kernels::Verdict& verdict = verdict_->read();
   return verdict.outcome == kernels::Outcome::kOverflow &&

@@ -9,8 +9,10 @@
 #include <cstdint>
 #include <iosfwd>
 #include <memory>
+#include <optional>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 namespace ampguard {
 
@@ -30,11 +32,22 @@ enum class StepOutcome {
   kNoGradient,  // nothing changed at all
 };
 
+// What a Trainer knows of one of its steps.
+struct StepProgress {
+  int64_t number = 0;                         // applied steps in all, with this one if it was applied
+  std::optional<double> loss = std::nullopt;  // the mean over the window's used batches on all ranks, by count
+  double rate = 0;                            // the first of `rates`
+  std::vector<double> rates = {};             // each group's learning rate in this step
+  double seconds = 0;                         // from the window's first batch to the end of the step
+  double elapsed_seconds = 0;                 // from the Trainer's first batch in this process
+};
+
 class StepResult {
  public:
   explicit StepResult(std::shared_ptr<const internal::VerdictCell> verdict);
+  StepResult(const StepResult& step, StepProgress progress);
 
-  // These two throw StalledError if stalled(). Nothing else here does.
+  // These two throw StalledError if stalled(). Nothing else here does that.
   StepOutcome outcome() const;
   bool applied() const;
 
@@ -49,10 +62,14 @@ class StepResult {
   // Empty unless the step overflowed.
   std::string first_non_finite_parameter() const;
 
+  // Only of a step that a Trainer took.
+  const StepProgress& progress() const;
+
   friend std::ostream& operator<<(std::ostream& out, const StepResult& step);
 
  private:
   std::shared_ptr<const internal::VerdictCell> verdict_;
+  std::optional<StepProgress> progress_;
 };
 
 }  // namespace ampguard

@@ -27,6 +27,7 @@ torch_library(
     testonly = True,
     srcs = glob(["*.cc"]),
     data = glob([
+        "from_python/**",
         "reference/*.json",
         "saved/*",
     ]) + ["@ampguard_mpi//:mpiexec"],

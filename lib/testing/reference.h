@@ -14,6 +14,7 @@ using Json = nlohmann::ordered_json;
 
 // Relative to the root of the sources, which is where tests run.
 inline constexpr const char* kReferenceFolder = "lib/testing/reference";
+inline constexpr const char* kFromPython = "lib/testing/from_python/";
 
 Json load_reference(const std::string& file, const std::string& folder = kReferenceFolder);
 

@@ -156,10 +156,10 @@ TEST_P(Resuming, RefusesAFileOfAnotherRunAndChangesNothing) {
   expect_refusal({device(), Variant::kStockAdamOnNarrowWeights}, "is Half[8, 4], not Float[8, 4]");
   Experiment two_groups(device(), Variant::kAutocastAdamW);
   dynamic_cast<AdamW&>(*two_groups.optimizer).add_group({{"extra", torch::ones({1}, device())}});
-  expect_refusal(two_groups, "'extra/0', which there is no place for");
+  expect_refusal(two_groups, "a parameter group 1, which the optimizer lacks");
   const Experiment one_left_out(device(), Variant::kAutocastAdamW);
   one_left_out.optimizer->param_groups()[0].params().pop_back();
-  expect_refusal(one_left_out, "has no 'parameter/3.bias/counts'");
+  expect_refusal(one_left_out, "has no 'optimizer/parameter/3.bias/counts'");
 }
 
 // Never save this file again: it stands for what users have stored. In it one weight, from 0, has had a step of SGD

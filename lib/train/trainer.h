@@ -23,15 +23,11 @@
 
 #include "ampguard/amp/grad_scaler.h"
 #include "ampguard/averaging/weight_average.h"
+#include "ampguard/buffers/buffer_rules.h"
 #include "ampguard/data/loss.h"
 #include "ampguard/diagnose/diagnoser.h"
-
-namespace torch::nn {
-class Module;
-}
-namespace torch::optim {
-class LRScheduler;
-}
+#include "ampguard/state/checkpoint.h"
+#include "ampguard/validation/validation.h"
 
 namespace ampguard {
 
@@ -64,6 +60,8 @@ struct EpochResult {
   int64_t batches_left_out = 0;
   int64_t steps_applied = 0;
   int64_t steps_skipped = 0;
+  std::optional<ValidationResult> validation = std::nullopt;  // the last in this epoch
+  bool complete = true;                                       // false if fit() ended inside it
 };
 
 struct Callbacks {
@@ -74,6 +72,11 @@ struct Callbacks {
   std::function<void(const Batch&, const BatchResult&)> on_batch = nullptr;
   std::function<void(const StepResult&)> on_step = nullptr;
   std::function<void(const EpochResult&)> on_epoch = nullptr;
+  // After each of fit()'s validations, and after the best checkpoint has been written.
+  std::function<void(const ValidationResult&)> on_validation = nullptr;
+  // Gets the window's mean gradients, unscaled, unclipped and in fp32 or wider, unless they have overflowed. It may
+  // change them in place. If the optimizer is sharded they are this rank's pieces, flattened.
+  std::function<void(const NamedTensors& gradients)> before_step = nullptr;
 };
 
 enum class BadBatchPolicy {
@@ -116,11 +119,38 @@ struct TrainerOptions {
   // A batch that is left out gives back the random numbers that it drew, so that the run is the one without it. If the
   // next batch fails on those same numbers, it is tried once more on fresh ones. With false, no batch gives any back.
   bool give_back_random_numbers = true;
+
+  // Clipping for any optimizer. With one of ours, these set its own options of the same names.
+  std::optional<double> max_grad_norm = std::nullopt;
+  std::optional<double> max_grad_value = std::nullopt;
+  BufferRules buffers = {};    // between ranks
+  Checkpoint also_saved = {};  // state of your own, which goes into each of this Trainer's checkpoints
+};
+
+// Until there is an average, the averaged ones are the live ones.
+enum class Weights { kLive, kEma, kSwa };
+
+struct ValidationOptions {
+  // Runs under the Trainer's autocast. Unset, the loss function gives the metric "loss".
+  ValidationFunction function = nullptr;
+  // Gets the means over all batches, and may add metrics that are not means, such as a perplexity or an F1.
+  std::function<void(Metrics&)> summarize = nullptr;
+  Weights weights = Weights::kLive;
+  // BatchNorm's statistics are made anew from these, for this validation alone. For kSwa, fit() takes its own batches.
+  std::optional<Batches> refresh_batch_norm_on = std::nullopt;
 };
 
 struct FitOptions {
   int64_t epochs = 1;  // in all, counting those that this Trainer has already done
   std::optional<Batches> validation = std::nullopt;
+  // Applied steps, in all. The run takes as many epochs as that needs, unless `epochs` is above 1 and comes first.
+  std::optional<int64_t> max_steps = std::nullopt;
+  int64_t validate_every = 0;  // applied steps; with 0, after each epoch
+  ValidationOptions validate_with = {};
+  MonitorOptions monitor = {};  // what makes a validation the best, and how long to wait for a better one
+  std::filesystem::path save_best_to = {};
+  std::filesystem::path save_to = {};  // also when fit() ends
+  int64_t save_every = 0;              // applied steps; with 0, after each epoch
 };
 
 class Trainer {
@@ -128,6 +158,7 @@ class Trainer {
   // `model`, `optimizer` and the scheduler must outlive the Trainer. It works on the optimizer's device.
   Trainer(torch::nn::Module& model, torch::optim::Optimizer& optimizer, LossFunction loss,
           const TrainerOptions& options = {});
+  Trainer(ModuleRef model, torch::optim::Optimizer& optimizer, LossFunction loss, const TrainerOptions& options = {});
   ~Trainer();
   Trainer(Trainer&&) noexcept;
   Trainer& operator=(Trainer&&) noexcept;
@@ -149,16 +180,25 @@ class Trainer {
   // Each epoch ends its last window. With SwaOptions the run ends by loading the average into the model and
   // refreshing BatchNorm over `batches`, in a pass that has no backward and no step.
   std::vector<EpochResult> fit(const Batches& batches, const FitOptions& options = {});
+  // Ends the fit() that is under way after its current batch, on every rank. A later fit() goes on from there. Call it
+  // from a callback, another thread or a signal handler.
+  void stop() noexcept;
 
   // The mean loss by count, in eval mode, over the batches that have a finite one. Changes nothing.
   std::optional<double> validate(const Batches& batches);
+  ValidationResult validate(const Batches& batches, const ValidationOptions& options);
+
+  // From the next step on, or from this one in before_step. std::nullopt ends that kind of clipping.
+  void set_max_grad_norm(std::optional<double> threshold);
+  void set_max_grad_value(std::optional<double> threshold);
 
   // Everything, between any two batches: from outside, or from on_batch, on_step or on_epoch. After load(), the same
   // calls and data give the unbroken run bit for bit, on a GPU under a Repeatable; fit() passes over the batches that
   // the epoch has already had. Both throw CheckpointError, and then have changed nothing. The options that shape the
-  // run must be the same.
+  // run must be the same, but for what the LoadOptions allow.
   void save(const std::filesystem::path& path) const;
   void load(const std::filesystem::path& path);
+  LoadReport load(const std::filesystem::path& path, const LoadOptions& options);
 
   // At this Trainer's precision, and at the scale of the last step if that overflowed.
   Diagnoser diagnoser() const;
@@ -168,8 +208,15 @@ class Trainer {
   const GradScaler& scaler() const;
   // If the optimizer is sharded, this rank's pieces, flattened.
   const WeightAverage& average() const;
+  // The trained parameters, whole and on the CPU, under the model's names: for export_weights(). Every rank calls it.
+  NamedTensors weights(Weights kind) const;
+  // Of fit()'s validations.
+  const std::optional<ValidationResult>& best() const;
 
  private:
+  friend class Checkpoint;
+  internal::SharedMember as_member();
+
   struct Impl;
   std::unique_ptr<Impl> impl_;
 };

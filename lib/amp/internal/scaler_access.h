@@ -12,6 +12,10 @@ struct ScalerAccess {
   static void trust_gradients(GradScaler& scaler);
   static int64_t calls_of_scale(const GradScaler& scaler);
   static bool can_back_off(const GradScaler& scaler);
+  static bool is_inside_an_iteration(const GradScaler& scaler);
+  static at::Device device(const GradScaler& scaler);
+  // step(), for gradients that the caller has already divided by the scale.
+  static StepResult step_unscaled(GradScaler& scaler, torch::optim::Optimizer& optimizer);
   // Between iterations: goes on as though the iteration that began at `state` had overflowed.
   static void back_off_from(GradScaler& scaler, const GradScalerState& state);
 };

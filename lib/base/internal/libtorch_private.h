@@ -2,6 +2,7 @@
 // release of LibTorch, so libtorch_private_test.cc checks what each is relied on for, and tools/lint keeps them here.
 #pragma once
 
+#include <ATen/core/ivalue.h>
 #include <c10/core/Stream.h>
 
 #include <functional>
@@ -12,6 +13,9 @@
 
 namespace torch::autograd {
 struct Node;
+}
+namespace torch::jit {
+struct Module;
 }
 namespace torch::optim {
 class LRScheduler;
@@ -71,6 +75,16 @@ unsigned& step_count_of(torch::optim::LRScheduler& scheduler);
 std::vector<double> rates_seen_by(const torch::optim::LRScheduler& scheduler);
 // Checkpoints of version 1 were written with it.
 uint64_t crc64(uint64_t so_far, const void* data, size_t bytes);
+
+// A TorchScript method that runs operator by operator, as the Python that it was made from does. The public call
+// rewrites the graph after a few runs, which changes its results, and keeps the autocast type of its first run.
+struct PlainMethod {
+  PlainMethod(const torch::jit::Module& module, const std::string& name);
+
+  std::function<c10::IValue(std::vector<c10::IValue>)> run;
+  bool has_fixed_mode = false;  // it has dropout or BatchNorm, and never asks whether it is training
+  bool opens_autocast = false;
+};
 
 // Tensors have public hooks, but they do not see a whole node's work, nor the moment after a gradient is added up.
 struct GraphNode {

@@ -4,6 +4,8 @@
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/rnn.h>
 
+#include "ampguard/base/batch_norm_like.h"
+
 namespace ampguard::internal {
 
 std::vector<torch::nn::Module*> all_modules(torch::nn::Module& model) {
@@ -12,11 +14,25 @@ std::vector<torch::nn::Module*> all_modules(torch::nn::Module& model) {
   return modules;
 }
 
+NamedTensors named_state(const torch::nn::Module& model) {
+  NamedTensors state = model.named_parameters();
+  for (const auto& item : model.named_buffers()) state.insert(item.key(), *item);
+  return state;
+}
+
+at::Device device_among(const Tensors& tensors) {
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.defined() && tensor.is_cuda()) return tensor.device();
+  }
+  return at::kCPU;
+}
+
 torch::nn::BatchNormOptions* batch_norm_options(torch::nn::Module& module) {
   if (auto* norm = module.as<torch::nn::BatchNorm1d>()) return &norm->options;
   if (auto* norm = module.as<torch::nn::BatchNorm2d>()) return &norm->options;
   if (auto* norm = module.as<torch::nn::BatchNorm3d>()) return &norm->options;
-  return nullptr;
+  auto* like = dynamic_cast<BatchNormLike*>(&module);
+  return like != nullptr ? &like->batch_norm_options() : nullptr;
 }
 
 bool statistics_are_finite(torch::nn::Module& model) {

@@ -6,12 +6,20 @@
 
 #include <vector>
 
+#include "ampguard/base/types.h"
+
 namespace ampguard::internal {
 
 // `model` and everything under it, parents first. Unlike Module::modules(), it takes a model on the stack.
 std::vector<torch::nn::Module*> all_modules(torch::nn::Module& model);
 
-// Null unless `module` is a BatchNorm1d, 2d or 3d.
+// Parameters, then buffers, as in Python's state_dict().
+NamedTensors named_state(const torch::nn::Module& model);
+
+// The first CUDA device that one of `tensors` is on, or else the CPU.
+at::Device device_among(const Tensors& tensors);
+
+// Null unless `module` is a BatchNorm1d, 2d or 3d, or BatchNormLike.
 torch::nn::BatchNormOptions* batch_norm_options(torch::nn::Module& module);
 
 // Whether every BatchNorm's running variance is finite. Waits for the device.

@@ -4,6 +4,7 @@
 #include <torch/nn/module.h>
 #include <torch/optim/optimizer.h>
 
+#include <unordered_map>
 #include <unordered_set>
 
 #include "ampguard/base/internal/libtorch_private.h"
@@ -28,6 +29,13 @@ inline Tensors parameters_of(const torch::optim::Optimizer& optimizer) {
 // An optimizer may also train tensors that are not the model's, such as a loss's temperature.
 inline Tensors parameters_outside(const torch::nn::Module& model, const torch::optim::Optimizer& optimizer) {
   return distinct(parameters_of(optimizer), model.parameters());
+}
+
+// Each parameter's first name, by its identity_of().
+inline std::unordered_map<const void*, std::string> names_in(const torch::nn::Module& model) {
+  std::unordered_map<const void*, std::string> names;
+  for (const auto& item : model.named_parameters()) names.emplace(identity_of(*item), item.key());
+  return names;
 }
 
 inline void clear_gradients(const Tensors& parameters) {

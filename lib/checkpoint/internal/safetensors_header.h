@@ -11,6 +11,7 @@
 
 namespace ampguard::internal {
 
+// As LibTorch holds it. For elements of under a byte, that is not the shape which the file gives.
 struct TensorEntry {
   std::string name;
   c10::ScalarType type = c10::kByte;

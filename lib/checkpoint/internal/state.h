@@ -2,13 +2,17 @@
 #pragma once
 
 #include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/tensor.h>
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 #include <functional>
 #include <memory>
+#include <sstream>
 #include <unordered_set>
 
-#include "ampguard/base/types.h"
+#include "ampguard/checkpoint/internal/loading.h"
 
 namespace ampguard::internal {
 
@@ -24,6 +28,17 @@ class StateWriter {
   void add(const std::string& key, double value) const { add(key, at::scalar_tensor(value, at::kDouble)); }
   void add(const NamedTensors& tensors) const {
     for (const auto& item : tensors) add(item.key(), *item);
+  }
+  void add_text(const std::string& key, const std::string& text) const {
+    add(key, at::tensor(std::vector<uint8_t>(text.begin(), text.end()), at::kByte));
+  }
+  void add_names(const std::string& key, const std::vector<std::string>& names) const {
+    std::string text;
+    for (const std::string& name : names) text.append(name).push_back('\0');
+    add_text(key, text);
+  }
+  void add_numbers(const std::string& key, const std::vector<double>& numbers) const {
+    add(key, at::tensor(numbers, at::kDouble));
   }
   // A sum of losses' counts, which is whole unless one of them was not.
   void add_weight(const std::string& key, double weight) const {
@@ -55,7 +70,37 @@ class StateReader {
     return inner;
   }
 
+  // Of `state`, which stands for all that is here, in the same load.
+  StateReader instead(const NamedTensors& state) const {
+    StateReader other(state, prefix_.empty() ? what_ : "its part '" + name() + "'");
+    other.loading_ = loading_;
+    other.outer_ = outer_ + prefix_;
+    return other;
+  }
+
+  Loading& loading() const { return *loading_; }
+  const LoadOptions& allowed() const { return loading_->allowed; }
+  // Where this is in the whole file.
+  std::string name() const { return (outer_ + prefix_).substr(0, outer_.size() + prefix_.size() - 1); }
+  // Reports a difference from what was saved, or refuses it unless `option` allows it.
+  void differs(bool LoadOptions::* option, const std::string& how, const std::string& outcome) const {
+    const std::array options = {std::pair(&LoadOptions::other_precision, "other_precision"),
+                                std::pair(&LoadOptions::other_accumulation, "other_accumulation"),
+                                std::pair(&LoadOptions::other_rates, "other_rates"),
+                                std::pair(&LoadOptions::other_groups, "other_groups"),
+                                std::pair(&LoadOptions::other_parts, "other_parts")};
+    for (const auto& [each, its_name] : options) {
+      TORCH_CHECK_VALUE(each != option || allowed().*option, how, ". To go on all the same, load it with ", its_name,
+                        ".");
+    }
+    tell(how + "; " + outcome);
+  }
+  void tell(const std::string& change) const { loading_->report.changed.push_back(name() + ": " + change); }
+
   bool has(const std::string& key) const { return state_.contains(prefix_ + key); }
+  bool is_empty() const {
+    return std::ranges::none_of(state_, [&](const auto& item) { return item.key().starts_with(prefix_); });
+  }
 
   at::Tensor any(const std::string& key) const {
     TORCH_CHECK_VALUE(has(key), what_, " has no '", prefix_, key, "'");
@@ -75,6 +120,21 @@ class StateReader {
   }
 
   double number(const std::string& key) const { return required(key, {}, at::kDouble).item<double>(); }
+
+  std::string text(const std::string& key) const {
+    const at::Tensor bytes = required(key, {any(key).numel()}, at::kByte).contiguous();
+    return {static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()};
+  }
+  std::vector<std::string> names(const std::string& key) const {
+    std::vector<std::string> names;
+    std::istringstream all(text(key));
+    for (std::string name; std::getline(all, name, '\0');) names.push_back(name);
+    return names;
+  }
+  std::vector<double> numbers(const std::string& key) const {
+    const at::Tensor values = required(key, {any(key).numel()}, at::kDouble).contiguous();
+    return {values.const_data_ptr<double>(), values.const_data_ptr<double>() + values.numel()};
+  }
 
   void read(const Counts& counts) const {
     for (const auto& [key, count] : counts) {
@@ -122,6 +182,8 @@ class StateReader {
   const NamedTensors& state_;
   std::string what_;
   std::string prefix_;
+  std::string outer_;
+  std::shared_ptr<Loading> loading_ = std::make_shared<Loading>();
   std::shared_ptr<std::unordered_set<std::string>> used_ = std::make_shared<std::unordered_set<std::string>>();
 };
 
@@ -136,5 +198,27 @@ class Part {
   // The result is called once every part has accepted its own.
   virtual Restore check(const StateReader& in) = 0;
 };
+
+// Parts under their names, which later releases must still read.
+using NamedParts = std::vector<std::pair<std::string, Part*>>;
+
+inline void save_each(const NamedParts& parts, const StateWriter& out) {
+  for (const auto& [name, part] : parts) part->save(out.in(name));
+}
+
+// They are checked, and later restored, in their order.
+inline Part::Restore check_each(const NamedParts& parts, const StateReader& in) {
+  LoadReport& report = in.loading().report;
+  std::vector<Part::Restore> restores;
+  for (const auto& [name, part] : parts) {
+    const size_t told_before = report.kept.size() + report.changed.size();
+    restores.push_back(part->check(in.in(name)));
+    if (report.kept.size() + report.changed.size() == told_before && !name.starts_with('.') && !in.in(name).is_empty())
+      report.kept.push_back(in.in(name).name());
+  }
+  return [restores] {
+    for (const Part::Restore& restore : restores) restore();
+  };
+}
 
 }  // namespace ampguard::internal

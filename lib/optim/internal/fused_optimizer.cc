@@ -8,12 +8,12 @@
 #include "ampguard/base/internal/checks.h"
 #include "ampguard/base/internal/device.h"
 #include "ampguard/base/internal/precision.h"
+#include "ampguard/weights/internal/directory.h"
 
 namespace ampguard::internal {
 
 void FusedOptimizer::Settings::check() const {
-  if (max_grad_norm) check_positive("max_grad_norm", *max_grad_norm);
-  if (max_grad_value) check_positive("max_grad_value", *max_grad_value);
+  clipping.checked();
   if (ema_decay) check_fraction("the EMA's decay", *ema_decay);
 }
 
@@ -129,6 +129,12 @@ void FusedOptimizer::follow_groups() {
   // Placed now, because a copy to the device in the first step would wait for it.
   if (!parameters.empty()) progress_ = progress_.to(parameters.front().weight().device());
   parameters_ = std::move(parameters);
+  master_entries_.clear();
+  for (size_t index = 0; index < parameters_.size(); ++index) {
+    master_entries_.push_back(keep_master_of(parameters_[index].parameter(), [this, index](const at::Tensor& values) {
+      parameters_[index].set_master(values, shards());
+    }));
+  }
   group_of_ = std::move(group_of);
   listed_ = std::move(listed);
   transaction_.names = std::make_shared<const std::vector<std::string>>(std::move(names));
@@ -191,8 +197,8 @@ SharedVerdict FusedOptimizer::step(const Scaling& scaling) {
 
   progress_ = progress_.to(scaling.device);
   Update update{.progress = progress_,
-                .max_norm = settings_.max_grad_norm.value_or(0),
-                .max_value = settings_.max_grad_value.value_or(0),
+                .max_norm = settings_.clipping.max_norm.value_or(0),
+                .max_value = settings_.clipping.max_value.value_or(0),
                 .average_take = 1 - settings_.ema_decay.value_or(0)};
   if (deciders_ != nullptr) update.share = [this](const at::Tensor& mine) { return share_verdict(mine); };
   mark_state();

@@ -13,8 +13,7 @@ class FusedOptimizer final : public Stepper {
   static_assert(sizeof(kernels::Progress) == kCountsEach * sizeof(int64_t));
 
   struct Settings {
-    std::optional<double> max_grad_norm;
-    std::optional<double> max_grad_value;
+    Clipping clipping;
     std::optional<double> ema_decay;
 
     void check() const;
@@ -26,12 +25,16 @@ class FusedOptimizer final : public Stepper {
   Names names() override;
   bool is_fused() const override { return true; }
   SharedVerdict step(const Scaling& scaling) override;
+  Clipping& clipping() override { return settings_.clipping; }
   NamedTensors averaged_parameters(const torch::nn::Module& model) override;
   NamedTensors own_weights(const torch::nn::Module& /*model*/) override { return own_weights(); }
   void load_own_weights(const torch::nn::Module& model, const NamedTensors& own) override;
+  NamedTensors own_ema() override;
   NamedTensors state_dict(bool keep) override;
-  void load_state_dict(const NamedTensors& state) override;
-  void describe(std::ostream& out) const override;
+  Part::Restore check_state(const StateReader& in) override;
+  void save_group(size_t group, const StateWriter& out) override;
+  void add_saved_group(const Tensors& parameters, const StateReader& in) override;
+  void describe(std::ostream& out) override;
   void shard(Sharding sharding) override;
   void decide_with(Collectives* ranks) override { deciders_ = ranks; }
 
@@ -68,6 +71,7 @@ class FusedOptimizer final : public Stepper {
   SharedVerdict last_verdict_;
   Scaling no_scaler_;
   Collectives* deciders_ = nullptr;
+  std::vector<std::shared_ptr<void>> master_entries_;
 };
 
 }  // namespace ampguard::internal

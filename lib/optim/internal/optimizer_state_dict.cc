@@ -10,7 +10,7 @@ namespace ampguard::internal {
 namespace {
 
 constexpr int64_t kFormatVersion = 1;
-constexpr double kUnset = -1;
+constexpr double kUnset = Clipping::kUnset;
 
 // The third is told by whether a first moment was saved.
 constexpr int64_t kSavedCounts = 2;
@@ -41,6 +41,16 @@ NamedTensors FusedOptimizer::own_weights() {
   return masters;
 }
 
+NamedTensors FusedOptimizer::own_ema() {
+  TORCH_CHECK(settings_.ema_decay, "ampguard: ema_weights() without enable_ema()");
+  NamedTensors weights = own_weights();
+  for (const ParameterState& parameter : parameters()) {
+    const at::Tensor& average = parameter.array(ParameterState::kAverage);
+    if (average.defined()) weights[parameter.name()].copy_(average);
+  }
+  return weights;
+}
+
 // One at a time, so that a sharded model is never whole.
 void FusedOptimizer::load_own_weights(const torch::nn::Module& /*model*/, const NamedTensors& own) {
   shards().meetings().meet(Call::kOptimizerState);
@@ -58,10 +68,9 @@ NamedTensors FusedOptimizer::joined(NamedTensors own) {
   return own;
 }
 
-void FusedOptimizer::describe(std::ostream& out) const {
-  out << "max_grad_norm = " << settings_.max_grad_norm.value_or(kUnset) << '\n'
-      << "max_grad_value = " << settings_.max_grad_value.value_or(kUnset) << '\n'
-      << "the EMA's decay = " << settings_.ema_decay.value_or(kUnset) << '\n';
+void FusedOptimizer::describe(std::ostream& out) {
+  describe_clipping(out);
+  out << "the EMA's decay = " << settings_.ema_decay.value_or(kUnset) << '\n';
   for (size_t group = 0; group < optimizer().param_groups().size(); ++group) {
     for (const auto& [name, value] : settings_of(group).numbers()) {
       out << "group " << group << " with " << name << " = " << value << '\n';
@@ -74,9 +83,10 @@ NamedTensors FusedOptimizer::state_dict(bool keep) {
   shards().meetings().meet(Call::kOptimizerState);  // finds a rank that is in another call, before any array is joined
   NamedTensors state;
   state.insert("version", at::tensor({kFormatVersion}, at::kLong));
-  state.insert("settings", at::tensor({settings_.max_grad_norm.value_or(kUnset),
-                                       settings_.max_grad_value.value_or(kUnset), settings_.ema_decay.value_or(kUnset)},
-                                      at::kDouble));
+  state.insert("settings",
+               at::tensor({settings_.clipping.max_norm.value_or(kUnset), settings_.clipping.max_value.value_or(kUnset),
+                           settings_.ema_decay.value_or(kUnset)},
+                          at::kDouble));
   for (size_t group = 0; group < optimizer().param_groups().size(); ++group) {
     std::vector<double> values;
     for (const auto& number : settings_of(group).numbers()) values.push_back(number.second);
@@ -107,51 +117,77 @@ NamedTensors FusedOptimizer::state_dict(bool keep) {
   return state;
 }
 
-void FusedOptimizer::load_state_dict(const NamedTensors& state) {
+Part::Restore FusedOptimizer::check_state(const StateReader& in) {
   follow_groups();
-  const StateReader reader(state, "ampguard: the optimizer's saved state");
-  const auto version = reader.required("version", {1}, at::kLong).item<int64_t>();
+  TORCH_CHECK_VALUE(!in.has("stock/layout"), "ampguard: the saved state is that of another kind of optimizer");
+  const auto version = in.required("version", {1}, at::kLong).item<int64_t>();
   TORCH_CHECK_VALUE(version == kFormatVersion, "ampguard: the optimizer's saved state has format version ", version,
                     ", and this release reads version ", kFormatVersion);
 
-  const at::Tensor saved_settings = reader.required("settings", {3}, at::kDouble);
-  const auto setting = [&](int64_t index) {
-    const auto value = saved_settings[index].item<double>();
-    return value == kUnset ? std::nullopt : std::optional(value);
-  };
-  const Settings settings{.max_grad_norm = setting(0), .max_grad_value = setting(1), .ema_decay = setting(2)};
+  const at::Tensor saved_settings = in.required("settings", {3}, at::kDouble);
+  const auto setting = [&](int64_t index) { return Clipping::unless_unset(saved_settings[index].item<double>()); };
+  Settings settings{.clipping = {.max_norm = setting(0), .max_value = setting(1)}, .ema_decay = setting(2)};
   settings.check();
+  const size_t as_they_are = groups_that_keep_their_options(in);
+  if (in.allowed().other_rates)
+    settings = {.clipping = settings_.clipping,
+                .ema_decay = settings_.ema_decay ? settings_.ema_decay : settings.ema_decay};
 
   std::vector<GroupSettings> groups;
-  while (groups.size() < optimizer().param_groups().size()) {
+  while (groups.size() < optimizer().param_groups().size() && in.has(group_key(groups.size()))) {
     const GroupSettings current = settings_of(groups.size());
-    groups.push_back(
-        current.with_numbers(reader.required(group_key(groups.size()), {std::ssize(current.numbers())}, at::kDouble)));
+    const GroupSettings saved =
+        current.with_numbers(in.required(group_key(groups.size()), {std::ssize(current.numbers())}, at::kDouble));
+    groups.push_back(groups.size() < as_they_are ? current : saved);
   }
+  note_newer_groups(in, groups.size());
 
   std::vector<ParameterState> parameters = parameters_;
   const at::Tensor progress = at::zeros(progress_.sizes(), at::kLong);
   for (int64_t index = 0; ParameterState& parameter : parameters) {
+    const bool was_saved = group_of_[index] < std::ssize(groups);
     const at::Tensor counts = progress[index++];
-    counts.narrow(0, 0, kSavedCounts)
-        .copy_(reader.required(parameter_key(parameter, "counts"), {kSavedCounts}, at::kLong));
+    if (was_saved)
+      counts.narrow(0, 0, kSavedCounts)
+          .copy_(in.required(parameter_key(parameter, "counts"), {kSavedCounts}, at::kLong));
     counts[kFirstMomentBegun].fill_(
-        reader.has(parameter_key(parameter, ParameterState::kArrayNames[ParameterState::kFirstMoment])));
+        in.has(parameter_key(parameter, ParameterState::kArrayNames[ParameterState::kFirstMoment])));
     for (uint8_t which = 0; which < ParameterState::kArrayCount; ++which) {
-      const at::Tensor whole = reader.optional(parameter_key(parameter, ParameterState::kArrayNames[which]),
-                                               parameter.parameter().sizes(), at::kFloat);
+      const at::Tensor whole = in.optional(parameter_key(parameter, ParameterState::kArrayNames[which]),
+                                           parameter.parameter().sizes(), at::kFloat);
+      if (which == ParameterState::kMaster) in.loading().masters[identity_of(parameter.parameter())] = whole;
       parameter.set_array(static_cast<ParameterState::Array>(which), whole.defined() ? shards().cut(whole) : whole);
     }
   }
   TORCH_CHECK_VALUE(progress.ge(0).all().item<bool>(), "ampguard: the optimizer's saved state has a negative count");
-  reader.check_all_used();
 
-  progress_ = progress.to(progress_.device());
-  settings_ = settings;
-  parameters_ = std::move(parameters);
-  mark_state();
-  for (size_t group = 0; group < groups.size(); ++group)
-    optimizer().param_groups()[group].set_options(groups[group].held());
+  return [this, progress, settings, parameters, groups, as_they_are] {
+    progress_ = progress.to(progress_.device());
+    settings_ = settings;
+    parameters_ = parameters;
+    mark_state();
+    for (size_t group = as_they_are; group < groups.size(); ++group)
+      optimizer().param_groups()[group].set_options(groups[group].held());
+  };
+}
+
+void FusedOptimizer::save_group(size_t group, const StateWriter& out) {
+  std::unordered_map<const void*, std::string> names;
+  for (const ParameterState& parameter : parameters()) names[identity_of(parameter.parameter())] = parameter.name();
+  std::vector<std::string> listed;
+  for (const at::Tensor& parameter : optimizer().param_groups()[group].params())
+    listed.push_back(names[identity_of(parameter)]);
+  out.add_names("names", listed);
+}
+
+void FusedOptimizer::add_saved_group(const Tensors& parameters, const StateReader& in) {
+  const std::vector<std::string> names = in.names("names");
+  TORCH_CHECK_VALUE(names.size() == parameters.size(), "it has a group whose names and parameters disagree");
+  NamedTensors named;
+  for (size_t index = 0; index < names.size(); ++index) {
+    if (!named.contains(names[index])) named.insert(names[index], parameters[index]);
+  }
+  add_group(named, GroupSettings::of(optimizer(), optimizer().defaults()), "");
 }
 
 }  // namespace ampguard::internal

@@ -67,6 +67,11 @@ void ParameterState::load(const at::Tensor& whole, Shards& shards) {
   if (is_narrow(type)) set_array(kMaster, shards.cut(values));
 }
 
+void ParameterState::set_master(const at::Tensor& whole, Shards& shards) {
+  if (is_narrow(parameter_.scalar_type()) && (arrays_[kMaster].defined() || parameter_.requires_grad()))
+    set_array(kMaster, shards.cut(whole.to(at::kFloat)));
+}
+
 at::Tensor ParameterState::precise_weight(Shards& shards) const {
   shards.piece_of(parameter_);  // brings it up to date
   if (arrays_[kMaster].defined() && is_narrow(weight_.scalar_type())) {

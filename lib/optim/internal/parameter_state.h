@@ -38,6 +38,8 @@ class ParameterState {
   at::Tensor precise_weight(Shards& shards) const;
   // Sets the weight and its master from values for the whole parameter.
   void load(const at::Tensor& whole, Shards& shards);
+  // The master alone, if it has one or is going to.
+  void set_master(const at::Tensor& whole, Shards& shards);
 
   // Describes the parameter to the kernels. A gradient that had to be converted goes into `temporaries`.
   void fill(kernels::TensorSlot& slot, const GroupPlan& group, bool averaging, c10::Stream stream,

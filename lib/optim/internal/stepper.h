@@ -1,7 +1,9 @@
 // What the scaler and the Trainer ask of an optimizer, whether it is one of ours or one of torch::optim's.
 #pragma once
 
+#include "ampguard/base/internal/checks.h"
 #include "ampguard/base/internal/parameters.h"
+#include "ampguard/checkpoint/internal/state.h"
 #include "ampguard/ranks/internal/wrapped_modules.h"
 #include "ampguard/step/internal/transaction.h"
 
@@ -12,6 +14,23 @@ struct Sharding {
   std::shared_ptr<Shards> shards = std::make_shared<Shards>();
   std::vector<torch::nn::Module*> modules = {};
   std::shared_ptr<WrappedModules> wrapped = nullptr;
+};
+
+struct Clipping {
+  static constexpr double kUnset = -1;
+  static std::optional<double> unless_unset(double saved) {
+    return saved == kUnset ? std::nullopt : std::optional(saved);
+  }
+
+  const Clipping& checked() const {
+    if (max_norm) check_positive("max_grad_norm", *max_norm);
+    if (max_value) check_positive("max_grad_value", *max_value);
+    return *this;
+  }
+  bool operator==(const Clipping&) const = default;
+
+  std::optional<double> max_norm = std::nullopt;
+  std::optional<double> max_value = std::nullopt;
 };
 
 class Stepper {
@@ -25,25 +44,66 @@ class Stepper {
   // Only ours can unscale as they step, and be sharded.
   virtual bool is_fused() const = 0;
   virtual SharedVerdict step(const Scaling& scaling) = 0;
+  virtual Clipping& clipping() = 0;
 
   // The parameters that an average of the run is over.
   virtual NamedTensors averaged_parameters(const torch::nn::Module& model) = 0;
   // This rank's piece of each, in fp32 or wider, and the way back from such pieces, which is collective.
   virtual NamedTensors own_weights(const torch::nn::Module& model) = 0;
   virtual void load_own_weights(const torch::nn::Module& model, const NamedTensors& own) = 0;
+  // Pieces of the EMA, likewise. Throws if there is none.
+  virtual NamedTensors own_ema() = 0;
+  // Collective: from such pieces to whole tensors on the CPU, under the model's names. Others' are left out.
+  NamedTensors as_weights_of(const torch::nn::Module& model, const NamedTensors& own) {
+    shards().meetings().meet(Call::kOptimizerState);
+    const auto names = names_in(model);
+    NamedTensors whole;
+    for (const auto& item : averaged_parameters(model)) {
+      const auto name = names.find(identity_of(*item));
+      if (name == names.end() || !own.contains(item.key()) || whole.contains(name->second)) continue;
+      whole.insert(name->second,
+                   shards()
+                       .join(own[item.key()], item->sizes())
+                       .detach()
+                       .to(at::kCPU, own[item.key()].scalar_type(), /*non_blocking=*/false, /*copy=*/true));
+    }
+    return whole;
+  }
 
   // Collective if it is sharded. A rank that does not `keep` the arrays only helps the others to join them.
   virtual NamedTensors state_dict(bool keep) = 0;
-  // Throws, with nothing changed, if `state` is not that of such an optimizer.
-  virtual void load_state_dict(const NamedTensors& state) = 0;
+  // As Part::check().
+  virtual Part::Restore check_state(const StateReader& in) = 0;
+  // What, besides its parameters, is needed to add a group again before its state is loaded.
+  virtual void save_group(size_t group, const StateWriter& out) = 0;
+  virtual void add_saved_group(const Tensors& parameters, const StateReader& in) = 0;
   // The settings on which ranks have to agree, a line each.
-  virtual void describe(std::ostream& out) const = 0;
+  virtual void describe(std::ostream& out) = 0;
 
   virtual void shard(Sharding sharding) { sharding_ = std::move(sharding); }
   const Sharding& sharding() const { return sharding_; }
   Shards& shards() const { return *sharding_.shards; }
   // Until it is called with null, each step's verdict is shared with these ranks.
   virtual void decide_with(Collectives* /*ranks*/) {}
+
+ protected:
+  void describe_clipping(std::ostream& out) {
+    out << "max_grad_norm = " << clipping().max_norm.value_or(Clipping::kUnset) << '\n'
+        << "max_grad_value = " << clipping().max_value.value_or(Clipping::kUnset) << '\n';
+  }
+  // How many of the groups, from the first on, keep this program's options in a load.
+  size_t groups_that_keep_their_options(const StateReader& in) const {
+    if (!in.allowed().other_rates) return 0;
+    in.tell("the groups' options and the clipping are this program's; all other state is as saved");
+    return in.loading().own_groups.try_emplace(&optimizer_, optimizer_.param_groups().size()).first->second;
+  }
+  void note_newer_groups(const StateReader& in, size_t saved) const {
+    const size_t now = optimizer_.param_groups().size();
+    if (saved >= now) return;
+    in.differs(&LoadOptions::other_groups,
+               c10::str("it was saved with ", saved, " parameter groups, and the optimizer has ", now),
+               "the later ones start afresh");
+  }
 
  private:
   torch::optim::Optimizer& optimizer_;

@@ -1,18 +1,17 @@
 #include "ampguard/optim/internal/stock_optimizer.h"
 
-#include <ATen/ops/tensor.h>
 #include <ATen/ops/view_as_real.h>
 #include <c10/core/GradMode.h>
 #include <torch/optim.h>
 #include <torch/serialize/archive.h>
 
+#include <span>
 #include <sstream>
 
 #include "ampguard/base/internal/device.h"
 #include "ampguard/base/internal/on_exit.h"
 #include "ampguard/base/internal/precision.h"
 #include "ampguard/base/internal/write_watch.h"
-#include "ampguard/checkpoint/internal/state.h"
 #include "ampguard/optim/internal/fused_optimizer.h"
 
 namespace ampguard::internal {
@@ -26,12 +25,33 @@ at::Tensor measurable(const at::Tensor& gradient) {
   return values.is_non_overlapping_and_dense() ? values : values.contiguous();
 }
 
-at::Tensor tensor_of(const std::string& text) {
-  return at::tensor(std::vector<uint8_t>(text.begin(), text.end()), at::kByte);
+std::string archive_of(const std::function<void(torch::serialize::OutputArchive&)>& write) {
+  torch::serialize::OutputArchive archive;
+  write(archive);
+  std::ostringstream stream;
+  archive.save_to(stream);
+  return stream.str();
 }
 
-std::string text_of(const at::Tensor& bytes) {
-  return {static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()};
+std::shared_ptr<torch::serialize::InputArchive> archive_in(const std::string& bytes, at::Device device) {
+  auto archive = std::make_shared<torch::serialize::InputArchive>();
+  std::istringstream stream(bytes);
+  archive->load_from(stream, device);
+  return archive;
+}
+
+// As clip_grad_norm_ and then clip_grad_value_ do. `norm` is over all gradients.
+void clip(const Tensors& parameters, const Clipping& clipping, double norm) {
+  const at::NoGradGuard no_grad;
+  const double factor = clipping.max_norm ? *clipping.max_norm / (norm + 1e-6) : 1;
+  for (const at::Tensor& parameter : parameters) {
+    at::Tensor& gradient = parameter.mutable_grad();
+    if (gradient.defined() && factor < 1) gradient = gradient.mul(factor);
+    if (!gradient.defined() || !clipping.max_value) continue;
+    gradient = gradient.is_sparse() ? gradient.coalesce().clone() : gradient.clone();
+    const at::Tensor values = gradient.is_sparse() ? unmerged_values(gradient) : gradient;
+    (values.is_complex() ? at::view_as_real(values) : values).clamp_(-*clipping.max_value, *clipping.max_value);
+  }
 }
 
 // Adagrad makes its state when it is built, and any other may have been stepped or loaded before it met a master.
@@ -51,12 +71,10 @@ std::vector<at::Tensor*> arrays_in(torch::optim::OptimizerParamState* state) {
 class StockOptimizer final : public Stepper {
  public:
   StockOptimizer(torch::optim::Optimizer& optimizer, StockSupplies& supplies)
-      : Stepper(optimizer), supplies_(supplies) {
-    TORCH_CHECK_VALUE(dynamic_cast<torch::optim::LBFGS*>(&optimizer) == nullptr,
-                      "ampguard: LBFGS steps with a closure, which neither a GradScaler nor a Trainer takes");
-  }
+      : Stepper(optimizer), supplies_(supplies) {}
 
   bool is_fused() const override { return false; }
+  Clipping& clipping() override { return supplies_.clipping; }
 
   Names names() override {
     std::vector<std::string> names;
@@ -73,10 +91,14 @@ class StockOptimizer final : public Stepper {
   SharedVerdict step(const Scaling& scaling) override {
     const auto is_fp64 = [](const at::Tensor& parameter) { return parameter.scalar_type() == at::kDouble; };
     Scaling strict = scaling;
-    strict.keeps_squares = dynamic_cast<torch::optim::SGD*>(&optimizer()) == nullptr &&
+    const bool is_clipped = std::min(clipping().max_norm.value_or(INFINITY), clipping().max_value.value_or(INFINITY)) <
+                            std::sqrt(std::numeric_limits<float>::max());
+    strict.keeps_squares = dynamic_cast<torch::optim::SGD*>(&optimizer()) == nullptr && !is_clipped &&
                            !std::ranges::all_of(parameters_of(optimizer()), is_fp64);
     SharedVerdict verdict = judge_gradients(*this, supplies_.inspection, strict);
-    if (verdict->read().outcome == kernels::Outcome::kApplied) step_on_masters();
+    if (verdict->read().outcome != kernels::Outcome::kApplied) return verdict;
+    clip(parameters_of(optimizer()), clipping(), verdict->read().norm);
+    step_on_masters();
     return verdict;
   }
 
@@ -93,49 +115,67 @@ class StockOptimizer final : public Stepper {
     for (const auto& item : own) shards().load(weights[item.key()], *item);
   }
 
+  NamedTensors own_ema() override {
+    TORCH_CHECK_VALUE(false,
+                      "ampguard: only ampguard's optimizers keep an EMA; use a WeightAverage with SwappedWeights");
+  }
+
   NamedTensors state_dict(bool keep) override {
-    if (!keep) return NamedTensors();
-    torch::serialize::OutputArchive archive;
-    optimizer().save(archive);
-    std::ostringstream stream;
-    archive.save_to(stream);
+    NamedTensors state;
+    if (!keep) return state;
+    const StateWriter out = StateWriter(state).in("stock");
     std::vector<double> rates;
     for (const auto& group : optimizer().param_groups()) rates.push_back(group.options().get_lr());
-    NamedTensors state = {{"stock/layout", tensor_of(layout())},
-                          {"stock/archive", tensor_of(stream.str())},
-                          {"stock/rates", at::tensor(rates, at::kDouble)}};
-    for (int index = 0; const at::Tensor& parameter : parameters_of(optimizer())) {
-      const std::string key = c10::str("stock/master/", index++);
-      const auto master = supplies_.masters.find(identity_of(parameter));
-      if (master != supplies_.masters.end()) state.insert(key, master->second.values);
-    }
+    out.add_text("layout", layout(rates.size()));
+    out.add_text("archive", archive_of([&](auto& archive) { optimizer().save(archive); }));
+    out.add_numbers("rates", rates);
+    out.add_numbers("clipping",
+                    {clipping().max_norm.value_or(Clipping::kUnset), clipping().max_value.value_or(Clipping::kUnset)});
+    supplies_.save_masters(parameters_of(optimizer()), out.in("master"));
     return state;
   }
 
-  void load_state_dict(const NamedTensors& state) override {
-    const StateReader reader = StateReader(state, "the optimizer's saved state").in("stock");
-    TORCH_CHECK_VALUE(reader.has("layout") && text_of(reader.any("layout")) == layout(),
+  // LibTorch's optimizers can check a state only by loading it.
+  Part::Restore check_state(const StateReader& outer) override {
+    const StateReader in = outer.in("stock");
+    const std::vector<double> rates = in.has("rates") ? in.numbers("rates") : std::vector<double>();
+    TORCH_CHECK_VALUE(in.has("layout") && rates.size() <= optimizer().param_groups().size() &&
+                          in.text("layout") == layout(rates.size()),
                       "it was saved with another kind of optimizer, or with other parameter groups");
-    auto& groups = optimizer().param_groups();
-    const at::Tensor rates = reader.required("rates", {std::ssize(groups)}, at::kDouble);
-    const Tensors parameters = parameters_of(optimizer());
-    decltype(supplies_.masters) masters;
-    for (int index = 0; const at::Tensor& parameter : parameters) {
-      const at::Tensor master = reader.optional(c10::str("master/", index++), parameter.sizes(), at::kFloat);
-      if (master.defined()) masters[identity_of(parameter)] = {.parameter = parameter, .values = master};
+    note_newer_groups(outer, rates.size());
+    const size_t as_they_are = groups_that_keep_their_options(outer);
+    Clipping thresholds = clipping();
+    if (const at::Tensor saved = in.optional("clipping", {2}, at::kDouble);
+        saved.defined() && !in.allowed().other_rates) {
+      thresholds = {.max_norm = Clipping::unless_unset(saved[0].item<double>()),
+                    .max_value = Clipping::unless_unset(saved[1].item<double>())};
     }
-    torch::serialize::InputArchive archive;
-    std::istringstream stream(text_of(reader.any("archive")));
-    archive.load_from(stream, parameters.front().device());
-    reader.check_all_used();
-
-    load_whole(archive);
-    // Some releases of LibTorch do not load a group's options.
-    for (int64_t index = 0; auto& group : groups) group.options().set_lr(rates[index++].item<double>());
-    supplies_.masters = std::move(masters);
+    const Tensors parameters = parameters_of(optimizer());
+    const auto archive = archive_in(in.text("archive"), parameters.empty() ? at::kCPU : parameters.front().device());
+    in.loading().attempts.push_back(
+        {.prepare_undo = [this] { return [this, state = state_dict(/*keep=*/true)] { load_archive_of(state); }; },
+         .run = [this, archive, rates, as_they_are] { load_whole(*archive, rates, as_they_are); }});
+    return [this, thresholds = thresholds.checked(), masters = supplies_.check_masters(parameters, in.in("master"))] {
+      clipping() = thresholds;
+      masters();
+    };
   }
 
-  void describe(std::ostream& out) const override {
+  void save_group(size_t group, const StateWriter& out) override {
+    // A program's own class of options need not be able to.
+    error_of([&] {
+      out.add_text("options",
+                   archive_of([&](auto& archive) { optimizer().param_groups()[group].options().serialize(archive); }));
+    });
+  }
+  void add_saved_group(const Tensors& parameters, const StateReader& in) override {
+    std::unique_ptr<torch::optim::OptimizerOptions> options = optimizer().defaults().clone();
+    options->serialize(*archive_in(in.text("options"), at::kCPU));
+    optimizer().param_groups().emplace_back(parameters, std::move(options));
+  }
+
+  void describe(std::ostream& out) override {
+    describe_clipping(out);
     for (int index = 0; const auto& group : optimizer().param_groups()) {
       out << "group " << index++ << " with lr = " << group.options().get_lr() << '\n';
     }
@@ -143,17 +183,24 @@ class StockOptimizer final : public Stepper {
 
  private:
   // LibTorch's own load checks neither the class nor the shapes.
-  std::string layout() const {
+  std::string layout(size_t groups) const {
     const torch::optim::Optimizer& stock = optimizer();
     std::string layout = c10::demangle(typeid(stock).name());
-    for (const auto& group : stock.param_groups()) {
+    for (const auto& group : std::span(stock.param_groups()).first(groups)) {
       layout += " |";
       for (const at::Tensor& parameter : group.params()) layout += c10::str(" ", parameter.sizes());
     }
     return layout;
   }
 
-  void load_whole(torch::serialize::InputArchive& archive) {
+  void load_archive_of(const NamedTensors& state) {
+    const StateReader reader(state, "the optimizer's earlier state");
+    check_state(reader);
+    reader.loading().attempts.front().run();
+  }
+
+  // There is a rate for each group that was saved. The first `as_they_are` keep their options.
+  void load_whole(torch::serialize::InputArchive& archive, const std::vector<double>& rates, size_t as_they_are) {
     auto& groups = optimizer().param_groups();
     auto previous_state = std::exchange(optimizer().state(), {});
     std::vector<torch::optim::OptimizerParamGroup> previous_groups = groups;
@@ -161,6 +208,7 @@ class StockOptimizer final : public Stepper {
       optimizer().state() = std::move(previous_state);
       groups = std::move(previous_groups);
     });
+    while (groups.size() > rates.size()) groups.pop_back();
     // LibTorch moves a tied parameter's state out of the archive once for each listing, and ends up with a null. So
     // the later listings go to stand-ins.
     std::unordered_set<const void*> seen;
@@ -171,9 +219,19 @@ class StockOptimizer final : public Stepper {
     }
     optimizer().load(archive);
     on_error.release();
-    for (size_t group = 0; group < groups.size(); ++group) groups[group].params() = previous_groups[group].params();
     for (auto entry = optimizer().state().begin(); entry != optimizer().state().end();) {
       entry = seen.contains(entry->first) ? std::next(entry) : optimizer().state().erase(entry);
+    }
+    for (size_t group = as_they_are; group < groups.size(); ++group) {
+      previous_groups[group].set_options(groups[group].options().clone());
+      // Some releases of LibTorch do not load a group's options.
+      previous_groups[group].options().set_lr(rates[group]);
+    }
+    groups = std::move(previous_groups);
+    // Adagrad cannot step a parameter of a newer group without the state that it was built with.
+    for (auto& [key, state] : previous_state) {
+      const bool is_adagrads = dynamic_cast<torch::optim::AdagradParamState*>(state.get()) != nullptr;
+      if (!seen.contains(key) && is_adagrads) optimizer().state()[key] = std::move(state);
     }
   }
 
@@ -187,13 +245,13 @@ class StockOptimizer final : public Stepper {
     });
     for (const at::Tensor& parameter : parameters_of(optimizer())) {
       if (!is_narrow(parameter.scalar_type()) || !parameter.grad().defined()) continue;
-      StockSupplies::Master& master = supplies_.masters[identity_of(parameter)];
-      const bool known = master.values.defined() && master.values.sizes() == parameter.sizes();
-      master = {
-          .parameter = parameter,
-          .values = known ? reconciled(master.values.to(parameter.device()), parameter) : widened(parameter.detach())};
+      const auto master = supplies_.masters.find(identity_of(parameter));
+      const bool known = master != supplies_.masters.end() && master->second.values.sizes() == parameter.sizes();
+      const at::Tensor values =
+          known ? reconciled(master->second.values.to(parameter.device()), parameter) : widened(parameter.detach());
+      supplies_.set_master(parameter, values);
       swapped.emplace_back(parameter, unversioned(parameter));
-      parameter.set_data(master.values);
+      parameter.set_data(values);
       const auto state = optimizer().state().find(key_in_state(parameter));
       if (state == optimizer().state().end()) continue;
       for (at::Tensor* array : arrays_in(state->second.get())) {
@@ -213,6 +271,12 @@ class StockOptimizer final : public Stepper {
 }  // namespace
 
 std::shared_ptr<Stepper> stepper_for(torch::optim::Optimizer& optimizer, StockSupplies& supplies) {
+  TORCH_CHECK_VALUE(dynamic_cast<torch::optim::LBFGS*>(&optimizer) == nullptr,
+                    "ampguard: LBFGS steps with a closure, which neither a GradScaler nor a Trainer takes");
+  return stepper_for_state_of(optimizer, supplies);
+}
+
+std::shared_ptr<Stepper> stepper_for_state_of(torch::optim::Optimizer& optimizer, StockSupplies& supplies) {
   auto* ours = dynamic_cast<Optimizer*>(&optimizer);
   if (ours == nullptr) return std::make_shared<StockOptimizer>(optimizer, supplies);
   return {std::shared_ptr<void>(), &FusedOptimizer::behind(*ours)};

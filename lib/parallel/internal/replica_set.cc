@@ -112,19 +112,27 @@ void ReplicaSet::match_modes_and_types(const Member& member) const {
     torch::nn::BatchNormOptions* copied_options = batch_norm_options(copy);
     if (options != nullptr && copied_options != nullptr) copied_options->momentum(options->momentum());
   }
-  adopt_types(model_.buffers(), member.module->buffers());
   if (adopt_types(model_.parameters(), member.module->parameters())) flatten_rnns(*member.module);
 }
 
 void ReplicaSet::refresh(size_t count) {
   check_options();
-  const Tensors buffers = model_.buffers();
+  const std::vector<RuledBuffer> buffers = rules_.buffers();
   std::vector<Tensors> copies;
   for (size_t replica = 0; replica < count; ++replica) {
-    match_modes_and_types(members_[replica]);
-    copies.push_back(members_[replica].module->parameters());
-    const Tensors copied_buffers = members_[replica].module->buffers();
-    for (size_t index = 0; index < buffers.size(); ++index) overwrite_buffer(copied_buffers[index], buffers[index]);
+    Member& member = members_[replica];
+    match_modes_and_types(member);
+    copies.push_back(member.module->parameters());
+    const Tensors copied_buffers = member.module->buffers();
+    const bool has_its_own = replica > 0 && !member.buffers_as_given.empty();
+    member.buffers_as_given.resize(copied_buffers.size());
+    for (const RuledBuffer& buffer : buffers) {
+      if (buffer.rule == BufferRule::kLocal && has_its_own) continue;
+      const at::Tensor& copy = copied_buffers.at(buffer.index);
+      adopt_types({buffer.tensor}, {copy});
+      overwrite_buffer(copy, buffer.tensor);
+      member.buffers_as_given[buffer.index] = copy.detach();
+    }
   }
 
   const Tensors parameters = model_.parameters();
@@ -178,28 +186,36 @@ void ReplicaSet::merge_weights(const std::vector<WriteWatch::Memories>& written)
   }
 }
 
-void ReplicaSet::merge_buffers(const std::vector<double>& shares) {
+void ReplicaSet::merge_buffers(const std::vector<double>& shares, const std::vector<WriteWatch::Memories>& written) {
   const at::NoGradGuard no_grad;
-  std::vector<Tensors> copies;
-  copies.reserve(shares.size());
-  for (size_t replica = 0; replica < shares.size(); ++replica) copies.push_back(members_[replica].module->buffers());
+  std::vector<Tensors> all;
+  all.reserve(shares.size());
+  for (size_t replica = 0; replica < shares.size(); ++replica) all.push_back(members_[replica].module->buffers());
 
-  std::unordered_set<const void*> merged;
-  for (size_t index = 0; const at::Tensor& buffer : model_.buffers()) {
-    const size_t at = index++;
-    if (!merged.insert(identity_of(buffer)).second) continue;
-    const at::Tensor first = copies.front()[at].to(buffer.device());
-    at::Tensor result = first;
-    const auto like_first = [&](const Tensors& own) { return own[at].sizes() == first.sizes(); };
-    const bool averaged =
-        buffer.is_floating_point() && buffer.layout() == at::kStrided && std::ranges::all_of(copies, like_first);
-    for (size_t replica = 1; replica < shares.size() && averaged; ++replica) {
-      // As differences from the first, so that a buffer on which all agree, infinities included, is kept exactly.
-      const at::Tensor other = widened(copies[replica][at].to(buffer.device()));
-      result = widened(result) + (other - widened(first)).masked_fill(other == first, 0) * shares[replica];
+  std::vector<std::pair<at::Tensor, at::Tensor>> merged;
+  for (const RuledBuffer& buffer : rules_.buffers()) {
+    const bool combines = buffer.tensor.layout() == at::kStrided && buffer.rule != BufferRule::kLocal;
+    Tensors copies;
+    bool any_written = false;
+    for (size_t replica = 0; replica < (combines ? shares.size() : 1); ++replica) {
+      const at::Tensor& own = all[replica][buffer.index];
+      copies.push_back(own.to(buffer.tensor.device()));
+      any_written = any_written || (combines && (written[replica].contains(identity_of_memory(own)) ||
+                                                 !own.is_alias_of(members_[replica].buffers_as_given[buffer.index])));
     }
-    overwrite_buffer(buffer, result);
+    if (buffer.is_guess && any_written &&
+        std::ranges::any_of(copies, [&](const at::Tensor& copy) { return differ(copy, copies.front()); })) {
+      rules_.warn_of_difference(buffer, "replicas");
+    }
+    const at::Tensor& pattern = buffer.rule == BufferRule::kSum ? buffer.tensor : copies.front();
+    const bool alike =
+        std::ranges::all_of(copies, [&](const at::Tensor& copy) { return copy.sizes() == pattern.sizes(); });
+    TORCH_CHECK(alike || buffer.rule == BufferRule::kMean || buffer.rule == BufferRule::kFirst, "ampguard: buffer '",
+                buffer.name, "' has changed its shape, so it cannot follow its rule");
+    merged.emplace_back(buffer.tensor,
+                        alike && combines ? combine(buffer.rule, copies, shares, buffer.tensor) : copies.front());
   }
+  for (const auto& [buffer, values] : merged) overwrite_buffer(buffer, values);
 }
 
 }  // namespace ampguard::internal

@@ -7,12 +7,13 @@
 #include <vector>
 
 #include "ampguard/base/internal/write_watch.h"
+#include "ampguard/buffers/internal/rule_book.h"
 
 namespace ampguard::internal {
 
 class ReplicaSet {
  public:
-  explicit ReplicaSet(torch::nn::Module& model) : model_(model) {}
+  ReplicaSet(torch::nn::Module& model, const BufferRules& rules) : model_(model), rules_(model, rules) {}
 
   // Throws unless `module` has the model's structure and tensors of its own.
   void add(const std::shared_ptr<torch::nn::Module>& module, at::Device device);
@@ -25,12 +26,13 @@ class ReplicaSet {
   // each used replica. Throws, with nothing changed, if two wrote different values to one element.
   void merge_weights(const std::vector<WriteWatch::Memories>& written);
   // Brings the buffers' changes back. `shares` has each used replica's share of the rows.
-  void merge_buffers(const std::vector<double>& shares);
+  void merge_buffers(const std::vector<double>& shares, const std::vector<WriteWatch::Memories>& written);
 
  private:
   struct Member {
     std::shared_ptr<torch::nn::Module> module;
     at::Device device;
+    Tensors buffers_as_given = {};  // aliases, by which a set_data() shows; empty before its first pass
   };
 
   // A model's parameter as it was when the replicas' copies were connected to it.
@@ -47,6 +49,7 @@ class ReplicaSet {
   void match_modes_and_types(const Member& member) const;
 
   torch::nn::Module& model_;
+  RuleBook rules_;
   std::vector<Member> members_;
   std::vector<Link> links_;
   std::vector<std::string> options_at_first_;

@@ -35,7 +35,7 @@ const char* activity(Call call) {
                                       "is taking a step",
                                       "is in validate()",
                                       "is refreshing BatchNorm",
-                                      "is gathering a wrapped module",
+                                      "is gathering a wrapped module or a batch's statistics",
                                       "is reading a sharded optimizer's state",
                                       "is in save()",
                                       "is in load()",

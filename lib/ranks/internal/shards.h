@@ -31,6 +31,12 @@ class Shards {
   // Collective: the whole of what each rank has a piece of.
   at::Tensor join(const at::Tensor& piece, at::IntArrayRef sizes) const;
 
+  // Only rank 0 writes, so the others drop each whole tensor as soon as they have helped to join it.
+  at::Tensor join_to_save(const at::Tensor& piece, at::IntArrayRef sizes) {
+    const at::Tensor whole = join(piece, sizes);
+    return meetings().rank() == 0 ? whole.cpu() : at::Tensor();
+  }
+
   // Always the same tensor for the same parameter, and brought up to date if the parameter is whole.
   at::Tensor piece_of(const at::Tensor& parameter);
   // Sets the piece, and the parameter if it is whole.

@@ -85,32 +85,24 @@ std::vector<std::shared_ptr<void>> WrappedModules::hold_all_of(const torch::nn::
   return holds;
 }
 
-bool WrappedModules::ask(Want want, size_t unit) {
-  struct Request {
-    Want want;
-    size_t unit;
-    auto operator<=>(const Request&) const = default;
-  };
-  const Request mine{.want = want, .unit = unit};
-  std::set<Request> wanted;
-  for (const Request& request : shards_->meetings().meet(Call::kGather, mine)) {
-    if (request.want != Want::kNothing) wanted.insert(request);
+void WrappedModules::ask(Want want, size_t unit) {
+  shards_->ranks().requests().ask_for_unit(want, static_cast<int64_t>(unit),
+                                           std::bind_front(&WrappedModules::serve, this));
+}
+
+void WrappedModules::serve(const Requests::Request& request, bool is_mine) {
+  if (request.want == Want::kReduceUnit) {
+    reduce(request.subject, /*contribute=*/is_mine);
+  } else {
+    shards_->spread(units_.at(request.subject).parameters);
   }
-  for (const Request& request : wanted) {
-    if (request.want == Want::kReduce) {
-      reduce(request.unit, /*contribute=*/request == mine);
-    } else {
-      shards_->spread(units_.at(request.unit).parameters);
-    }
-  }
-  return !wanted.empty();
 }
 
 void WrappedModules::make_whole(size_t unit) {
   if (units_[unit].whole || units_[unit].parameters.empty()) return;
   try {
     shards_->make_room(units_[unit].parameters);
-    ask(Want::kGather, unit);
+    ask(Want::kGatherUnit, unit);
   } catch (...) {
     shards_->hollow_out(units_[unit].parameters);
     throw;
@@ -199,7 +191,7 @@ void WrappedModules::before_backward(const at::Tensor& loss, double count, bool 
     for (const at::Tensor& parameter : units_[unit].parameters) {
       std::shared_ptr<void> hook = when_gradient_arrives(parameter, [this, unit] {
         const std::scoped_lock lock(autograd_threads_);
-        if (--units_[unit].awaited_gradients == 0) ask(Want::kReduce, unit);
+        if (--units_[unit].awaited_gradients == 0) ask(Want::kReduceUnit, unit);
       });
       if (!hook) continue;
       ++units_[unit].awaited_gradients;
@@ -220,15 +212,12 @@ void WrappedModules::reduce_gradients() {
   end_backward();
   for (size_t unit = 0; unit < units_.size(); ++unit) {
     const auto has_gradient = [](const at::Tensor& parameter) { return parameter.grad().defined(); };
-    if (std::ranges::any_of(units_[unit].parameters, has_gradient)) ask(Want::kReduce, unit);
+    if (std::ranges::any_of(units_[unit].parameters, has_gradient)) ask(Want::kReduceUnit, unit);
   }
 }
 
 std::unordered_map<const void*, at::Tensor> WrappedModules::end_pass() {
-  end_backward();
   in_pass_ = false;
-  while (ask(Want::kNothing, 0)) {
-  }
   return std::exchange(reduced_, {});
 }
 

@@ -1,8 +1,5 @@
 // Gathers wrapped modules for forward and backward, and reduces their gradients as soon as they are complete.
-//
-// Which modules a rank runs depends on its data, and it may stop halfway or have no batch at all. So each collective
-// is asked for in a meeting, all ranks serve all that is asked, and a rank that is done goes on serving until the
-// others are done too.
+// Each collective is asked for through Requests.
 #pragma once
 
 #include <memory>
@@ -11,6 +8,7 @@
 #include <vector>
 
 #include "ampguard/base/internal/libtorch_private.h"
+#include "ampguard/ranks/internal/requests.h"
 #include "ampguard/ranks/internal/shards.h"
 
 namespace torch::nn {
@@ -33,18 +31,18 @@ class WrappedModules {
 
   bool owns(const at::Tensor& parameter) const { return unit_of_.contains(identity_of(parameter)); }
 
-  // A pass is any stretch in which the ranks go their own ways.
   void begin_pass();
+  void serve(const Requests::Request& request, bool is_mine);
   // `count` weighs the gradients. Without `reduce_early` they stay where they are until reduce_gradients().
   void before_backward(const at::Tensor& loss, double count, bool reduce_early);
   void reduce_gradients();
   // In place of that, for a batch whose gradients are dropped.
   void end_backward();
-  // Serves the others until all are done. Returns this rank's piece of each sum of gradients, by parameter.
+  // Once the Requests have ended their pass. Returns this rank's piece of each sum of gradients, by parameter.
   std::unordered_map<const void*, at::Tensor> end_pass();
 
  private:
-  enum class Want : uint8_t { kNothing, kGather, kReduce };
+  using Want = Requests::Want;
 
   struct Unit {
     Tensors parameters;
@@ -64,8 +62,7 @@ class WrappedModules {
 
   explicit WrappedModules(std::shared_ptr<Shards> shards) : shards_(std::move(shards)) {}
 
-  // False if no rank wanted anything.
-  bool ask(Want want, size_t unit);
+  void ask(Want want, size_t unit);
   void make_whole(size_t unit);
   void reduce(size_t unit, bool contribute);
   void let_go(size_t unit, uint64_t first_node);

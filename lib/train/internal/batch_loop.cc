@@ -5,6 +5,7 @@
 
 #include "ampguard/base/internal/modules.h"
 #include "ampguard/diagnose/internal/anomaly.h"
+#include "ampguard/script/internal/script_watch.h"
 
 namespace ampguard::internal {
 namespace {
@@ -77,7 +78,9 @@ BatchLoop::Fate BatchLoop::forward_and_backward(const Batch& batch, bool watched
 }
 
 BatchLoop::Fates BatchLoop::run_micro_batch(const Batch* batch) {
-  run_.random.begin_batch();
+  run_.random.go_on_from_here();
+  if (!window_began_) window_began_ = Clock::now();
+  if (!first_batch_began_) first_batch_began_ = window_began_;
   const OnExit guard = run_.inside(kInLoss);
   const bool may_run_again = run_.options.retry_overflow || run_.random.has_given_back();
   const Batch kept = may_run_again && batch != nullptr ? copy_of(*batch) : Batch();
@@ -165,8 +168,21 @@ StepResult BatchLoop::retry(const Window& closing, const StepResult& overflow) {
   return overflow;
 }
 
+StepProgress BatchLoop::progress_after(const Window& closing, bool applied) {
+  const Clock::time_point now = Clock::now();
+  const auto since = [&](std::optional<Clock::time_point> then) { return Seconds(now - then.value_or(now)).count(); };
+  const std::vector<double> rates = run_.rates();
+  return {.number = run_.position.applied_steps + (applied ? 1 : 0),
+          .loss = closing.loss_count > 0 ? std::optional(closing.loss_sum / closing.loss_count) : std::nullopt,
+          .rate = rates.at(0),
+          .rates = rates,
+          .seconds = since(std::exchange(window_began_, std::nullopt)),
+          .elapsed_seconds = since(first_batch_began_)};
+}
+
 StepResult BatchLoop::close_window() {
   run_.averages.follow_optimizer();
+  if (run_.follows_the_schedule()) run_.schedule.follow_groups();
   const Window closing = run_.window.close();
   bool applied = false;
   const OnExit tidy_up([&] {
@@ -180,9 +196,10 @@ StepResult BatchLoop::close_window() {
   const GradScalerState scale_before = run_.scaler.state();
   StepResult step = step_on(closing);
   if (run_.options.retry_overflow && step.non_finite_elements() > 0) step = retry(closing, step);
-  run_.scale.overflowed_scale = step.non_finite_elements() > 0 ? std::optional(step.scale()) : std::nullopt;
+  run_.overflowed_scale = step.non_finite_elements() > 0 ? std::optional(step.scale()) : std::nullopt;
   applied = !step.stalled() && step.applied();
-  if (applied) run_.owe_the_schedule(ScheduleBy::kAppliedStep);
+  step = StepResult(step, progress_after(closing, applied));
+  if (applied && run_.follows_the_schedule()) run_.schedule.owe_a_step(ScheduleBy::kAppliedStep);
   if (!step.stalled()) run_.untold.step = step;
   // Only now, because the window's gradients carried the old scale.
   if (closing.spoiled_by_scale > 0 && step.non_finite_elements() == 0 && step.scale() == scale_before.scale) {
@@ -216,6 +233,7 @@ void BatchLoop::tell_of_step() {
 
 void BatchLoop::catch_up() {
   run_.switches.note_the_start();
+  run_.averages.go_on_training(run_.meetings);
   run_.schedule.settle();
   tell_of_step();
 }
@@ -245,7 +263,9 @@ void BatchLoop::complain_about(const Fates& fates, int64_t index, const std::vec
     }
   }
   const auto mine = fates.begin() + run_.meetings.rank();
-  if (mine->is_left_out() && policy != BadBatchPolicy::kSilent) TORCH_WARN(complaint(mine));
+  if (mine->is_left_out() && policy != BadBatchPolicy::kSilent) {
+    TORCH_WARN(complaint(mine));
+  }
 }
 
 void BatchLoop::count(const Fates& fates) {
@@ -264,6 +284,8 @@ void BatchLoop::count(const Fates& fates) {
     if (fate.status != BatchStatus::kUsed) continue;
     epoch.loss_sum += fate.loss * fate.weight;
     epoch.loss_count += fate.weight;
+    run_.window.loss_sum += fate.loss * fate.weight;
+    run_.window.loss_count += fate.weight;
   }
   epoch.batch_rows = epoch.so_far.batches == 0 || epoch.batch_rows == rows ? rows : 0;
   ++epoch.so_far.batches;
@@ -301,27 +323,33 @@ BatchResult BatchLoop::take_turn(const Batch* batch) {
 }
 
 void BatchLoop::after_step(const StepResult& step) {
-  run_.reporter.step(step, run_.position.applied_steps, run_.epoch.so_far.epoch);
+  run_.reporter.step(step, run_.epoch.so_far.epoch);
   note_idleness(step);
   run_.schedule.settle();
 }
 
 BatchResult BatchLoop::train_batch(const Batch& batch) {
   run_.check_ready_for("train_batch");
-  if (!std::exchange(has_checked_mode_, true) && !run_.model.is_training()) {
+  const bool is_first = !std::exchange(has_checked_mode_, true);
+  if (is_first && !run_.model.is_training()) {
     TORCH_WARN(
         "ampguard: the model is being trained in eval mode, with no dropout and with BatchNorm frozen; call train() on "
         "it");
   }
   catch_up();
   run_.peers->begin_batch(/*has_one=*/true);
+  if (!is_first) return take_turn(&batch);
+  const OnExit watch = watch_for_bare_scripts();
   return take_turn(&batch);
 }
 
-void BatchLoop::finish_data() {
+void BatchLoop::finish_data(const std::function<bool()>& after_each) {
   run_.check_ready_for("finish_data");
   catch_up();
-  while (run_.peers->begin_batch(/*has_one=*/false)) take_turn(nullptr);
+  while (run_.peers->begin_batch(/*has_one=*/false)) {
+    take_turn(nullptr);
+    if (!after_each()) return;
+  }
 }
 
 std::optional<StepResult> BatchLoop::finish_window() {

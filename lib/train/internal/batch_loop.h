@@ -1,4 +1,4 @@
-// Takes a run through its micro-batches and windows. trainer.cc takes it through epochs.
+// Takes a run through its micro-batches and windows. epoch_loop.h takes it through epochs.
 #pragma once
 
 #include "ampguard/train/internal/run.h"
@@ -15,7 +15,8 @@ class BatchLoop {
   explicit BatchLoop(Run& run) : run_(run) {}
 
   BatchResult train_batch(const Batch& batch);
-  void finish_data();
+  // `after_each` turn says whether to go on.
+  void finish_data(const std::function<bool()>& after_each);
   std::optional<StepResult> finish_window();
   // Does what an exception or a save came before: the scheduler's step, and on_step.
   void catch_up();
@@ -38,6 +39,7 @@ class BatchLoop {
     int64_t rows = 0;
     bool spoiled_by_scale = false;
   };
+  using Clock = std::chrono::steady_clock;
   using Fates = std::vector<Fate>;  // one a rank
 
   // `batch` is null on a rank that has no data left.
@@ -49,6 +51,7 @@ class BatchLoop {
   void complain_about(const Fates& fates, int64_t index, const std::vector<std::string>& anomalies) const;
 
   StepResult close_window();
+  StepProgress progress_after(const Window& closing, bool applied);
   StepResult step_on(const Window& closing);
   StepResult retry(const Window& closing, const StepResult& overflow);
   void after_step(const StepResult& step);
@@ -61,6 +64,8 @@ class BatchLoop {
   std::string why_idle_;
   std::string last_left_out_;
   bool has_checked_mode_ = false;
+  std::optional<Clock::time_point> first_batch_began_;
+  std::optional<Clock::time_point> window_began_;
 };
 
 }  // namespace ampguard::internal

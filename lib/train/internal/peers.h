@@ -41,12 +41,12 @@ class Peers {
 
   // Adds this rank's gradients to `window`. In a window of one they can stay where they are.
   virtual void add_to(Window& window, double count, bool /*closes*/) {
-    if (setup_.options.accumulate > 1) window.absorb(parameters_of(setup_.optimizer), count);
+    if (setup_.options.accumulate > 1 || window.batches > 0) window.absorb(parameters_of(setup_.optimizer), count);
   }
   // The same verdict, weights and buffers on every rank. The scaler is left to be updated.
   virtual StepResult step(const Window& closing) {
     closing.hand_over(parameters_of(setup_.optimizer));
-    return setup_.scaler.step(setup_.optimizer, closing.total_count > 0 ? closing.total_count : 1);
+    return step_on(parameters_of(setup_.optimizer), closing.total_count > 0 ? closing.total_count : 1);
   }
   // Makes the buffers the same on all ranks again. `weights` has one for each rank.
   virtual void merge_buffers(const Tensors& /*before*/, const std::vector<double>& /*weights*/) {}
@@ -60,6 +60,12 @@ class Peers {
   using Meet = std::function<void(const std::exception_ptr&)>;
   virtual void run_pass(const std::function<void()>& work, const Meet& /*meet*/, Window* /*window*/, bool /*closes*/) {
     work();
+  }
+  // `holders` are the optimizer's parameters, or this rank's pieces of them, whose gradients are a sum over `count`.
+  StepResult step_on(const Tensors& holders, double count) {
+    if (!setup_.options.callbacks.before_step) return setup_.scaler.step(setup_.optimizer, count);
+    setup_.show_gradients(holders, count);
+    return ScalerAccess::step_unscaled(setup_.scaler, setup_.optimizer);
   }
   Setup& setup() const { return setup_; }
 

@@ -1,9 +1,10 @@
 // How far a run has come: in all, in the epoch under way, and in telling of the last step.
 #pragma once
 
+#include "ampguard/state/internal/random_state.h"
 #include "ampguard/step/internal/verdict_cell.h"
-#include "ampguard/train/internal/random_state.h"
 #include "ampguard/train/trainer.h"
+#include "ampguard/validation/internal/tally.h"
 
 namespace ampguard::internal {
 
@@ -12,7 +13,7 @@ struct Position final : Part {
     return {
         {"batches_seen", &batches_seen}, {"applied_steps", &applied_steps}, {"non_finite_streak", &non_finite_streak}};
   }
-  Counts newer_counts() { return {{"idle_windows", &idle_windows}}; }
+  Counts newer_counts() { return {{"idle_windows", &idle_windows}, {"validated_at", &validated_at}}; }
   void save(const StateWriter& out) override {
     out.add(counts());
     out.add(newer_counts());
@@ -28,6 +29,7 @@ struct Position final : Part {
   int64_t applied_steps = 0;
   int64_t non_finite_streak = 0;
   int64_t idle_windows = 0;  // in a row with no applied step
+  int64_t validated_at = 0;  // the applied steps at fit()'s last validation
 };
 
 struct Epoch final : Part {
@@ -40,13 +42,17 @@ struct Epoch final : Part {
             {"steps_applied", &so_far.steps_applied},
             {"steps_skipped", &so_far.steps_skipped}};
   }
-  Counts newer_counts() { return {{"batch_rows", &batch_rows}, {"order", &order}, {"scheduled", &scheduled}}; }
+  Counts newer_counts() {
+    return {{"batch_rows", &batch_rows}, {"order", &order},         {"scheduled", &scheduled},
+            {"averaged", &averaged},     {"validated", &validated}, {"untold_validation", &untold_validation}};
+  }
   void save(const StateWriter& out) override {
     out.add(counts());
     out.add(newer_counts());
     out.add("loss_sum", loss_sum);
     out.add_weight("loss_count", loss_count);
     if (random_at_start) out.in("random").add(random_at_start->saved());
+    if (so_far.validation) save_result(*so_far.validation, out.in("validation"));
     source_draws.save(out.in("random/source"));
   }
   Restore check(const StateReader& in) override {
@@ -56,8 +62,17 @@ struct Epoch final : Part {
     loaded.loss_sum = in.number("loss_sum");
     loaded.loss_count = in.weight("loss_count");
     if (in.has("random/0")) loaded.random_at_start.emplace(device, in.in("random").numbered());
+    loaded.so_far.validation = saved_result(in.in("validation"));
     loaded.source_draws.check(in.in("random/source"))();
     return [this, loaded] { *this = loaded; };
+  }
+
+  EpochResult result() const {
+    EpochResult now = so_far;
+    if (loss_count > 0) now.loss = loss_sum / loss_count;
+    if (now.validation && now.validation->metrics.contains("loss"))
+      now.validation_loss = now.validation->metrics.at("loss");
+    return now;
   }
 
   at::Device device;
@@ -67,6 +82,9 @@ struct Epoch final : Part {
   int64_t batch_rows = 0;                         // over all ranks, if every batch so far had as many; otherwise 0
   int64_t order = 0;                              // Batches::order()
   int64_t scheduled = 0;                          // whether the scheduler has been told that it is over
+  int64_t averaged = 0;                           // whether its final weights have joined the average
+  int64_t validated = 0;                          // at its end
+  int64_t untold_validation = 0;                  // whether on_validation has yet to get the last one
   std::optional<RandomSnapshot> random_at_start;  // from which a loader drew this epoch's order
   SourceDraws source_draws;
 };
@@ -77,11 +95,13 @@ struct UntoldStep final : Part {
     if (!step) return;
     auto outcome = static_cast<int64_t>(step->outcome());
     int64_t non_finite = step->non_finite_elements();
-    const std::string name = step->first_non_finite_parameter();
-    out.add(Counts{{"outcome", &outcome}, {"non_finite", &non_finite}});
+    StepProgress progress = step->progress();
+    out.add(Counts{{"outcome", &outcome}, {"non_finite", &non_finite}, {"number", &progress.number}});
+    out.add_numbers("rates", progress.rates);
+    if (progress.loss) out.add("loss", *progress.loss);
     out.add("norm", step->grad_norm());
     out.add("scale", step->scale());
-    out.add("first_non_finite", at::tensor(std::vector<uint8_t>(name.begin(), name.end()), at::kByte));
+    out.add_text("first_non_finite", step->first_non_finite_parameter());
   }
   Restore check(const StateReader& in) override {
     if (!in.has("outcome")) return [this] { step.reset(); };
@@ -90,11 +110,14 @@ struct UntoldStep final : Part {
         .next = {}, .norm = in.number("norm"), .first_non_finite = 0, .scale = static_cast<float>(in.number("scale"))};
     in.read({{"outcome", &outcome}, {"non_finite", &verdict.non_finite}});
     verdict.outcome = static_cast<kernels::Outcome>(outcome);
-    const at::Tensor name = in.any("first_non_finite");
-    const auto names = std::make_shared<const std::vector<std::string>>(
-        1, std::string(static_cast<const char*>(name.const_data_ptr()), name.nbytes()));
-    return
-        [this, loaded = StepResult(std::make_shared<const VerdictCell>(at::kCPU, verdict, names))] { step = loaded; };
+    const auto names = std::make_shared<const std::vector<std::string>>(1, in.text("first_non_finite"));
+    // Times are not saved, so that equal runs write equal files.
+    StepProgress progress{.loss = in.has("loss") ? std::optional(in.number("loss")) : std::nullopt,
+                          .rates = in.numbers("rates")};
+    in.read({{"number", &progress.number}});
+    progress.rate = progress.rates.at(0);
+    const StepResult loaded(StepResult(std::make_shared<const VerdictCell>(at::kCPU, verdict, names)), progress);
+    return [this, loaded] { step = loaded; };
   }
 
   std::optional<StepResult> step;

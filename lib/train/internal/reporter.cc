@@ -44,7 +44,9 @@ void Reporter::log(const std::string& line) {
 void Reporter::draw(const EpochResult& so_far, const std::string& ending) {
   constexpr int64_t kWidth = 16;
   std::ostringstream line;
-  line << "\repoch " << so_far.epoch + 1 << '/' << epochs_;
+  line << "\repoch " << so_far.epoch + 1;
+  if (epochs_) line << '/' << *epochs_;
+  if (max_steps_) line << " step " << steps_ << '/' << *max_steps_;
   if (batches_.value_or(0) > 0) {
     const int64_t filled = std::min(kWidth, kWidth * so_far.batches / *batches_);
     line << " [" << std::string(filled, '#') << std::string(kWidth - filled, '.') << ']';
@@ -58,14 +60,17 @@ void Reporter::draw(const EpochResult& so_far, const std::string& ending) {
   last_drawn_ = std::chrono::steady_clock::now();
 }
 
-void Reporter::begin_epoch(int64_t epochs, std::optional<int64_t> batches) {
+void Reporter::begin_epoch(std::optional<int64_t> epochs, std::optional<int64_t> max_steps,
+                           std::optional<int64_t> batches) {
+  in_epoch_ = true;
+  max_steps_ = max_steps;
   epochs_ = epochs;
   if (batches) batches_ = batches;
 }
 
 void Reporter::batch(const BatchResult& result, const EpochResult& so_far) {
   if (result.loss) loss_ = result.loss;
-  if (on_terminal_ && epochs_ > 0 && std::chrono::steady_clock::now() - last_drawn_ > std::chrono::milliseconds(100))
+  if (on_terminal_ && in_epoch_ && std::chrono::steady_clock::now() - last_drawn_ > std::chrono::milliseconds(100))
     draw(so_far, "");
   if (!log_.is_open()) return;
   constexpr std::array kStatusNames = {"used",      "no_loss", "non_finite_loss",      "vetoed",
@@ -77,25 +82,43 @@ void Reporter::batch(const BatchResult& result, const EpochResult& so_far) {
                {"count", result.count}}));
 }
 
-void Reporter::step(const StepResult& step, int64_t applied_steps, int64_t epoch) {
+void Reporter::step(const StepResult& step, int64_t epoch) {
+  const StepProgress& progress = step.progress();
+  steps_ = progress.number;
   scale_ = step.scale();
   if (!log_.is_open()) return;
   const char* outcome = step.non_finite_elements() > 0 ? "overflow" : (step.applied() ? "applied" : "no_gradient");
   log(line_of({{"event", "step"},
                {"epoch", epoch},
-               {"applied_steps", applied_steps},
+               {"applied_steps", progress.number},
                {"outcome", outcome},
                {"scale", number(step.scale())},
                {"grad_norm", number(step.grad_norm())},
-               {"first_non_finite", step.first_non_finite_parameter()}}));
+               {"first_non_finite", step.first_non_finite_parameter()},
+               {"loss", number(progress.loss)},
+               {"rate", number(progress.rate)},
+               {"seconds", progress.seconds},
+               {"elapsed_seconds", progress.elapsed_seconds}}));
+}
+
+void Reporter::validation(const ValidationResult& result) {
+  if (!log_.is_open()) return;
+  LogLine metrics = LogLine::object();
+  for (const auto& [name, value] : result.metrics) metrics[name] = number(value);
+  log(line_of({{"event", "validation"},
+               {"applied_steps", result.applied_steps},
+               {"metrics", metrics},
+               {"batches", result.batches},
+               {"batches_left_out", result.batches_left_out},
+               {"is_best", result.is_best}}));
 }
 
 void Reporter::end_epoch(const EpochResult& result) {
-  batches_ = result.batches;  // the best guess for a source that does not know its length
+  if (result.complete) batches_ = result.batches;  // the best guess for a source that does not know its length
   loss_ = result.loss;
   if (on_terminal_) draw(result, "\n");
-  epochs_ = 0;
-  if (!log_.is_open()) return;
+  in_epoch_ = false;
+  if (!log_.is_open() || !result.complete) return;
   log(line_of({{"event", "epoch"},
                {"epoch", result.epoch},
                {"loss", number(result.loss)},

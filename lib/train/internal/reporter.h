@@ -15,9 +15,10 @@ class Reporter {
   // Throws if the log cannot be opened.
   explicit Reporter(const TrainerOptions& options);
 
-  void begin_epoch(int64_t epochs, std::optional<int64_t> batches);
+  void begin_epoch(std::optional<int64_t> epochs, std::optional<int64_t> max_steps, std::optional<int64_t> batches);
   void batch(const BatchResult& result, const EpochResult& so_far);
-  void step(const StepResult& step, int64_t applied_steps, int64_t epoch);
+  void step(const StepResult& step, int64_t epoch);
+  void validation(const ValidationResult& result);
   void end_epoch(const EpochResult& result);
 
  private:
@@ -26,7 +27,10 @@ class Reporter {
 
   std::ofstream log_;
   bool on_terminal_ = false;
-  int64_t epochs_ = 0;
+  bool in_epoch_ = false;
+  std::optional<int64_t> epochs_;
+  std::optional<int64_t> max_steps_;
+  int64_t steps_ = 0;
   std::optional<int64_t> batches_;
   std::optional<double> loss_;
   double scale_ = 1;

@@ -1,10 +1,10 @@
 #include "ampguard/train/internal/run.h"
 
-#include <c10/util/hash.h>
+#include <ATen/ops/randint.h>
 
-#include "ampguard/checkpoint/checkpoint.h"
-#include "ampguard/checkpoint/internal/sparse.h"
-#include "ampguard/ranks/internal/rank_state.h"
+#include "ampguard/ranks/ranks.h"
+#include "ampguard/state/internal/rank_state.h"
+#include "ampguard/weights/internal/directory.h"
 
 namespace ampguard::internal {
 namespace {
@@ -15,22 +15,13 @@ std::vector<std::string> buffer_keys(const torch::nn::Module& model) {
   return keys;
 }
 
-// Enough to notice that ranks have read different files, as they may where each machine has a disk of its own.
-struct Fingerprint {
-  size_t hash = 0;
-
-  void add(const at::Tensor& tensor) {
-    hash = c10::hash_combine(
-        hash, std::hash<std::string_view>()({static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()}));
-  }
-};
-
-// So that a file which one rank cannot use gives the same kind of error on all.
-void as_checkpoint_errors(const std::function<void()>& work) try { work(); } catch (const RankError& error) {
-  throw CheckpointError(error.what());
-}
-
 }  // namespace
+
+NamedTensors Run::numbered_parameters_outside() const {
+  NamedTensors numbered;
+  StateWriter(numbered).add(parameters_outside(model, optimizer));
+  return numbered;
+}
 
 void Run::check_ready_for(const char* call) const {
   TORCH_CHECK(running == nullptr, "ampguard: ", call, "() from ", running, "; call it from on_batch instead");
@@ -38,56 +29,43 @@ void Run::check_ready_for(const char* call) const {
               load_was_torn ? "load()" : "the optimizer's step()",
               " failed halfway, so that some weights may have changed and others not. "
               "The Trainer goes no further until it has loaded a checkpoint.");
+  check_not_swapped(model, call);
 }
 
-void Run::save(const std::filesystem::path& path) {
+void Run::check_ready_for_a_load() const {
+  TORCH_CHECK(running == nullptr && !fitting,
+              "training is under way; call stop(), or throw from the callback, to leave fit() first");
+  check_not_swapped(model, "load");
+}
+
+void Run::save(const StateWriter& out) {
   check_ready_for("save");
   meetings.meet(Call::kSave);
   schedule.settle();
   peers->compare_weights();
   NamedTensors state;
-  for (const auto& [name, part] : parts()) part->save(StateWriter(state).in(name));
+  save_each(parts(), StateWriter(state));
   add_other_ranks(state, buffer_keys(model), meetings);
-  as_checkpoint_errors([&] {
-    meetings.together(Call::kSave, [&] {
-      if (meetings.rank() == 0) write_checkpoint(path, with_sparse_packed(state));
-    });
-  });
+  out.add(state);
 }
 
-void Run::load(const std::filesystem::path& path) {
-  meetings.meet(Call::kLoad);
-  as_checkpoint_errors([&] {
-    NamedTensors state;
-    Fingerprint mine;
-    std::vector<Part::Restore> restores;
-    meetings.together(Call::kLoad, [&] {
-      const NamedTensors file = read_checkpoint(path);
-      for (const auto& item : file) mine.add(*item);
-      state = state_for_rank(with_sparse_unpacked(file), buffer_keys(model), meetings.rank(), meetings.size());
-      const StateReader reader(state, "it");
-      for (const auto& [name, part] : parts()) restores.push_back(part->check(reader.in(name)));
-      reader.check_all_used();
-    });
-    for (const Fingerprint& theirs : meetings.meet(Call::kLoad, mine)) {
-      TORCH_CHECK_VALUE(theirs.hash == mine.hash, "the ranks have read different files");
-    }
-    bool has_begun = false;
-    const std::exception_ptr error = error_of([&] {
-      meetings.together(Call::kLoad, [&] {
-        for (const Part::Restore& restore : restores) {
-          restore();
-          has_begun = true;
-        }
-      });
-    });
-    // Past the optimizer, only a lack of memory or a failed device can stop it.
-    if (error) {
-      load_was_torn = meetings.on_any_rank(Call::kLoad, has_begun) || load_was_torn;
-      std::rethrow_exception(error);
-    }
-    load_was_torn = ScalerAccess::supplies(scaler).step_was_torn = false;
-  });
+Part::Restore Run::check(const StateReader& in) {
+  check_ready_for_a_load();
+  const NamedTensors file = in.all();
+  TORCH_CHECK_VALUE(!file.contains(".random/0"), "it was saved by a Checkpoint, and has to be loaded by one");
+  const NamedTensors state = state_for_rank(file, buffer_keys(model), meetings.rank(), meetings.size());
+  const StateReader mine = in.instead(state);
+  const Restore restore = check_each(parts(), mine);
+  mine.check_all_used();
+  in.loading().torn.insert(in.loading().torn.end(), {&load_was_torn, &ScalerAccess::supplies(scaler).step_was_torn});
+  return [this, restore, is_new_rank = meetings.rank() >= ranks_that_saved(file)] {
+    restore();
+    overflowed_scale.reset();
+    best_is_unsaved = false;
+    if (!is_new_rank || !options.ranks->has_own_random_stream()) return;
+    options.ranks->seed_each_rank(at::randint(std::numeric_limits<int64_t>::max(), {}, at::kLong).item<int64_t>());
+    random.go_on_from_here();
+  };
 }
 
 }  // namespace ampguard::internal

@@ -1,7 +1,11 @@
 // A run: the one list of its state. Whatever shapes a run is a part here, and is saved and loaded by being listed.
 #pragma once
 
-#include "ampguard/train/internal/averages.h"
+#include <atomic>
+
+#include "ampguard/state/internal/averages.h"
+#include "ampguard/state/internal/members.h"
+#include "ampguard/state/internal/switches.h"
 #include "ampguard/train/internal/borrowed_parts.h"
 #include "ampguard/train/internal/peers.h"
 #include "ampguard/train/internal/position.h"
@@ -9,52 +13,64 @@
 
 namespace ampguard::internal {
 
-struct Run : Setup {
+struct Run : Setup, Part {
   using Setup::Setup;
 
-  // Under their names in a checkpoint, which later releases must still read.
-  std::vector<std::pair<const char*, Part*>> parts() {
-    return {{"optimizer", &optimizer_state},
-            {"options", &binding},
-            {"model", &weights},
-            {"extra", &other_weights},
-            {"switches", &switches},
-            {"untold", &untold},
-            {"scaler", &scale},
-            {"scheduler", &schedule},
-            {"swa", &averages},
-            {"position", &position},
-            {"epoch", &epoch},
-            {"window", &window},
-            {"random", &random}};
+  NamedParts parts() {
+    return {
+        {"model", &weights},       {"options", &binding},    {"groups", &groups},     {"optimizer", &optimizer_state},
+        {"extra", &other_weights}, {"local", &local},        {"switches", &switches}, {"untold", &untold},
+        {"scaler", &scale},        {"scheduler", &schedule}, {"swa", &averages},      {"position", &position},
+        {"epoch", &epoch},         {"best", &best_state},    {"window", &window},     {"user", &users_state},
+        {"random", &random}};
   }
-  // Both are collective.
-  void save(const std::filesystem::path& path);
-  void load(const std::filesystem::path& path);
+  // Collective.
+  void save(const StateWriter& out) override;
+  Restore check(const StateReader& in) override;
 
-  // Throws unless the run can take a call of this name now.
+  // These throw unless the run can take such a call now.
   void check_ready_for(const char* call) const;
-  void owe_the_schedule(ScheduleBy unit) {
-    if (!averages.sets_the_rates_of(epoch.so_far.epoch)) schedule.owe_a_step(unit);
-  }
+  void check_ready_for_a_load() const;
+  bool follows_the_schedule() const { return !averages.sets_the_rates_of(epoch.so_far.epoch); }
+
+  // These three are collective, and are defined in evaluation.cc.
+  NamedTensors weights_of(Weights kind);
+  void refresh_statistics(const Batches& batches);
+  ValidationResult validate(const Batches& batches, const ValidationOptions& how);
 
   std::unique_ptr<Peers> peers = Peers::of(*this);
   Reporter reporter{options};
 
-  OptimizerState optimizer_state{*this};
   BindingOptions binding{*this};
-  Weights weights{*this, /*of_model=*/true};
-  Weights other_weights{*this, /*of_model=*/false};
-  ScalerState scale{*this};
-  Schedule schedule{*this};
-  Averages averages{*this};
+  Groups groups{*stepper, [this] { return model.named_parameters(); }};
+  OptimizerState optimizer_state{*stepper, meetings};
+  WeightsState weights = WeightsState::of(model, stepper.get());
+  WeightsState other_weights{[this] { return numbered_parameters_outside(); }, [] { return NamedTensors(); },
+                             stepper.get()};
+  LocalBuffers local{*this};
+  ScalerState scale{scaler};
+  Scheduling schedule{*this};
+  Averages averages{model, *stepper, device, options.swa};
   Position position;
   Epoch epoch{device, 0};
-  OpenWindow window{*this, *peers};
+  BestSoFar best;
+  StatefulState best_state{best};
+  OpenWindow window{*this, *peers, scale};
   RandomState random{device};
-  Switches switches{*this};
+  Switches switches{model, &optimizer};
   UntoldStep untold;
+  Members users_state{options.also_saved, meetings};
+
+  // What a load starts afresh.
+  std::optional<double> overflowed_scale;  // if the last step overflowed
+  bool best_is_unsaved = false;
   bool load_was_torn = false;
+
+  bool fitting = false;
+  std::atomic<bool> stop_requested = false;
+
+ private:
+  NamedTensors numbered_parameters_outside() const;
 };
 
 }  // namespace ampguard::internal

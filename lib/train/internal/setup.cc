@@ -1,11 +1,14 @@
 #include "ampguard/train/internal/setup.h"
 
+#include <ATen/ops/stack.h>
 #include <torch/optim/schedulers/lr_scheduler.h>
 
 #include <iomanip>
 #include <sstream>
 
+#include "ampguard/base/internal/modules.h"
 #include "ampguard/base/internal/precision.h"
+#include "ampguard/ranks/sync_batch_norm.h"
 
 namespace ampguard::internal {
 namespace {
@@ -55,6 +58,7 @@ Setup::Setup(torch::nn::Module& trained, torch::optim::Optimizer& stepped, LossF
       device(device_of(stepped)),
       scaler(device, scaler_options(trained, given)),
       stepper(stepper_for(stepped, ScalerAccess::supplies(scaler))),
+      buffer_rules(trained, given.buffers),
       meetings(given.ranks ? given.ranks->meetings() : alone) {
   TORCH_CHECK_VALUE(loss_function, "ampguard: the Trainer's loss function is empty");
   ScalerAccess::trust_gradients(scaler);
@@ -64,30 +68,81 @@ Setup::Setup(torch::nn::Module& trained, torch::optim::Optimizer& stepped, LossF
   if (options.scheduler != nullptr && !schedules(*options.scheduler, optimizer)) {
     TORCH_WARN("ampguard: the scheduler was built for another optimizer, so it does not change this one's rates");
   }
+  for (int64_t number = 0; torch::nn::Module* module : all_modules(model)) {
+    auto* norm = module->as<SyncBatchNorm>();
+    if (norm == nullptr) continue;
+    TORCH_CHECK_VALUE(norm->ranks() == options.ranks, "ampguard: a SyncBatchNorm needs the same ranks as its Trainer");
+    norm->set_number(number++);
+    shares_statistics = true;
+  }
+  Clipping& clipping = stepper->clipping();
+  clipping = Clipping{.max_norm = options.max_grad_norm ? options.max_grad_norm : clipping.max_norm,
+                      .max_value = options.max_grad_value ? options.max_grad_value : clipping.max_value}
+                 .checked();
 }
 
-std::vector<std::pair<std::string, double>> Setup::binding_options() const {
+void Setup::show_gradients(const Tensors& holders, double count) {
+  const at::NoGradGuard no_grad;
+  const double factor = 1 / (scaler.get_scale() * count);
+  const auto in_model = names_in(model);
+  const Tensors parameters = parameters_of(optimizer);
+  const Names in_optimizer = stepper->names();
+  NamedTensors gradients;
+  Tensors finite;
+  for (size_t index = 0; index < holders.size(); ++index) {
+    at::Tensor& gradient = holders[index].mutable_grad();
+    if (!gradient.defined()) continue;
+    gradient = (gradient.is_sparse() ? widened(gradient).coalesce() : widened(gradient)).mul(factor);
+    finite.push_back((gradient.is_sparse() ? unmerged_values(gradient) : gradient).isfinite().all().to(device));
+    const auto name = in_model.find(identity_of(parameters[index]));
+    std::string key = name != in_model.end() ? name->second : in_optimizer->at(index);
+    while (gradients.contains(key)) key += '\'';
+    gradients.insert(key, gradient);
+  }
+  if (meetings.on_any_rank(Call::kStep, finite.empty() || !at::stack(finite).all().item<bool>())) return;
+  const OnExit guard = inside("before_step");
+  meetings.together(Call::kCallback, [&] { options.callbacks.before_step(gradients); });
+}
+
+std::vector<double> Setup::rates() const {
+  std::vector<double> rates;
+  for (const auto& group : optimizer.param_groups()) rates.push_back(group.options().get_lr());
+  return rates;
+}
+
+NamedTensors Setup::local_buffers() const {
+  NamedTensors local;
+  for (const RuledBuffer& buffer : buffer_rules.buffers()) {
+    if (buffer.rule == BufferRule::kLocal) local.insert(buffer.name, buffer.tensor);
+  }
+  return local;
+}
+
+std::vector<Setup::Binding> Setup::binding_options() const {
+  constexpr auto kPrecision = &LoadOptions::other_precision;
+  constexpr auto kRates = &LoadOptions::other_rates;
   const GradScalerOptions& scaling = scaler.options();
   const SwaOptions swa = options.swa.value_or(SwaOptions{.start_epoch = -1});
-  return {{"precision (fp16)", options.precision == at::kHalf},
-          {"precision (bf16)", options.precision == at::kBFloat16},
-          {"accumulate", options.accumulate},
-          {"retry_overflow", options.retry_overflow},
-          {"scheduler", options.scheduler != nullptr},
-          {"schedule_by", options.schedule_by == ScheduleBy::kEpoch},
-          {"swa.start_epoch", swa.start_epoch},
-          {"swa.lr", swa.lr.value_or(-1)},
-          {"swa.anneal_epochs", swa.anneal_epochs},
-          {"swa.annealing", swa.annealing == Annealing::kLinear},
-          {"scaler.enabled", scaling.enabled},
-          {"scaler.dynamic", scaling.dynamic},
-          {"scaler.growth_factor", scaling.growth_factor},
-          {"scaler.backoff_factor", scaling.backoff_factor},
-          {"scaler.growth_interval", scaling.growth_interval},
-          {"scaler.hysteresis", scaling.hysteresis},
-          {"scaler.min_scale", scaling.min_scale},
-          {"scaler.max_scale", scaling.max_scale},
-          {"give_back_random_numbers", options.give_back_random_numbers}};
+  const auto flag = [](bool set) { return set ? 1.0 : 0.0; };
+  return {Binding("precision (fp16)", flag(options.precision == at::kHalf), kPrecision),
+          Binding("precision (bf16)", flag(options.precision == at::kBFloat16), kPrecision),
+          Binding("accumulate", options.accumulate, &LoadOptions::other_accumulation),
+          Binding("retry_overflow", flag(options.retry_overflow)),
+          Binding("scheduler", flag(options.scheduler != nullptr), kRates),
+          Binding("schedule_by", flag(options.schedule_by == ScheduleBy::kEpoch)),
+          Binding("swa.start_epoch", swa.start_epoch),
+          Binding("swa.lr", swa.lr.value_or(-1), kRates),
+          Binding("swa.anneal_epochs", swa.anneal_epochs, kRates),
+          Binding("swa.annealing", flag(swa.annealing == Annealing::kLinear), kRates),
+          Binding("scaler.enabled", flag(scaling.enabled), kPrecision),
+          Binding("scaler.dynamic", flag(scaling.dynamic), kPrecision),
+          Binding("scaler.growth_factor", scaling.growth_factor, kPrecision),
+          Binding("scaler.backoff_factor", scaling.backoff_factor, kPrecision),
+          Binding("scaler.growth_interval", scaling.growth_interval, kPrecision),
+          Binding("scaler.hysteresis", scaling.hysteresis, kPrecision),
+          Binding("scaler.min_scale", scaling.min_scale, kPrecision),
+          Binding("scaler.max_scale", scaling.max_scale, kPrecision),
+          Binding("give_back_random_numbers", flag(options.give_back_random_numbers))};
 }
 
 std::string Setup::description() const {
@@ -110,11 +165,16 @@ std::string Setup::description() const {
           << parameter.sizes() << '\n';
     }
   }
-  auto settings = binding_options();
+  for (const auto& [name, rule] : options.buffers)
+    out << "rule " << static_cast<int>(rule) << " for buffer '" << name << "'\n";
+  std::vector<std::pair<std::string, double>> settings;
+  for (const Binding& option : binding_options()) settings.emplace_back(option.name, option.value);
   settings.insert(settings.end(), {{"scaler.init_scale", scaler.options().init_scale},
                                    {"scaler.max_overflows_at_floor", scaler.options().max_overflows_at_floor},
                                    {"on_bad_batch (stop)", options.on_bad_batch == BadBatchPolicy::kStop},
                                    {"max_non_finite_losses", options.max_non_finite_losses},
+                                   {"a SyncBatchNorm", shares_statistics},
+                                   {"before_step", options.callbacks.before_step != nullptr},
                                    {"sharded", options.sharded},
                                    {"bucket_bytes", options.bucket_bytes}});
   for (const auto& [name, value] : settings) out << name << " = " << value << '\n';

@@ -4,6 +4,7 @@
 #include "ampguard/amp/internal/evaluate.h"
 #include "ampguard/amp/internal/scaler_access.h"
 #include "ampguard/base/internal/on_exit.h"
+#include "ampguard/buffers/internal/rule_book.h"
 #include "ampguard/optim/internal/stepper.h"
 #include "ampguard/train/trainer.h"
 
@@ -19,17 +20,23 @@ struct Setup {
   std::optional<Loss> evaluate(const Batch& batch) const {
     return internal::evaluate(loss_function, batch, device, options.precision);
   }
-  // Collective. Only rank 0 writes, so the others drop each whole tensor as soon as they have helped to join it.
-  at::Tensor whole_to_save(const at::Tensor& piece, const at::Tensor& parameter) const {
-    const at::Tensor whole = stepper->shards().join(piece, parameter.sizes());
-    return meetings.rank() == 0 ? whole.cpu() : at::Tensor();
-  }
+  // Collective. Unscales the gradients of `holders`, and calls before_step if they are finite on every rank.
+  void show_gradients(const Tensors& holders, double count);
+  std::vector<double> rates() const;
+  NamedTensors local_buffers() const;
   // While the result lives, the user's code that `what` names cannot call what would change the run under it.
   [[nodiscard]] OnExit inside(const char* what) {
     return OnExit([this, outer = std::exchange(running, what)] { running = outer; });
   }
   // Those that a checkpoint has to agree with. -1 stands for unset.
-  std::vector<std::pair<std::string, double>> binding_options() const;
+  struct Binding {
+    Binding(const char* its_name, double now, bool LoadOptions::* option = nullptr)
+        : name(its_name), value(now), loosened_by(option) {}
+    std::string name;
+    double value;
+    bool LoadOptions::* loosened_by;
+  };
+  std::vector<Binding> binding_options() const;
   // All that ranks have to agree on, a line each, such that "rank 1 has <line>" reads well.
   std::string description() const;
 
@@ -40,8 +47,10 @@ struct Setup {
   at::Device device;
   GradScaler scaler;
   std::shared_ptr<Stepper> stepper;
+  RuleBook buffer_rules;
   Meetings alone;
   Meetings& meetings;
+  bool shares_statistics = false;  // the model has a SyncBatchNorm
   const char* running = nullptr;
 };
 

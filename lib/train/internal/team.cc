@@ -71,8 +71,7 @@ class Team final : public Peers {
   }
 
   void compare_weights() override {
-    std::unordered_map<const void*, std::string> names;
-    for (const auto& item : setup().model.named_parameters()) names.emplace(identity_of(*item), item.key());
+    auto names = names_in(setup().model);
     NamedTensors whole;
     for (int index = 0; const at::Tensor& parameter : unwrapped_parameters()) {
       const std::string number = c10::str("parameter ", index++);
@@ -119,20 +118,23 @@ class Team final : public Peers {
   }
 
   void before_backward(const Loss& loss, bool undecided) override {
-    // Wrapped modules' collectives come in an order that differs from rank to rank, so no bucket may come between them.
+    if (takes_requests()) ranks_.requests().begin_backward(loss.weight());
+    // Requests come in an order that differs from rank to rank, so no bucket may come between them.
     if (wrapped() != nullptr) {
       wrapped()->before_backward(loss.mean, loss.weight(), !undecided);
-    } else if (reducer_.has_begun() && !undecided) {
+    } else if (!takes_requests() && reducer_.has_begun() && !undecided) {
       reducer_.send_during_backward(loss.weight());
     }
   }
 
   void keep_gradients(double count) override {
+    ranks_.requests().end_backward();
     if (wrapped() != nullptr) wrapped()->reduce_gradients();
     kept_count_ = count;
   }
 
   void drop_gradients() override {
+    ranks_.requests().end_backward();
     if (wrapped() != nullptr) wrapped()->end_backward();
     Peers::drop_gradients();
   }
@@ -166,7 +168,7 @@ class Team final : public Peers {
       clear_gradients(stepped);
     });
 
-    StepResult step = step_everywhere(total > 0 ? total : 1);
+    StepResult step = step_everywhere(stepped, total > 0 ? total : 1);
     if (step.non_finite_elements() > 0 || !step.applied()) return step;
     shards.spread(to_spread);
     merge_buffers(closing.buffers_at_start ? closing.buffers_at_start->saved() : Tensors(), counts);
@@ -174,7 +176,7 @@ class Team final : public Peers {
   }
 
   void merge_buffers(const Tensors& before, const std::vector<double>& weights) override {
-    internal::merge_buffers(ranks_, setup().model.buffers(), before, weights);
+    internal::merge_buffers(ranks_, setup().buffer_rules, before, weights);
   }
 
   Tensors fold(Window& window) override {
@@ -190,7 +192,7 @@ class Team final : public Peers {
       if (!is_wrapped(all[index])) {
         mine = ranks_.rank() == 0 ? sums[index] : at::Tensor();
       } else if (mine.defined()) {
-        sums[index] = setup().whole_to_save(mine, all[index]);
+        sums[index] = stepper_.shards().join_to_save(mine, all[index].sizes());
       }
     }
     return sums;
@@ -214,9 +216,15 @@ class Team final : public Peers {
     if (closes) reducer_.begin(unwrapped_parameters(), window->sums);
     OnExit on_error([&] { reducer_.abandon(); });
     if (wrapped() != nullptr) wrapped()->begin_pass();
+    if (takes_requests()) {
+      ranks_.requests().begin_pass(
+          wrapped() != nullptr ? Requests::ServeUnit(std::bind_front(&WrappedModules::serve, wrapped())) : nullptr);
+    }
     const std::exception_ptr error = error_of(work);
     if (error) wait_for_autograd_thread(ranks_.device());
     std::unordered_map<const void*, at::Tensor> reduced;
+    if (wrapped() != nullptr) wrapped()->end_backward();
+    if (takes_requests()) ranks_.requests().end_pass();
     if (wrapped() != nullptr) reduced = wrapped()->end_pass();
     if (closes) reducer_.send_the_rest(error ? 0 : kept_count_);
     meet(error);
@@ -234,11 +242,11 @@ class Team final : public Peers {
 
  private:
   // One of torch::optim's optimizers runs the user's code, and may throw on one rank when the others have stepped.
-  StepResult step_everywhere(double count) {
-    if (stepper_.is_fused()) return setup().scaler.step(setup().optimizer, count);
+  StepResult step_everywhere(const Tensors& holders, double count) {
+    if (stepper_.is_fused()) return step_on(holders, count);
     std::vector<StepResult> step;
     try {
-      ranks_.meetings().together(Call::kStep, [&] { step.push_back(setup().scaler.step(setup().optimizer, count)); });
+      ranks_.meetings().together(Call::kStep, [&] { step.push_back(step_on(holders, count)); });
     } catch (...) {
       bool& torn = ScalerAccess::supplies(setup().scaler).step_was_torn;
       torn = torn || !step.empty();
@@ -253,11 +261,12 @@ class Team final : public Peers {
     Tensors all = setup().model.parameters();
     for (const Tensors& more : {parameters(), setup().model.buffers()}) all.insert(all.end(), more.begin(), more.end());
     known_parameters_ = parameters().size();
-    return distinct(all, std::exchange(known_, all));
+    return distinct(distinct(all, std::exchange(known_, all)), setup().local_buffers().values());
   }
 
   Tensors parameters() const { return parameters_of(setup().optimizer); }
   WrappedModules* wrapped() const { return stepper_.sharding().wrapped.get(); }
+  bool takes_requests() const { return wrapped() != nullptr || setup().shares_statistics; }
   bool is_wrapped(const at::Tensor& parameter) const { return wrapped() != nullptr && wrapped()->owns(parameter); }
 
   // With an undefined tensor in the place of each wrapped one.

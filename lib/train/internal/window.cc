@@ -4,6 +4,7 @@
 #include <c10/core/GradMode.h>
 
 #include "ampguard/base/internal/precision.h"
+#include "ampguard/state/internal/parts.h"
 #include "ampguard/train/internal/peers.h"
 
 namespace ampguard::internal {
@@ -36,6 +37,7 @@ void Window::hand_over(const Tensors& parameters) const {
 void OpenWindow::save(const StateWriter& out) {
   out.add(Counts{{"batches", &batches}, {"spoiled_by_scale", &spoiled_by_scale}});
   out.add_weight("count", total_count);
+  out.add_numbers("loss", {loss_sum, loss_count});
   const Tensors folded = peers_.fold(*this);
   for (size_t index = 0; index < folded.size(); ++index) {
     const at::Tensor& sum = folded[index];
@@ -59,6 +61,8 @@ Part::Restore OpenWindow::check(const StateReader& in) {
   in.read({{"batches", &loaded.batches}});
   in.read_if_there({{"spoiled_by_scale", &loaded.spoiled_by_scale}});
   loaded.total_count = in.weight("count");
+  if (const at::Tensor loss = in.optional("loss", {2}, at::kDouble); loss.defined())
+    std::tie(loaded.loss_sum, loaded.loss_count) = std::pair(loss[0].item<double>(), loss[1].item<double>());
   for (const at::Tensor& parameter : parameters_of(setup_.optimizer)) {
     const std::string index = std::to_string(loaded.sums.size());
     const at::Tensor sum =
@@ -66,6 +70,7 @@ Part::Restore OpenWindow::check(const StateReader& in) {
             ? checked_sparse_tensor(in.any("rows/" + index), in.any("sum/" + index), parameter.sizes())
             : in.optional("sum/" + index, parameter.sizes(), wide_type(parameter.scalar_type()));
     loaded.sums.push_back(sum.defined() ? sum.to(setup_.device) : sum);
+    if (sum.defined() && scale_.change_of_scale() != 1) loaded.sums.back().mul_(scale_.change_of_scale());
   }
   if (in.has("buffer/0")) loaded.buffers_at_start.emplace(setup_.model, in.in("buffer").numbered());
   while (in.has(c10::str("kept/", loaded.kept.size(), "/devices"))) {

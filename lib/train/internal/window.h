@@ -18,6 +18,8 @@ struct Window {
 
   int64_t batches = 0;  // left-out ones included
   double total_count = 0;
+  double loss_sum = 0;  // this and its count are over all ranks
+  double loss_count = 0;
   int64_t spoiled_by_scale = 0;  // losses that used the loss scale and were not finite
   Tensors sums;
   std::optional<BufferSnapshot> buffers_at_start;
@@ -31,12 +33,14 @@ struct Window {
 };
 
 class Peers;
+class ScalerState;
 struct Setup;
 
 // The window that is open, as a part of the run.
 class OpenWindow final : public Part, public Window {
  public:
-  OpenWindow(Setup& setup, Peers& peers) : setup_(setup), peers_(peers) {}
+  // It is checked after `scale`.
+  OpenWindow(Setup& setup, Peers& peers, const ScalerState& scale) : setup_(setup), peers_(peers), scale_(scale) {}
 
   Window close() { return std::exchange<Window>(*this, {}); }
   void save(const StateWriter& out) override;
@@ -45,6 +49,7 @@ class OpenWindow final : public Part, public Window {
  private:
   Setup& setup_;
   Peers& peers_;
+  const ScalerState& scale_;
 };
 
 }  // namespace ampguard::internal

@@ -30,7 +30,7 @@ struct dim3 {
 };
 
 // As CUDA's, it is used to read and write memory of other types.
-struct alignas(16) __attribute__((may_alias)) uint4 {
+struct __attribute__((aligned(16), may_alias)) uint4 {
   uint32_t x, y, z, w;
 };
 

@@ -24,7 +24,7 @@ class RandomState final : public Part {
   void go_back_to_the_load() {
     if (const auto loaded = std::exchange(loaded_, std::nullopt)) loaded->restore();
   }
-  void begin_batch() { loaded_.reset(); }
+  void go_on_from_here() { loaded_.reset(); }
 
   // For a batch that began at `start` and is left out.
   void give_back(const RandomSnapshot& start) {

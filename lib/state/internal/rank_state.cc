@@ -1,4 +1,4 @@
-#include "ampguard/ranks/internal/rank_state.h"
+#include "ampguard/state/internal/rank_state.h"
 
 #include <ATen/ops/scalar_tensor.h>
 #include <torch/serialize.h>
@@ -15,10 +15,14 @@ constexpr const char* kWindowCount = "window/count";
 constexpr const char* kKept = "window/kept/";
 constexpr const char* kBuffersAtStart = "window/buffer/";
 
-bool is_random(const std::string& key) { return key.starts_with("random/") || key.starts_with("epoch/random/"); }
+// What a rank that is new copies from an earlier one.
+bool is_copied(const std::string& key) {
+  return key.starts_with("random/") || key.starts_with("epoch/random/") || key.starts_with("local/") ||
+         key.starts_with("swa/live_buffer/");
+}
 
 bool is_own(const std::string& key) {
-  return is_random(key) || key == kWindowCount || key.starts_with(kKept) || key.starts_with(kBuffersAtStart);
+  return is_copied(key) || key == kWindowCount || key.starts_with(kKept) || key.starts_with(kBuffersAtStart);
 }
 
 // Only a micro-batch that was used leaves a rank with buffers of its own.
@@ -75,9 +79,15 @@ void add_other_ranks(NamedTensors& state, const std::vector<std::string>& buffer
   }
 }
 
+int ranks_that_saved(const NamedTensors& file) {
+  int count = 1;
+  while (file.contains(c10::str("rank/", count, "/", kWindowCount))) ++count;
+  return count;
+}
+
 NamedTensors state_for_rank(const NamedTensors& file, const std::vector<std::string>& buffers, int rank, int size) {
   std::vector<NamedTensors> parts = {own_part(file, buffers)};
-  while (file.contains(c10::str("rank/", parts.size(), "/", kWindowCount))) parts.emplace_back();
+  parts.resize(ranks_that_saved(file));
   NamedTensors state;
   for (const auto& item : file) {
     const std::string& key = item.key();
@@ -93,7 +103,7 @@ NamedTensors state_for_rank(const NamedTensors& file, const std::vector<std::str
   }
 
   for (const auto& item : parts[rank % parts.size()]) {
-    if (is_random(item.key())) state.insert(item.key(), item.value());
+    if (is_copied(item.key())) state.insert(item.key(), item.value());
   }
   state.insert(kWindowCount, at::scalar_tensor(0, at::kDouble));
   int64_t kept = 0;

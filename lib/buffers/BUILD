@@ -1,0 +1,6 @@
+load("//lib:concept.bzl", "concept")
+
+concept(
+    name = "buffers",
+    uses = ["base"],
+)

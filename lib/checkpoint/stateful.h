@@ -1,0 +1,16 @@
+// State of your own that a checkpoint can hold.
+#pragma once
+
+#include "ampguard/base/types.h"
+
+namespace ampguard {
+
+class Stateful {
+ public:
+  virtual ~Stateful() = default;
+  virtual NamedTensors state_dict() const = 0;
+  // The tensors are on the CPU. If this or another part of the load throws, it is called again with the earlier state.
+  virtual void load_state_dict(const NamedTensors& state) = 0;
+};
+
+}  // namespace ampguard

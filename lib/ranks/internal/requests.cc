@@ -1,0 +1,73 @@
+#include "ampguard/ranks/internal/requests.h"
+
+#include <ATen/ops/zeros.h>
+
+#include <set>
+
+#include "ampguard/base/internal/on_exit.h"
+#include "ampguard/ranks/ranks.h"
+
+namespace ampguard::internal {
+
+Requests::Request Requests::hold_round(const Request& mine, const ServeUnit& serve, const at::Tensor& row,
+                                       Shared& shared) {
+  const std::vector<Request> each = meetings_.meet(Call::kGather, mine);
+  const std::set<Request> wanted(each.begin(), each.end());
+  const Request least = *wanted.begin();
+  const auto is_for_a_unit = [](const Request& request) { return request.want < Want::kForward; };
+  if (is_for_a_unit(least)) {
+    if (!serve)
+      throw RankError("ampguard: another rank is gathering a wrapped module. Every rank has to make the same calls.");
+    for (const Request& request : wanted) {
+      if (is_for_a_unit(request)) serve(request, request == mine);
+    }
+    return is_for_a_unit(mine) ? mine : least;
+  }
+  if (least.want == Want::kNothing) return least;
+  shared = {.round = ++rounds_, .rows = at::zeros({meetings_.size(), least.length}, at::kDouble)};
+  meetings_.host().all_gather(shared.rows, least == mine ? row : at::zeros({least.length}, at::kDouble)).wait();
+  return least;
+}
+
+void Requests::begin_pass(ServeUnit serve) {
+  serve_ = std::move(serve);
+  in_pass_ = true;
+}
+
+void Requests::begin_backward(double weight) {
+  weight_ = weight;
+  in_backward_ = true;
+}
+
+void Requests::end_pass() {
+  const OnExit even_on_error([&] {
+    serve_ = nullptr;
+    in_pass_ = in_backward_ = false;
+    weight_ = 1;
+    forwards_.clear();
+  });
+  for (Shared unread; hold_round({}, serve_, {}, unread).want != Want::kNothing;) {
+  }
+}
+
+void Requests::ask_for_unit(Want want, int64_t unit, const ServeUnit& serve) {
+  const std::scoped_lock lock(autograd_threads_);
+  Shared unread;
+  hold_round({.want = want, .subject = unit}, serve, {}, unread);
+}
+
+Requests::Shared Requests::share(Want want, int64_t subject, const at::Tensor& row) {
+  const std::scoped_lock lock(autograd_threads_);
+  const Request mine{.want = want, .subject = subject, .length = row.numel()};
+  for (size_t index = forwards_.size(); in_backward_ && index-- > 0;) {
+    const auto& [request, answer] = forwards_[index];
+    if (request == mine && answer.rows[meetings_.rank()].equal(row)) return answer;
+  }
+  Shared shared;
+  while (hold_round(mine, serve_, row, shared) != mine) {
+  }
+  if (in_pass_ && want == Want::kForward) forwards_.emplace_back(mine, shared);
+  return shared;
+}
+
+}  // namespace ampguard::internal

@@ -1,0 +1,82 @@
+// Everything that a loop of your own needs in order to go on, by name, in one atomic file.
+//
+//   int64_t steps_done = 0;
+//   ampguard::Checkpoint checkpoint;
+//   checkpoint.add("model", model).add("optimizer", optimizer).add("scaler", scaler).add("steps_done", steps_done);
+//   checkpoint.save("loop.safetensors");  // between two steps
+//   std::cout << checkpoint.load("loop.safetensors", {.other_rates = true}) << '\n';  // what was kept
+//
+// LibTorch's default generators are always in it. If it holds a Trainer that has ranks, or a sharded optimizer, every
+// rank calls save() and load(), and of the other parts rank 0's are saved.
+#pragma once
+
+#include <ATen/core/Generator.h>
+#include <torch/optim/schedulers/lr_scheduler.h>
+
+#include <filesystem>
+
+#include "ampguard/amp/grad_scaler.h"
+#include "ampguard/averaging/weight_average.h"
+#include "ampguard/base/module_ref.h"
+#include "ampguard/checkpoint/checkpoint.h"
+#include "ampguard/checkpoint/load_options.h"
+#include "ampguard/checkpoint/stateful.h"
+
+namespace ampguard {
+
+namespace internal {
+struct Member;
+class Members;
+using SharedMember = std::shared_ptr<const Member>;
+
+SharedMember member_for(torch::nn::Module& model);
+SharedMember member_for(torch::optim::Optimizer& optimizer);
+SharedMember member_for(torch::optim::LRScheduler& scheduler);
+SharedMember member_for(GradScaler& scaler);
+SharedMember member_for(WeightAverage& average);
+SharedMember member_for(Stateful& object);
+SharedMember member_for(at::Generator& generator);
+SharedMember member_for(at::Tensor& tensor);
+SharedMember member_for(std::string& text);
+SharedMember member_for(std::function<at::Scalar()> get, std::function<void(const at::Scalar&)> set);
+}  // namespace internal
+
+class Checkpoint {
+ public:
+  // `thing` is a model, optimizer, scheduler, GradScaler, Trainer, WeightAverage, Stateful, generator, tensor, number
+  // or string, and has to outlive this. `name` has no slash, and does not begin with a dot.
+  template <class Thing>
+  Checkpoint& add(const std::string& name, Thing& thing) {
+    if constexpr (std::is_arithmetic_v<Thing> && !std::is_const_v<Thing>) {
+      using Wide = std::conditional_t<std::is_floating_point_v<Thing>, double, int64_t>;
+      return add_member(name, internal::member_for(
+                                  [&thing] { return at::Scalar(static_cast<Wide>(thing)); },
+                                  [&thing](const at::Scalar& saved) { thing = static_cast<Thing>(saved.to<Wide>()); }));
+    } else if constexpr (std::is_convertible_v<Thing*, torch::optim::LRScheduler*>) {
+      return add_member(name, internal::member_for(static_cast<torch::optim::LRScheduler&>(thing)));
+    } else if constexpr (requires { thing.as_member(); }) {
+      return add_member(name, thing.as_member());
+    } else if constexpr (requires { internal::member_for(thing); }) {
+      return add_member(name, internal::member_for(thing));
+    } else if constexpr (requires { static_cast<const torch::nn::Module&>(*thing); }) {
+      return add_member(name, internal::member_for(*ModuleRef(thing)));
+    } else {
+      static_assert(sizeof(Thing) == 0,
+                    "ampguard: a Checkpoint cannot hold this, or it is const; derive it from ampguard::Stateful");
+      return *this;
+    }
+  }
+
+  // Gradients are not saved, so call it when none are waiting for a step.
+  void save(const std::filesystem::path& path) const;
+  // Throws CheckpointError, and then has changed nothing. It sets the generators, so build any data loader before it.
+  LoadReport load(const std::filesystem::path& path, const LoadOptions& options = {}) const;
+
+ private:
+  friend class internal::Members;
+  Checkpoint& add_member(const std::string& name, internal::SharedMember member);
+
+  std::vector<std::pair<std::string, internal::SharedMember>> members_;
+};
+
+}  // namespace ampguard

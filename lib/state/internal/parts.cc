@@ -1,0 +1,195 @@
+#include "ampguard/state/internal/parts.h"
+
+#include "ampguard/base/internal/precision.h"
+#include "ampguard/base/internal/snapshots.h"
+#include "ampguard/optim/schedules.h"
+#include "ampguard/weights/internal/directory.h"
+
+namespace ampguard::internal {
+namespace {
+
+bool is_fp32_or_narrow(at::ScalarType type) { return type == at::kFloat || is_narrow(type); }
+
+Counts counts_of(GradScalerState& state) {
+  return {{"clean_streak", &state.clean_streak},
+          {"overflow_streak", &state.overflow_streak},
+          {"floor_streak", &state.floor_streak}};
+}
+
+void attempt_on(Stateful& object, Loading& loading, Loading::Action run) {
+  const auto prepare_undo = [&object] {
+    NamedTensors before = object.state_dict();
+    for (auto& item : before) *item = item->detach().cpu().clone();
+    return [&object, before] { object.load_state_dict(before); };
+  };
+  loading.attempts.push_back({.prepare_undo = prepare_undo, .run = std::move(run)});
+}
+
+}  // namespace
+
+void WeightsState::save(const StateWriter& out) {
+  for (const auto& item : parameters_())
+    out.add(item.key(),
+            shards().is_hollow(*item) ? shards().join_to_save(shards().piece_of(*item), item->sizes()) : *item);
+  out.add(buffers_());
+}
+
+Part::Restore WeightsState::check(const StateReader& in) {
+  using LiveAndSaved = std::vector<std::pair<at::Tensor, at::Tensor>>;
+  LiveAndSaved parameters;
+  LiveAndSaved buffers;
+  LiveAndSaved conversions;
+  std::vector<std::string> absent;
+  std::vector<std::string> converted;
+  for (const bool is_parameter : {true, false}) {
+    for (const auto& item : is_parameter ? parameters_() : buffers_()) {
+      if (!in.has(item.key()) && in.allowed().other_groups) {
+        absent.push_back(item.key());
+        continue;
+      }
+      // Throws for a wrapped module whose optimizer is not being loaded with it.
+      if (item->has_storage() && !shards().is_hollow(*item)) item->storage().data();
+      const at::ScalarType type = in.any(item.key()).scalar_type();
+      const bool converts =
+          type != item->scalar_type() && is_fp32_or_narrow(type) && is_fp32_or_narrow(item->scalar_type());
+      if (converts)
+        converted.push_back(
+            c10::str("'", item.key(), "' is ", type, item->sizes(), ", not ", item->scalar_type(), item->sizes()));
+      // A buffer, such as a cache, may have grown since the model was built.
+      const at::Tensor saved = in.required(item.key(), is_parameter ? item->sizes() : in.any(item.key()).sizes(),
+                                           converts ? type : item->scalar_type());
+      const at::Tensor fitted = fit_for(*item, saved);
+      TORCH_CHECK_VALUE(!converts || all_finite(fitted) || !all_finite(saved), "its '", item.key(),
+                        "' has values that do not fit ", item->scalar_type());
+      if (converts && is_parameter) {
+        conversions.emplace_back(*item, saved);
+      } else {
+        (is_parameter ? parameters : buffers).emplace_back(*item, fitted);
+      }
+    }
+  }
+  if (!absent.empty())
+    in.tell(c10::str(absent.size(), " tensors, such as '", absent.front(), "', were not saved; they stay as they are"));
+  if (!converted.empty())
+    in.differs(&LoadOptions::other_precision, "its " + converted.front(),
+               c10::str(converted.size(), " tensors are converted"));
+
+  in.loading().last.emplace_back([this, conversions, &masters = in.loading().masters] {
+    for (const auto& [live, values] : conversions) {
+      const at::Tensor& master = masters[identity_of(live)];
+      const at::Tensor precise =
+          master.defined() && is_narrow(values.scalar_type()) ? reconciled(master, values) : widened(values);
+      shards().load(live, is_narrow(live.scalar_type()) ? narrowed(precise, live.scalar_type()) : precise);
+      refresh_masters(live, precise);
+    }
+  });
+  return [this, parameters, buffers] {
+    for (const auto& [live, values] : parameters) shards().load(live, values);
+    for (const auto& [live, values] : buffers) overwrite_buffer(live, values);
+  };
+}
+
+void Groups::save(const StateWriter& out) {
+  std::unordered_map<const void*, std::string> names;
+  for (const auto& item : known_()) names.emplace(identity_of(*item), item.key());
+  const auto& groups = stepper_.optimizer().param_groups();
+  for (size_t group = 1; group < groups.size(); ++group) {
+    std::vector<std::string> members;
+    for (const at::Tensor& parameter : groups[group].params()) members.push_back(names[identity_of(parameter)]);
+    out.in(std::to_string(group)).add_names("parameters", members);
+    stepper_.save_group(group, out.in(std::to_string(group)));
+  }
+}
+
+Part::Restore Groups::check(const StateReader& in) {
+  auto& groups = stepper_.optimizer().param_groups();
+  const size_t own = in.loading().own_groups[&stepper_.optimizer()] = groups.size();
+  in.loading().undo.emplace_back([&groups, own] {
+    while (groups.size() > own) groups.pop_back();
+  });
+  in.all();
+  const NamedTensors known = known_();
+  while (in.has(c10::str(groups.size(), "/parameters"))) {
+    const std::string group = std::to_string(groups.size());
+    in.differs(&LoadOptions::other_groups, "it has a parameter group " + group + ", which the optimizer lacks",
+               "that is added");
+    Tensors members;
+    for (const std::string& name : in.in(group).names("parameters")) {
+      TORCH_CHECK_VALUE(known.contains(name), "its group ", group, " has a parameter",
+                        name.empty() ? "" : " '" + name + "'",
+                        " that no model here has; add that group before the load");
+      members.push_back(known[name]);
+    }
+    stepper_.add_saved_group(members, in.in(group));
+  }
+  return [] {};
+}
+
+void ScalerState::save(const StateWriter& out) {
+  GradScalerState state = scaler_.state();
+  int64_t enabled = scaler_.options().enabled ? 1 : 0;
+  out.add("scale", state.scale);
+  out.add(counts_of(state));
+  out.add(Counts{{"enabled", &enabled}});
+}
+
+Part::Restore ScalerState::check(const StateReader& in) {
+  GradScalerState state{.scale = in.number("scale")};
+  in.read(counts_of(state));
+  const bool is_enabled = scaler_.options().enabled;
+  int64_t was_enabled = (in.allowed().other_precision ? state.scale != 1 : is_enabled) ? 1 : 0;
+  in.read_if_there({{"enabled", &was_enabled}});
+  GradScaler trial(ScalerAccess::device(scaler_), scaler_.options());
+  if ((was_enabled != 0) != is_enabled || error_of([&] { trial.load_state(state); })) {
+    check_positive("the loaded scale", state.scale);
+    in.differs(&LoadOptions::other_precision,
+               c10::str("its loss scale of ", state.scale, " is not for a scaler with these options"),
+               c10::str("the scale starts again at ", trial.get_scale()));
+  }
+  change_of_scale_ = trial.get_scale() / state.scale;
+  return [this, loaded = trial.state()] { scaler_.load_state(loaded); };
+}
+
+Part::Restore StatefulState::check(const StateReader& in) {
+  attempt_on(object_, in.loading(), [this, state = in.all()] { object_.load_state_dict(state); });
+  return [] {};
+}
+
+std::string SchedulerState::kind() const {
+  if (dynamic_cast<Schedule*>(scheduler_) != nullptr) return "ampguard::Schedule";
+  return dynamic_cast<Stateful*>(scheduler_) != nullptr ? c10::demangle(typeid(*scheduler_).name()) : "";
+}
+
+void SchedulerState::save(const StateWriter& out) {
+  int64_t steps = scheduler_ != nullptr ? step_count_of(*scheduler_) : 0;
+  out.add(Counts{{"steps", &steps}});
+  if (const auto* stateful = dynamic_cast<Stateful*>(scheduler_)) {
+    out.add_text("kind", kind());
+    out.in("state").add(stateful->state_dict());
+  }
+}
+
+Part::Restore SchedulerState::check(const StateReader& in) {
+  int64_t steps = 0;
+  in.read({{"steps", &steps}});
+  const NamedTensors state = in.in("state").all();
+  const bool same_kind = (in.has("kind") ? in.text("kind") : "") == kind();
+  if (!same_kind)
+    in.differs(&LoadOptions::other_rates, "it was saved with another kind of scheduler", "only its count is kept");
+  auto* schedule = dynamic_cast<Schedule*>(scheduler_);
+  auto* stateful = dynamic_cast<Stateful*>(scheduler_);
+  if (schedule != nullptr && in.allowed().other_rates) {
+    in.tell(c10::str("this program's schedule goes on from step ", steps));
+    attempt_on(*schedule, in.loading(),
+               [schedule, steps, bases = same_kind ? in.numbers("state/bases") : std::vector<double>()] {
+                 schedule->go_to(steps, bases);
+               });
+  } else if (stateful != nullptr && same_kind) {
+    attempt_on(*stateful, in.loading(), [stateful, state] { stateful->load_state_dict(state); });
+  }
+  return [this, steps] {
+    if (scheduler_ != nullptr) step_count_of(*scheduler_) = steps;
+  };
+}
+
+}  // namespace ampguard::internal

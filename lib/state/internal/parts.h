@@ -1,0 +1,94 @@
+// The parts of a run that live in the program's own objects: weights, optimizer, scaler, scheduler, and any Stateful.
+#pragma once
+
+#include <torch/optim/schedulers/lr_scheduler.h>
+
+#include "ampguard/amp/internal/scaler_access.h"
+#include "ampguard/checkpoint/stateful.h"
+
+namespace ampguard::internal {
+
+using ListTensors = std::function<NamedTensors()>;
+
+class WeightsState final : public Part {
+ public:
+  // `stepper` knows which are sharded, and may be null.
+  WeightsState(ListTensors parameters, ListTensors buffers, Stepper* stepper)
+      : parameters_(std::move(parameters)), buffers_(std::move(buffers)), stepper_(stepper) {}
+  static WeightsState of(torch::nn::Module& model, Stepper* stepper) {
+    return {[&model] { return model.named_parameters(); }, [&model] { return model.named_buffers(); }, stepper};
+  }
+
+  void save(const StateWriter& out) override;
+  Restore check(const StateReader& in) override;
+
+ private:
+  Shards& shards() { return stepper_ != nullptr ? stepper_->shards() : *unsplit_; }
+
+  ListTensors parameters_;
+  ListTensors buffers_;
+  Stepper* stepper_;
+  std::shared_ptr<Shards> unsplit_ = std::make_shared<Shards>();
+};
+
+// Which parameters are in each group after the first. Checked before the optimizer, to which it may add groups.
+class Groups final : public Part {
+ public:
+  // `known` are the parameters that can be found again by name.
+  Groups(Stepper& stepper, ListTensors known) : stepper_(stepper), known_(std::move(known)) {}
+  void save(const StateWriter& out) override;
+  Restore check(const StateReader& in) override;
+
+ private:
+  Stepper& stepper_;
+  ListTensors known_;
+};
+
+class OptimizerState final : public Part {
+ public:
+  OptimizerState(Stepper& stepper, Meetings& meetings) : stepper_(stepper), meetings_(meetings) {}
+  void save(const StateWriter& out) override { out.add(stepper_.state_dict(meetings_.rank() == 0)); }
+  Restore check(const StateReader& in) override { return stepper_.check_state(in); }
+
+ private:
+  Stepper& stepper_;
+  Meetings& meetings_;
+};
+
+class ScalerState final : public Part {
+ public:
+  explicit ScalerState(GradScaler& scaler) : scaler_(scaler) {}
+  void save(const StateWriter& out) override;
+  Restore check(const StateReader& in) override;
+  // After check(): what a gradient that was saved has to be multiplied by, to carry the scale that will hold.
+  double change_of_scale() const { return change_of_scale_; }
+
+ private:
+  GradScaler& scaler_;
+  double change_of_scale_ = 1;
+};
+
+class StatefulState final : public Part {
+ public:
+  explicit StatefulState(Stateful& object) : object_(object) {}
+  void save(const StateWriter& out) override { out.add(object_.state_dict()); }
+  Restore check(const StateReader& in) override;
+
+ private:
+  Stateful& object_;
+};
+
+// The step count, and all the rest of a scheduler that is Stateful. It may be null.
+class SchedulerState final : public Part {
+ public:
+  explicit SchedulerState(torch::optim::LRScheduler* scheduler) : scheduler_(scheduler) {}
+  void save(const StateWriter& out) override;
+  Restore check(const StateReader& in) override;
+
+ private:
+  std::string kind() const;
+
+  torch::optim::LRScheduler* scheduler_;
+};
+
+}  // namespace ampguard::internal

@@ -1,0 +1,12 @@
+load("//lib:concept.bzl", "concept")
+
+concept(
+    name = "validation",
+    implementation_deps = ["@ampguard_libraries//:json"],
+    uses = [
+        "base",
+        "checkpoint",
+        "data",
+        "ranks",
+    ],
+)

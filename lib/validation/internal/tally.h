@@ -1,0 +1,29 @@
+// Adds up the scores of one validation, and saves its result.
+#pragma once
+
+#include "ampguard/checkpoint/internal/state.h"
+#include "ampguard/ranks/internal/meetings.h"
+#include "ampguard/validation/validation.h"
+
+namespace ampguard::internal {
+
+class Tally {
+ public:
+  // Goes through the batches in eval mode, and leaves no trace.
+  void score(torch::nn::Module& model, at::Device device, const Batches& batches, const ValidationFunction& function,
+             bool warns);
+  // Only straight after a meeting.
+  ValidationResult over_all(Meetings& meetings) const;
+
+ private:
+  void add(const std::optional<Scores>& scores, bool warns);
+
+  std::map<std::string, std::pair<double, double>> sums_and_counts_;
+  int64_t batches_ = 0;
+  std::vector<int64_t> left_out_;
+};
+
+void save_result(ValidationResult result, const StateWriter& out);
+std::optional<ValidationResult> saved_result(const StateReader& in);
+
+}  // namespace ampguard::internal

@@ -1,0 +1,86 @@
+// Scores a model on held-out batches, and keeps track of the best result. A Trainer's fit() does both by itself.
+//
+//   ampguard::BestSoFar best({.metric = "error", .patience = 3});
+//   ampguard::ValidationResult result = ampguard::validate(*model, batches, [&](const ampguard::Batch& batch) {
+//     const double error = torch::l1_loss(model->forward(batch[0]), batch[1]).item<double>();
+//     return ampguard::Scores({{"error", error}}, batch[0].size(0));
+//   });
+//   if (best.note(result)) ampguard::export_weights(*model, "best.safetensors");
+//   const bool done = best.is_out_of_patience();
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "ampguard/base/module_ref.h"
+#include "ampguard/checkpoint/stateful.h"
+#include "ampguard/data/batches.h"
+
+namespace ampguard {
+
+using Metrics = std::map<std::string, double>;
+
+// One batch's means, over `count` rows or tokens.
+struct Scores {
+  template <class Number = double>
+  // NOLINTNEXTLINE(google-explicit-constructor): a function may return bare metrics
+  Scores(Metrics batch_means, Number items = 1) : means(std::move(batch_means)), count(static_cast<double>(items)) {}
+
+  Metrics means;
+  double count;
+};
+
+// No scores, a count of 0 and a score that is not finite all leave the batch out.
+using ValidationFunction = std::function<std::optional<Scores>(const Batch&)>;
+
+// In a Trainer, over all ranks and the same on each.
+struct ValidationResult {
+  Metrics metrics = {};  // each the mean, by count, over the batches that had it
+  int64_t batches = 0;
+  int64_t batches_left_out = 0;
+  int64_t places_left_out = 0;  // a hash of which those were
+  int64_t applied_steps = 0;    // from a Trainer
+  bool is_best = false;         // from fit()
+};
+
+// In eval mode and with no gradients. It changes no mode, buffer or random state. Open any Autocast around it.
+ValidationResult validate(ModuleRef model, const Batches& batches, const ValidationFunction& function);
+
+struct MonitorOptions {
+  std::string metric = "loss";
+  bool higher_is_better = false;
+  double min_improvement = 0;
+  std::optional<int64_t> patience = std::nullopt;  // validations in a row that are not the best
+};
+
+// A result cannot win by leaving batches out. One that left out more than the best did, or as many but others, is never
+// better. One that left out fewer always is.
+class BestSoFar final : public Stateful {
+ public:
+  explicit BestSoFar(const MonitorOptions& options = {});
+  // What it knows is kept, unless the metric or its direction is another.
+  void set_options(const MonitorOptions& options);
+
+  // Whether `result` is the new best. Throws if it has metrics, but not the monitored one.
+  bool note(const ValidationResult& result);
+  // The monitored metric, or NaN if `result` has none that could count against the best.
+  double comparable_value(const ValidationResult& result) const;
+  bool is_more_complete(const ValidationResult& result) const;
+
+  const std::optional<ValidationResult>& best() const { return best_; }
+  bool is_out_of_patience() const;
+
+  NamedTensors state_dict() const override;
+  void load_state_dict(const NamedTensors& state) override;
+
+ private:
+  bool knows_this_metric() const { return best_by_ == goal(); }
+  std::string goal() const { return (options_.higher_is_better ? "highest " : "lowest ") + options_.metric; }
+
+  MonitorOptions options_;
+  std::optional<ValidationResult> best_;
+  std::string best_by_;
+  int64_t since_best_ = 0;
+};
+
+}  // namespace ampguard

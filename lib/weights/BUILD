@@ -1,0 +1,10 @@
+load("//lib:concept.bzl", "concept")
+
+concept(
+    name = "weights",
+    uses = [
+        "base",
+        "checkpoint",
+        "ranks",
+    ],
+)
