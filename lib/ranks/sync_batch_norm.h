@@ -19,6 +19,7 @@ class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<1, SyncBatchNormIm
  public:
   SyncBatchNormImpl(const torch::nn::BatchNormOptions& given, std::shared_ptr<Ranks> ranks);
 
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): a module's forward is not virtual
   at::Tensor forward(const at::Tensor& input);
 
   torch::nn::BatchNormOptions& batch_norm_options() override { return options; }

@@ -130,6 +130,7 @@ void FusedOptimizer::follow_groups() {
   if (!parameters.empty()) progress_ = progress_.to(parameters.front().weight().device());
   parameters_ = std::move(parameters);
   master_entries_.clear();
+  // NOLINTNEXTLINE(modernize-loop-convert): the callback keeps the index, which outlasts a move of the vector
   for (size_t index = 0; index < parameters_.size(); ++index) {
     master_entries_.push_back(keep_master_of(parameters_[index].parameter(), [this, index](const at::Tensor& values) {
       parameters_[index].set_master(values, shards());

@@ -163,7 +163,7 @@ bool EpochLoop::go_through() {
     });
   }
   TORCH_CHECK_VALUE(epoch.so_far.batches > 0, "ampguard: there are no batches for epoch ", epoch.so_far.epoch);
-  return !is_ending_ || !(run_.meetings.on_any_rank(Call::kData, has_more) || run_.window.batches > 0);
+  return !is_ending_ || (!run_.meetings.on_any_rank(Call::kData, has_more) && run_.window.batches == 0);
 }
 
 void EpochLoop::validate() {
