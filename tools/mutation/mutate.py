@@ -18,6 +18,9 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import generated
+from hunt import Hunt, HuntError, Program
+
 ROOT = Path(__file__).resolve().parents[2]
 ALL_TESTS = ["//cases/...", "//harness/...", "//kernels/...", "//lib/..."]
 TESTS_FAILED = 3  # Bazel's exit status when everything was built
@@ -164,6 +167,34 @@ def try_faults(root: Path, faults: list[Fault], also_run: list[str]) -> int:
     return 2 if tally["error"] else 0 if hidden and tally["caught"] == len(faults) else 1
 
 
+def built_tests(tree: Path, pattern: str) -> list[Program]:
+    """The quick ones first, as far as their sources tell, because they are run most often."""
+    query = ["tools/bazel", "query", f"kind(cc_test, {pattern})"]
+    labels = subprocess.run(query, cwd=tree, capture_output=True, text=True, check=True).stdout.split()
+    build = subprocess.run(["tools/bazel", "build", *labels], cwd=tree, capture_output=True, text=True, check=False)
+    if build.returncode != 0:
+        raise MutationError("the generated faults do not build:\n" + build.stderr[-4000:])
+    sources = {path: (tree / f"{path}.cc").read_text() for path in (label[2:].replace(":", "/") for label in labels)}
+    paths = sorted(sources, key=lambda path: ("ranks" in sources[path], len(sources[path])))
+    built = (tree / "bazel-bin").resolve()
+    return [Program(built / path, built / f"{path}.runfiles/ampguard") for path in paths]
+
+
+def try_generated(root: Path, count: int, seed: int) -> int:
+    with scratch_copy(root) as tree:
+        every_site = generated.find_sites(tree, generated.FILES)
+        sites = generated.choose(every_site, count, seed)
+        generated.plant(tree, sites)
+        hunt = Hunt(len(sites))
+        for name, pattern in (("The cases", "//cases/..."), ("All tests", "//kernels/... + //lib/... - //lib/examples/...")):
+            hunt.through_all(built_tests(tree, pattern))
+            print(f"{name} catch {len(hunt.caught_by)} of {len(sites)} faults, chosen from {len(every_site)}.", flush=True)
+    for number, site in enumerate(sites):
+        fate = "caught" if number in hunt.caught_by else "survived" if number in hunt.reached else "unreached"
+        print(f"{fate:<10}{site}" + (f"\n          by {hunt.caught_by[number]}" if fate == "caught" else ""))
+    return 0 if len(hunt.caught_by) == len(sites) else 1
+
+
 def main(arguments: list[str], root: Path = ROOT) -> int:
     parser = argparse.ArgumentParser(prog="tools/mutate", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="FAULT", help="only these faults")
@@ -171,14 +202,20 @@ def main(arguments: list[str], root: Path = ROOT) -> int:
     parser.add_argument("--check", action="store_true", help="only check that each fault still applies")
     parser.add_argument("--all-tests", action="store_true", help="run every test, not only those that a fault names")
     parser.add_argument("--faults", type=Path, default=root / "tools/mutation/faults.toml", metavar="FILE")
+    parser.add_argument("--generated", type=int, metavar="COUNT", help="make up this many faults in place of those")
+    parser.add_argument("--seed", type=int, default=0, help="by which --generated chooses them")
     options = parser.parse_args(arguments)
+    if options.generated is not None and (options.generated < 1 or options.names or options.check or options.list):
+        parser.error("--generated takes a count of at least 1, and goes only with --seed")
     try:
+        if options.generated:
+            return try_generated(root, options.generated, options.seed)
         faults = read_faults(options.faults, options.names)
         if options.check:
             return check_that_they_apply(root, faults)
         if not options.list:
             return try_faults(root, faults, ALL_TESTS if options.all_tests else [])
-    except MutationError as error:
+    except (MutationError, HuntError) as error:
         print(f"ampguard: {error}", file=sys.stderr)
         return 2
     for fault in faults:

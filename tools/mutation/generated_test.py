@@ -1,0 +1,61 @@
+"""Plants generated faults in a small program, builds it with g++, and hunts for them."""
+
+import subprocess
+import tempfile
+import unittest
+from pathlib import Path
+
+import generated
+from hunt import Hunt, HuntError, Program
+
+# It speaks just enough GoogleTest: one test, which a negative filter can leave out.
+SOURCE = """#include <cstdio>
+#include <cstring>
+int unused(int a) { return a < 1; }
+int larger(int a, int b) {
+  int calls = 0;
+  ++calls;
+  if (a > b) b = a;
+  return b;
+}
+int main(int, char** argv) {
+  if (std::strstr(argv[2], ":Larger.Works")) return 0;
+  const int said = std::puts("[ RUN      ] Larger.Works");
+  return larger(3, 2) - EXPECTED;
+}
+"""
+
+
+class Generating(unittest.TestCase):
+    def hunt(self, expected: int) -> dict[str, str]:
+        with tempfile.TemporaryDirectory() as folder:
+            tree = Path(folder)
+            (tree / "larger.cc").write_text(SOURCE)
+            sites = generated.find_sites(tree, ["larger.cc"])
+            generated.plant(tree, sites)
+            subprocess.run(["g++", "-w", f"-DEXPECTED={expected}", "larger.cc", "-o", "larger"], cwd=tree, check=True)
+            hunt = Hunt(len(sites))
+            hunt.through_all([Program(tree / "larger", tree)])
+        fates = dict.fromkeys(hunt.reached, "survived") | hunt.caught_by
+        return {site.text: fates.get(number, "unreached") for number, site in enumerate(sites)}
+
+    def test_tells_caught_faults_from_survivors(self) -> None:
+        self.assertEqual(
+            self.hunt(expected=3),
+            {"a < 1": "unreached", "++calls;": "survived", "a > b": "Larger.Works", "b = a;": "Larger.Works"},
+        )
+
+    def test_a_test_that_always_fails_catches_nothing(self) -> None:
+        with self.assertRaisesRegex(HuntError, "Larger.Works fails with no fault on"):
+            self.hunt(expected=4)
+
+    def test_a_seed_decides_the_choice_and_widenings_come_first(self) -> None:
+        sites = [generated.Site("a.cc", start, start + 1, 1, "statement dropped", "") for start in range(50)]
+        sites.append(generated.Site("b.cc", 0, 1, 1, "widening removed", ""))
+        self.assertEqual(generated.choose(sites, 5, seed=1), generated.choose(sites, 5, seed=1))
+        self.assertNotEqual(generated.choose(sites, 5, seed=1), generated.choose(sites, 5, seed=2))
+        self.assertEqual(generated.choose(sites, 1, seed=1), sites[-1:])
+
+
+if __name__ == "__main__":
+    unittest.main()
