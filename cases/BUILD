@@ -12,6 +12,13 @@ LONG_CASES = [
     torch_test(
         name = source.removesuffix(".cc"),
         srcs = [source],
+        data = glob(
+            [source.removesuffix("cc") + extension for extension in [
+                "json",
+                "py",
+            ]],
+            allow_empty = True,
+        ),
         shard_count = 2 if source in LONG_CASES else None,
         tags = [source.split("/")[0]],
         deps = [

@@ -29,13 +29,16 @@ torch_library(
     deps = [":harness"],
 )
 
-torch_test(
-    name = "harness_test",
-    srcs = ["harness_test.cc"],
-    deps = [
-        ":harness",
-        "@ampguard_libraries//:gtest_main",
-    ],
-)
+[
+    torch_test(
+        name = source.removesuffix(".cc"),
+        srcs = [source],
+        deps = [
+            ":harness",
+            "@ampguard_libraries//:gtest_main",
+        ],
+    )
+    for source in glob(["*_test.cc"])
+]
 
 digested_sources(name = "sources")

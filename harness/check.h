@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
@@ -22,7 +23,7 @@ struct Report {
 
 enum class Recipe : uint8_t {
   kStock,     // LibTorch as it is
-  kModelled,  // upstream's logic, written anew in C++
+  kModelled,  // upstream's logic, written anew in C++; `witnessed` if a record of the real release is beside it
 };
 
 using Arm = std::function<void(Run&)>;
@@ -39,6 +40,16 @@ struct Symptom {
   // On several ranks: one of them waits for ever. The arm is then ended after a short time.
   bool hangs = false;
 };
+
+// Another way to do the scenario with the library, held to the same expectation as the fixed arm.
+struct Way {
+  std::string name;
+  Arm arm;
+  // If the library has to refuse these calls, the part of its message that names the cause.
+  std::string refusal = {};
+};
+
+struct Witness;
 
 struct Check {
   std::string name;
@@ -61,6 +72,14 @@ struct Check {
   std::string open = {};
   // For a failure that is not one expectation's.
   Where where = Where::current();
+  // For a modelled check with no witness, why upstream's own code cannot be run. It follows the word "because".
+  std::string no_witness = {};
+  // The report's own sequence of calls where the fixed arm makes others, and other ways into the library.
+  std::vector<Way> also = {};
+  // For a bug that takes two devices or a stream. The check then does not apply on `cpu` and `emulated`.
+  bool needs_cuda_tensors = false;
+  // Set by the harness, from the record beside the case. The reported arm has to agree with it.
+  std::shared_ptr<const Witness> witness = nullptr;
 };
 
 struct Case {

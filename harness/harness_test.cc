@@ -86,7 +86,7 @@ TEST(Harness, ListsACaseWithItsTextEscaped) {
   failure.add("second", Recipe::kStock).fixed_upstream_in = {2, 5};
   EXPECT_EQ(row_in_list("family/name", failure),
             R"(| [`name`](../cases/family/name.cc) | [example.org](https://example.org/%28a%29%7Cb) | )"
-            R"(A \| bar, \<b\>, \[x\](y) and \\n. | stock before 2.5, modelled |)");
+            R"(A \| bar, \<b\>, \[x\](y) and \\n. | stock before 2.5; modelled |)");
   failure.report.url = "javascript:1";
   EXPECT_THROW(row_in_list("family/name", failure), c10::Error);
 }

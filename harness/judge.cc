@@ -6,13 +6,14 @@
 
 #include "ampguard/testing/rnn_watch.h"
 #include "harness/perform.h"
+#include "harness/witness.h"
 
 namespace ampguard::harness {
 namespace {
 
 struct ArmResult {
   ArmRecord record;
-  bool hung = false;
+  Performance performance;
   std::string fault;      // of the check itself, as opposed to a violation
   std::string not_shown;  // where Symptom::shows does not hold
 };
@@ -42,7 +43,7 @@ ArmResult run_arm(const Arm& arm, const Check& check, const Symptom& symptom, co
                               .launches = performance.launches,
                               .error = performance.error,
                               .violations = {}},
-                   .hung = performance.hung,
+                   .performance = performance,
                    .fault = performance.fault,
                    .not_shown = {}};
   for (int rank = 0; const Run& run : performance.runs) {
@@ -74,7 +75,7 @@ std::string departures_from(const Symptom& symptom, const ArmResult& arm) {
     return text.find(part) != std::string::npos;
   };
   std::string text = arm.fault + arm.not_shown;
-  if (symptom.hangs != arm.hung) text += symptom.hangs ? "\n  expected a hang" : "\n  it hung";
+  if (symptom.hangs != arm.performance.hung) text += symptom.hangs ? "\n  expected a hang" : "\n  it hung";
   if (symptom.hangs) {
     if (!arm.record.error.value_or("").starts_with("a rank timed out")) text += describe_error(arm.record);
   } else if (symptom.error.empty()) {
@@ -109,11 +110,16 @@ bool mended_in_this_libtorch(const Check& check) {
 }  // namespace
 
 std::string to_string(Status status) {
-  constexpr std::array kNames = {"verified", "fixed upstream", "regressed", "not reproduced", "open", "not run"};
+  constexpr std::array kNames = {"verified", "fixed upstream", "regressed",     "not reproduced",
+                                 "open",     "not run",        "does not apply"};
   return kNames.at(static_cast<size_t>(status));
 }
 
 Judgement judge(const Check& check, testing::BackendName backend) {
+  if (check.needs_cuda_tensors &&
+      (backend == testing::BackendName::kCpu || backend == testing::BackendName::kEmulated)) {
+    return {.status = Status::kDoesNotApply, .reason = "the bug takes CUDA tensors"};
+  }
   if (std::string obstacle = testing::obstacle_to(backend); !obstacle.empty()) return {.reason = std::move(obstacle)};
   // Expectations look at the arms' tensors after their own scopes have ended.
   const testing::BackendScope scope(backend);
@@ -124,13 +130,16 @@ Judgement judge(const Check& check, testing::BackendName backend) {
     return {
         .status = Status::kRegressed, .reason = "the reference arm threw: " + *reference.error, .where = check.where};
   const ArmResult reported = run_arm(check.reported, check, check.symptom, reference.runs.front(), backend);
-  const auto watched = [&](Run& run) {
-    const testing::RnnWatch watch;
-    check.fixed(run);
-    TORCH_CHECK(watch.complaint().empty(), watch.complaint());
+  const auto run_fixed = [&](const Arm& arm) {
+    const auto watched = [&](Run& run) {
+      const testing::RnnWatch watch;
+      arm(run);
+      TORCH_CHECK(watch.complaint().empty(), watch.complaint());
+    };
+    const bool on_cudnn = check.runs_an_rnn && testing::device_of(backend).is_cuda();
+    return run_arm(on_cudnn ? Arm(watched) : arm, check, {}, reference.runs.front(), backend);
   };
-  const bool on_cudnn = check.runs_an_rnn && testing::device_of(backend).is_cuda();
-  const ArmResult fixed = run_arm(on_cudnn ? Arm(watched) : check.fixed, check, {}, reference.runs.front(), backend);
+  const ArmResult fixed = run_fixed(check.fixed);
   const auto conclude = [&](Status status, const std::string& reason) {
     const std::vector<Violation>& violations = fixed.record.violations;
     const Where where = status == Status::kRegressed && !violations.empty() ? violations.front().where : check.where;
@@ -138,7 +147,12 @@ Judgement judge(const Check& check, testing::BackendName backend) {
         .status = status, .reason = reason, .reported = reported.record, .fixed = fixed.record, .where = where};
   };
 
-  const std::string failures = failures_of(fixed) + missing_launches(check, backend, fixed.record.launches);
+  std::string failures = failures_of(fixed) + missing_launches(check, backend, fixed.record.launches);
+  for (const Way& way : check.also) {
+    const ArmResult result = run_fixed(way.arm);
+    const std::string lines = departures_from({.error = way.refusal}, result);
+    if (!lines.empty()) failures += "\n  by way of " + way.name + ":" + lines;
+  }
   if (check.open.empty() && !failures.empty()) return conclude(Status::kRegressed, "the fixed arm fails:" + failures);
   if (!check.open.empty() && failures.empty()) {
     return conclude(Status::kRegressed, "the check is marked open, but its fixed arm passes: remove the mark");
@@ -151,6 +165,10 @@ Judgement judge(const Check& check, testing::BackendName backend) {
   if (const std::string departures = departures_from(check.symptom, reported);
       !reported_passes && !departures.empty()) {
     return conclude(Status::kNotReproduced, "the reported arm does not fail as reported:" + departures);
+  }
+  if (const std::string lines = disagreements(check, reported.performance, reported.record.violations);
+      !reported_passes && !lines.empty()) {
+    return conclude(Status::kNotReproduced, "the reported arm disagrees with its witness:" + lines);
   }
   if (!check.open.empty()) return conclude(Status::kOpen, check.open);
   if (reported_passes) return conclude(Status::kFixedUpstream, "LibTorch " TORCH_VERSION " does not have this bug");

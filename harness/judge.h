@@ -11,7 +11,7 @@
 
 namespace ampguard::harness {
 
-enum class Status : uint8_t { kVerified, kFixedUpstream, kRegressed, kNotReproduced, kOpen, kNotRun };
+enum class Status : uint8_t { kVerified, kFixedUpstream, kRegressed, kNotReproduced, kOpen, kNotRun, kDoesNotApply };
 
 std::string to_string(Status status);
 

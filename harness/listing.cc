@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <regex>
 
+#include "harness/witness.h"
+
 namespace ampguard::harness {
 namespace {
 
@@ -32,16 +34,16 @@ std::string label_of(const std::string& url) {
   return parts[1];
 }
 
-std::string arms_of(const Case& failure) {
-  std::vector<std::string> arms;
-  if (std::ranges::count(failure.checks, Recipe::kStock, &Check::recipe) > 0) arms.emplace_back("stock");
-  for (const Check& check : failure.checks) {
-    const auto& version = check.fixed_upstream_in;
-    if (check.recipe == Recipe::kStock && version)
-      arms[0] = c10::str("stock before ", version->first, ".", version->second);
+// Each kind once, the strongest first.
+std::string evidence_in(const Case& failure) {
+  std::vector<std::string> kinds;
+  for (const char* kind : {"stock", "witnessed", "modelled"}) {
+    for (const Check& check : failure.checks) {
+      const std::string evidence = evidence_of(check);
+      if (evidence.starts_with(kind) && std::ranges::count(kinds, evidence) == 0) kinds.push_back(evidence);
+    }
   }
-  if (std::ranges::count(failure.checks, Recipe::kModelled, &Check::recipe) > 0) arms.emplace_back("modelled");
-  return c10::Join(", ", arms);
+  return c10::Join("; ", kinds);
 }
 
 }  // namespace
@@ -50,7 +52,7 @@ std::string row_in_list(const std::string& name, const Case& failure) {
   const Report& report = failure.report;
   return c10::str("| [`", name.substr(name.find('/') + 1), "`](../cases/", as_markdown_address(name), ".cc) | [",
                   as_markdown_text(label_of(report.url)), "](", as_markdown_address(report.url), ") | ",
-                  as_markdown_text(report.symptom), " | ", arms_of(failure), " |");
+                  as_markdown_text(report.symptom), " | ", as_markdown_text(evidence_in(failure)), " |");
 }
 
 }  // namespace ampguard::harness

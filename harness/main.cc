@@ -10,6 +10,7 @@
 #include "harness/case.h"
 #include "harness/listing.h"
 #include "harness/registration.h"
+#include "harness/witness.h"
 
 namespace {
 
@@ -32,6 +33,7 @@ int main(int argc, char** argv) try {
   if (const std::string output = GTEST_FLAG_GET(output); output.starts_with("xml:")) unlink(output.c_str() + 4);
   harness::Case failure;
   harness::describe_case(failure);
+  harness::attach_witness(failure, harness::case_file());
   if (const std::string flaw = harness::flaw_in(failure); !flaw.empty()) {
     std::cerr << harness::case_file() << ": " << flaw << '\n';
     return 1;

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "harness/witness.h"
 #include "tools/build/source_digest.h"
 
 namespace ampguard::harness {
@@ -64,6 +65,7 @@ std::string make_record(const std::string& case_name, const Case& whole, const C
       {"reason", judgement.reason},
       {"report", {{"url", whole.report.url}, {"symptom", whole.report.symptom}, {"cause", whole.report.cause}}},
       {"recipe", check.recipe == Recipe::kStock ? "stock" : "modelled"},
+      {"evidence", evidence_of(check)},
       {"reported", arm_record(judgement.reported)},
       {"fixed", arm_record(judgement.fixed)},
       {"environment", environment()},

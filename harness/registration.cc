@@ -38,9 +38,13 @@ std::string flaw_in(const Case& failure) {
     }
     if (!names.insert(check.name).second) return lead + "stands twice";
     if (!check.expect || !check.reported || !check.fixed) return lead + "needs an expectation and both arms";
+    for (const Way& way : check.also) {
+      if (way.name.empty() || !way.arm) return lead + "needs a name and an arm for each of its other ways";
+    }
     const Symptom& symptom = check.symptom;
     if (symptom.error.empty() && symptom.violates.empty() && !symptom.hangs) return lead + "needs a symptom";
     if (check.ranks < (symptom.hangs ? 2 : 0)) return lead + "needs more ranks";
+    if (check.witness && !check.no_witness.empty()) return lead + "has a witness, and says why it has none";
     if (symptom.hangs && !symptom.error.empty()) return lead + "cannot both hang and throw";
   }
   return "";
@@ -49,6 +53,8 @@ std::string flaw_in(const Case& failure) {
 void conclude_test(const Report& report, const Judgement& judgement, testing::BackendName backend) {
   if (judgement.status == Status::kNotRun) {
     testing::report_not_run(backend, judgement.reason);
+  } else if (judgement.status == Status::kDoesNotApply) {
+    GTEST_SKIP() << to_string(judgement.status) << ": " << judgement.reason;
   } else if (judgement.status == Status::kRegressed || judgement.status == Status::kNotReproduced) {
     ADD_FAILURE_AT(judgement.where.file_name(), static_cast<int>(judgement.where.line()))
         << to_string(judgement.status) << ": " << judgement.reason << "\nreport: " << report.url;

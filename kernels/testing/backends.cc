@@ -16,6 +16,7 @@ class Tally final : public ::testing::EmptyTestEventListener {
     const char* outcome = test.result()->Failed() ? "failed" : "passed";
     for (const BackendName name : kAllBackends) {
       if (!std::string_view(test.name()).ends_with("/" + to_string(name))) continue;
+      if (test.result()->Skipped() && obstacle.empty()) continue;  // it does not apply to this back end
       lines_ += "tally\t" + to_string(name) + "\t" + (obstacle.empty() ? outcome : "not run\t" + obstacle) + "\n";
     }
     obstacle.clear();

@@ -53,7 +53,7 @@ class FakeTree : public ::testing::Test {
             {"status", status},
             {"reason", "because"},
             {"report", {{"url", "https://example.org/1"}, {"symptom", "it broke"}, {"cause", "a bug"}}},
-            {"recipe", "stock"},
+            {"evidence", "stock"},
             {"reported", arm},
             {"fixed", arm},
             {"environment",

@@ -22,6 +22,27 @@ TEST_F(Gate, PassesWhatIsVerifiedOrFixedUpstream) {
   EXPECT_THAT(written("report.html"), HasSubstr(R"(<a href="https://example.org/1")"));
 }
 
+TEST_F(Gate, ShowsEachCasesEvidence) {
+  Json witnessed = record("two/second", "cpu");
+  witnessed["evidence"] = "witnessed on torch 1.4.0 <b>";
+  results_with(witnessed);
+  EXPECT_EQ(judge_results(), 0);
+  EXPECT_THAT(written("summary.md"), HasSubstr("| not run | stock |"));
+  EXPECT_THAT(written("summary.md"), HasSubstr("| not run | witnessed on torch 1"));
+  EXPECT_THAT(written("report.html"), HasSubstr("<td><small>witnessed on torch 1.4.0 &lt;b&gt;</small></td>"));
+}
+
+TEST_F(Gate, ExcusesABugOfCudaTensorsOnlyOnBackEndsWithoutThem) {
+  results_with(record("two/second", "cpu", "does not apply"));
+  EXPECT_EQ(judge_results(), 0);
+  EXPECT_EQ(status_of("two/second"), "does not apply");
+  for (const std::string backend : {"simulated", "cuda"}) {
+    write("results/test.xml", as_xml({record("one/first", backend), record("two/second", backend, "does not apply")}));
+    EXPECT_EQ(judge_results({}, backend), 2);
+    EXPECT_THAT(output, HasSubstr("every check applies on " + backend));
+  }
+}
+
 TEST_F(Gate, BlocksOnEachBadStatusAndSaysHowToRerun) {
   for (const std::string status : {"regressed", "not reproduced", "open", "not run"}) {
     results_with(record("two/second", "cpu", status));

@@ -9,6 +9,7 @@ namespace ampguard::gate {
 namespace {
 
 const char* tone_of(const Cell& cell) {
+  if (cell.status == Status::kDoesNotApply) return "quiet";
   if (passes(cell.status)) return "good";
   return cell.blocks || cell.status > Status::kMissing ? "bad" : "quiet";
 }
@@ -36,7 +37,7 @@ Json check_view(const CaseResults& results, const std::string& check) {
           {"status", to_string(shown->status)},
           {"tone", tone_of({.status = shown->status})},
           {"reason", shown->reason},
-          {"recipe", shown->recipe},
+          {"evidence", shown->evidence},
           {"symptom", shown->reported.failure},
           {"launches", shown->fixed.launches},
           {"plots", std::move(plots)}};
@@ -50,6 +51,7 @@ Json case_view(const std::string& name, const std::map<std::string, Cell>& cells
                {"linked", url.starts_with("https://") || url.starts_with("http://")},
                {"symptom", results.report.symptom},
                {"cause", results.report.cause},
+               {"evidence", evidence_in(results)},
                {"cells", Json::array()},
                {"checks", Json::array()}};
   for (const std::string_view backend : kBackends) {

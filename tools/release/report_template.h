@@ -54,9 +54,9 @@ svg .reported.line { stroke-width: 4; opacity: .6; }
 {% endif %}
 <h2>Cases</h2>
 <table>
-<tr><th>Case</th>{% for backend in backends %}<th>{{ backend.name }}{% if backend.required %}&nbsp;<small>(required)</small>{% endif %}</th>{% endfor %}</tr>
+<tr><th>Case</th>{% for backend in backends %}<th>{{ backend.name }}{% if backend.required %}&nbsp;<small>(required)</small>{% endif %}</th>{% endfor %}<th>Evidence</th></tr>
 {% for case in cases %}
-<tr><td><a href="#case-{{ loop.index }}">{{ case.name }}</a></td>{% for cell in case.cells %}<td class="{{ cell.tone }}" title="{{ cell.reason }}">{{ cell.status }}</td>{% endfor %}</tr>
+<tr><td><a href="#case-{{ loop.index }}">{{ case.name }}</a></td>{% for cell in case.cells %}<td class="{{ cell.tone }}" title="{{ cell.reason }}">{{ cell.status }}</td>{% endfor %}<td><small>{{ case.evidence }}</small></td></tr>
 {% endfor %}
 </table>
 {% if compared %}
@@ -92,7 +92,7 @@ svg .reported.line { stroke-width: 4; opacity: .6; }
 <div class="check"><div>
 <h3>{{ check.name }}</h3>
 <p><span class="{{ check.tone }}">{{ check.status }}</span> on {{ check.backend }}{% if check.launches > 0 %}, {{ check.launches }} kernel launches{% endif %}</p>
-{% if check.symptom != "" %}<p><b class="reported">Reported ({{ check.recipe }}):</b> {{ check.symptom }}</p>{% endif %}
+{% if check.symptom != "" %}<p><b class="reported">Reported ({{ check.evidence }}):</b> {{ check.symptom }}</p>{% endif %}
 {% if check.reason != "" %}<pre>{{ check.reason }}</pre>{% endif %}
 </div>
 {% for plot in check.plots %}

@@ -16,6 +16,9 @@ std::string summary_markdown(const Verdict& verdict, const Results& results);
 std::string terminal_table(const Verdict& verdict);
 std::string report_html(const Verdict& verdict, const Results& results);
 
+// Each kind of evidence that the case's checks have, with its versions.
+std::string evidence_in(const CaseResults& results);
+
 // One sentence that says on which back ends the verdict rests.
 std::string headline(const Verdict& verdict);
 

@@ -68,7 +68,7 @@ Record parse_record(const Json& json, const Results& results) {
                 .report = {text_at(report, "url"), text_at(report, "symptom"), text_at(report, "cause")},
                 .run = {.status = parse_status(text_at(json, "status")),
                         .reason = text_at(json, "reason"),
-                        .recipe = text_at(json, "recipe"),
+                        .evidence = text_at(json, "evidence"),
                         .reported = parse_arm(json.at("reported")),
                         .fixed = parse_arm(json.at("fixed"))},
                 .environment = {{"gpus", joined(texts_at(json.at("environment"), "gpus"), ", ")}}};
@@ -82,6 +82,8 @@ Record parse_record(const Json& json, const Results& results) {
           "it claims a cuda run but names no GPU");
   require(record.backend != "simulated" || record.run.status == Status::kNotRun || record.environment["gpus"].empty(),
           "it names a GPU for a simulated run");
+  require(record.run.status != Status::kDoesNotApply || record.backend == "cpu" || record.backend == "emulated",
+          "every check applies on " + record.backend);
   return record;
 }
 

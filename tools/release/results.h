@@ -34,7 +34,7 @@ struct Report {
 struct CheckRun {
   Status status = Status::kMissing;
   std::string reason;
-  std::string recipe;
+  std::string evidence;
   Arm reported;
   Arm fixed;
 };

@@ -15,6 +15,7 @@ inline bool is_backend(std::string_view name) { return std::ranges::find(kBacken
 
 // From best to worst. A case has the status of its worst check, so one that is partly fixed upstream says so.
 enum class Status : uint8_t {
+  kDoesNotApply,  // on a back end without CUDA tensors, to a bug that takes them
   kVerified,
   kFixedUpstream,
   kOpen,
@@ -27,9 +28,9 @@ enum class Status : uint8_t {
   kFlaky,
 };
 
-inline constexpr std::array<std::string_view, 10> kStatusNames = {
-    "verified", "fixed upstream", "open",           "not run",   "missing",
-    "crashed",  "timed out",      "not reproduced", "regressed", "flaky"};
+inline constexpr std::array<std::string_view, 11> kStatusNames = {
+    "does not apply", "verified",  "fixed upstream", "open",      "not run", "missing",
+    "crashed",        "timed out", "not reproduced", "regressed", "flaky"};
 
 inline std::string to_string(Status status) { return std::string(kStatusNames.at(static_cast<size_t>(status))); }
 

@@ -23,6 +23,15 @@ std::string shortened(const std::string& text) {
 
 }  // namespace
 
+std::string evidence_in(const CaseResults& results) {
+  std::set<std::string> kinds;
+  for (const auto& [backend, checks] : results.runs) {
+    for (const auto& [check, runs] : checks)
+      kinds.insert(runs.front().evidence.substr(0, runs.front().evidence.find(", because")));
+  }
+  return joined({kinds.rbegin(), kinds.rend()}, "; ");
+}
+
 std::string headline(const Verdict& verdict) {
   const std::string backends = joined(verdict.rules.required, ", ");
   const std::string cases = std::to_string(verdict.cells.size()) + (verdict.cells.size() == 1 ? " case" : " cases");
@@ -77,7 +86,7 @@ std::string summary_markdown(const Verdict& verdict, const Results& results) {
     // Indented code, which unlike a fence has no end mark that the text could hold.
     if (!blocker.rerun.empty()) out << "      " << one_line(blocker.rerun) << "\n\n";
   }
-  out << "| Case | cpu | emulated | simulated | cuda |\n|---|---|---|---|---|\n";
+  out << "| Case | cpu | emulated | simulated | cuda | Evidence |\n|---|---|---|---|---|---|\n";
   for (const auto& [name, cells] : verdict.cells) {
     out << "| " << markdown_text(name);
     for (const std::string_view backend : kBackends) {
@@ -85,7 +94,7 @@ std::string summary_markdown(const Verdict& verdict, const Results& results) {
       const char* bold = cell.blocks ? "**" : "";
       out << " | " << bold << to_string(cell.status) << bold;
     }
-    out << " |\n";
+    out << " | " << markdown_text(evidence_in(results.cases.at(name))) << " |\n";
   }
   for (const auto& [heading, items] : headed_lists(verdict.changes.value_or(Changes{}))) {
     out << "\n## " << heading << "\n\n";

@@ -34,12 +34,12 @@ Cell judge_check(const std::string& check, const std::vector<CheckRun>& all_runs
 Cell judge_cell(const CaseResults& results, const std::string& backend, int repeat) {
   Cell cell{.reason = "there is no result"};
   if (const auto on_backend = results.runs.find(backend); on_backend != results.runs.end()) {
-    cell = {.status = Status::kVerified};
+    cell = {.status = Status::kDoesNotApply};
     for (const std::string& check : results.checks) {
       const auto runs = on_backend->second.find(check);
       const Cell one = runs != on_backend->second.end() ? judge_check(check, runs->second, repeat)
                                                         : Cell{.reason = "there is no result", .check = check};
-      if (one.status > cell.status) cell = one;
+      if (one.status > cell.status) cell = one.status == Status::kVerified ? Cell{.status = one.status} : one;
     }
   }
   for (const BadEnding& ending : results.bad_endings) {

@@ -24,7 +24,7 @@ genrule(
         tree=$$(mktemp -d) && trap 'rm -rf "$$tree"' EXIT
         mkdir -p "$$tree/tools/env"
         cp $(location //:tools/new_case) "$$tree/tools" && cp $(location //tools/env:common.sh) "$$tree/tools/env"
-        HOME=/ "$$tree/tools/new_case" family/fresh_case --report "$$(cat $(location awkward_url.txt))" >/dev/null
+        HOME=/ "$$tree/tools/new_case" family/fresh_case --ranks 2 --report "$$(cat $(location awkward_url.txt))" >/dev/null
         cp "$$tree/cases/family/fresh_case.cc" $@
     """,
 )

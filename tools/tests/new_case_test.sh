@@ -6,8 +6,8 @@ export AMPGUARD_CACHE="$TEST_TMPDIR/cache"
 unset BAZEL_TEST
 set -x
 
-if output=$(env -u XML_OUTPUT_FILE -u TEST_PREMATURE_EXIT_FILE tools/tests/fresh_case); then exit 1; fi
-[[ $output == *"FAILED  ] family/fresh_case.what_should_hold/cpu"* && $output == *"not written yet"* ]]
+if output=$(env -u XML_OUTPUT_FILE -u TEST_PREMATURE_EXIT_FILE tools/tests/fresh_case --gtest_filter='*/cpu'); then exit 1; fi
+[[ $output == *"FAILED  ] family/fresh_case.what_should_hold/cpu"* && $output == *"on rank 1: the fixed arm is not written yet"* ]]
 [[ $output == *"report: $(<tools/tests/awkward_url.txt)"* ]]
 
 [[ $(env -u XML_OUTPUT_FILE tools/tests/fresh_case --row) == *"(../cases/family/fresh_case.cc)"* ]]
@@ -51,4 +51,12 @@ done
 refused "usage" family/name
 refused "needs a URL" family/name --report
 refused "unknown option" family/name --report $url --force
+for count in 1 two 2.5 -2 ""; do refused "--ranks needs a number" family/name --report $url --ranks "$count"; done
+refused "--ranks needs a number" family/name --report $url --ranks
 [[ $(<../cases/family/first.cc) == "my work" && $(find ../cases | wc -l) == 5 ]]
+
+../tools/new_case family/second --witness --ranks=3 --report $url
+[[ $(<../cases/family/second.cc) == *"Recipe::kModelled);"*"check.ranks = 3;"* ]]
+[[ $(<../cases/family/second.py) == "# /// witness"*'@check("what_should_hold", ranks=3)'*"run.join()"* ]]
+rm ../cases/family/second.cc
+refused "is taken: cases/family/second.py" family/second --report $url

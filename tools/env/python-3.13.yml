@@ -1,0 +1,6 @@
+# An interpreter for tools/witness.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.13
