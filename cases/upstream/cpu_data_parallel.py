@@ -13,10 +13,8 @@ from typing import Any
 
 import torch
 
-Tensors = Sequence[torch.Tensor]
 
-
-def scatter(devices: Sequence[int], _sizes: None, dim: int, whole: torch.Tensor) -> Tensors:
+def scatter(devices: Sequence[int], _sizes: None, dim: int, whole: torch.Tensor) -> Sequence[torch.Tensor]:
     return whole.chunk(len(devices), dim)
 
 
@@ -24,12 +22,12 @@ def gather(_device: int, dim: int, *parts: torch.Tensor) -> torch.Tensor:
     return torch.stack(parts) if dim == 0 and all(part.dim() == 0 for part in parts) else torch.cat(parts, dim)
 
 
-def broadcast(devices: Sequence[int], *tensors: torch.Tensor) -> Tensors:
+def broadcast(devices: Sequence[int], *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
     # As on GPUs, the first device gets the model's own memory, and the others get copies.
     return tuple(each.view_as(each) if device == devices[0] else each.clone() for device in devices for each in tensors)
 
 
-def broadcast_detached(tensors: Tensors, devices: Sequence[int]) -> list[Tensors]:
+def broadcast_detached(tensors: Sequence[torch.Tensor], devices: Sequence[int]) -> list[Sequence[torch.Tensor]]:
     return [[each if device == devices[0] else each.detach().clone() for each in tensors] for device in devices]
 
 
