@@ -11,7 +11,8 @@ at::Tensor loss_with_gradient(const Scripted& model, const at::Tensor& gradient)
   const Gathered weights(model);
   // Through a hook, because a product with an infinite gradient would make the loss itself NaN.
   const at::Tensor zeros = model.w.to(at::kDouble) - model.w.detach();
-  zeros.register_hook([gradient](const at::Tensor& scale) { return scale * gradient.to(scale.device()); });
+  const auto as_scripted = [gradient](const at::Tensor& scale) { return scale * gradient.to(scale.device()); };
+  if (zeros.requires_grad()) zeros.register_hook(as_scripted);
   return zeros.sum().to(at::kFloat) + 1;
 }
 

@@ -95,7 +95,7 @@ TEST_F(Witnessed, HasToHaveSeenTheSameError) {
   rank()["error"] = "too many";
   expect_red(Status::kNotReproduced, "the witness's error is 'too many'");
   rank()["observed"] = Json::object();
-  check.reported = [](Run& /*run*/) { throw std::runtime_error("too few"); };
+  check.reported = [](harness::Run& /*run*/) { throw std::runtime_error("too few"); };
   check.symptom = {.error = "too few"};
   expect_red(Status::kNotReproduced, "the witness's error is 'too many'");
   rank()["error"] = "far too few";
@@ -112,13 +112,18 @@ TEST_F(Witnessed, RefusesAMissingRecordAndOneOfAnotherCheck) {
 }
 
 TEST_F(Witnessed, HoldsEveryOtherWayToTheExpectationOrToItsRefusal) {
-  const Arm refusing = [](Run& /*run*/) { throw std::runtime_error("not in that order"); };
-  check.also = {{.name = "right", .arm = observing(42)}, {.name = "refused", .arm = refusing, .refusal = "order"}};
+  const Arm refusing = [](harness::Run& /*run*/) { throw std::runtime_error("not in that order"); };
+  const Arm warning = [](harness::Run& /*run*/) { TORCH_WARN("not in that order"); };
+  check.also = {{.name = "right", .arm = observing(42)},
+                {.name = "refused", .arm = refusing, .refusal = "order"},
+                {.name = "warned", .arm = warning, .warning = "order"}};
   EXPECT_EQ(judged().status, Status::kVerified);
   for (const Way& way : {Way{.name = "this", .arm = observing(40)}, Way{.name = "this", .arm = refusing},
                          Way{.name = "this", .arm = refusing, .refusal = "another cause"},
                          Way{.name = "this", .arm = observing(42), .refusal = "order"},
-                         Way{.name = "this", .arm = [](Run& /*run*/) {}}}) {
+                         Way{.name = "this", .arm = warning, .warning = "another cause"},
+                         Way{.name = "this", .arm = refusing, .warning = "order"},
+                         Way{.name = "this", .arm = [](harness::Run& /*run*/) {}}}) {
     check.also = {way};
     expect_red(Status::kRegressed, "by way of this:");
   }

@@ -4,6 +4,42 @@
 #include "harness/case.h"
 
 namespace ampguard::harness {
+namespace {
+
+using Work = std::function<void()>;
+
+// With a GPU, the first backward pass is on such a thread. Without one, autograd turns to one when passes nest deeply.
+void on_autograds_thread(const Run& run, const Work& work) {
+  const std::thread::id caller = std::this_thread::get_id();
+  const Work descend = [&] {
+    if (std::this_thread::get_id() != caller) return work();
+    const at::AutoGradMode with_grad(true);
+    const at::Tensor leaf = run.tensor({0}).requires_grad_();
+    leaf.register_hook([&](const at::Tensor& /*gradient*/) { descend(); });
+    leaf.sum().backward();
+  };
+  descend();
+}
+
+// Such a thread was given the caller's dispatch keys, which say whether autocast is on, and nothing about its type.
+void on_a_thread_as_before_2_5(const Run& /*run*/, const Work& work) {
+  std::async(std::launch::async, [&, keys = c10::impl::tls_local_dispatch_key_set()] {
+    const c10::impl::ForceDispatchKeyGuard as_the_caller(keys);
+    const at::NoGradGuard as_in_backward;
+    work();
+  }).get();
+}
+
+void on_a_replicas_thread(const Run& run, const Work& work) {
+  const std::thread::id caller = std::this_thread::get_id();
+  nn::Linear layer = scalar_layer(run, 1);
+  replicas_of(run, *layer, 2, [&](nn::Module& /*replica*/, const Tensors& inputs) {
+    if (std::this_thread::get_id() != caller) work();
+    return inputs;
+  }).forward({column(run, {0, 0})});
+}
+
+}  // namespace
 
 AMPGUARD_CASE(failure) {
   failure.report = {
@@ -12,11 +48,21 @@ AMPGUARD_CASE(failure) {
       .cause =
           "The type belongs to a thread, and before 2.5 LibTorch's ThreadLocalState did not carry it. The report's "
           "thread is autograd's."};
-  // The type that is not the default. fp16 holds 1 + 2^-10, and bf16 rounds it to 1.
+  // fp16 holds 1 + 2^-10, and bf16 rounds it to 1.
+  const auto by_default = [](const Run& run) { return run.device().is_cuda() ? at::kHalf : at::kBFloat16; };
   const auto chosen = [](const Run& run) { return run.device().is_cuda() ? at::kBFloat16 : at::kHalf; };
-  const auto observe = [=](Run& run, const at::Tensor& product) {
+  const auto multiply = [=](Run& run, const auto& on_another_thread) {
+    at::Tensor product;
+    on_another_thread(run, [&] { product = scalar_layer(run, 1)(column(run, {1 + 0x1p-10})).cpu(); });
     run.observe("has the chosen type", product.scalar_type() == chosen(run));
+    run.observe("has the default type", product.scalar_type() == by_default(run));
     run.observe("product", product);
+  };
+  const auto under_our_autocast = [=](auto on_another_thread) {
+    return [=](Run& run) {
+      const Autocast autocast(run.device(), chosen(run));
+      multiply(run, on_another_thread);
+    };
   };
 
   for (const Recipe recipe : {Recipe::kStock, Recipe::kModelled}) {
@@ -29,22 +75,11 @@ AMPGUARD_CASE(failure) {
     };
     check.reported = [=](Run& run) {
       const upstream::StockAutocast autocast(run.device(), chosen(run));
-      const at::ThreadLocalState callers;
-      const auto work = [&] {
-        const at::ScalarType by_default = at::autocast::get_autocast_dtype(run.device().type());
-        const at::ThreadLocalStateGuard as_the_caller(callers);
-        if (recipe == Recipe::kModelled) at::autocast::set_autocast_dtype(run.device().type(), by_default);
-        return scalar_layer(run, 1)(column(run, {1 + 0x1p-10}));
-      };
-      observe(run, std::async(std::launch::async, work).get());
+      multiply(run, recipe == Recipe::kStock ? on_autograds_thread : on_a_thread_as_before_2_5);
     };
     check.symptom = {.violates = {"has the chosen type", "product"}};
-    check.fixed = [=](Run& run) {
-      nn::Linear layer = scalar_layer(run, 1);
-      DataParallel parallel = replicas_of(run, *layer, 2, forward_of<nn::Linear>);
-      const Autocast autocast(run.device(), chosen(run));
-      observe(run, parallel.forward({column(run, {1, 1 + 0x1p-10})})[0][1]);  // the second row is the worker's
-    };
+    check.fixed = under_our_autocast(on_autograds_thread);
+    check.also.push_back({.name = "a replica's thread", .arm = under_our_autocast(on_a_replicas_thread)});
   }
 }
 

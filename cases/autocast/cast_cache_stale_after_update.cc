@@ -38,6 +38,13 @@ AMPGUARD_CASE(failure) {
     const Autocast bf16(run.device(), at::kBFloat16);
     two_steps(run, layer, optimizer);
   };
+  const auto own_calls = [=](Run& run) {
+    const nn::Linear layer = scalar_layer(run, 1);
+    torch::optim::SGD optimizer(layer->parameters(), 0.5);
+    const Autocast bf16(run.device(), at::kBFloat16);
+    two_steps(run, layer, optimizer);
+  };
+  check.also.push_back({.name = "the report's own calls", .arm = own_calls});
 }
 
 }  // namespace ampguard::harness

@@ -7,7 +7,7 @@ AMPGUARD_CASE(failure) {
   failure.report = {
       .url = "https://github.com/pytorch/pytorch/issues/71124",
       .symptom = "A checkpointed block runs in bf16 in the forward pass, and in fp16 when it is computed again.",
-      .cause = "Presumably the replay restores only whether autocast was on, and gets the device's default type."};
+      .cause = "The replay restores only whether autocast was on, and gets the device's default type."};
   using Block = std::function<at::Tensor(const at::Tensor&)>;
   using Backward = std::function<void(at::ScalarType, nn::Module&, const Block&, const at::Tensor&)>;
   const auto half_square = [](const at::Tensor& y) { return y.to(at::kFloat).square().sum() / 2; };
@@ -17,7 +17,9 @@ AMPGUARD_CASE(failure) {
       nn::Linear layer = scalar_layer(run, w);
       at::Tensor latest;
       backward(type, *layer, [&](const at::Tensor& input) { return latest = layer(input); }, column(run, {x}));
-      run.observe(c10::str("same type in the replay, ", type), latest.scalar_type() == type);
+      const bool is_default = (type == at::kHalf) == run.device().is_cuda();
+      run.observe(c10::str("the replay keeps the ", is_default ? "default" : "other", " type"),
+                  latest.scalar_type() == type);
       run.observe(c10::str("gradient, ", type), layer->weight.grad());
     }
   };
@@ -25,8 +27,8 @@ AMPGUARD_CASE(failure) {
   Check& check = failure.add("the_replay_has_the_first_type", Recipe::kModelled);
   check.takes_steps = false;
   check.expect = [](Expect& expect) {
-    expect.equal("same type in the replay, BFloat16", 1);
-    expect.equal("same type in the replay, Half", 1);
+    expect.equal("the replay keeps the default type", 1);
+    expect.equal("the replay keeps the other type", 1);
     expect.values("gradient, BFloat16", {0x1p25});
     expect.values("gradient, Half", {8 + 0x1p-6});  // w x^2, to fp16's 11 bits
   };
@@ -35,7 +37,7 @@ AMPGUARD_CASE(failure) {
       upstream::checkpointed_backward(run, type, [&] { return block(x); }, half_square);
     });
   };
-  check.symptom = {.violates = {"same type in the replay", "gradient"}};
+  check.symptom = {.violates = {"the other type", "gradient"}};
   check.fixed = [=](Run& run) {
     in_both_types(run, [&](at::ScalarType type, nn::Module& layer, const Block& block, const at::Tensor& x) {
       std::optional<Autocast> autocast(std::in_place, run.device(), type);

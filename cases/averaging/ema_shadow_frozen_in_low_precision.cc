@@ -10,25 +10,37 @@ AMPGUARD_CASE(failure) {
                         "merged is pull request 1417."};
   static constexpr double kDecay = 0.999;
   static constexpr int kUpdates = 1000;
+  // The first update is at a weight of 1, from which each average starts.
+  const auto move_and_follow = [](const Scripted& model, const std::function<void()>& update_average) {
+    update_average();
+    model.w.detach().fill_(2);
+    for (int update = 0; update < kUpdates; ++update) update_average();
+  };
 
   Check& check = failure.add("the_average_follows_the_weight", Recipe::kModelled);
   check.expect = [](Expect& expect) { expect.values("average", {2 - std::pow(kDecay, kUpdates)}, {.absolute = 1e-3}); };
-  check.reported = [](Run& run) {
-    const at::Tensor shadow = run.tensor({1}, at::kBFloat16);
-    const at::Tensor weight = run.tensor({2}, at::kBFloat16);
-    for (int update = 0; update < kUpdates; ++update) shadow.sub_((1 - kDecay) * (shadow - weight));
+  check.reported = [=](Run& run) {
+    const Scripted model(run, {1}, at::kBFloat16);
+    const at::Tensor shadow = model.w.detach().clone();
+    move_and_follow(model, [&] { shadow.mul_(kDecay).add_(model.w.detach(), 1 - kDecay); });
     run.observe("average", shadow);
   };
   check.symptom = {.violates = {"average"}, .shows = [](Expect& shown) { shown.values("average", {1}); }};
-  check.fixed = [](Run& run) {
+  check.fixed = [=](Run& run) {
     const Scripted model(run, {1}, at::kBFloat16);
     SGD optimizer(model.named_parameters());
     optimizer.enable_ema(kDecay);
-    plain_step(run, optimizer, model.loss({0}));  // the first update copies
-    model.w.detach().fill_(2);
-    for (int update = 0; update < kUpdates; ++update) optimizer.step();
-    run.observe("average", optimizer.ema_weights());
+    model.loss({0}).backward();
+    move_and_follow(model, [&] { optimizer.step(); });
+    run.observe("average", optimizer.ema_weights()["w"]);
   };
+  const auto own_calls = [=](Run& run) {
+    const Scripted model(run, {1}, at::kBFloat16);
+    WeightAverage average(kDecay);
+    move_and_follow(model, [&] { average.update(model.named_parameters()); });
+    run.observe("average", average.weights()["w"]);
+  };
+  check.also.push_back({.name = "the report's own calls", .arm = own_calls});
 }
 
 }  // namespace ampguard::harness

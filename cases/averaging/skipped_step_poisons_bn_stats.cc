@@ -1,5 +1,7 @@
-#include "cases/upstream/lightning_loop.h"
+#include "cases/upstream/python_scaler.h"
+#include "cases/upstream/stock_autocast.h"
 #include "harness/case.h"
+#include "harness/ways.h"
 
 namespace ampguard::harness {
 
@@ -8,7 +10,8 @@ AMPGUARD_CASE(failure) {
       .url = "https://github.com/pytorch/pytorch/issues/88474",
       .symptom = "Training goes on after a batch that overflows, but evaluation gives NaN from then on.",
       .cause = "BatchNorm writes its statistics in the forward pass, and skipping the step does not undo that."};
-  for (const bool in_forward : {true, false}) {
+  for (const std::string name : {"overflow_in_forward", "overflow_in_backward"}) {
+    const bool in_forward = name != "overflow_in_backward";
     // 1000 x 100 does not fit fp16. Otherwise only the gradient overflows, and the statistics move by a finite amount.
     const auto one_batch = [=](Run& run, const std::function<void(nn::Module&, const LossFunction&)>& train_on) {
       nn::Sequential model(scalar_layer(run, 1000), batch_norm_layer(run));
@@ -20,7 +23,7 @@ AMPGUARD_CASE(failure) {
       run.observe("evaluation", model->forward(column(run, {1})));
     };
 
-    Check& check = failure.add(in_forward ? "overflow_in_forward" : "overflow_in_backward", Recipe::kModelled);
+    Check& check = failure.add(name, Recipe::kModelled);
     check.expect = [](Expect& expect) {
       expect.unchanged("statistics");
       expect.finite("evaluation");
@@ -28,7 +31,9 @@ AMPGUARD_CASE(failure) {
     check.reported = [=](Run& run) {
       one_batch(run, [&](nn::Module& model, const LossFunction& loss) {
         torch::optim::SGD optimizer(model.parameters(), 0.1);
-        upstream::LightningLoop(run, optimizer, loss, {}).train_epoch({Batch()});
+        const auto forward = [&] { return loss({}).value().mean; };
+        upstream::PythonScaler(run).iterate(optimizer,
+                                            upstream::under_stock_autocast(run.device(), at::kHalf, forward));
       });
     };
     check.symptom = {.violates = {"running_mean", "running_var", "num_batches_tracked"}};
@@ -39,6 +44,15 @@ AMPGUARD_CASE(failure) {
         trainer_for(run, model, optimizer, loss, {.precision = at::kHalf}).train_batch({});
       });
     };
+    if (!in_forward) continue;
+    const auto own_calls = [=](Run& run) {
+      one_batch(run, [&](nn::Module& model, const LossFunction& loss) {
+        SGD optimizer(model.named_parameters(), {.lr = 0.1});
+        Loop loop(run, {.by_hand = true}, model, optimizer, loss, {.precision = at::kHalf});
+        loop.train_epoch(std::vector<Batch>(2));  // on a GPU the warning can come an iteration late
+      });
+    };
+    check.also.push_back({.name = "the report's own calls", .arm = own_calls, .warning = "the running statistics"});
   }
 }
 

@@ -35,6 +35,14 @@ AMPGUARD_CASE(failure) {
     refresh_batch_norm(*norm, batches(run), [&](const Batch& batch) { return norm(batch[0]).defined(); });
     observe(run, norm);
   };
+  const auto own_calls = [=](Run& run) {
+    nn::BatchNorm1d norm = batch_norm_layer(run);
+    torch::optim::SGD optimizer(norm->parameters(), 0.1);
+    const auto loss = [&](const Batch& batch) { return norm(batch[0]).mean(); };
+    trainer_for(run, *norm, optimizer, loss, {.swa = SwaOptions{.lr = 0.1}}).fit(batches(run), {.epochs = 2});
+    observe(run, norm);
+  };
+  check.also.push_back({.name = "the report's own calls", .arm = own_calls});
 }
 
 }  // namespace ampguard::harness

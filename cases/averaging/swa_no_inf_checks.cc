@@ -1,5 +1,6 @@
 #include "cases/upstream/lightning_loop.h"
 #include "harness/case.h"
+#include "harness/ways.h"
 
 namespace ampguard::harness {
 namespace {
@@ -21,12 +22,14 @@ struct Scenario : nn::Module {
     return [this](const Batch& batch) { return layer(batch[0]).sum(); };
   }
 
-  void observe_epoch(int64_t epoch) { run.observe(c10::str("weights after epoch ", epoch), layer->named_parameters()); }
+  void observe_what_is_averaged(int64_t epoch) {
+    if (epoch >= kFirstAveraged) run.observe(c10::str("weights of epoch ", epoch), layer->named_parameters());
+  }
 
-  void observe_progress(const std::string& when, const NamedTensors& optimizer, double scale) {
-    run.observe("optimizer " + when, optimizer);
+  void observe_progress(const std::string& when, torch::optim::Optimizer& optimizer, double scale) {
+    run.observe("optimizer " + when, optimizer_state(optimizer));
     run.observe("scale " + when, scale);
-    run.observe("steps " + when, std::ssize(run.steps()));
+    run.observe("steps " + when, run.steps_applied());
   }
 
   Run& run;
@@ -38,86 +41,104 @@ struct Scenario : nn::Module {
 void expect_the_average_and_nothing_else(Expect& expect) {
   NamedTensors mean = {{"weight", torch::zeros({}, at::kDouble)}, {"bias", torch::zeros({}, at::kDouble)}};
   for (int64_t epoch = kFirstAveraged; epoch < kEpochs; ++epoch) {
-    for (const auto& item : expect.seen(c10::str("weights after epoch ", epoch))) {
+    for (const auto& item : expect.seen(c10::str("weights of epoch ", epoch))) {
       mean[item.key()] = mean[item.key()] + item->to(at::kCPU, at::kDouble) / (kEpochs - kFirstAveraged);
     }
   }
   expect.equal("average", mean, {.absolute = 1e-6});
-  expect.above("steps applied", 4);
+  expect.above("steps before the refresh", 4);
   expect.same("final weights", "average");
   for (const std::string part : {"optimizer", "scale", "steps"}) {
     expect.same(part + " after the refresh", part + " before the refresh");
   }
 }
 
-NamedTensors moments_of(torch::optim::Adam& optimizer) {
-  NamedTensors moments;
-  for (const at::Tensor& weight : optimizer.param_groups().front().params()) {
-    auto& state = dynamic_cast<torch::optim::AdamParamState&>(*optimizer.state().at(weight.unsafeGetTensorImpl()));
-    moments.insert(std::to_string(moments.size()), state.exp_avg());
-  }
-  return moments;
-}
+struct Settings {
+  int64_t accumulate = 1;
+  bool validate = true;
+};
 
-Arm lightning_swa(int64_t accumulate, bool validate) {
-  return [=](Run& run) {
-    Scenario model(run);
-    torch::optim::Adam optimizer(model.layer->parameters(), kRate);
-    upstream::LightningLoop loop(run, optimizer, model.training_step(), {.accumulate = accumulate});
-    NamedTensors average = copies_of(model.layer->named_parameters());
-    for (int64_t epoch = 0; epoch < kEpochs; ++epoch) {
-      const auto averaged = static_cast<double>(epoch - kFirstAveraged);
-      const double annealed = averaged > 0 ? (1 - std::cos(std::numbers::pi * averaged / 10)) / 2 : 0;
-      optimizer.param_groups().front().options().set_lr(kRate + (annealed * (kSwaRate - kRate)));
-      loop.train_epoch(model.batches);
-      if (validate) loop.validate(model.batches.front());
-      model.observe_epoch(epoch);
-      for (const auto& item : model.layer->named_parameters()) {
-        if (averaged >= 0) average[item.key()].lerp_(item->detach(), 1 / (averaged + 1));
-      }
+void lightning_swa(Run& run, const Settings& settings) {
+  Scenario model(run);
+  torch::optim::Adam optimizer(model.layer->parameters(), kRate);
+  upstream::LightningLoop loop(run, optimizer, model.training_step(), {.accumulate = settings.accumulate});
+  NamedTensors average = copies_of(model.layer->named_parameters());
+  for (int64_t epoch = 0; epoch < kEpochs; ++epoch) {
+    // Lightning averages the weights that an epoch begins with, and we those that it ends with.
+    model.observe_what_is_averaged(epoch);
+    for (const auto& item : model.layer->named_parameters()) {
+      if (epoch >= kFirstAveraged) average[item.key()].lerp_(item->detach(), 1.0 / (epoch + 1 - kFirstAveraged));
     }
-    load_into(*model.layer, average);
-    run.observe("average", average);
-    run.observe("steps applied", run.steps_applied());
-    model.observe_progress("before the refresh", moments_of(optimizer), loop.scale());
-    loop.batch_norm_epoch(model, model.batches);
-    model.observe_progress("after the refresh", moments_of(optimizer), loop.scale());
-    run.observe("final weights", model.layer->named_parameters());
-  };
+    loop.train_epoch(model.batches);
+    if (settings.validate) loop.validate(model.batches.front());
+    const double annealed =
+        (1 - std::cos(std::numbers::pi * std::max<int64_t>(epoch + 1 - kFirstAveraged, 0) / 10)) / 2;
+    optimizer.param_groups().front().options().set_lr(std::lerp(kRate, kSwaRate, annealed));
+  }
+  load_into(*model.layer, average);
+  run.observe("average", average);
+  model.observe_progress("before the refresh", optimizer, loop.scale());
+  loop.batch_norm_epoch(model, model.batches);
+  model.observe_progress("after the refresh", optimizer, loop.scale());
+  run.observe("final weights", model.layer->named_parameters());
 }
 
-Arm our_swa(int64_t accumulate, bool validate) {
-  return [=](Run& run) {
-    Scenario model(run);
-    Adam optimizer(model.layer->named_parameters(), {.lr = kRate});
-    std::optional<Trainer> trainer;
-    Callbacks callbacks = run.recorder();
-    callbacks.on_epoch = [&](const EpochResult& result) {
-      model.observe_epoch(result.epoch);
-      if (result.epoch + 1 < kEpochs) return;
-      run.observe("average", trainer->average().weights());
-      run.observe("steps applied", trainer->applied_steps());
-      model.observe_progress("before the refresh", optimizer.state_dict(), trainer->scaler().get_scale());
-    };
-    trainer = Trainer(model, optimizer, model.training_step(),
-                      {.precision = at::kHalf,
-                       .accumulate = accumulate,
-                       .swa = {{.start_epoch = kFirstAveraged, .lr = kSwaRate}},
-                       .callbacks = callbacks});
-    FitOptions fit{.epochs = kEpochs};
-    if (validate) fit.validation = std::vector<Batch>{model.batches.front()};
-    trainer->fit(model.batches, fit);
-    model.observe_progress("after the refresh", optimizer.state_dict(), trainer->scaler().get_scale());
-    run.observe("final weights", model.layer->named_parameters());
+void trainers_swa(Run& run, const WayIn& way, const Settings& settings) {
+  Scenario model(run);
+  const auto optimizer = way.adam(*model.layer, kRate);
+  std::optional<Trainer> trainer;
+  const auto on_epoch = [&](const EpochResult& result) {
+    model.observe_what_is_averaged(result.epoch);
+    if (result.epoch + 1 < kEpochs) return;
+    const NamedTensors& average = trainer->average().weights();
+    // Of a torch::optim optimizer's model, every parameter is averaged, under the model's name for it.
+    const std::string prefix = way.stock ? "layer." : "";
+    run.observe("average", {{"weight", average[prefix + "weight"]}, {"bias", average[prefix + "bias"]}});
+    model.observe_progress("before the refresh", *optimizer, trainer->scaler().get_scale());
   };
+  trainer = trainer_for(run, model, *optimizer, model.training_step(),
+                        {.precision = at::kHalf,
+                         .accumulate = settings.accumulate,
+                         .swa = {{.start_epoch = kFirstAveraged, .lr = kSwaRate}},
+                         .callbacks = {.on_epoch = on_epoch}});
+  FitOptions fit{.epochs = kEpochs};
+  if (settings.validate) fit.validation = std::vector<Batch>{model.batches.front()};
+  trainer->fit(model.batches, fit);
+  model.observe_progress("after the refresh", *optimizer, trainer->scaler().get_scale());
+  run.observe("final weights", model.layer->named_parameters());
 }
 
-void add_swa_check(Case& failure, const std::string& name, int64_t accumulate, bool validate, const Symptom& symptom) {
+// The report's own calls, in which the scaler's step follows the refresh.
+void swa_by_hand(Run& run, const WayIn& way, const Settings& settings) {
+  Scenario model(run);
+  const auto optimizer = way.adam(*model.layer, kRate);
+  Loop loop(run, way, model, *optimizer, model.training_step(),
+            {.precision = at::kHalf, .accumulate = settings.accumulate});
+  WeightAverage average;
+  for (int64_t epoch = 0; epoch < kEpochs; ++epoch) {
+    loop.train_epoch(model.batches);
+    if (settings.validate) optimizer->zero_grad();
+    model.observe_what_is_averaged(epoch);
+    if (epoch >= kFirstAveraged) average.update(model.layer->named_parameters());
+  }
+  load_into(*model.layer, average.weights());
+  run.observe("average", average.weights());
+  model.observe_progress("before the refresh", *optimizer, loop.scale());
+  refresh_batch_norm(model, model.batches, [&](const Batch& batch) { return loop.forward(batch).has_value(); });
+  loop.step_by_hand();
+  model.observe_progress("after the refresh", *optimizer, loop.scale());
+  run.observe("final weights", model.layer->named_parameters());
+}
+
+Check& add_swa_check(Case& failure, const std::string& name, const Settings& settings, const Symptom& symptom,
+                     const std::vector<WayIn>& other_ways) {
   Check& check = failure.add(name, Recipe::kModelled);
   check.expect = expect_the_average_and_nothing_else;
-  check.reported = lightning_swa(accumulate, validate);
+  check.reported = [=](Run& run) { lightning_swa(run, settings); };
   check.symptom = symptom;
-  check.fixed = our_swa(accumulate, validate);
+  fix_by(check, other_ways,
+         [=](Run& run, const WayIn& way) { (way.by_hand ? swa_by_hand : trainers_swa)(run, way, settings); });
+  return check;
 }
 
 // The model of PyTorch's recorded update_bn. It trains at rate 0, so its average is the recorded weights.
@@ -153,10 +174,12 @@ AMPGUARD_CASE(failure) {
       .cause =
           "That epoch refreshes BatchNorm with no backward pass, but the loop still steps the scaler. If the last "
           "gradients were never dropped, it applies them to the averaged weights instead."};
-  add_swa_check(failure, "a_the_refresh_takes_no_step", /*accumulate=*/1, /*validate=*/true, kAssertion);
-  add_swa_check(failure, "b_no_drift_without_validation", /*accumulate=*/1, /*validate=*/false,
-                {.violates = {"final weights", "optimizer after the refresh", "steps after the refresh"}});
-  add_swa_check(failure, "c_with_accumulation", /*accumulate=*/2, /*validate=*/true, kAssertion);
+  add_swa_check(failure, "a_the_refresh_takes_no_step", {}, kAssertion, kOtherWays);
+  const Symptom drift = {.violates = {"final weights", "optimizer after the refresh", "steps after the refresh"}};
+  const auto by_hand = [](Run& run) { swa_by_hand(run, {.by_hand = true}, {.validate = false}); };
+  add_swa_check(failure, "b_no_drift_without_validation", {.validate = false}, drift, {{.stock = true}})
+      .also.push_back({.name = "the scaler's verbs", .arm = by_hand, .warning = "already stepped on these gradients"});
+  add_swa_check(failure, "c_with_accumulation", {.accumulate = 2}, kAssertion, {});
 
   // Each with its spacing at 1. Inputs, weights and outputs of both layers are rounded to it.
   static constexpr std::array kPrecisions = {std::pair(at::kBFloat16, 0x1p-7), std::pair(at::kHalf, 0x1p-10)};

@@ -10,39 +10,66 @@ AMPGUARD_CASE(failure) {
       .cause =
           "The saved generator is past the epoch's shuffle. The loader shuffles again from there, and skips into the "
           "new order."};
-  const auto shuffled = [] { return torch::randperm(8).split(2); };
+  struct Killed {};
+  static constexpr int64_t kSamples = 16;
+  const Batches batches([](const Batches::Visitor& visit) {
+    for (const at::Tensor& samples : torch::randperm(kSamples).split(4)) visit({samples});
+  });
+  // `process` trains for two epochs and saves if it is killed, which the first one is at its third batch.
+  const auto kill_and_resume = [](Run& run, const std::function<void(Scripted&, const LossFunction&, bool)>& process) {
+    Tensors seen;
+    for (const bool resumed : {false, true}) {
+      if (resumed) torch::manual_seed(4233);  // as in a new process
+      Scripted model(run, {0});
+      const auto loss = [&](const Batch& batch) {
+        if (!resumed && seen.size() == 2) throw Killed();
+        seen.push_back(batch[0].cpu());
+        return model.loss({1});
+      };
+      process(model, loss, resumed);
+    }
+    const at::Tensor samples = torch::cat(seen);
+    run.observe("samples", samples);
+    run.observe("the first epoch has each sample once",
+                samples.slice(0, 0, kSamples).msort().equal(at::arange(kSamples)));
+  };
 
   Check& check = failure.add("the_order_is_that_of_an_unbroken_run", Recipe::kModelled);
   check.reference = [=](Run& run) {
-    const at::Tensor first_epoch = torch::cat(shuffled());
-    run.observe("samples", torch::cat({first_epoch, torch::cat(shuffled())}));
-  };
-  check.expect = [](Expect& expect) { expect.as_in_reference("samples"); };
-  check.reported = [=](Run& run) {
-    const at::Tensor before_the_save = torch::cat(shuffled()).slice(0, 0, 4);
-    const at::Tensor after_the_resume = torch::cat(shuffled()).slice(0, 4);
-    run.observe("samples", torch::cat({before_the_save, after_the_resume, torch::cat(shuffled())}));
-  };
-  check.symptom = {.violates = {"samples"}};
-  check.fixed = [=](Run& run) {
-    struct Killed {};
-    const Batches batches([=](const Batches::Visitor& visit) {
-      for (const at::Tensor& samples : shuffled()) visit({samples});
-    });
     Tensors seen;
-    for (const bool resumed : {false, true}) {
-      Scripted model(run, {0});
-      SGD optimizer(model.named_parameters());
-      Trainer trainer = trainer_for(run, model, optimizer, [&](const Batch& batch) {
-        if (!resumed && seen.size() == 2) throw Killed();
-        seen.push_back(batch[0]);
-        return model.loss({1});
-      });
+    for (int epoch = 0; epoch < 2; ++epoch) batches.for_each([&](const Batch& batch) { seen.push_back(batch[0]); });
+    run.observe("samples", torch::cat(seen));
+  };
+  check.expect = [](Expect& expect) {
+    expect.as_in_reference("samples");
+    expect.equal("the first epoch has each sample once", 1);
+  };
+  check.reported = [=](Run& run) {
+    kill_and_resume(run, [&](Scripted& model, const LossFunction& loss, bool resumed) {
+      torch::optim::SGD optimizer(model.parameters(), 1);
+      at::Generator generator = at::detail::getDefaultCPUGenerator();
+      Tensors saved = {generator.get_state(), at::scalar_tensor(0)};
+      if (resumed) torch::load(saved, run.path("run"));
+      generator.set_state(saved[0]);
+      int64_t turn = 0;
+      const auto skip_or_train = [&](const Batch& batch) {
+        if (turn >= saved[1].item<int64_t>()) plain_step(run, optimizer, loss(batch).value().mean);
+        ++turn;
+      };
+      const auto fit = [&] {
+        for (int epoch = 0; epoch < 2; ++epoch) batches.for_each(skip_or_train);
+      };
+      if (throws<Killed>(fit)) torch::save(Tensors{generator.get_state(), at::scalar_tensor(turn)}, run.path("run"));
+    });
+  };
+  check.symptom = {.violates = {"samples", "each sample once"}};
+  check.fixed = [=](Run& run) {
+    kill_and_resume(run, [&](Scripted& model, const LossFunction& loss, bool resumed) {
+      SGD optimizer(model.named_parameters(), {.lr = 1});
+      Trainer trainer = trainer_for(run, model, optimizer, loss);
       if (resumed) trainer.load(run.path("run"));
       if (throws<Killed>([&] { trainer.fit(batches, {.epochs = 2}); })) trainer.save(run.path("run"));
-      torch::manual_seed(4233);  // as in a new process
-    }
-    run.observe("samples", torch::cat(seen));
+    });
   };
 }
 

@@ -35,6 +35,20 @@ AMPGUARD_CASE(failure) {
       if (steps == 1) run.observe("scale after step 4", trainer.scaler().get_scale());
     }
   };
+  const auto own_calls = [](Run& run) {
+    for (const int steps : {3, 1}) {
+      const Scripted model(run, {0});
+      torch::optim::SGD optimizer(model.parameters(), 1);
+      GradScaler scaler(run.device(), {.init_scale = 1024, .growth_interval = 4});
+      Checkpoint checkpoint;
+      checkpoint.add("optimizer", optimizer).add("scaler", scaler);
+      if (steps == 1) checkpoint.load(run.path("run"));
+      for (int step = 0; step < steps; ++step) scaled_step(run, scaler, optimizer, model.loss({1}));
+      checkpoint.save(run.path("run"));
+      if (steps == 1) run.observe("scale after step 4", scaler.get_scale());
+    }
+  };
+  check.also.push_back({.name = "the report's own calls", .arm = own_calls});
 }
 
 }  // namespace ampguard::harness

@@ -4,10 +4,11 @@
 namespace ampguard::harness {
 
 AMPGUARD_CASE(failure) {
-  failure.report = {
-      .url = "https://github.com/deepspeedai/DeepSpeed/issues/2898",
-      .symptom = "A sharded checkpoint cannot be resumed on another number of ranks.",
-      .cause = "Each rank saves its own part of the state, and the loader cannot deal the parts out anew."};
+  failure.report = {.url = "https://github.com/deepspeedai/DeepSpeed/issues/2898",
+                    .symptom = "A sharded checkpoint cannot be resumed on another number of ranks.",
+                    .cause =
+                        "Each rank saves its own part of the state, and the loader, which cannot deal the parts out "
+                        "anew, refuses them."};
   // They differ from step to step, or Adam would take the same step with no state at all.
   const std::vector<Values> gradients = {{1, 2, 3, 4, 5, 6, 7}, {7, 6, 5, 4, 3, 2, 1}, {-1, 1, -1, 1, -1, 1, -1}};
 
@@ -29,16 +30,21 @@ AMPGUARD_CASE(failure) {
       const at::Tensor shard = upstream::own_shard(ranks, run.tensor(Values(7)));
       torch::optim::Adam optimizer({shard}, 0.1);
       const std::string own_file = run.path(c10::str("rank", ranks.rank()));
+      at::Tensor saved_on = at::scalar_tensor(ranks.size(), at::kLong);
+      if (first > 0) torch::load(saved_on, run.path("ranks"));
+      TORCH_CHECK(saved_on.item<int>() == ranks.size(), "the shards are for a world size of ", saved_on.item<int>(),
+                  " but the current world size is ", ranks.size());
       if (first > 0) torch::load(optimizer, own_file);
       for (int step = first; step < end; ++step)
         plain_step(run, optimizer, shard.dot(upstream::own_shard(ranks, run.tensor(gradients[step]))));
       torch::save(optimizer, own_file);
+      if (ranks.rank() == 0) torch::save(saved_on, run.path("ranks"));
     };
     if (const std::shared_ptr<Ranks> two = run.first_ranks(2)) train_on(*two, 0, 2);
     run.ranks()->barrier();
     train_on(*run.ranks(), 2, 3);
   };
-  check.symptom = {.error = "The size of tensor a (4) must match the size of tensor b (3)"};
+  check.symptom = {.error = "world size of 2 but the current world size is 3"};
   check.fixed = [=](Run& run) {
     const auto train_on = [&](const std::shared_ptr<Ranks>& ranks, int first, int end) {
       Scripted model(run, Values(7));

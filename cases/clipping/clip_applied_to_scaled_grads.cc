@@ -6,40 +6,52 @@ namespace ampguard::harness {
 AMPGUARD_CASE(failure) {
   failure.report = {.url = "https://github.com/pytorch/pytorch/issues/40907",
                     .symptom = "Once clipping is added to a mixed-precision loop, the loss stops falling.",
-                    .cause = "Presumably the limit is applied to gradients that still carry the scale."};
-  const std::vector<double> scales = {1, 1024};
-  const auto at_scale = [](const char* what, double scale) { return c10::str(what, " at scale ", scale); };
+                    .cause = "The limit is applied to gradients that still carry the scale."};
+  static constexpr double kScale = 1024;
+  // A limit of 1 has to shorten the first gradient and leave the second alone. `step` returns the norm.
+  const auto two_steps = [](Run& run, const Scripted& model, const std::function<double(const at::Tensor&)>& step) {
+    run.observe("norms", run.tensor({step(model.loss({3, 4})), step(model.loss({0.3, 0.4}))}));
+    run.observe("weights", model.w);
+  };
+  const auto clip_by_hand = [=](Run& run, auto scaler, bool unscales_first) {
+    const Scripted model(run, {0, 0});
+    torch::optim::SGD optimizer(model.parameters(), 1);
+    two_steps(run, model, [&](const at::Tensor& loss) {
+      optimizer.zero_grad();
+      scaler.scale(loss).backward();
+      if (unscales_first) scaler.unscale(optimizer);
+      const double norm = nn::utils::clip_grad_norm_(model.parameters(), 1);
+      scaler.step(optimizer);
+      scaler.update();
+      return norm;
+    });
+  };
+  const auto with_our_scaler = [=](bool unscales_first) {
+    return [=](Run& run) { clip_by_hand(run, GradScaler(run.device(), {.init_scale = kScale}), unscales_first); };
+  };
 
   Check& check = failure.add("clipping_does_not_see_the_scale", Recipe::kModelled);
-  check.expect = [=](Expect& expect) {
-    for (const double scale : scales) {
-      expect.equal(at_scale("norm", scale), 0.5, {.absolute = 1e-6});
-      expect.values(at_scale("weights", scale), {-0.3, -0.4}, {.absolute = 1e-6});
-    }
+  check.expect = [](Expect& expect) {
+    expect.values("norms", {5, 0.5}, {.absolute = 1e-6});
+    expect.values("weights", {-0.9, -1.2}, {.absolute = 1e-6});
   };
   check.reported = [=](Run& run) {
-    for (const double scale : scales) {
-      const Scripted model(run, {0, 0});
-      torch::optim::SGD optimizer(model.parameters(), 1);
-      upstream::PythonScaler scaler(run, {.init_scale = scale});
-      scaler.scale(model.loss({0.3, 0.4})).backward();
-      run.observe(at_scale("norm", scale), nn::utils::clip_grad_norm_(model.parameters(), 1));
-      scaler.step(optimizer);
-      run.observe(at_scale("weights", scale), model.w);
-    }
+    clip_by_hand(run, upstream::PythonScaler(run, {.init_scale = kScale}), /*unscales_first=*/false);
   };
-  check.symptom = {.violates = {"norm at scale 1024", "weights at scale 1024"}, .shows = [](Expect& shown) {
-                     shown.values("weights at scale 1024", {-0.6 / 1024, -0.8 / 1024}, {.relative = 1e-6});
+  check.symptom = {.violates = {"norms", "weights"}, .shows = [](Expect& shown) {
+                     shown.values("weights", {-1.2 / kScale, -1.6 / kScale}, {.relative = 1e-6});
                    }};
   check.fixed = [=](Run& run) {
-    for (const double scale : scales) {
-      const Scripted model(run, {0, 0});
-      SGD optimizer(model.named_parameters(), {.lr = 1, .max_grad_norm = 1});
-      GradScaler scaler(run.device(), {.init_scale = scale});
-      run.observe(at_scale("norm", scale), scaled_step(run, scaler, optimizer, model.loss({0.3, 0.4})).grad_norm());
-      run.observe(at_scale("weights", scale), model.w);
-    }
+    const Scripted model(run, {0, 0});
+    SGD optimizer(model.named_parameters(), {.lr = 1, .max_grad_norm = 1});
+    GradScaler scaler(run.device(), {.init_scale = kScale});
+    two_steps(run, model,
+              [&](const at::Tensor& loss) { return scaled_step(run, scaler, optimizer, loss).grad_norm(); });
   };
+  check.also.push_back({.name = "unscale() and then clip_grad_norm_", .arm = with_our_scaler(/*unscales_first=*/true)});
+  check.also.push_back({.name = "the report's own calls",
+                        .arm = with_our_scaler(/*unscales_first=*/false),
+                        .warning = "call unscale() before it"});
 }
 
 }  // namespace ampguard::harness

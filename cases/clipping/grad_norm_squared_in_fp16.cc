@@ -31,6 +31,14 @@ AMPGUARD_CASE(failure) {
     run.observe("norm", optimizer.last_step().grad_norm());
     run.observe("weights", model.w);
   };
+  const auto with_stock_sgd = [](Run& run) {
+    Scripted model(run, {0, 0}, at::kHalf);
+    torch::optim::SGD optimizer(model.parameters(), 1);
+    const TrainerOptions options = {.scaler = {{.enabled = false}}, .max_grad_norm = 1};
+    run.observe("norm", train(run, model, optimizer, {gradient({3000, 4000})}, options).at(0).grad_norm());
+    run.observe("weights", model.w);
+  };
+  check.also.push_back({.name = "LibTorch's optimizer, as in the report", .arm = with_stock_sgd});
 }
 
 }  // namespace ampguard::harness

@@ -2,6 +2,42 @@
 #include "harness/case.h"
 
 namespace ampguard::harness {
+namespace {
+
+// A window's first micro-batch takes the early branch, and its second the late one. Both differ between the ranks.
+struct Branches : nn::Module {
+  explicit Branches(const Run& run)
+      : early(register_module("early", std::make_shared<Scripted>(run, Values{0}))),
+        late(register_module("late", std::make_shared<Scripted>(run, Values{0}))),
+        size(run.rank() == 0 ? 1 : 3) {}
+
+  at::Tensor next_loss() { return passes++ == 0 ? early->loss({2 * size}) : late->loss({size}); }
+  at::Tensor weights() const { return torch::cat({early->w, late->w}); }
+
+  std::shared_ptr<Scripted> early;
+  std::shared_ptr<Scripted> late;
+  double size;
+  int passes = 0;
+};
+
+// DistributedDataParallel marks the parameters that backward reaches, but its hooks did nothing inside no_sync().
+void window_under_ddp(const Run& run, Branches& model) {
+  bool syncs = false;
+  Tensors used;
+  const Tensors parameters = model.parameters();
+  for (const at::Tensor& parameter : parameters) {
+    parameter.register_hook([&](const at::Tensor& /*gradient*/) {
+      if (syncs) used.push_back(parameter);
+    });
+  }
+  (model.next_loss() / 2).backward();
+  syncs = true;
+  (model.next_loss() / 2).backward();
+  upstream::average_gradients(run, used);
+  torch::optim::SGD(parameters, 1).step();
+}
+
+}  // namespace
 
 AMPGUARD_CASE(failure) {
   failure.report = {
@@ -9,35 +45,25 @@ AMPGUARD_CASE(failure) {
       .symptom =
           "A parameter that a window uses early, but not in its last micro-batch, drifts apart between the ranks.",
       .cause = "Only the last micro-batch is looked at to see which parameters were used."};
-  // Over a window of 2, the early layer's gradient comes to 1 on rank 0 and to 3 on rank 1.
-  const auto early_gradient = [](const Run& run) { return Values{run.rank() == 0 ? 2.0 : 6.0}; };
 
   Check& check = failure.add("it_is_reduced_too", Recipe::kModelled);
   check.ranks = 2;
   check.expect = [](Expect& expect) {
-    expect.values("early and late weight", {-2, -0.5});
+    expect.values("early and late weight", {-2, -1});
     expect.same_on_all_ranks("early and late weight");
   };
-  check.reported = [=](Run& run) {
-    const Scripted early(run, {0});
-    const Scripted late(run, {0});
-    (early.loss(early_gradient(run)) / 2).backward();
-    (late.loss({1}) / 2).backward();
-    upstream::average_gradients(run, late.parameters());
-    torch::optim::SGD(Tensors{early.w, late.w}, 1).step();
-    run.observe("early and late weight", torch::cat({early.w, late.w}));
+  check.reported = [](Run& run) {
+    Branches model(run);
+    window_under_ddp(run, model);
+    run.observe("early and late weight", model.weights());
   };
   check.symptom = {.violates = {"early and late weight"}};
-  check.fixed = [=](Run& run) {
-    Scripted late(run, {0});
-    const auto early = late.register_module("early", std::make_shared<Scripted>(run, Values{0}));
-    SGD optimizer(late.named_parameters(), {.lr = 1});
-    int micro_batch = 0;
-    const auto loss = [&](const Batch&) {
-      return micro_batch++ == 0 ? early->loss(early_gradient(run)) : late.loss({1});
-    };
-    trainer_for(run, late, optimizer, loss, {.accumulate = 2}).fit(std::vector<Batch>(2));
-    run.observe("early and late weight", torch::cat({early->w, late.w}));
+  check.fixed = [](Run& run) {
+    Branches model(run);
+    SGD optimizer(model.named_parameters(), {.lr = 1});
+    const auto loss = [&](const Batch& /*batch*/) { return model.next_loss(); };
+    trainer_for(run, model, optimizer, loss, {.accumulate = 2}).fit(std::vector<Batch>(2));
+    run.observe("early and late weight", model.weights());
   };
 }
 

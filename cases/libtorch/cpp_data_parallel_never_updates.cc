@@ -11,8 +11,8 @@ AMPGUARD_CASE(failure) {
     run.observe("weight", layer->weight);
   };
 
-  // Modelled, because the helper's header compiles only against CUDA's.
   Check& check = failure.add("gradients_reach_the_model", Recipe::kModelled);
+  check.no_witness = "the helper is a C++ header of LibTorch 1.1, and runs only on GPUs";
   check.expect = [](Expect& expect) {
     expect.values("gradient", {10});
     expect.values("weight", {0}, {.absolute = 1e-6});

@@ -8,6 +8,11 @@ AMPGUARD_CASE(failure) {
                     .cause =
                         "Before 2.12, a group's options could not tell an unset field from its class's default, and "
                         "overrode them all."};
+  const auto group_of = [](const Scripted& model) {
+    auto options = std::make_unique<torch::optim::AdamOptions>();
+    options->weight_decay(0.11);
+    return torch::optim::OptimizerParamGroup(model.parameters(), std::move(options));
+  };
   const auto step = [](Run& run, const Scripted& model, torch::optim::Optimizer& optimizer) {
     plain_step(run, optimizer, model.loss({1}));
     run.observe("rate", optimizer.param_groups().back().options().get_lr());
@@ -22,10 +27,7 @@ AMPGUARD_CASE(failure) {
   };
   check.reported = [=](Run& run) {
     const Scripted model(run, {1});
-    auto options = std::make_unique<torch::optim::AdamOptions>();
-    options->weight_decay(0.11);
-    const torch::optim::OptimizerParamGroup group(model.parameters(), std::move(options));
-    torch::optim::Adam optimizer({group}, /*defaults=*/0);
+    torch::optim::Adam optimizer({group_of(model)}, /*defaults=*/0);
     step(run, model, optimizer);
   };
   check.symptom = {.violates = {"rate", "weight"},
@@ -36,6 +38,16 @@ AMPGUARD_CASE(failure) {
     optimizer.add_group(model.named_parameters(), {.weight_decay = 0.11}, "decayed.");
     step(run, model, optimizer);
   };
+  const auto with_libtorchs_group = [=](Run& run) {
+    const Scripted model(run, {1});
+    Adam optimizer(Scripted(run, {0}).named_parameters(), {.lr = 0});
+    optimizer.add_param_group(group_of(model));
+    step(run, model, optimizer);
+  };
+  // add_param_group() merges such a group as LibTorch does, so before 2.12 only add_group() inherits.
+  if (check.fixed_upstream_in <= std::pair(TORCH_VERSION_MAJOR, TORCH_VERSION_MINOR)) {
+    check.also.push_back({.name = "the report's own group", .arm = with_libtorchs_group});
+  }
 }
 
 }  // namespace ampguard::harness

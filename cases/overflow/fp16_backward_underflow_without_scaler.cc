@@ -2,31 +2,61 @@
 #include "harness/case.h"
 
 namespace ampguard::harness {
+namespace {
+
+// fp16's smallest number is 2^-24. At this rate, a step on the true gradient takes the weight from 1 to 0.
+constexpr double kGradient = 0x1p-26;
+constexpr double kRate = 1 / kGradient;
+
+using Forward = std::function<at::Tensor()>;
+using Step = std::function<void(nn::Module&, const Forward&)>;
+
+// No arm asks for a loss scale.
+void one_step(Run& run, const Step& step) {
+  nn::Linear layer = scalar_layer(run, 1);
+  step(*layer, [&] {
+    const at::Tensor output = layer(column(run, {1}));
+    run.observe("the layer ran in fp16", output.scalar_type() == at::kHalf);
+    return output.to(at::kFloat).sum() * kGradient;
+  });
+  run.observe("weight", layer->weight);
+}
+
+template <class Sgd, class Guard>
+void in_a_loop_of_ones_own(Run& run) {
+  one_step(run, [&](nn::Module& layer, const Forward& forward) {
+    Sgd optimizer(layer.parameters(), {kRate});
+    const auto in_fp16 = [&] {
+      const Guard fp16(run.device(), at::kHalf);
+      return forward();
+    };
+    plain_step(run, optimizer, in_fp16());
+  });
+}
+
+}  // namespace
 
 AMPGUARD_CASE(failure) {
   failure.report = {.url = "https://github.com/engichang1467/Open-Rig3R/issues/35",
                     .symptom = "Under fp16 autocast with no loss scale, small gradients vanish without a warning.",
                     .cause = "Autocast and scaling are separate switches, so one can be forgotten."};
-  // fp16's smallest number is 2^-24.
-  const auto loss_of = [](nn::Linear layer, const at::Tensor& x) { return layer(x).to(at::kFloat).sum() * 0x1p-26; };
 
   Check& check = failure.add("fp16_is_scaled_by_default", Recipe::kStock);
-  check.expect = [](Expect& expect) { expect.values("gradient", {0x1p-26}); };
-  check.reported = [=](Run& run) {
-    nn::Linear layer = scalar_layer(run, 1);
-    upstream::under_stock_autocast(run.device(), at::kHalf, [&] {
-      return loss_of(layer, column(run, {1}));
-    }).backward();
-    run.observe("gradient", layer->weight.grad());
+  check.expect = [](Expect& expect) {
+    expect.equal("the layer ran in fp16", 1);  // in fp32 the gradient would survive with no scale
+    expect.values("weight", {0});
   };
-  check.symptom = {.violates = {"gradient"}, .shows = [](Expect& shown) { shown.values("gradient", {0}); }};
-  check.fixed = [=](Run& run) {
-    nn::Linear layer = scalar_layer(run, 1);
-    SGD optimizer(layer->named_parameters(), {.lr = 0x1p26});
-    const auto loss = [&](const Batch& batch) { return loss_of(layer, batch[0]); };
-    trainer_for(run, *layer, optimizer, loss, {.precision = at::kHalf}).train_batch({column(run, {1})});
-    run.observe("gradient", (1 - layer->weight) / 0x1p26);
+  check.reported = in_a_loop_of_ones_own<torch::optim::SGD, upstream::StockAutocast>;
+  check.symptom = {.violates = {"weight"}, .shows = [](Expect& shown) { shown.values("weight", {1}); }};
+  check.fixed = [](Run& run) {
+    one_step(run, [&](nn::Module& layer, const Forward& forward) {
+      SGD optimizer(layer.parameters(), {.lr = kRate});
+      const auto loss = [&](const Batch& /*batch*/) { return forward(); };
+      trainer_for(run, layer, optimizer, loss, {.precision = at::kHalf}).train_batch({});
+    });
   };
+  check.also.push_back(
+      {.name = "the report's own calls", .arm = in_a_loop_of_ones_own<SGD, Autocast>, .warning = "no GradScaler"});
 }
 
 }  // namespace ampguard::harness

@@ -1,41 +1,54 @@
 #include "harness/case.h"
 
 namespace ampguard::harness {
+namespace {
+
+constexpr int64_t kClasses = 16;
+
+// The weights are the logits at each of 32 x 1024 places. Terms of ln 16 add up to 90852, and fp16 ends at 65504.
+at::Tensor loss_of(const Scripted& model) {
+  const at::Tensor logits = model.w.view({1, kClasses, 1}).expand({32, kClasses, 1024});
+  return nn::functional::cross_entropy(logits, torch::zeros({32, 1024}, logits.options().dtype(at::kLong)));
+}
+
+void in_the_trainer(Run& run, at::ScalarType precision) {
+  Scripted model(run, Values(kClasses), at::kHalf);
+  SGD optimizer(model.named_parameters(), {.lr = 1});
+  const auto loss = [&](const Batch& /*batch*/) { return loss_of(model); };
+  Trainer trainer = trainer_for(run, model, optimizer, loss, {.precision = precision, .max_non_finite_losses = 1});
+  run.observe("loss", trainer.train_batch({}).loss.value());
+  run.observe("weights", model.w);
+}
+
+}  // namespace
 
 AMPGUARD_CASE(failure) {
   failure.report = {.url = "https://github.com/pytorch/pytorch/issues/85791",
                     .symptom = "The mean cross-entropy of many fp16 logits is inf, though every term is small.",
                     .cause = "The terms are summed in fp16, and only then divided by their number."};
-  // 32 x 1024 terms of ln 16 add up to 90852, and fp16 ends at 65504.
-  const auto loss_of = [](const Scripted& model) {
-    const at::Tensor logits = model.w.view({32, 16, 1024});
-    return nn::functional::cross_entropy(logits, torch::zeros({32, 1024}, logits.options().dtype(at::kLong)));
-  };
-  const Values zeros(size_t{32} * 16 * 1024);
 
+  // The sum is inside LibTorch's operator, so the one cure is to run that in fp32, as any autocast does. What the
+  // library adds is that fp16 training comes with autocast, and that a run without it is stopped.
   Check& check = failure.add("the_mean_is_finite", Recipe::kStock);
   check.expect = [](Expect& expect) {
-    expect.equal("loss", std::log(16), {.absolute = 2e-3});
-    expect.finite("gradient");
+    Values weights(kClasses, -1.0 / kClasses);
+    weights[0] += 1;
+    expect.equal("loss", std::log(kClasses), {.absolute = 2e-3});
+    expect.values("weights", weights, {.absolute = 2e-3});
   };
-  check.reported = [=](Run& run) {
-    const Scripted model(run, zeros, at::kHalf);
+  check.reported = [](Run& run) {
+    const Scripted model(run, Values(kClasses), at::kHalf);
+    torch::optim::SGD optimizer(model.parameters(), 1);
     const at::Tensor loss = loss_of(model);
-    loss.backward();
+    plain_step(run, optimizer, loss);
     run.observe("loss", loss);
-    run.observe("gradient", model.w.grad());
+    run.observe("weights", model.w);
   };
   check.symptom = {.violates = {"loss"}, .shows = [](Expect& shown) { shown.equal("loss", INFINITY); }};
-  check.fixed = [=](Run& run) {
-    const Scripted model(run, zeros, at::kHalf);
-    SGD optimizer(model.named_parameters());
-    GradScaler scaler(run.device());
-    const Autocast fp16(run.device(), at::kHalf);
-    const at::Tensor loss = loss_of(model);
-    scaled_step(run, scaler, optimizer, loss);
-    run.observe("loss", loss);
-    run.observe("gradient", model.w.grad());
-  };
+  check.fixed = [](Run& run) { in_the_trainer(run, at::kHalf); };
+  check.also.push_back({.name = "the report's own calls, with no autocast",
+                        .arm = [](Run& run) { in_the_trainer(run, at::kFloat); },
+                        .refusal = "an overflow in the forward pass"});
 }
 
 }  // namespace ampguard::harness

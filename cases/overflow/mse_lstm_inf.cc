@@ -2,6 +2,7 @@
 #include "cases/upstream/python_scaler.h"
 #include "cases/upstream/stock_autocast.h"
 #include "harness/case.h"
+#include "harness/ways.h"
 
 namespace ampguard::harness {
 namespace {
@@ -19,7 +20,9 @@ struct Forecaster : testing::Forecaster {
     const at::Tensor output = forward(batch[0], lstm_input);
     output.register_hook([this](const at::Tensor& gradient) {
       const std::string name = c10::str("output gradient of step ", run.steps().size() + 1);
-      if (run.steps().size() < 2 && !run.has_observed(name)) run.observe(name, gradient);
+      // Anomaly detection adds a pass at scale 1, whose gradient is below 2.
+      const bool is_scaled = gradient.abs().max().item<double>() >= 2;
+      if (is_scaled && run.steps().size() < 2 && !run.has_observed(name)) run.observe(name, gradient);
     });
     return torch::mse_loss(output, batch[1]);
   }
@@ -78,28 +81,44 @@ AMPGUARD_CASE(failure) {
     expect.equal("scale after one", 32768);
     expect.equal("output gradient of step 2", torch::tensor({{-48384.0F, 26336.0F}}));
     expect.equal("steps applied after two", 1);
-    expect.below("loss at step 200", 1e-4);
   };
   routine.reported = backward_in_anomaly_mode("report");
   routine.symptom = {.error = "returned nan values", .shows = reports_gradient};
-  routine.fixed = [](Run& run) {
+  const auto first_two_steps = [](Run& run, const WayIn& way) {
+    Forecaster model(run, "report");
+    const auto optimizer = way.adam(model, kReportedRate);
+    Loop loop(run, way, model, *optimizer, model.loss_function(),
+              {.precision = at::kHalf, .detect_anomaly = true, .max_grad_norm = 1.0});
+    run.observe("weights at first", state_of(model));
+    run.observe("optimizer at first", optimizer_state(*optimizer));
+    loop.train_batch(model.batch);
+    run.observe("steps applied after one", run.steps_applied());
+    run.observe("weights after one", state_of(model));
+    run.observe("optimizer after one", optimizer_state(*optimizer));
+    run.observe("scale after one", loop.scale());
+    loop.train_batch(model.batch);
+    run.observe("steps applied after two", run.steps_applied());
+  };
+  fix_by_every_way(routine, first_two_steps);
+  const auto in_anomaly_mode = [=](Run& run) {
+    const torch::autograd::DetectAnomalyGuard anomaly_mode;
+    first_two_steps(run, {.by_hand = true, .stock = true});
+  };
+  routine.also.push_back({.name = "the report's own calls", .arm = in_anomaly_mode});
+  routine.runs_an_rnn = true;
+
+  Check& converges = failure.add("a_the_run_goes_on_to_converge", Recipe::kStock);
+  converges.expect = [](Expect& expect) { expect.below("loss at step 200", 1e-4); };
+  converges.reported = routine.reported;
+  converges.symptom = routine.symptom;
+  converges.fixed = [](Run& run) {
     Forecaster model(run, "report");
     Adam optimizer(model.named_parameters(), {.lr = kReportedRate, .max_grad_norm = 1.0});
-    Trainer trainer(model, optimizer, model.loss_function(),
-                    {.precision = at::kHalf, .detect_anomaly = true, .callbacks = run.recorder()});
-    run.observe("weights at first", state_of(model));
-    run.observe("optimizer at first", optimizer.state_dict());
-    trainer.train_batch(model.batch);
-    run.observe("steps applied after one", trainer.applied_steps());
-    run.observe("weights after one", state_of(model));
-    run.observe("optimizer after one", optimizer.state_dict());
-    run.observe("scale after one", trainer.scaler().get_scale());
-    trainer.train_batch(model.batch);
-    run.observe("steps applied after two", trainer.applied_steps());
-    while (run.steps().size() < 200) trainer.train_batch(model.batch);
+    trainer_for(run, model, optimizer, model.loss_function(), {.precision = at::kHalf, .detect_anomaly = true})
+        .fit(std::vector(200, model.batch));
     run.observe("loss at step 200", run.steps().back().loss.value_or(NAN));
   };
-  routine.runs_an_rnn = true;
+  converges.runs_an_rnn = true;
 
   // The report's LayerNorm over one element erases the input, so only this entry gives the LSTM's matrices a gradient.
   Check& gradients_match = failure.add("a_lstm_gradients_match_pytorch", Recipe::kStock);
@@ -176,17 +195,17 @@ AMPGUARD_CASE(failure) {
   };
   clipping.symptom = {.violates = {norm_at(1024), norm_at(16384)},
                       .shows = [=](Expect& shown) { shown.equal(norm_at(1024), 1.0 / 1024, {.relative = 1e-3}); }};
-  clipping.fixed = [=](Run& run) {
+  fix_by_every_way(clipping, [=](Run& run, const WayIn& way) {
     for (const double scale : kScales) {
       Forecaster model(run, "report");
       const NamedTensors start = state_of(model);
-      SGD optimizer(model.named_parameters(), {.lr = 1, .max_grad_norm = 1.0});
-      Trainer(model, optimizer, model.loss_function(),
-              {.precision = at::kHalf, .scaler = {{.init_scale = scale}}, .callbacks = run.recorder()})
+      const auto optimizer = way.sgd(model, {.lr = 1});
+      Loop(run, way, model, *optimizer, model.loss_function(),
+           {.precision = at::kHalf, .scaler = {{.init_scale = scale}}, .max_grad_norm = 1.0})
           .train_batch(model.batch);
       run.observe(norm_at(scale), norm_of(movement_of(model, start)));
     }
-  };
+  });
 }
 
 }  // namespace ampguard::harness

@@ -15,6 +15,7 @@ AMPGUARD_CASE(failure) {
   };
 
   Check& check = failure.add("rows_are_merged_in_fp32", Recipe::kModelled);
+  check.no_witness = "the pull request that describes the trap also avoids it, so no release of PyTorch had it";
   check.expect = [](Expect& expect) { expect.values("table", {0, 0, 0, -78.125}); };
   check.reported = [=](Run& run) {
     const Scripted table(run, {0, 0, 0, 0}, at::kHalf);

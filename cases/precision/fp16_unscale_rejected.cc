@@ -1,6 +1,7 @@
 #include "cases/upstream/distributed.h"
 #include "cases/upstream/python_scaler.h"
 #include "harness/case.h"
+#include "harness/ways.h"
 
 namespace ampguard::harness {
 namespace {
@@ -8,6 +9,7 @@ namespace {
 constexpr double kRate = 0.1;
 // The loss is unbounded, so the model diverges by design and only the start of the epoch can be compared.
 constexpr size_t kComparedBatches = 12;
+constexpr const char* kCameWithTheFix = "it came with the fix in fairscale 0.4.3, which is the witness's good release";
 
 // The report's model and its 64 rows, with the same fp16 values whatever the type.
 struct Scenario {
@@ -20,6 +22,10 @@ struct Scenario {
   }
 
   at::Tensor loss(const at::Tensor& rows) { return model->forward(rows).sum(); }
+
+  LossFunction loss_function() {
+    return [this](const Batch& batch) { return loss(batch[0]); };
+  }
 
   nn::Sequential model;
   Tensors batches;
@@ -97,9 +103,9 @@ AMPGUARD_CASE(failure) {
 
   Check& accepted = failure.add("a_fp16_gradients_are_accepted", Recipe::kModelled);
   accepted.expect = [](Expect& expect) {
-    expect.equal("bytes in a weight and in its gradient", torch::tensor({2, 2}));
+    expect.equal("bytes in a weight", 2);
     expect.above("steps applied in 12 batches", 5);
-    expect.equal("masters after 12 batches", fp32_run_on_applied_batches(expect.run()), {.norm = 1e-3});
+    expect.equal("weights after 12 batches", fp32_run_on_applied_batches(expect.run()), {.norm = 1e-3});
     expect.finite("weights after the epoch");
   };
   accepted.reported = [](Run& run) {
@@ -110,94 +116,86 @@ AMPGUARD_CASE(failure) {
     scaler.step(optimizer);
   };
   accepted.symptom = {.error = "Attempting to unscale FP16 gradients."};
-  accepted.fixed = [](Run& run) {
+  fix_by_every_way(accepted, [](Run& run, const WayIn& way) {
     Scenario half(run.device(), at::kHalf);
-    SGD optimizer(half.model->named_parameters(), {.lr = kRate});
-    GradScaler scaler(run.device());
+    const auto optimizer = way.sgd(*half.model, {.lr = kRate});
+    Loop loop(run, way, *half.model, *optimizer, half.loss_function());
     for (const at::Tensor& rows : half.batches) {
-      optimizer.zero_grad();
-      const at::Tensor loss = half.loss(rows);
-      scaler.scale(loss).backward();
-      run.record(loss, scaler.step(optimizer));
-      scaler.update();
+      loop.train_batch({rows});
       if (run.steps().size() != kComparedBatches) continue;
       run.observe("steps applied in 12 batches", run.steps_applied());
-      run.observe("masters after 12 batches", as_one_vector(optimizer.master_weights().values()));
+      run.observe("weights after 12 batches", as_one_vector(half.model->parameters()));
     }
-    const at::Tensor weight = half.model->parameters().front();
-    run.observe("bytes in a weight and in its gradient",
-                torch::tensor({weight.element_size(), weight.grad().element_size()}));
+    run.observe("bytes in a weight", half.model->parameters().front().element_size());
     run.observe("weights after the epoch", state_of(*half.model));
-  };
+  });
 
-  // Upstream's fix lets the scaler unscale in fp16, which throws away what scaling saved.
-  const auto zeros = [](const Run& run) {
-    return torch::zeros({1000}, torch::device(run.device()).dtype(at::kHalf).requires_grad(true));
-  };
-  const auto loss_of = [](const at::Tensor& weight) { return (weight.to(at::kFloat) * 1e-8).sum(); };
+  // Upstream's fix lets the scaler unscale in fp16, which throws away what scaling saved. At the high rate each step
+  // shows in an fp16 weight. At the low one only a master can hold it, until six add up to fp16's smallest number.
+  static constexpr std::array kRates = {32768.0, 1.0};
+  const auto weights_at = [](double rate) { return c10::str("weights at rate ", rate); };
+  const std::vector<Batch> six_tiny_gradients(6, gradient(Values(1000, 1e-8)));
   Check& tiny = failure.add("b_tiny_gradients_reach_the_masters", Recipe::kModelled);
-  // Scaled, the gradient is rounded to fp16's 11 bits once. Two steps, so that the first must have been kept.
-  tiny.expect = [](Expect& expect) { expect.equal("masters", torch::full({1000}, -2e-8), {.relative = 0x1p-11}); };
-  tiny.reported = [=](Run& run) {
-    const at::Tensor weight = zeros(run);
-    torch::optim::SGD optimizer({weight}, 1);
-    upstream::PythonScaler scaler(run, {.unscale_fp16_in_place = true});
-    scaler.scale(loss_of(weight)).backward();
-    run.observe("scaled gradient", weight.grad());
-    scaler.step(optimizer);
-    // Even an fp32 master would get only this, at each step.
-    run.observe("masters", -2 * weight.grad().to(at::kFloat));
-  };
-  tiny.symptom = {.violates = {"masters"}, .shows = [](Expect& shown) {
-                    shown.above("scaled gradient", 6e-4);
-                    shown.equal("masters", torch::zeros({1000}));
-                  }};
-  tiny.fixed = [=](Run& run) {
-    const at::Tensor weight = zeros(run);
-    SGD optimizer({{"weight", weight}}, {.lr = 1});
-    GradScaler scaler(run.device());
-    for (int step = 0; step < 2; ++step) {
-      optimizer.zero_grad();
-      const at::Tensor loss = loss_of(weight);
-      scaler.scale(loss).backward();
-      run.record(loss, scaler.step(optimizer));
-      scaler.update();
+  tiny.no_witness = kCameWithTheFix;
+  tiny.expect = [=](Expect& expect) {
+    for (const double rate : kRates) {
+      // The scaled gradient and the weight are each rounded to fp16's 11 bits.
+      expect.equal(weights_at(rate), torch::full({1000}, -6e-8 * rate, at::kHalf), {.relative = 0x1p-10});
     }
-    run.observe("masters", optimizer.master_weights()["weight"]);
   };
+  tiny.reported = [=](Run& run) {
+    for (const double rate : kRates) {
+      const Scripted model(run, Values(1000, 0), at::kHalf);
+      torch::optim::SGD optimizer(model.parameters(), rate);
+      upstream::PythonScaler scaler(run, {.unscale_fp16_in_place = true});
+      for (const Batch& batch : six_tiny_gradients)
+        scaler.iterate(optimizer, model.loss_function()(batch).value().mean);
+      run.observe(weights_at(rate), model.w);
+    }
+  };
+  tiny.symptom = {.violates = {weights_at(32768), weights_at(1)},
+                  .shows = [=](Expect& shown) { shown.equal(weights_at(32768), torch::zeros({1000})); }};
+  fix_by_every_way(tiny, [=](Run& run, const WayIn& way) {
+    for (const double rate : kRates) {
+      Scripted model(run, Values(1000, 0), at::kHalf);
+      const auto optimizer = way.sgd(model, {.lr = rate});
+      Loop(run, way, model, *optimizer, model.loss_function()).train_epoch(six_tiny_gradients);
+      run.observe(weights_at(rate), model.w);
+    }
+  });
 
   // That fix also looked for inf in the first tensor only (fairscale's pull request 890).
-  static constexpr int kTensors = 4;
-  const auto after_inf_in = [](int tensor) { return c10::str("weights after an inf in tensor ", tensor); };
-  const auto with_inf_in_each = [=](Run& run, const std::function<void(nn::Module&)>& step) {
-    for (int tensor = 0; tensor < kTensors; ++tensor) {
+  static constexpr std::array kTensors = {"0.weight", "0.bias", "2.weight", "2.bias"};
+  const auto after_inf_in = [](const std::string& tensor) { return "weights after an inf in " + tensor; };
+  const auto with_inf_in_each = [=](Run& run, const std::function<void(Scenario&)>& step) {
+    for (const std::string tensor : kTensors) {
       Scenario half(run.device(), at::kHalf);
-      half.loss(half.batches[0]).backward();
-      half.model->parameters()[tensor].grad().view(-1)[-1] = INFINITY;
-      step(*half.model);
+      inject(run, *half.model, {.tensor = tensor, .element = -1});
+      step(half);
       run.observe(after_inf_in(tensor), state_of(*half.model));
     }
   };
   Check& any_inf = failure.add("c_an_inf_in_any_tensor_skips", Recipe::kModelled);
+  any_inf.no_witness = kCameWithTheFix;
   any_inf.expect = [=](Expect& expect) {
     const NamedTensors untouched = state_of(*Scenario(at::kCPU, at::kHalf).model);
-    for (int tensor = 0; tensor < kTensors; ++tensor) expect.equal(after_inf_in(tensor), untouched);
+    for (const std::string tensor : kTensors) expect.equal(after_inf_in(tensor), untouched);
   };
   any_inf.reported = [=](Run& run) {
-    with_inf_in_each(run, [&](nn::Module& model) {
-      torch::optim::SGD optimizer(model.parameters(), kRate);
+    with_inf_in_each(run, [&](Scenario& half) {
+      torch::optim::SGD optimizer(half.model->parameters(), kRate);
       upstream::PythonScaler(run, {.init_scale = 1, .unscale_fp16_in_place = true, .check_first_tensor_only = true})
-          .step(optimizer);
+          .iterate(optimizer, half.loss(half.batches[0]));
     });
   };
-  any_inf.symptom = {.violates = {after_inf_in(1), after_inf_in(2), after_inf_in(3)}};
-  any_inf.fixed = [=](Run& run) {
-    with_inf_in_each(run, [&](nn::Module& model) {
-      SGD optimizer(model.named_parameters(), {.lr = kRate});
-      const StepResult step = GradScaler(run.device(), {.init_scale = 1}).step(optimizer);
-      run.record({.loss = std::nullopt, .scale = step.scale(), .applied = step.applied()});
+  any_inf.symptom = {.violates = {after_inf_in("0.bias"), after_inf_in("2.weight"), after_inf_in("2.bias")}};
+  fix_by_every_way(any_inf, [=](Run& run, const WayIn& way) {
+    with_inf_in_each(run, [&](Scenario& half) {
+      const auto optimizer = way.sgd(*half.model, {.lr = kRate});
+      Loop(run, way, *half.model, *optimizer, half.loss_function(), {.scaler = {{.init_scale = 1}}})
+          .train_batch({half.batches[0]});
     });
-  };
+  });
 
   add_sharded_check(failure, 1);
   add_sharded_check(failure, 2);

@@ -41,6 +41,11 @@ AMPGUARD_CASE(failure) {
     run_through(
         run, [&](nn::Module& rnn, const Tensors& in) { return replicas_of(run, rnn, 2, forward, axes).forward(in); });
   };
+  const auto with_no_axes = [=](Run& run) {
+    run_through(run, [&](nn::Module& rnn, const Tensors& in) { return replicas_of(run, rnn, 2, forward).forward(in); });
+  };
+  check.also.push_back(
+      {.name = "the report's own calls", .arm = with_no_axes, .refusal = "input 1 has 2 rows on axis 0"});
 }
 
 }  // namespace ampguard::harness

@@ -30,6 +30,12 @@ AMPGUARD_CASE(failure) {
     DataParallel parallel = replicas_of(run, *layer, 2, mean_loss, {.outputs = {{.axis = std::nullopt}}});
     observe(run, layer, parallel.forward({column(run, {1, 1, 4})})[0]);
   };
+  const auto mean_of_means = [=](Run& run) {
+    nn::Linear layer = scalar_layer(run, 1);
+    DataParallel parallel = replicas_of(run, *layer, 2, mean_loss);
+    observe(run, layer, parallel.forward({column(run, {1, 1, 4})})[0].mean());
+  };
+  check.also.push_back({.name = "the report's own calls", .arm = mean_of_means, .refusal = "has no batch axis"});
 }
 
 }  // namespace ampguard::harness

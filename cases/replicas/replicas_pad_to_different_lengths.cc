@@ -41,6 +41,13 @@ AMPGUARD_CASE(failure) {
           .forward(in);
     });
   };
+  const auto with_no_padding = [=](Run& run) {
+    run_through(run, [&](nn::Module& gru, const Tensors& in) {
+      return replicas_of(run, gru, 2, forward, {.inputs = {{}, {.stays = true}}}).forward(in);
+    });
+  };
+  check.also.push_back(
+      {.name = "the report's own calls", .arm = with_no_padding, .refusal = "sequences of different lengths"});
 }
 
 }  // namespace ampguard::harness

@@ -1,5 +1,6 @@
 #include "cases/upstream/stock_autocast.h"
 #include "harness/case.h"
+#include "harness/ways.h"
 
 namespace ampguard::harness {
 namespace {
@@ -66,6 +67,7 @@ struct Scenario {
   std::vector<std::vector<int64_t>> targets = {{1, 1, 1}, {1, 2, 1, 2}, {1, 1, 1, 1, 1}, {3, 1, 4, 1, 5, 9}};
   std::vector<int64_t> replica_counts = {2};
   Json recorded = nullptr;  // PyTorch's fp64 weights and input, in place of random ones
+  std::vector<WayIn> other_ways = {};
 
   at::ScalarType type() const { return recorded.is_null() ? at::kFloat : at::kDouble; }
   double scale() const { return precision == at::kHalf ? 1024 : 1; }
@@ -134,30 +136,40 @@ NamedTensors stock_gradients(const Scenario& scenario, const std::vector<at::Dev
 
 std::string with_replicas(int64_t count) { return c10::str("gradient applied with ", count, " replicas"); }
 
-// One step of SGD at rate 1, which moves each weight by its gradient.
-NamedTensors our_step(Run& run, const Scenario& scenario, int64_t replicas) {
-  const auto [model, input] = scenario.build(run.device(), scenario.type());
+DataParallel parallel_over(const Run& run, const Scenario& scenario, Recognizer& model, int64_t replicas) {
   const auto factory = [&] {
     auto copy = std::make_shared<Recognizer>(scenario.shape);
     return Replica{copy, [copy](const Tensors& in) { return Tensors{copy->forward(in[0], in[1])}; }};
   };
-  DataParallel parallel(*model, factory, run.devices(replicas), {.inputs = {{}, {.stays = true}}});
-  std::unique_ptr<torch::optim::Optimizer> optimizer;
-  if (scenario.type() == at::kDouble) {
-    optimizer = std::make_unique<torch::optim::SGD>(model->parameters(), 1);
-  } else {
-    optimizer = std::make_unique<SGD>(model->named_parameters(), SGDOptions{.lr = 1});
-  }
+  return {model, factory, run.devices(replicas), {.inputs = {{}, {.stays = true}}}};
+}
+
+// One step of SGD at rate 1, which moves each weight by its gradient.
+NamedTensors our_step(Run& run, WayIn way, const Scenario& scenario, int64_t replicas) {
+  const auto [model, input] = scenario.build(run.device(), scenario.type());
+  DataParallel parallel = parallel_over(run, scenario, *model, replicas);
+  way.stock = way.stock || scenario.type() == at::kDouble;
+  const auto optimizer = way.sgd(*model, {.lr = 1});
   NamedTensors moved = state_of(*model);
-  Trainer(*model, *optimizer, [&](const Batch& batch) { return scenario.loss(parallel.forward(batch)[0]); },
-          {.precision = scenario.precision, .scaler = {{.init_scale = scenario.scale()}}, .callbacks = run.recorder()})
+  Loop(run, way, *model, *optimizer, [&](const Batch& batch) { return scenario.loss(parallel.forward(batch)[0]); },
+       {.precision = scenario.precision, .scaler = {{.init_scale = scenario.scale()}}})
       .train_batch({input, torch::tensor(scenario.lengths)});
   for (const auto& item : model->named_parameters()) moved[item.key()] -= item->detach();
   return moved;
 }
 
-void add_gradient_check(Case& failure, const std::string& name, const Scenario& scenario,
-                        const Json& recorded_gradients = nullptr) {
+// The report takes no step. It reads the gradients after one backward pass.
+void one_backward_pass(Run& run, const Scenario& scenario) {
+  for (const int64_t count : scenario.replica_counts) {
+    const auto [model, input] = scenario.build(run.device(), scenario.type());
+    DataParallel parallel = parallel_over(run, scenario, *model, count);
+    scenario.loss(parallel.forward({input, torch::tensor(scenario.lengths)})[0]).backward();
+    run.observe(with_replicas(count), gradients_of(*model));
+  }
+}
+
+Check& add_gradient_check(Case& failure, const std::string& name, const Scenario& scenario,
+                          const Json& recorded_gradients = nullptr) {
   const std::string cell = ": " + scenario.shape.cell + ".";
   Check& check = failure.add(name, Recipe::kModelled);
   check.expect = [=](Expect& expect) {
@@ -188,22 +200,27 @@ void add_gradient_check(Case& failure, const std::string& name, const Scenario& 
     for (const int64_t count : scenario.replica_counts) {
       run.observe(with_replicas(count), stock_gradients(scenario, run.devices(count), scenario.type()));
     }
-    double largest = 0;
-    for (const auto& item : run.observations().at(with_replicas(2)).values) {
-      if (!item.key().starts_with(scenario.shape.cell)) continue;
-      largest = std::max(largest, item->abs().max().item<double>());
-    }
-    run.observe("largest recurrent gradient", largest);
+    NamedTensors moving;
+    for (const auto& item : run.observations().at(with_replicas(2)).values) moving.insert(item.key(), item->any());
+    run.observe("has a gradient", moving);
   };
-  check.symptom = {.violates = {cell}, .shows = [](Expect& shown) { shown.equal("largest recurrent gradient", 0); }};
-  check.fixed = [=](Run& run) {
+  check.symptom = {.violates = {cell}, .shows = [=](Expect& shown) {
+                     NamedTensors all_but_the_cell;
+                     for (const std::string& key : shown.seen("has a gradient").keys()) {
+                       all_but_the_cell.insert(key, at::scalar_tensor(!key.starts_with(scenario.shape.cell)));
+                     }
+                     shown.equal("has a gradient", all_but_the_cell);
+                   }};
+  fix_by(check, scenario.other_ways, [=](Run& run, const WayIn& way) {
     for (const int64_t count : scenario.replica_counts) {
-      run.observe(with_replicas(count), our_step(run, scenario, count));
+      run.observe(with_replicas(count), our_step(run, way, scenario, count));
     }
-  };
+  });
+  if (scenario.precision == at::kHalf) check.no_witness = "PyTorch had no autocast until after the bug was mended";
   // fp64 weights go to LibTorch's own SGD, so the commit kernel has nothing to do.
   check.takes_steps = scenario.type() != at::kDouble;
   check.runs_an_rnn = true;
+  return check;
 }
 
 }  // namespace
@@ -218,11 +235,13 @@ AMPGUARD_CASE(failure) {
           "which still holds copies that are cut off from the model."};
   const std::vector<int64_t> one_to_four = {1, 2, 3, 4};
   // The report halves its lengths twice. In 5 frames only the first target fits, so only one replica contributes.
-  add_gradient_check(failure, "a_as_reported",
-                     {.shape = {.flattens_in_forward = true},
-                      .lengths = {5, 5, 5, 5},
-                      .targets = {{1, 1, 1}, {1, 1, 1, 1}, {1, 1, 1, 1, 1}, {1, 1, 1, 1, 1, 1}},
-                      .replica_counts = one_to_four});
+  const Scenario as_reported{.shape = {.flattens_in_forward = true},
+                             .lengths = {5, 5, 5, 5},
+                             .targets = {{1, 1, 1}, {1, 1, 1, 1}, {1, 1, 1, 1, 1}, {1, 1, 1, 1, 1, 1}},
+                             .replica_counts = one_to_four};
+  add_gradient_check(failure, "a_as_reported", as_reported)
+      .also.push_back(
+          {.name = "the report's own calls", .arm = [=](Run& run) { one_backward_pass(run, as_reported); }});
   add_gradient_check(failure, "a_every_replica_contributes", {.replica_counts = one_to_four});
 
   const Json pytorch = load_reference("blstm_ctc.json");
@@ -240,9 +259,11 @@ AMPGUARD_CASE(failure) {
     // A quarter of the report's width, which keeps the case quick.
     const Shape two_layers{.cell = cell, .layers = 2, .channels = 32, .features = 320, .hidden = 32};
     const Shape unpacked{.cell = cell, .packed = false, .channels = 32, .features = 320, .hidden = 32};
-    add_gradient_check(failure, "c_" + cell + "_two_layers", {.shape = two_layers});
+    const std::vector<WayIn> ways = cell == "lstm" ? kOtherWays : std::vector<WayIn>();
+    add_gradient_check(failure, "c_" + cell + "_two_layers", {.shape = two_layers, .other_ways = ways});
     add_gradient_check(failure, "c_" + cell + "_unpacked", {.shape = unpacked});
-    add_gradient_check(failure, "c_" + cell + "_fp16", {.shape = two_layers, .precision = at::kHalf});
+    add_gradient_check(failure, "c_" + cell + "_fp16",
+                       {.shape = two_layers, .precision = at::kHalf, .other_ways = ways});
   }
 }
 

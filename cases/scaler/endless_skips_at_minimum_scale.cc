@@ -2,45 +2,79 @@
 #include "harness/case.h"
 
 namespace ampguard::harness {
+namespace {
+
+constexpr int kBatches = 200;
+
+// Any error ends the run, but only one that points at the loss scale tells the user why.
+void until_an_error(Run& run, const Scripted& model, const std::function<void()>& one_batch) {
+  int batches = 0;
+  std::string error;
+  try {
+    while (batches < kBatches) {
+      ++batches;
+      one_batch();
+    }
+  } catch (const std::exception& thrown) {
+    error = thrown.what();
+  }
+  run.observe("batches tried", batches);
+  run.observe("an error names the loss scale", error.find("loss scale") != std::string::npos);
+  run.observe("weight", model.w);
+}
+
+template <class Sgd, class Scaler>
+void loop_of_ones_own(Run& run, Scaler scaler, [[maybe_unused]] bool reads_the_result) {
+  const Scripted model(run, {1});
+  Sgd optimizer(model.parameters(), {0.1});
+  until_an_error(run, model, [&] {
+    optimizer.zero_grad();
+    const at::Tensor loss = model.loss({NAN});
+    scaler.scale(loss).backward();
+    [[maybe_unused]] const auto result = scaler.step(optimizer);
+    scaler.update();
+    if constexpr (std::is_same_v<Scaler, GradScaler>) {
+      if (reads_the_result) run.record(loss, result);
+    }
+  });
+  run.observe("scale", scaler.get_scale());
+}
+
+void in_the_trainer(Run& run) {
+  Scripted model(run, {1});
+  SGD optimizer(model.named_parameters(), {.lr = 0.1});
+  // Not trainer_for(), whose recorder would read each step's result on the Trainer's behalf.
+  Trainer trainer(model, optimizer, model.loss_function(), {.precision = at::kHalf});
+  until_an_error(run, model, [&] { trainer.train_batch(gradient({NAN})); });
+  run.observe("scale", trainer.scaler().get_scale());
+}
+
+}  // namespace
 
 AMPGUARD_CASE(failure) {
   failure.report = {.url = "https://github.com/deepspeedai/DeepSpeed/issues/1599",
                     .symptom = "With the scale at its floor, a run skips every step and never stops.",
                     .cause = "An overflow that no lower scale can cure counts as one more routine skip."};
-  const auto twenty_batches = [](Run& run, const Scripted& model, const std::function<void(at::Tensor)>& step) {
-    int batches = 0;
-    const bool stopped = throws<StalledError>([&] {
-      while (batches < 20) {
-        ++batches;
-        step(model.loss({NAN}));
-      }
-    });
-    run.observe("batches tried", batches);
-    run.observe("stopped with an error", stopped);
-    run.observe("steps applied", run.steps_applied());
-    run.observe("weight", model.w);
-  };
-
+  // Every option is at its default, as for a user who does not expect this.
   Check& check = failure.add("an_error_ends_the_run", Recipe::kModelled);
   check.expect = [](Expect& expect) {
-    expect.equal("batches tried", 5);  // four take the scale from 16 to 1
-    expect.equal("stopped with an error", 1);
-    expect.equal("steps applied", 0);
+    expect.below("batches tried", kBatches);
+    expect.equal("an error names the loss scale", 1);
+    expect.equal("scale", 1);
     expect.values("weight", {1});
   };
-  check.reported = [=](Run& run) {
-    const Scripted model(run, {1});
-    torch::optim::SGD optimizer(model.parameters(), 0.1);
-    upstream::PythonScaler scaler(run, {.init_scale = 16, .min_scale = 1});
-    twenty_batches(run, model, [&](const at::Tensor& loss) { scaler.iterate(optimizer, loss); });
+  check.reported = [](Run& run) {
+    loop_of_ones_own<torch::optim::SGD>(run, upstream::PythonScaler(run, {.min_scale = 1}), /*reads_the_result=*/false);
   };
-  check.symptom = {.violates = {"batches tried", "stopped with an error"}};
-  check.fixed = [=](Run& run) {
-    const Scripted model(run, {1});
-    SGD optimizer(model.named_parameters(), {.lr = 0.1});
-    GradScaler scaler(run.device(), {.init_scale = 16, .max_overflows_at_floor = 1});
-    twenty_batches(run, model, [&](const at::Tensor& loss) { scaled_step(run, scaler, optimizer, loss); });
+  check.symptom = {.violates = {"batches tried", "an error names the loss scale"}};
+  const auto with_our_scaler = [](bool reads_the_result) {
+    return [=](Run& run) { loop_of_ones_own<SGD>(run, GradScaler(run.device()), reads_the_result); };
   };
+  check.fixed = with_our_scaler(/*reads_the_result=*/true);
+  check.also.push_back({.name = "the Trainer", .arm = in_the_trainer});
+  check.also.push_back({.name = "the report's own calls",
+                        .arm = with_our_scaler(/*reads_the_result=*/false),
+                        .warning = "the loss scale at its floor"});
 }
 
 }  // namespace ampguard::harness

@@ -1,7 +1,46 @@
-#include "cases/upstream/python_scaler.h"
 #include "harness/case.h"
 
 namespace ampguard::harness {
+namespace {
+
+using Step = std::function<void(const at::Tensor& loss)>;
+
+constexpr double kFirstScale = 0x1p126;
+constexpr double kRate = 0x1p100;
+
+// The gradient is so small that no finite scale overflows it. Each applied step takes 1 off the weight.
+void five_steps(Run& run, const Scripted& model, const Step& step, const std::function<double()>& scale) {
+  for (int index = 0; index < 5; ++index) step(model.loss({1 / kRate}));
+  run.observe("scale", scale());
+  run.observe("steps applied", run.steps_applied());
+  run.observe("weight", model.w);
+}
+
+// Python's scaler with a growth interval of 1, on today's operator or on the rule that the operator had before.
+void with_pythons_scaler(Run& run, bool old_rule) {
+  const Scripted model(run, {0});
+  torch::optim::SGD optimizer(model.parameters(), kRate);
+  at::Tensor scale = run.tensor({kFirstScale});
+  at::Tensor clean_steps = run.tensor({0}, at::kInt);
+  const auto step = [&](const at::Tensor& loss) {
+    optimizer.zero_grad();
+    (loss * scale).backward();
+    at::Tensor found_inf = run.tensor({0});
+    at::_amp_foreach_non_finite_check_and_unscale_({model.w.grad()}, found_inf,
+                                                   scale.to(at::kDouble).reciprocal().to(at::kFloat));
+    const bool applied = found_inf.item<float>() == 0;
+    if (applied) optimizer.step();
+    run.record({.loss = loss.item<double>(), .scale = scale.item<double>(), .applied = applied});
+    if (old_rule) {
+      scale.mul_(applied ? 2 : 0.5);
+    } else {
+      at::_amp_update_scale_(scale, clean_steps, found_inf, 2, 0.5, /*growth_interval=*/1);
+    }
+  };
+  five_steps(run, model, step, [&] { return scale.item<double>(); });
+}
+
+}  // namespace
 
 AMPGUARD_CASE(failure) {
   failure.report = {
@@ -13,26 +52,21 @@ AMPGUARD_CASE(failure) {
     check.fixed_upstream_in = {2, 1};
     check.expect = [](Expect& expect) {
       expect.equal("scale", 0x1p127);
-      expect.equal("steps applied", 3);
+      expect.equal("steps applied", 5);
+      expect.values("weight", {-5});
     };
-    check.reported = [=](Run& run) {
-      const Scripted model(run, {1});
-      torch::optim::SGD optimizer(model.parameters(), 0.1);
-      upstream::PythonScaler scaler(
-          run, {.init_scale = 0x1p126, .growth_interval = 1, .unbounded_growth = recipe == Recipe::kModelled});
-      for (int step = 0; step < 3; ++step) scaler.iterate(optimizer, model.loss({0}));
-      run.observe("scale", scaler.get_scale());
-      run.observe("steps applied", run.steps_applied());
-    };
-    check.symptom = {.violates = {"scale", "steps applied"},
-                     .shows = [](Expect& shown) { shown.equal("scale", INFINITY); }};
+    check.reported = [=](Run& run) { with_pythons_scaler(run, /*old_rule=*/recipe == Recipe::kModelled); };
+    // Half of inf is inf, so no backoff brings the run back.
+    check.symptom = {.violates = {"scale", "steps applied", "weight"}, .shows = [](Expect& shown) {
+                       shown.equal("scale", INFINITY);
+                       shown.equal("steps applied", 2);
+                     }};
     check.fixed = [](Run& run) {
-      const Scripted model(run, {1});
-      SGD optimizer(model.named_parameters(), {.lr = 0.1});
-      GradScaler scaler(run.device(), {.init_scale = 0x1p126, .growth_interval = 1});
-      for (int step = 0; step < 3; ++step) scaled_step(run, scaler, optimizer, model.loss({0}));
-      run.observe("scale", scaler.get_scale());
-      run.observe("steps applied", run.steps_applied());
+      const Scripted model(run, {0});
+      SGD optimizer(model.named_parameters(), {.lr = kRate});
+      GradScaler scaler(run.device(), {.init_scale = kFirstScale, .growth_interval = 1});
+      const auto step = [&](const at::Tensor& loss) { scaled_step(run, scaler, optimizer, loss); };
+      five_steps(run, model, step, [&] { return scaler.get_scale(); });
     };
   }
 }

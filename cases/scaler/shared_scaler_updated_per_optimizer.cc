@@ -2,6 +2,39 @@
 #include "harness/case.h"
 
 namespace ampguard::harness {
+namespace {
+
+// Both backward passes come first. Accelerate's optimizers then each call update() as part of their step.
+template <class Sgd, class Scaler>
+void one_iteration(Run& run, Scaler scaler, double first_gradient, bool update_after_each) {
+  const Scripted first(run, {0});
+  const Scripted second(run, {0});
+  Sgd of_first(first.parameters(), {1.0});
+  Sgd of_second(second.parameters(), {1.0});
+  scaler.scale(first.loss({first_gradient})).backward();
+  scaler.scale(second.loss({1})).backward();
+  scaler.step(of_first);
+  if (update_after_each) scaler.update();
+  scaler.step(of_second);
+  scaler.update();
+  run.observe("weights", torch::cat({first.w, second.w}));
+  run.observe("scale", scaler.get_scale());
+}
+
+void as_reported(Run& run, double first_gradient) {
+  const upstream::PythonScaler scaler(run, {.init_scale = 1024, .growth_interval = 1});
+  one_iteration<torch::optim::SGD>(run, scaler, first_gradient, /*update_after_each=*/true);
+}
+
+template <class Sgd>
+Arm with_ours(double first_gradient, bool update_after_each) {
+  return [=](Run& run) {
+    one_iteration<Sgd>(run, GradScaler(run.device(), {.init_scale = 1024, .growth_interval = 1}), first_gradient,
+                       update_after_each);
+  };
+}
+
+}  // namespace
 
 AMPGUARD_CASE(failure) {
   failure.report = {
@@ -9,40 +42,32 @@ AMPGUARD_CASE(failure) {
       .symptom = "With two optimizers on one scaler, the scale moves twice in each iteration.",
       .cause =
           "Each optimizer's step also updates the scale. It follows that the second can unscale by the wrong factor."};
-  Check& check = failure.add("the_scale_moves_once", Recipe::kModelled);
-  check.expect = [](Expect& expect) {
+
+  // The reporter's own code has no update(). Here a step does not hide one.
+  Check& once = failure.add("the_scale_moves_once", Recipe::kModelled);
+  once.expect = [](Expect& expect) {
     expect.values("weights", {-1, -1});
     expect.equal("scale", 2048);
   };
-  check.reported = [](Run& run) {
-    const Scripted first(run, {0});
-    const Scripted second(run, {0});
-    upstream::PythonScaler scaler(run, {.init_scale = 1024, .growth_interval = 1});
-    for (const Scripted* model : {&first, &second}) scaler.scale(model->loss({1})).backward();
-    for (const Scripted* model : {&first, &second}) {
-      torch::optim::SGD optimizer(model->parameters(), 1);
-      scaler.step(optimizer);
-      scaler.update();
-    }
-    run.observe("weights", torch::cat({first.w, second.w}));
-    run.observe("scale", scaler.get_scale());
-  };
-  check.symptom = {.violates = {"weights", "scale"}, .shows = [](Expect& shown) {
-                     shown.values("weights", {-1, -0.5});
-                     shown.equal("scale", 4096);
-                   }};
-  check.fixed = [](Run& run) {
-    const Scripted first(run, {0});
-    const Scripted second(run, {0});
-    SGD of_first(first.named_parameters(), {.lr = 1});
-    SGD of_second(second.named_parameters(), {.lr = 1});
-    GradScaler scaler(run.device(), {.init_scale = 1024, .growth_interval = 1});
-    for (const Scripted* model : {&first, &second}) scaler.scale(model->loss({1})).backward();
-    for (SGD* optimizer : {&of_first, &of_second}) run.record(first.loss({1}), scaler.step(*optimizer));
-    scaler.update();
-    run.observe("weights", torch::cat({first.w, second.w}));
-    run.observe("scale", scaler.get_scale());
-  };
+  once.reported = [](Run& run) { as_reported(run, 1); };
+  once.symptom = {.violates = {"weights", "scale"}, .shows = [](Expect& shown) { shown.equal("scale", 4096); }};
+  once.fixed = with_ours<SGD>(1, /*update_after_each=*/false);
+
+  // Both arms make Accelerate's calls: step, update, step, update. The first update must not change the second step.
+  for (const bool overflows : {false, true}) {
+    const double first_gradient = overflows ? HUGE_VAL : 1;
+    const double first_weight = overflows ? 0 : -1;
+    Check& check = failure.add(
+        overflows ? "an_update_between_the_steps_lowers_the_scale" : "an_update_between_the_steps_raises_the_scale",
+        Recipe::kModelled);
+    check.expect = [=](Expect& expect) { expect.values("weights", {first_weight, -1}); };
+    check.reported = [=](Run& run) { as_reported(run, first_gradient); };
+    check.symptom = {.violates = {"weights"},
+                     .shows = [=](Expect& shown) { shown.values("weights", {first_weight, overflows ? -2 : -0.5}); }};
+    check.fixed = with_ours<SGD>(first_gradient, /*update_after_each=*/true);
+    check.also.push_back({.name = "LibTorch's optimizers",
+                          .arm = with_ours<torch::optim::SGD>(first_gradient, /*update_after_each=*/true)});
+  }
 }
 
 }  // namespace ampguard::harness

@@ -11,6 +11,7 @@ AMPGUARD_CASE(failure) {
                                         gradient({2})};
 
     Check& check = failure.add(finite_loss ? "after_a_nan_gradient" : "after_a_nan_loss", Recipe::kModelled);
+    check.no_witness = "ESPnet 0.9 cannot be installed without compiling several of the packages that it needs";
     // A NaN loss is seen before backward, so the other half of its window still counts.
     check.expect = [=](Expect& expect) { expect.values("weight", {finite_loss ? -2.0 : -3.0}); };
     check.reported = [=](Run& run) {

@@ -1,5 +1,6 @@
 #include "cases/upstream/lightning_loop.h"
 #include "harness/case.h"
+#include "harness/ways.h"
 
 namespace ampguard::harness {
 namespace {
@@ -59,18 +60,19 @@ void add_dirty_batch_check(Case& failure, const std::string& name, at::ScalarTyp
     }
   };
   check.symptom = std::move(symptom);
-  check.fixed = [=](Run& run) {
+  // Only a Trainer can take back what the forward pass did.
+  fix_by(check, {{.stock = true}}, [=](Run& run, const WayIn& way) {
     for (const bool dirty : {false, true}) {
       DirtyData data(run, dirty);
-      Adam optimizer(data.model->named_parameters(), {.lr = 0.01});
-      TrainerOptions options{.precision = precision, .callbacks = run.recorder()};
+      const auto optimizer = way.adam(*data.model, 0.01);
+      TrainerOptions options{.precision = precision};
       if (precision == at::kHalf) options.scaler = {.init_scale = kLowScale, .growth_interval = kShortInterval};
-      Trainer trainer(*data.model, optimizer, data.training_step(drop_nan), options);
+      Trainer trainer = trainer_for(run, *data.model, *optimizer, data.training_step(drop_nan), options);
       trainer.fit(data.batches);
       run.observe(ending("model", dirty), state_of(*data.model));
       run.observe(ending("scale", dirty), trainer.scaler().get_scale());
     }
-  };
+  });
 }
 
 // 640 steps of a regression that the model can fit well, with the scale growing every 20.
@@ -100,50 +102,34 @@ struct Regression {
   std::vector<Batch> batches;
 };
 
-// One weight, whose gradient in each micro-batch is that batch's number.
-void add_window_check(Case& failure, const std::string& name, const std::vector<std::optional<float>>& gradients,
-                      double right, double reported) {
-  const auto train = [=](Run& run, const std::function<void(nn::Module&, LossFunction, std::vector<Batch>)>& loop) {
-    nn::Linear model(nn::LinearOptions(1, 1).bias(false));
-    nn::init::zeros_(model->weight);
-    model->to(run.device());
-    std::vector<Batch> batches;
-    batches.reserve(gradients.size());
-    for (const std::optional<float>& gradient : gradients) {
-      batches.push_back(gradient ? Batch{torch::full({1, 1}, *gradient).to(run.device())} : Batch{});
-    }
-    const auto step = [&](const Batch& batch) -> std::optional<Loss> {
-      return batch.empty() ? std::nullopt : std::optional<Loss>(model(batch[0]).sum());
-    };
-    loop(*model, step, batches);
-    run.observe("applied gradient", -model->weight.item<double>());
-  };
+// One weight, and one window of four micro-batches.
+void add_window_check(Case& failure, const std::string& name, const std::vector<Batch>& batches, double right,
+                      double reported, const std::vector<WayIn>& other_ways = kOtherWays) {
   Check& check = failure.add(name, Recipe::kModelled);
-  check.expect = [=](Expect& expect) { expect.equal("applied gradient", right, {.relative = 1e-6}); };
+  check.expect = [=](Expect& expect) { expect.values("applied gradient", {right}, {.relative = 1e-6}); };
   check.reported = [=](Run& run) {
-    train(run, [&](nn::Module& model, const LossFunction& step, const std::vector<Batch>& batches) {
-      torch::optim::SGD optimizer(model.parameters(), 1);
-      upstream::LightningLoop(run, optimizer, step,
-                              {.accumulate = 4, .scaler = {.init_scale = kLowScale}, .no_step_without_loss = true})
-          .train_epoch(batches);
-    });
+    const Scripted model(run, {0});
+    torch::optim::SGD optimizer(model.parameters(), 1);
+    upstream::LightningLoop(run, optimizer, model.loss_function(),
+                            {.accumulate = 4, .scaler = {.init_scale = kLowScale}, .no_step_without_loss = true})
+        .train_epoch(batches);
+    run.observe("applied gradient", -model.w);
   };
   check.symptom = {.violates = {"applied gradient"},
-                   .shows = [=](Expect& shown) { shown.equal("applied gradient", reported); }};
-  check.fixed = [=](Run& run) {
-    train(run, [&](nn::Module& model, const LossFunction& step, const std::vector<Batch>& batches) {
-      SGD optimizer(model.named_parameters(), {.lr = 1});
-      Trainer(
-          model, optimizer, step,
-          {.precision = at::kHalf, .accumulate = 4, .scaler = {{.init_scale = kLowScale}}, .callbacks = run.recorder()})
-          .fit(batches);
-    });
-  };
+                   .shows = [=](Expect& shown) { shown.values("applied gradient", {reported}); }};
+  fix_by(check, other_ways, [=](Run& run, const WayIn& way) {
+    Scripted model(run, {0});
+    const auto optimizer = way.sgd(model, {.lr = 1});
+    Loop(run, way, model, *optimizer, model.loss_function(),
+         {.precision = at::kHalf, .accumulate = 4, .scaler = {{.init_scale = kLowScale}}})
+        .train_epoch(batches);
+    run.observe("applied gradient", -model.w);
+  });
 }
 
 // Rank 0's gradients are 1, 2, 4 and 8, and rank 1's ten times those, except that its second batch has no loss.
 void add_rank_check(Case& failure, const std::string& name, at::ScalarType precision, int64_t accumulate, double right,
-                    double mispaired) {
+                    const Symptom& symptom) {
   const auto batches = [](const Run& run) -> std::vector<Batch> {
     if (run.rank() == 0) return {gradient({1}), gradient({2}), gradient({4}), gradient({8})};
     return {gradient({10}), no_loss(), gradient({40}), gradient({80})};
@@ -163,16 +149,15 @@ void add_rank_check(Case& failure, const std::string& name, at::ScalarType preci
                                   .scaler = {.init_scale = kLowScale},
                                   .no_step_without_loss = true});
     const std::vector<Batch> all = batches(run);
-    // Until each rank is one reduction past the batch with no loss.
-    const auto cut = all.begin() + (run.rank() == 0 ? 2 : 2 + accumulate);
+    // With no accumulation, until each rank is one reduction past the batch with no loss.
+    const auto cut = accumulate == 1 ? all.begin() + 2 + run.rank() : all.end();
     loop.train_epoch({all.begin(), cut});
     run.observe("gradient of different batches", model.w.grad());
     loop.train_epoch({cut, all.end()});
     run.ranks()->barrier();
     run.observe("w", model.w);
   };
-  check.symptom = {.shows = [=](Expect& shown) { shown.values("gradient of different batches", {mispaired}); },
-                   .hangs = true};
+  check.symptom = symptom;
   check.fixed = [=](Run& run) {
     Scripted model(run, {0});
     SGD optimizer(model.named_parameters(), {.lr = 1});
@@ -195,6 +180,32 @@ AMPGUARD_CASE(failure) {
           "what contributed to it."};
   add_dirty_batch_check(failure, "a_no_loss_leaves_no_trace", at::kHalf, /*drop_nan=*/true,
                         {.error = "No inf checks were recorded"});
+
+  // By hand these are the report's own calls: the scaler steps and updates although there was no backward pass.
+  const std::vector<Batch> one_missing = {gradient({1}), no_loss(), gradient({2})};
+  Check& no_step = failure.add("a_no_loss_takes_no_step", Recipe::kModelled);
+  no_step.expect = [](Expect& expect) {
+    // Two steps with momentum, of 1 and 2.5, which make one growth interval.
+    expect.values("w", {-3.5});
+    expect.equal("scale", kLowScale * 2);
+  };
+  no_step.reported = [=](Run& run) {
+    const Scripted model(run, {0});
+    torch::optim::SGD optimizer(model.parameters(), torch::optim::SGDOptions(1).momentum(0.5));
+    upstream::LightningLoop(run, optimizer, model.loss_function(),
+                            {.scaler = {.init_scale = kLowScale, .growth_interval = kShortInterval}})
+        .train_epoch(one_missing);
+  };
+  no_step.symptom = {.error = "No inf checks were recorded"};
+  fix_by_every_way(no_step, [=](Run& run, const WayIn& way) {
+    Scripted model(run, {0});
+    const auto optimizer = way.sgd(model, {.lr = 1, .momentum = 0.5});
+    Loop loop(run, way, model, *optimizer, model.loss_function(),
+              {.precision = at::kHalf, .scaler = {{.init_scale = kLowScale, .growth_interval = kShortInterval}}});
+    loop.train_epoch(one_missing);
+    run.observe("w", model.w);
+    run.observe("scale", loop.scale());
+  });
 
   // The workaround of zeroing non-finite gradients hides each overflow from the scaler.
   Check& overflows_are_seen = failure.add("b_the_scaler_sees_each_overflow", Recipe::kModelled);
@@ -235,12 +246,18 @@ AMPGUARD_CASE(failure) {
     data.observe_ending(run, epoch.steps_skipped, trainer.scaler().get_scale());
   };
 
-  add_window_check(failure, "c_no_loss_last", {1, 2, 4, std::nullopt}, 7.0 / 3, /*reported=*/0);
-  add_window_check(failure, "c_no_loss_first", {std::nullopt, 2, 4, 8}, 14.0 / 3, /*reported=*/14.0 / 4);
-  add_window_check(failure, "c_nan_loss_inside", {1, 2, NAN, 8}, 11.0 / 3, /*reported=*/0);
-  add_rank_check(failure, "d_one_rank_has_no_loss", at::kFloat, 1, -(5.5 + 2 + 22 + 44), /*mispaired=*/(2 + 40) / 2.0);
-  add_rank_check(failure, "d_with_accumulation_and_amp", at::kHalf, 2, -(13.0 / 3) - 33,
-                 /*mispaired=*/(1 + 2 + 40 + 80) / 4.0);
+  add_window_check(failure, "c_no_loss_last", {gradient({1}), gradient({2}), gradient({4}), no_loss()}, 7.0 / 3,
+                   /*reported=*/0);
+  add_window_check(failure, "c_no_loss_first", {no_loss(), gradient({2}), gradient({4}), gradient({8})}, 14.0 / 3,
+                   /*reported=*/14.0 / 4);
+  // The scaler's verbs never see a loss's value, so it takes a Trainer to leave this one out.
+  add_window_check(failure, "c_nan_loss_inside", {gradient({1}), gradient({2}), nan_loss(), gradient({8})}, 11.0 / 3,
+                   /*reported=*/0, {{.stock = true}});
+  const auto mispaired = [](Expect& shown) { shown.values("gradient of different batches", {(2 + 40) / 2.0}); };
+  add_rank_check(failure, "d_one_rank_has_no_loss", at::kFloat, 1, -(5.5 + 2 + 22 + 44),
+                 {.shows = mispaired, .hangs = true});
+  // Here the missing reduction is made up for in the next window, so nothing hangs, and the ranks drift apart.
+  add_rank_check(failure, "d_with_accumulation_and_amp", at::kHalf, 2, -(13.0 / 3) - 33, {.violates = {"w"}});
   add_dirty_batch_check(failure, "e_bf16_still_needs_the_skip", at::kBFloat16, /*drop_nan=*/false,
                         {.violates = {ending("model", true)}});
 }

@@ -10,13 +10,11 @@ AMPGUARD_CASE(failure) {
       .cause =
           "Presumably the clipping helper unscales a partial sum, which may be done once, when the window is whole."};
   const Values gradients = {20, -19};  // their mean, 0.5, is within the limit of 1
-  const auto clip_each_micro_batch = [=](Run& run, bool scaled) {
-    const Scripted model(run, {0});
-    torch::optim::SGD optimizer(model.parameters(), 1);
-    upstream::PythonScaler scaler(run, {.init_scale = scaled ? 8.0 : 1.0});
+  const auto clip_each_micro_batch = [=](Run& run, const Scripted& model, torch::optim::Optimizer& optimizer,
+                                         auto& scaler, bool unscales) {
     for (const double each : gradients) {
       scaler.scale(model.loss({each}) / 2).backward();
-      if (scaled) scaler.unscale(optimizer);
+      if (unscales) scaler.unscale(optimizer);
       nn::utils::clip_grad_norm_(model.parameters(), 1);
     }
     scaler.step(optimizer);
@@ -29,7 +27,12 @@ AMPGUARD_CASE(failure) {
   for (const bool scaled : {true, false}) {
     Check& check = failure.add(scaled ? "with_a_scale" : "with_no_scale", Recipe::kModelled);
     check.expect = [](Expect& expect) { expect.values("weight", {-0.5}); };
-    check.reported = [=](Run& run) { clip_each_micro_batch(run, scaled); };
+    check.reported = [=](Run& run) {
+      const Scripted model(run, {0});
+      torch::optim::SGD optimizer(model.parameters(), 1);
+      upstream::PythonScaler scaler(run, {.init_scale = scaled ? 8.0 : 1.0});
+      clip_each_micro_batch(run, model, optimizer, scaler, /*unscales=*/scaled);
+    };
     check.symptom = scaled ? refusal : wrong_way;
     check.fixed = [=](Run& run) {
       Scripted model(run, {0});
@@ -38,6 +41,13 @@ AMPGUARD_CASE(failure) {
             {.accumulate = 2, .scaler = {{.init_scale = 8, .enabled = scaled}}});
       run.observe("weight", model.w);
     };
+    const auto own_calls = [=](Run& run) {
+      const Scripted model(run, {0});
+      SGD optimizer(model.named_parameters(), {.lr = 1});
+      GradScaler scaler(run.device(), {.init_scale = 8, .enabled = scaled});
+      clip_each_micro_batch(run, model, optimizer, scaler, /*unscales=*/true);
+    };
+    check.also.push_back({.name = "the report's own calls", .arm = own_calls, .refusal = "backward() after unscale()"});
   }
 }
 

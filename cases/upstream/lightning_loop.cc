@@ -25,11 +25,14 @@ void LightningLoop::run_epoch(const std::vector<Batch>& batches, bool with_backw
   for (int64_t index = 0; index < std::ssize(batches); ++index) {
     const std::optional<Loss> loss = forward(batches[index]);
     const bool window_ends = (index + 1) % window == 0 || index + 1 == std::ssize(batches);
+    reducer_is_armed_ = reducer_is_armed_ || window_ends;
     if (with_backward && index % window == 0) optimizer_.zero_grad();
     if (with_backward && loss) {
       const at::Tensor share = loss->mean / window;
       (scaler_ ? scaler_->scale(share) : share).backward();
-      if (run_.ranks() && window_ends) average_gradients(run_, optimizer_.param_groups().front().params());
+      if (std::exchange(reducer_is_armed_, false) && run_.ranks()) {
+        average_gradients(run_, optimizer_.param_groups().front().params());
+      }
       if (options_.after_backward) options_.after_backward();
     }
     if (!window_ends || (!loss && options_.no_step_without_loss)) continue;

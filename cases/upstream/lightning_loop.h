@@ -1,5 +1,5 @@
 // The order in which Lightning's automatic optimization does things under mixed precision. On several ranks,
-// gradients are averaged in the backward pass that ends a window.
+// a window's last forward pass arms the reducer, and the next backward pass averages the gradients.
 #pragma once
 
 #include <torch/nn/module.h>
@@ -44,6 +44,7 @@ class LightningLoop {
   LossFunction training_step_;
   LightningOptions options_;
   std::optional<PythonScaler> scaler_;
+  bool reducer_is_armed_ = false;
 };
 
 }  // namespace ampguard::upstream

@@ -6,11 +6,14 @@
 #include <atomic>
 #include <unordered_map>
 
+#include "ampguard/amp/internal/anomaly_mode.h"
 #include "ampguard/amp/internal/gradient_ledger.h"
+#include "ampguard/amp/internal/loop_watch.h"
 #include "ampguard/amp/internal/scaler_access.h"
 #include "ampguard/base/internal/checks.h"
 #include "ampguard/base/internal/device.h"
 #include "ampguard/base/internal/precision.h"
+#include "ampguard/step/internal/unscaled_pass.h"
 #include "kernels/decision.h"
 
 namespace ampguard {
@@ -78,7 +81,10 @@ struct GradScaler::Impl {
   struct Shared {
     std::atomic<int> awaiting_step = 0;  // optimizers between unscale() and step()
     internal::GradientLedger ledger;
+    internal::LoopWatch watch;
   };
+
+  bool scales() const { return options.enabled && (options.dynamic || options.init_scale != 1); }
 
   Turn turn_of(const torch::optim::Optimizer& optimizer) const {
     const auto found = turns.find(&optimizer);
@@ -90,13 +96,7 @@ struct GradScaler::Impl {
     internal::Scaling result = scaling;
     result.divisor = count;
     const internal::GradientLedger::Survey found = shared->ledger.survey(optimizer, scaling.scale);
-    const bool scales = options.enabled && (options.dynamic || options.init_scale != 1);
-    if (scales && !trusts_gradients && found.any_gradient && !found.any_known && !std::exchange(has_warned, true)) {
-      TORCH_WARN(
-          "ampguard: these gradients are being divided by the loss scale, but none came from a loss that scale() "
-          "returned. "
-          "Call scaler.scale(loss).backward(), or the step will be far too small.");
-    }
+    if (!trusts_gradients) shared->watch.before_unscaling(found, scales());
     if (lazily && found.all_carry_the_scale) return result;
     shared->ledger.unscale(optimizer, result);
     return once_unscaled(nullptr);
@@ -116,7 +116,6 @@ struct GradScaler::Impl {
   std::shared_ptr<Shared> shared = std::make_shared<Shared>();
   std::atomic<int64_t> calls_of_scale = 0;
   bool trusts_gradients = false;
-  bool has_warned = false;
 };
 
 GradScaler::GradScaler(at::Device device, const GradScalerOptions& options) : impl_(std::make_unique<Impl>()) {
@@ -136,12 +135,20 @@ at::Tensor GradScaler::scale(const at::Tensor& loss) const {
                     "ampguard: scale() was given an undefined loss. With no loss, call neither "
                     "scale() nor backward(); step() then reports a skip.");
   ++impl_->calls_of_scale;
+  internal::fp16_pass_had_no_scaler() = false;
   at::Tensor scaled = internal::widened(loss) * impl_->scaling.scale->next_scale().to(loss.device());
   if (!scaled.requires_grad() || impl_->trusts_gradients) return scaled;
-  scaled.register_hook([shared = impl_->shared, scale = impl_->scaling.scale, loss](const at::Tensor& /*gradient*/) {
+  const bool tried = impl_->scales() && internal::libtorch_checks_for_nan();
+  if (tried) internal::try_backward_unscaled(loss);
+  scaled.register_hook([shared = impl_->shared, scale = impl_->scaling.scale, loss, tried](const at::Tensor&) {
     TORCH_CHECK(shared->awaiting_step == 0,
                 "ampguard: backward() after unscale() would add scaled gradients to unscaled ones.", kOrder);
-    shared->ledger.before_backward(loss, scale);
+    if (tried) internal::quieten_this_backward_pass();
+    const std::vector<internal::GraphNode> graph = internal::graph_behind({loss});
+    Tensors leaves = loss.is_leaf() ? Tensors{loss} : internal::leaves_of(graph);
+    shared->ledger.before_backward(leaves, scale);
+    shared->watch.before_backward(loss, graph);
+    internal::at_end_of_backward([shared, leaves = std::move(leaves)] { shared->watch.after_backward(leaves); });
   });
   return scaled;
 }
@@ -179,9 +186,11 @@ void GradScaler::update() {
   TORCH_CHECK(impl_->scaling.pending, "ampguard: update() with no step() since the last one.", kOrder);
   impl_->scaling.scale = impl_->scaling.pending;
   abandon();
+  if (!impl_->trusts_gradients) impl_->shared->watch.after_update(impl_->scaling);
 }
 
 void GradScaler::abandon() {
+  internal::fp16_pass_had_no_scaler() = false;
   impl_->scaling.pending = nullptr;
   impl_->turns.clear();
   impl_->shared->awaiting_step = 0;

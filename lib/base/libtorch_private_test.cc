@@ -46,8 +46,9 @@ TEST_P(Private, NodesAndGradientsCanBeWatched) {
   graph[0].after([&](const Tensors& out, const Tensors& /*in*/) { seen += c10::str(out[0].item<int>(), " "); });
   const auto early = before_gradient_is_added(leaf, [&](at::Tensor& sum) { sum = torch::full({}, 5.0, device()); });
   const auto late = when_gradient_arrives(leaf, [&] { seen += c10::str(leaf.grad().item<int>()); });
+  root.register_hook([&](const at::Tensor& /*gradient*/) { at_end_of_backward([&] { seen += " end"; }); });
   root.backward();
-  EXPECT_EQ(seen, "before -1 4");
+  EXPECT_EQ(seen, "before -1 4 end");
   const auto suspended = suspend_hooks(leaf);
   leaf.neg().backward();
   EXPECT_EQ(leaf.grad().item<int>(), 3);

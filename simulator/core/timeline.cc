@@ -97,21 +97,37 @@ void count_wait(const char* call) {
   if (timeline().waits_forbidden) throw std::runtime_error(std::string(call) + " waits for the device");
 }
 
-void make_host_wait(const Clock& clock, const char* call) {
-  const auto lock = lock_machine();
-  count_wait(call);
+namespace {
+
+void show_to_host(const Clock& clock) {
   finish([&](const Deferred& each) { return includes(clock, each.work); });
   join(timeline().host, clock);
   release_pinned_memory();
   throw_if_device_failed(/*having_waited=*/true);
 }
 
-bool poll(const Clock& clock, bool& asked_before, const char* call) {
+uint64_t work_queued_so_far() {
+  uint64_t count = 0;
+  for (size_t stream = 0; stream < timeline().streams.size(); ++stream) count += timeline().streams[stream][stream];
+  return count;
+}
+
+}  // namespace
+
+void make_host_wait(const Clock& clock, const char* call) {
+  const auto lock = lock_machine();
+  count_wait(call);
+  show_to_host(clock);
+}
+
+bool poll(const Clock& clock, std::optional<uint64_t>& asked_at, const char* call) {
   const auto lock = lock_machine();
   if (std::ranges::equal(clock, timeline().host, std::less_equal())) return true;
-  if (!std::exchange(asked_before, true)) return false;
+  const std::optional<uint64_t> before = std::exchange(asked_at, work_queued_so_far());
+  if (!before) return false;
   if (!try_to_finish([&](const Deferred& each) { return includes(clock, each.work); })) return false;
-  make_host_wait(clock, call);
+  if (before == asked_at) count_wait(call);
+  show_to_host(clock);
   return true;
 }
 

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 
 #include "simulator/core/machine.h"
@@ -38,8 +39,8 @@ void make_host_wait(const Clock& clock, const char* call);
 // A wait that CUDA may or may not make, and that therefore orders nothing.
 void count_wait(const char* call);
 // The devices are as slow as they may be: the first time that the host asks about unseen work, the answer is no.
-// A yes after that counts as a wait.
-bool poll(const Clock& clock, bool& asked_before, const char* call);
+// A yes after that counts as a wait, unless the host has queued other work in between. `asked_at` is for this function.
+bool poll(const Clock& clock, std::optional<uint64_t>& asked_at, const char* call);
 
 // For work that cannot be done at once, because it needs other processes. `try_to_finish` is called until it returns
 // true, whenever the host waits for the work or anything touches `memory`.

@@ -17,7 +17,7 @@ c10::Stream for_libtorch(Stream stream) {
 
 struct Event {
   Clock clock = {};
-  bool asked_before = false;
+  std::optional<uint64_t> asked_at = std::nullopt;
 };
 
 class Guard final : public c10::impl::DeviceGuardImplInterface {
@@ -49,9 +49,9 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return before;
   }
   bool queryStream(const c10::Stream& stream) const override {
-    thread_local bool asked_before = false;
-    const bool done = poll(end_of(stream_of(stream)), asked_before, "polling a stream");
-    asked_before = !done;
+    thread_local std::optional<uint64_t> asked_at;
+    const bool done = poll(end_of(stream_of(stream)), asked_at, "polling a stream");
+    if (done) asked_at.reset();
     return done;
   }
   void synchronizeStream(const c10::Stream& stream) const override {
@@ -77,7 +77,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
   bool queryEvent(void* event) const override {
     auto* recorded = static_cast<Event*>(event);
-    return recorded == nullptr || poll(recorded->clock, recorded->asked_before, "polling an event");
+    return recorded == nullptr || poll(recorded->clock, recorded->asked_at, "polling an event");
   }
   void synchronizeEvent(void* event) const override {
     if (event != nullptr) make_host_wait(static_cast<Event*>(event)->clock, "synchronizing an event");

@@ -19,6 +19,7 @@ FILES = [
     "lib/optim/internal/stock_optimizer.cc",
     "lib/amp/grad_scaler.cc",
     "lib/amp/internal/gradient_ledger.cc",
+    "lib/amp/internal/loop_watch.cc",
     "lib/train/trainer.cc",
     "lib/train/internal/batch_loop.cc",
     "lib/train/internal/epoch_loop.cc",

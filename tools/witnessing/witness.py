@@ -16,7 +16,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 # A rank that has waited this long for another counts as hung.
 HANG_SECONDS = 10
@@ -61,7 +61,8 @@ class Run:
         )
 
 
-Scenario = Callable[[Run], bool]
+if TYPE_CHECKING:  # Python 3.8 cannot evaluate this
+    Scenario = Callable[[Run], bool]
 
 
 @dataclass(frozen=True)

@@ -35,12 +35,9 @@ GradientLedger::Entry* GradientLedger::entry_of(const at::Tensor& parameter) {
   return rewritten || (entry.gradient && !entry.gradient->is(gradient)) ? nullptr : &entry;
 }
 
-void GradientLedger::before_backward(const at::Tensor& loss, const SharedVerdict& scale) {
-  Tensors leaves = {loss.is_leaf() ? loss : at::Tensor()};
-  for (const GraphNode& node : graph_behind({loss})) leaves.push_back(node.leaf());
+void GradientLedger::before_backward(const Tensors& leaves, const SharedVerdict& scale) {
   const std::scoped_lock lock(autograd_threads_);
   for (const at::Tensor& leaf : leaves) {
-    if (!leaf.defined()) continue;
     if (const Entry* earlier = entry_of(leaf); earlier != nullptr && earlier->scale != scale) {
       const at::Tensor ratio =
           earlier->scale ? scale->next_scale() / earlier->scale->next_scale() : scale->next_scale();
@@ -61,6 +58,7 @@ GradientLedger::Survey GradientLedger::survey(const torch::optim::Optimizer& opt
       if (entry == nullptr) continue;
       found.any_known = true;
       if (entry->scale != scale) found.all_carry_the_scale = false;
+      if (!entry->iteration_has_ended || !entry->version_when_stepped) found.all_are_spent = false;
     }
   }
   return found;

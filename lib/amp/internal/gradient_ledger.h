@@ -13,12 +13,13 @@ namespace ampguard::internal {
 class GradientLedger {
  public:
   // As a backward pass begins. Gradients that it will add to are first brought to its `scale`.
-  void before_backward(const at::Tensor& loss, const SharedVerdict& scale);
+  void before_backward(const Tensors& leaves, const SharedVerdict& scale);
 
   struct Survey {
     bool any_gradient = false;
     bool any_known = false;
     bool all_carry_the_scale = true;
+    bool all_are_spent = true;  // of the known ones: stepped on in an iteration that has ended
   };
   Survey survey(const torch::optim::Optimizer& optimizer, const SharedVerdict& scale);
 

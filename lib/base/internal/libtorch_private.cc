@@ -10,6 +10,7 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/ConstexprCrc.h>
+#include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/utils/lambda_post_hook.h>
 #include <torch/optim/schedulers/lr_scheduler.h>
@@ -138,6 +139,18 @@ std::vector<GraphNode> graph_behind(const Tensors& roots, const Tensors& ends) {
     for (const auto& edge : graph[next].node->next_edges()) reach(edge.function.get(), next);
   }
   return graph;
+}
+
+Tensors leaves_of(const std::vector<GraphNode>& graph) {
+  Tensors leaves;
+  for (const GraphNode& node : graph) {
+    if (at::Tensor leaf = node.leaf(); leaf.defined()) leaves.push_back(std::move(leaf));
+  }
+  return leaves;
+}
+
+void at_end_of_backward(std::function<void()> action) {
+  torch::autograd::Engine::get_default_engine().queue_callback(std::move(action));
 }
 
 std::shared_ptr<void> when_gradient_arrives(const at::Tensor& parameter, std::function<void()> on_gradient) {

@@ -102,7 +102,11 @@ struct GraphNode {
 };
 // Breadth first, and valid while `roots` live. It leaves out how the tensors in `ends` were computed.
 std::vector<GraphNode> graph_behind(const Tensors& roots, const Tensors& ends = {});
+Tensors leaves_of(const std::vector<GraphNode>& graph);
 uint64_t next_node_number();
+// From a hook: has `action` called once all gradients of that backward pass are written, on its caller's streams. If
+// the pass throws, the action is destroyed without a call.
+void at_end_of_backward(std::function<void()> action);
 
 // Has `on_gradient` called when backward has written `parameter`'s gradient, for as long as the result lives. Null
 // if no graph leads to the parameter. A gradient that is written on another stream than the caller's is not

@@ -1,41 +1,13 @@
 #include "ampguard/diagnose/internal/anomaly.h"
 
-#include <torch/csrc/autograd/anomaly_mode.h>
 #include <torch/csrc/autograd/autograd.h>
 
 #include <algorithm>
-#include <mutex>
 
 #include "ampguard/base/internal/precision.h"
 #include "ampguard/diagnose/internal/watch.h"
 
 namespace ampguard::internal {
-
-namespace {
-
-using torch::autograd::AnomalyMode;
-
-// Trainers on several threads share the one mode, so the last to finish turns its check back on.
-std::mutex mode_mutex;
-int quiet_scopes = 0;
-
-}  // namespace
-
-bool libtorch_checks_for_nan() {
-  const std::scoped_lock lock(mode_mutex);
-  return AnomalyMode::is_enabled() && (quiet_scopes > 0 || AnomalyMode::should_check_nan());
-}
-
-OnExit quieten_anomalies() {
-  if (!libtorch_checks_for_nan()) return OnExit(nullptr);
-  const std::scoped_lock lock(mode_mutex);
-  ++quiet_scopes;
-  AnomalyMode::set_enabled(true, /*check_nan=*/false);
-  return OnExit([] {
-    const std::scoped_lock again(mode_mutex);
-    if (--quiet_scopes == 0) AnomalyMode::set_enabled(AnomalyMode::is_enabled(), /*check_nan=*/true);
-  });
-}
 
 std::string find_anomaly(const at::Tensor& loss, const Tensors& parameters) {
   Tensors suspects;

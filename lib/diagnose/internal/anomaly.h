@@ -3,15 +3,7 @@
 
 #include "ampguard/base/types.h"
 
-#include "ampguard/base/internal/on_exit.h"
-
 namespace ampguard::internal {
-
-bool libtorch_checks_for_nan();
-
-// While the result lives, LibTorch's anomaly mode, if it is on, goes on recording tracebacks but does not raise: a
-// routine overflow makes NaNs too. That mode is one for the whole process.
-[[nodiscard]] OnExit quieten_anomalies();
 
 // After a backward pass that kept its graph. If that left a non-finite gradient, repeats it on the unscaled `loss`
 // without touching any gradient. Says what went wrong if that is non-finite too, and is otherwise empty.

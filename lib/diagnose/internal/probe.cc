@@ -5,10 +5,10 @@
 
 #include <unordered_set>
 
+#include "ampguard/amp/internal/anomaly_mode.h"
 #include "ampguard/amp/internal/evaluate.h"
 #include "ampguard/base/internal/libtorch_private.h"
 #include "ampguard/base/internal/precision.h"
-#include "ampguard/diagnose/internal/anomaly.h"
 
 namespace ampguard::internal {
 namespace {

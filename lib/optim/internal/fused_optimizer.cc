@@ -8,6 +8,7 @@
 #include "ampguard/base/internal/checks.h"
 #include "ampguard/base/internal/device.h"
 #include "ampguard/base/internal/precision.h"
+#include "ampguard/step/internal/unscaled_pass.h"
 #include "ampguard/weights/internal/directory.h"
 
 namespace ampguard::internal {
@@ -208,6 +209,11 @@ SharedVerdict FusedOptimizer::step(const Scaling& scaling) {
 }
 
 SharedVerdict FusedOptimizer::step_without_scaler() {
+  if (std::exchange(fp16_pass_had_no_scaler(), false) && !std::exchange(has_asked_for_a_scaler_, true)) {
+    TORCH_WARN(
+        "ampguard: a step with no GradScaler follows a pass under fp16 autocast, in which gradients below 3e-8 "
+        "become zero. Use a GradScaler, a Trainer or bf16.");
+  }
   const at::Device device = parameters().empty() ? at::kCPU : resolve_device(parameters_.front().weight().device());
   if (!no_scaler_.scale || no_scaler_.device != device) {
     no_scaler_ = {.device = device, .scale = std::make_shared<const VerdictCell>(device, kernels::Verdict{})};

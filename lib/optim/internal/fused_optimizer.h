@@ -70,6 +70,7 @@ class FusedOptimizer final : public Stepper {
   Transaction transaction_;
   SharedVerdict last_verdict_;
   Scaling no_scaler_;
+  bool has_asked_for_a_scaler_ = false;
   Collectives* deciders_ = nullptr;
   std::vector<std::shared_ptr<void>> master_entries_;
 };

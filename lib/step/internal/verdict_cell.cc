@@ -32,6 +32,11 @@ at::Tensor VerdictCell::next_scale() const {
   return bytes_.view(at::kFloat).select(0, 0);
 }
 
+at::Tensor VerdictCell::next_floor_streak() const {
+  keep_for_stream(bytes_, current_stream(bytes_.device()));
+  return bytes_.narrow(0, offsetof(kernels::ScaleState, floor_streak), sizeof(int64_t)).view(at::kLong);
+}
+
 const kernels::Verdict& VerdictCell::read() const {
   std::call_once(downloaded_, [&] {
     // On the stream that wrote it, which the reader's current stream need not be.

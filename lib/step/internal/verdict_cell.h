@@ -27,6 +27,8 @@ class VerdictCell {
   kernels::Verdict* address(c10::Stream stream) const;
   // The next scale, as an fp32 scalar on the device.
   at::Tensor next_scale() const;
+  // Likewise, as an int64.
+  at::Tensor next_floor_streak() const;
 
   // The first call waits for the device.
   const kernels::Verdict& read() const;

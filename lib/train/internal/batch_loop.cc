@@ -3,6 +3,7 @@
 #include <bit>
 #include <cmath>
 
+#include "ampguard/amp/internal/anomaly_mode.h"
 #include "ampguard/base/internal/modules.h"
 #include "ampguard/diagnose/internal/anomaly.h"
 #include "ampguard/script/internal/script_watch.h"

@@ -1,0 +1,65 @@
+#include "harness/case.h"
+
+namespace ampguard::harness {
+namespace {
+
+constexpr int64_t kEpochs = 3;
+constexpr int64_t kSwaFrom = 1;
+
+struct TimesEachStep : torch::optim::LRScheduler {
+  TimesEachStep(torch::optim::Optimizer& optimizer, double factor) : LRScheduler(optimizer), factor_(factor) {}
+
+ private:
+  std::vector<double> get_lrs() override { return {get_current_lrs().at(0) * factor_}; }
+  double factor_;
+};
+
+using Fit = std::function<void(Run&, nn::Module&, torch::optim::Optimizer&, TimesEachStep&, const LossFunction&,
+                               const std::vector<Batch>&)>;
+
+// Epochs of two steps, at a rate that halves after each. SWA is given no rate of its own.
+template <class Sgd>
+Arm with(const Fit& fit) {
+  return [=](Run& run) {
+    Scripted model(run, {0});
+    Sgd optimizer(model.parameters(), {1.0});
+    TimesEachStep schedule(optimizer, 0.5);
+    Values rates;
+    const auto loss = [&](const Batch&) {
+      rates.push_back(optimizer.param_groups()[0].options().get_lr());
+      return model.loss({1});
+    };
+    fit(run, model, optimizer, schedule, loss, std::vector<Batch>(2));
+    run.observe("rates", run.tensor(rates));
+  };
+}
+
+}  // namespace
+
+AMPGUARD_CASE(failure) {
+  failure.report = {.url = "https://github.com/Lightning-AI/pytorch-lightning/issues/6963",
+                    .symptom = "Turning SWA on stops a schedule that should change the rate at each step.",
+                    .cause = "SWA always puts a scheduler of its own, which steps once an epoch, in the user's place."};
+  Check& check = failure.add("the_schedule_goes_on", Recipe::kModelled);
+  check.expect = [](Expect& expect) { expect.values("rates", {1, 0.5, 0.25, 0.125, 0.0625, 0.03125}); };
+  check.reported = with<torch::optim::SGD>([](Run& run, nn::Module&, torch::optim::Optimizer& optimizer,
+                                              TimesEachStep& schedule, const LossFunction& loss, const auto& batches) {
+    TimesEachStep swa_schedule(optimizer, 1);  // it anneals to the rate that it finds
+    for (int64_t epoch = 0; epoch < kEpochs; ++epoch) {
+      for (const Batch& batch : batches) {
+        plain_step(run, optimizer, loss(batch).value().mean);
+        if (epoch < kSwaFrom) schedule.step();
+      }
+      if (epoch >= kSwaFrom) swa_schedule.step();
+    }
+  });
+  check.symptom = {.violates = {"rates"},
+                   .shows = [](Expect& shown) { shown.values("rates", {1, 0.5, 0.25, 0.25, 0.25, 0.25}); }};
+  check.fixed = with<SGD>([](Run& run, nn::Module& model, torch::optim::Optimizer& optimizer, TimesEachStep& schedule,
+                             const LossFunction& loss, const auto& batches) {
+    trainer_for(run, model, optimizer, loss, {.scheduler = &schedule, .swa = SwaOptions{.start_epoch = kSwaFrom}})
+        .fit(batches, {.epochs = kEpochs});
+  });
+}
+
+}  // namespace ampguard::harness
