@@ -1,6 +1,7 @@
 # /// witness
 # python = "3.8"
 # bad = ["torch==1.10.2"]
+# good = ["torch==1.11.0"]
 # helpers = ["numpy<1.24", "setuptools<70"]
 # replaced = "Two queries claim a GPU so that CUDA's autocast turns on, and the block reads its type, as it casts no CPU tensor."
 # ///

@@ -1,6 +1,7 @@
 # /// witness
 # python = "3.10"
 # bad = ["torch==1.12.1"]
+# good = ["torch==2.0.0"]
 # helpers = ["numpy<2"]
 # ///
 """An EMA of BatchNorm through AveragedModel."""
