@@ -8,7 +8,8 @@ namespace ampguard::internal {
 
 void Advisor::advise(std::string_view message) {
   const std::scoped_lock lock(autograd_threads_);
-  if (given_.insert(message).second) TORCH_WARN("ampguard: ", message);
+  if (!given_.insert(message).second) return;
+  TORCH_WARN("ampguard: ", message);
 }
 
 void Advisor::advise_if(const at::Tensor& condition, std::string_view message) {
