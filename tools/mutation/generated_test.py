@@ -8,7 +8,7 @@ from pathlib import Path
 import generated
 from hunt import Hunt, HuntError, Program
 
-# It speaks just enough GoogleTest: one test, which a negative filter can leave out.
+# It speaks just enough GoogleTest: a test that a negative filter can leave out, and one that a failure skips.
 SOURCE = """#include <cstdio>
 #include <cstring>
 int unused(int a) { return a < 1; }
@@ -19,9 +19,10 @@ int larger(int a, int b) {
   return b;
 }
 int main(int, char** argv) {
-  if (std::strstr(argv[2], ":Larger.Works")) return 0;
+  if (std::strstr(argv[2], ":Larger.Works") || std::strstr(argv[2], "=Larger.Later")) return 0;
   const int said = std::puts("[ RUN      ] Larger.Works");
-  return larger(3, 2) - EXPECTED;
+  if (!(larger(3, 2) - EXPECTED)) return 0;
+  return std::puts("[  FAILED  ] Larger.Works\\n[ RUN      ] Larger.Later\\n[  SKIPPED ] Larger.Later");
 }
 """
 

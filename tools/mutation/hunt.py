@@ -55,7 +55,9 @@ def run(program: Program, tests: str, faults: list[int], patience: float) -> Out
             while process.poll() is None and time.time() - log.stat().st_mtime < patience and log.stat().st_size < 1 << 24:
                 time.sleep(0.02)
             process.kill()  # its ranks end with it
-        started = re.findall(r"^\[ RUN      \] (\S+)", log.read_text(errors="replace"), re.MULTILINE)
+        # After a failure GoogleTest announces the remaining tests as well, and skips them.
+        until_failure = log.read_text(errors="replace").split("\n[  FAILED  ] ")[0]
+        started = re.findall(r"^\[ RUN      \] (\S+)", until_failure, re.MULTILINE)
         numbers = sorted(set(map(int, reached.read_text().split())))
     return Outcome(process.returncode == 0, started, numbers, time.monotonic() - began)
 
