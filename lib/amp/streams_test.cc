@@ -48,6 +48,40 @@ TEST_P(Streams, AStepOnAnotherStreamKeepsTheMemoryThatItUses) {
   EXPECT_TENSORS(result, torch::full({3}, -2.5));
 }
 
+TEST_P(Streams, ScalingOnAnotherStreamKeepsTheScale) {
+  const c10::Stream side = new_stream(device());
+  const at::Tensor loss = torch::ones({}, device());
+  at::Tensor scaled;
+  {
+    const GradScaler scaler(device(), {.init_scale = 4});
+    order(default_stream(device()), side);
+    const c10::StreamGuard on_side(side);
+    scaled = scaler.scale(loss);
+  }
+  // The scale's memory has gone back to the default stream's pool.
+  torch::full({3}, NAN, device());
+  order(side, default_stream(device()));
+  EXPECT_EQ(scaled.item<double>(), 4);
+}
+
+TEST_P(Streams, AnUpdateOnAnotherStreamKeepsTheVerdict) {
+  const c10::Stream side = new_stream(device());
+  const at::Tensor weight = torch::zeros({3}, at::device(device()).requires_grad(true));
+  torch::optim::SGD optimizer({weight}, 1);
+  // With that limit, each update() looks at the verdict's streak.
+  GradScaler scaler(device(), {.max_overflows_at_floor = 1});
+  scaler.scale(weight.sum()).backward();
+  scaler.step(optimizer);
+  order(default_stream(device()), side);
+  {
+    const c10::StreamGuard on_side(side);
+    scaler.update();
+  }
+  // This gives the verdict's memory back to the default stream's pool.
+  scaler.load_state({.scale = 2});
+  EXPECT_TENSORS(torch::ones({3}, device()) + weight, torch::zeros({3}));
+}
+
 TEST_P(Streams, AStepWorksOnADeviceThatIsNotCurrent) {
   const at::Device last(at::kCUDA, static_cast<at::DeviceIndex>(torch::cuda::device_count() - 1));
   const at::Tensor weight = torch::zeros({3}, at::device(last).requires_grad(true));
