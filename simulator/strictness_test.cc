@@ -62,6 +62,18 @@ TEST(Scope, IsWhatShowsTheDevices) {
   EXPECT_THAT(kernels::cuda_environment().gpus, Contains(HasSubstr("not a GPU")).Times(2));
 }
 
+TEST_F(Simulator, TheKernelsBackEndKeepsItsOwnMemoryAndNamesACallThatFails) {
+  kernels::Backend& backend = *kernels::cuda_backend();
+  void* memory = backend.allocate(sizeof(int));
+  const int sent = 7;
+  int received = 0;
+  backend.upload(memory, &sent, sizeof(int), {});
+  backend.download(&received, memory, sizeof(int), {});
+  backend.release(memory);
+  EXPECT_EQ(received, sent);
+  EXPECT_THAT([&] { backend.release(&received); }, throws("CUDA failed in cudaFree"));
+}
+
 TEST_F(Simulator, EndsAProcessThatTouchesDeviceMemory) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   const at::Tensor ones = torch::ones({4}, kSecond);

@@ -111,6 +111,7 @@ cudaError_t cudaMalloc(void** memory, size_t bytes) {
 cudaError_t cudaFree(void* memory) {
   return status_of([&] {
     make_host_wait(end_of_device(current_device()), "cudaFree");
+    if (memory != nullptr && !is_in_arena(memory)) throw std::runtime_error("invalid argument");
     release(memory);
   });
 }
