@@ -5,9 +5,25 @@ package(default_visibility = ["//visibility:public"])
 exports_files([
     "README.md",
     "docs/case_list.md",
+    "fleet.toml",
     "tools/case_list",
+    "tools/gate",
     "tools/new_case",
 ])
+
+# The root's part of the source digest.
+filegroup(
+    name = "build_files",
+    srcs = [
+        "BUILD",
+        "CMakeLists.txt",
+        "WORKSPACE",
+    ] + glob([
+        "*.bazelrc",
+        ".bazelrc*",
+        "cmake/*.cmake",
+    ]),
+)
 
 # Set by --config=cuda.
 bool_flag(

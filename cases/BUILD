@@ -1,33 +1,12 @@
-load("//tools/build:rules.bzl", "digested_sources", "torch_test")
+load("//harness:cases.bzl", "ampguard_cases")
+load("//tools/build:rules.bzl", "digested_sources")
 
-# These leave a core idle for seconds, so their checks are shared between two processes.
-LONG_CASES = [
-    "overflow/mse_lstm_inf.cc",
-    "replicas/rnn_zero_grads.cc",
-    "skipping/none_loss_under_amp.cc",
-]
-
-# One test for each <family>/<name>.cc. upstream/ is a package of its own, so the glob passes over it.
-[
-    torch_test(
-        name = source.removesuffix(".cc"),
-        srcs = [source],
-        data = glob(
-            [source.removesuffix("cc") + extension for extension in [
-                "json",
-                "py",
-            ]],
-            allow_empty = True,
-        ),
-        shard_count = 2 if source in LONG_CASES else None,
-        tags = [source.split("/")[0]],
-        deps = [
-            "//cases/upstream",
-            "//harness:main",
-        ],
-    )
-    for source in glob(["*/*.cc"])
-]
+# These leave a core idle for seconds.
+ampguard_cases(long_cases = [
+    "overflow/mse_lstm_inf",
+    "replicas/rnn_zero_grads",
+    "skipping/none_loss_under_amp",
+])
 
 CASES = [source.removesuffix(".cc") for source in glob(["*/*.cc"])]
 

@@ -11,7 +11,7 @@ torch_library(
         ],
     ),
     hdrs = glob(["*.h"]),
-    visibility = ["//cases:__subpackages__"],
+    visibility = ["//visibility:public"],
     deps = [
         "//lib/testing",
         "//tools/build:digest",
@@ -22,10 +22,7 @@ torch_library(
     name = "main",
     testonly = True,
     srcs = ["main.cc"],
-    visibility = [
-        "//cases:__pkg__",
-        "//tools/tests:__pkg__",
-    ],
+    visibility = ["//visibility:public"],
     deps = [":harness"],
 )
 
@@ -35,7 +32,7 @@ torch_library(
         srcs = [source],
         deps = [
             ":harness",
-            "@ampguard_libraries//:gtest_main",
+            "//lib/testing:main",
         ],
     )
     for source in glob(["*_test.cc"])

@@ -17,6 +17,7 @@
 #include "ampguard/testing/tensors.h"
 #include "harness/check.h"
 #include "harness/faults.h"
+#include "harness/golden.h"
 #include "harness/loops.h"
 #include "harness/models.h"
 

@@ -16,7 +16,7 @@
 namespace ampguard::harness {
 
 struct Report {
-  std::string url;
+  std::string url;  // a private case may have a ticket's number here, or nothing
   std::string symptom;
   std::string cause;
 };
@@ -52,6 +52,7 @@ struct Way {
 };
 
 struct Witness;
+struct GoldenRun;
 
 struct Check {
   std::string name;
@@ -82,6 +83,8 @@ struct Check {
   bool needs_cuda_tensors = false;
   // Set by the harness, from the record beside the case. The reported arm has to agree with it.
   std::shared_ptr<const Witness> witness = nullptr;
+  // Set by add_golden_run() of golden.h. Such a check has only its fixed arm, which is held to a recorded curve.
+  std::shared_ptr<GoldenRun> golden = nullptr;
 };
 
 struct Case {

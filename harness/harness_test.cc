@@ -89,6 +89,8 @@ TEST(Harness, ListsACaseWithItsTextEscaped) {
             R"(A \| bar, \<b\>, \[x\](y) and \\n. | stock before 2.5; modelled |)");
   failure.report.url = "javascript:1";
   EXPECT_THROW(row_in_list("family/name", failure), c10::Error);
+  failure.report.url = "";
+  EXPECT_THROW(row_in_list("family/name", failure), c10::Error);
 }
 
 TEST(Harness, IsRedWhenTheReportedArmPasses) {
@@ -177,6 +179,12 @@ TEST(Harness, AllowsAnUpstreamFixOnlyFromItsVersion) {
   EXPECT_EQ(mended_in(2, Recipe::kModelled), Status::kNotReproduced);
 }
 
+TEST(Harness, IsRedWhenUpstreamHasBroughtABugBack) {
+  expect_red(judged([](Check& check) { check.fixed_upstream_in = {2, 5}; }), Status::kRegressed,
+             "has brought back a bug that was mended in 2.5");
+  EXPECT_EQ(judged([](Check& check) { check.fixed_upstream_in = {99, 0}; }).status, Status::kVerified);
+}
+
 TEST(Harness, IsRedOnceAnOpenCheckPasses) {
   expect_red(judged([](Check& check) { check.open = "no fix yet"; }), Status::kRegressed, "remove the mark");
   const Judgement still_open = judged([](Check& check) {
@@ -262,7 +270,8 @@ TEST(Harness, TellsAHangFromOtherEndings) {
 TEST(Harness, RefusesAnIncompleteCase) {
   EXPECT_EQ(flaw_in({some_report(), {sound_check()}}), "");
   EXPECT_THAT(flaw_in({some_report(), {}}), HasSubstr("no checks"));
-  EXPECT_THAT(flaw_in({{}, {sound_check()}}), HasSubstr("url"));
+  EXPECT_THAT(flaw_in({{}, {sound_check()}}), HasSubstr("a symptom and a cause"));
+  EXPECT_EQ(flaw_in({{.url = "", .symptom = "a private one", .cause = "ours"}, {sound_check()}}), "");
   EXPECT_THAT(flaw_in({some_report(), {sound_check(), sound_check()}}), HasSubstr("twice"));
   Check vague = sound_check();
   vague.symptom = {};
@@ -274,7 +283,7 @@ TEST(Harness, RecordsStepsAndEnvironment) {
   const auto record = testing::Json::parse(
       make_record("family/name", {some_report(), {check}}, check, BackendName::kCpu, judge(check, BackendName::kCpu)));
   EXPECT_EQ(record["status"], "verified");
-  EXPECT_EQ(record["fixed"]["steps"].dump(), R"([["nan",8.0,true]])");
+  EXPECT_EQ(record["fixed"]["steps"].dump(), R"([["nan",8.0,true,null]])");
   EXPECT_EQ(record["reported"]["violations"][0], "answer: expected 42, actual 41");
   EXPECT_THAT(record["environment"]["libtorch"].get<std::string>(), ::testing::StartsWith("2."));
 }

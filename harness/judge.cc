@@ -6,6 +6,7 @@
 
 #include "ampguard/testing/rnn_watch.h"
 #include "ampguard/testing/warnings.h"
+#include "harness/golden.h"
 #include "harness/perform.h"
 #include "harness/witness.h"
 
@@ -133,6 +134,7 @@ Judgement judge(const Check& check, testing::BackendName backend) {
   if (std::string obstacle = testing::obstacle_to(backend); !obstacle.empty()) return {.reason = std::move(obstacle)};
   // Expectations look at the arms' tensors after their own scopes have ended.
   const testing::BackendScope scope(backend);
+  if (check.golden) return judge_golden_run(check, backend);
 
   const Performance reference = perform(
       check.reference ? check.reference : [](Run& /*run*/) {}, backend, /*ranks=*/0, /*expected_to_hang=*/false);
@@ -181,6 +183,11 @@ Judgement judge(const Check& check, testing::BackendName backend) {
   if (const std::string lines = disagreements(check, reported.performance, reported.record.violations);
       !reported_passes && !lines.empty()) {
     return conclude(Status::kNotReproduced, "the reported arm disagrees with its witness:" + lines);
+  }
+  if (!reported_passes && mended_in_this_libtorch(check)) {
+    return conclude(Status::kRegressed,
+                    c10::str("LibTorch " TORCH_VERSION " has brought back a bug that was mended in ",
+                             check.fixed_upstream_in->first, ".", check.fixed_upstream_in->second));
   }
   if (!check.open.empty()) return conclude(Status::kOpen, check.open);
   if (reported_passes) return conclude(Status::kFixedUpstream, "LibTorch " TORCH_VERSION " does not have this bug");

@@ -24,10 +24,12 @@ struct ArmRecord {
 
 struct Judgement {
   Status status = Status::kNotRun;
-  std::string reason = {};  // for anything but kVerified
+  std::string reason = {};  // for kVerified, only how a golden run was compared
   ArmRecord reported = {};
   ArmRecord fixed = {};
   Where where = {};  // the line of the case to look at
+  // Of a golden run, whose `reported` is the curve that it was held to: the first step that differs, from 1.
+  int64_t parts_at = 0;
 };
 
 Judgement judge(const Check& check, testing::BackendName backend);

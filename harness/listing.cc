@@ -37,7 +37,7 @@ std::string label_of(const std::string& url) {
 // Each kind once, the strongest first.
 std::string evidence_in(const Case& failure) {
   std::vector<std::string> kinds;
-  for (const char* kind : {"stock", "witnessed", "modelled"}) {
+  for (const char* kind : {"stock", "witnessed", "modelled", "golden"}) {
     for (const Check& check : failure.checks) {
       const std::string evidence = evidence_of(check);
       if (evidence.starts_with(kind) && std::ranges::count(kinds, evidence) == 0) kinds.push_back(evidence);
@@ -50,9 +50,12 @@ std::string evidence_in(const Case& failure) {
 
 std::string row_in_list(const std::string& name, const Case& failure) {
   const Report& report = failure.report;
-  return c10::str("| [`", name.substr(name.find('/') + 1), "`](../cases/", as_markdown_address(name), ".cc) | [",
-                  as_markdown_text(label_of(report.url)), "](", as_markdown_address(report.url), ") | ",
-                  as_markdown_text(report.symptom), " | ", as_markdown_text(evidence_in(failure)), " |");
+  const bool needs_no_report = report.url.empty() && failure.checks.front().golden;
+  const std::string link = needs_no_report ? "none"
+                                           : c10::str("[", as_markdown_text(label_of(report.url)), "](",
+                                                      as_markdown_address(report.url), ")");
+  return c10::str("| [`", name.substr(name.find('/') + 1), "`](../cases/", as_markdown_address(name), ".cc) | ", link,
+                  " | ", as_markdown_text(report.symptom), " | ", as_markdown_text(evidence_in(failure)), " |");
 }
 
 }  // namespace ampguard::harness

@@ -29,10 +29,6 @@ Trainer trainer_for(Run& run, torch::nn::Module& model, torch::optim::Optimizer&
                     TrainerOptions options) {
   const Callbacks recorder = run.recorder();
   const Callbacks own = options.callbacks;
-  options.callbacks.on_batch = [=](const Batch& batch, const BatchResult& result) {
-    recorder.on_batch(batch, result);
-    if (own.on_batch) own.on_batch(batch, result);
-  };
   options.callbacks.on_step = [=](const StepResult& step) {
     recorder.on_step(step);
     if (own.on_step) own.on_step(step);

@@ -34,12 +34,20 @@ int main(int argc, char** argv) try {
   harness::Case failure;
   harness::describe_case(failure);
   harness::attach_witness(failure, harness::case_file());
+  harness::attach_curves(failure, harness::case_file());
   if (const std::string flaw = harness::flaw_in(failure); !flaw.empty()) {
     std::cerr << harness::case_file() << ": " << flaw << '\n';
     return 1;
   }
   if (argc == 2 && std::string_view(argv[1]) == "--row") {
     std::cout << harness::row_in_list(harness::name_of_case(harness::case_file()), failure) << '\n';
+    return 0;
+  }
+  if (argc == 2 && std::string_view(argv[1]) == "--record") {
+    // Under `bazel run`, the current folder is not the source tree.
+    const char* workspace = std::getenv("BUILD_WORKSPACE_DIRECTORY");
+    harness::record_curves(failure, std::filesystem::path(workspace != nullptr ? workspace : "") / harness::case_file(),
+                           std::cout);
     return 0;
   }
   harness::register_case(harness::case_file(), failure);

@@ -41,7 +41,8 @@ void write_rank(const std::filesystem::path& path, const Run& run, const Perform
   }
   std::vector<c10::IValue> steps;
   steps.reserve(run.steps().size());
-  for (const StepRecord& step : run.steps()) steps.emplace_back(Tuple::create(step.loss, step.scale, step.applied));
+  for (const StepRecord& step : run.steps())
+    steps.emplace_back(Tuple::create(step.loss, step.scale, step.applied, step.grad_norm));
   const kernels::Counters& launches = result.launches;
   const std::vector<char> bytes = torch::jit::pickle_save(
       Tuple::create({Tuple::create(observations), Tuple::create(steps), result.error, launches.measure_launches,
@@ -70,8 +71,10 @@ void read_rank(const std::filesystem::path& path, at::Device device, Performance
   std::vector<StepRecord> steps;
   for (const c10::IValue& each : saved[1].toTupleRef().elements()) {
     const auto& fields = each.toTupleRef().elements();
-    steps.push_back(
-        {.loss = fields[0].toOptional<double>(), .scale = fields[1].toDouble(), .applied = fields[2].toBool()});
+    steps.push_back({.loss = fields[0].toOptional<double>(),
+                     .scale = fields[1].toDouble(),
+                     .applied = fields[2].toBool(),
+                     .grad_norm = fields[3].toOptional<double>()});
   }
   if (saved[2].isString()) {
     result.error = c10::str(result.error.value_or(""), result.error ? "; " : "", "on rank ", result.runs.size(), ": ",

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <iostream>
 #include <set>
@@ -25,8 +26,9 @@ class FunctionTest final : public ::testing::Test {
 
 std::string flaw_in(const Case& failure) {
   const Report& report = failure.report;
-  if (report.url.empty() || report.symptom.empty() || report.cause.empty()) {
-    return "its report needs a url, a symptom and a cause";
+  const auto is_golden = [](const Check& check) { return check.golden != nullptr; };
+  if ((report.symptom.empty() || report.cause.empty()) && !std::ranges::all_of(failure.checks, is_golden)) {
+    return "its report needs a symptom and a cause";
   }
   if (failure.checks.empty()) return "it has no checks";
   std::set<std::string> names;
@@ -37,6 +39,11 @@ std::string flaw_in(const Case& failure) {
       return lead + "needs a name of small letters, digits and underscores";
     }
     if (!names.insert(check.name).second) return lead + "stands twice";
+    if (check.golden) {
+      if (!check.fixed) return lead + "needs a run";
+      if (check.ranks != 0) return lead + "asks for ranks, and a golden run is one process";
+      continue;
+    }
     if (!check.expect || !check.reported || !check.fixed) return lead + "needs an expectation and both arms";
     for (const Way& way : check.also) {
       if (way.name.empty() || !way.arm) return lead + "needs a name and an arm for each of its other ways";
@@ -57,7 +64,8 @@ void conclude_test(const Report& report, const Judgement& judgement, testing::Ba
     GTEST_SKIP() << to_string(judgement.status) << ": " << judgement.reason;
   } else if (judgement.status == Status::kRegressed || judgement.status == Status::kNotReproduced) {
     ADD_FAILURE_AT(judgement.where.file_name(), static_cast<int>(judgement.where.line()))
-        << to_string(judgement.status) << ": " << judgement.reason << "\nreport: " << report.url;
+        << to_string(judgement.status) << ": " << judgement.reason << (report.url.empty() ? "" : "\nreport: ")
+        << report.url;
   } else {
     std::cout << to_string(judgement.status) << (judgement.reason.empty() ? "" : ": ") << judgement.reason << '\n';
   }

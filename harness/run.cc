@@ -50,17 +50,18 @@ void Run::record(const StepRecord& step) {
 }
 
 void Run::record(const at::Tensor& loss, const StepResult& step) {
-  record({.loss = loss.item<double>(), .scale = step.scale(), .applied = step.applied()});
+  record(
+      {.loss = loss.item<double>(), .scale = step.scale(), .applied = step.applied(), .grad_norm = step.grad_norm()});
 }
 
 Callbacks Run::recorder() {
-  return {.on_batch =
-              [this](const Batch& /*batch*/, const BatchResult& result) {
-                if (result.loss) latest_loss_ = result.loss;
-              },
+  return {.on_batch = [](const Batch& /*batch*/, const BatchResult& /*result*/) {},
           .on_step =
               [this](const StepResult& step) {
-                record({.loss = std::exchange(latest_loss_, {}), .scale = step.scale(), .applied = step.applied()});
+                record({.loss = step.progress().loss,
+                        .scale = step.scale(),
+                        .applied = step.applied(),
+                        .grad_norm = step.grad_norm()});
               }};
 }
 

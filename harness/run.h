@@ -22,6 +22,7 @@ struct StepRecord {
   std::optional<double> loss;
   double scale = 1;
   bool applied = false;
+  std::optional<double> grad_norm = std::nullopt;
 };
 
 struct Observation {
@@ -63,7 +64,7 @@ class Run {
   // Adds to the history that failures and the report show.
   void record(const StepRecord& step);
   void record(const at::Tensor& loss, const StepResult& step);
-  // Callbacks that record each of a Trainer's steps.
+  // Callbacks that record each of a Trainer's steps, with its window's mean loss. Both on_batch and on_step are set.
   Callbacks recorder();
 
   const std::vector<StepRecord>& steps() const { return steps_; }
@@ -76,7 +77,6 @@ class Run {
   std::function<void(const Run&)> on_change_;
   std::map<std::string, Observation> observations_;
   std::vector<StepRecord> steps_;
-  std::optional<double> latest_loss_;
 };
 
 }  // namespace ampguard::harness

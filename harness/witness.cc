@@ -7,6 +7,7 @@
 #include <fstream>
 
 #include "ampguard/testing/reference.h"
+#include "harness/golden.h"
 
 namespace ampguard::harness {
 
@@ -92,6 +93,7 @@ std::string disagreements(const Check& check, const Performance& reported, const
 }
 
 std::string evidence_of(const Check& check) {
+  if (check.golden) return evidence_of(*check.golden);
   const auto& version = check.fixed_upstream_in;
   if (check.recipe == Recipe::kStock) {
     return version ? c10::str("stock before ", version->first, ".", version->second) : "stock";

@@ -1,5 +1,5 @@
 load("//tools/build:cuda.bzl", "cuda_object")
-load("//tools/build:rules.bzl", "KERNEL_COPTS", "digested_sources", "if_cuda")
+load("//tools/build:rules.bzl", "COPTS", "KERNEL_COPTS", "digested_sources", "if_cuda")
 
 cc_library(
     name = "headers",
@@ -61,7 +61,10 @@ cc_library(
 cc_library(
     name = "testing",
     testonly = True,
-    srcs = glob(["testing/*.cc"]),
+    srcs = glob(
+        ["testing/*.cc"],
+        exclude = ["testing/main.cc"],
+    ),
     hdrs = glob(["testing/*.h"]),
     copts = KERNEL_COPTS,
     visibility = ["//lib/testing:__pkg__"],
@@ -69,6 +72,19 @@ cc_library(
         ":emulator",
         ":kernels",
         "@ampguard_libraries//:gtest",
+        "@ampguard_libraries//:json",
+    ],
+)
+
+cc_library(
+    name = "test_main",
+    testonly = True,
+    srcs = ["testing/main.cc"],
+    copts = COPTS,
+    visibility = ["//simulator:__pkg__"],
+    deps = [
+        ":testing",
+        "//tools/build:test_digest",
     ],
 )
 
@@ -77,10 +93,7 @@ cc_library(
         name = source.removesuffix(".cc"),
         srcs = [source],
         copts = KERNEL_COPTS,
-        deps = [
-            ":testing",
-            "@ampguard_libraries//:gtest_main",
-        ],
+        deps = [":test_main"],
     )
     for source in glob(["**/*_test.cc"])
 ]

@@ -50,5 +50,8 @@ cc_library(
 
 digested_sources(
     name = "sources",
-    more = ["//lib/%s:sources" % folder for folder in FOLDERS + ["testing"]],
+    more = ["//lib/%s:sources" % folder for folder in FOLDERS + [
+        "examples",
+        "testing",
+    ]],
 )

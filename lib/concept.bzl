@@ -51,7 +51,7 @@ def concept(name, uses = [], deps = [], local_defines = [], **kwargs):
             srcs = [source],
             env_inherit = ["AMPGUARD_FAULT_RUNS", "AMPGUARD_REFERENCE_DIR"],
             visibility = [Label("//lib:__pkg__")],
-            deps = [Label("//lib/testing"), Label("@ampguard_libraries//:gtest_main")],
+            deps = [Label("//lib/testing:main")],
         )
     native.filegroup(name = "public_headers", srcs = native.glob(["*.h"]), visibility = [Label("//tools/tests:__pkg__")])
     digested_sources(name = "sources")

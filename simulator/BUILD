@@ -67,7 +67,7 @@ cc_library(
         target_compatible_with = only_without_cuda(),
         deps = [
             ":simulator",
-            "@ampguard_libraries//:gtest_main",
+            "//kernels:test_main",
         ],
     )
     for source in glob(["*_test.cc"])

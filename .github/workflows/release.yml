@@ -25,22 +25,15 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2
-      - name: Fetch the last release's verdict
+      - name: Fetch the earlier verdicts
         env:
           GH_TOKEN: ${{ github.token }}
-        run: |
-          if [ -n "$(gh release list --limit 1)" ]; then
-            gh release download --pattern verdict.json --dir build-baseline
-          fi
+        run: tools/release/fetch_verdicts build-earlier > build-earlier.txt
       - name: Gate
         shell: bash -el {0}
         run: |
-          baseline=()
-          if [ -f build-baseline/verdict.json ]; then baseline=(--baseline build-baseline/verdict.json); fi
-          tools/gate --require cpu,emulated,simulated,cuda --repeat 3 --out build-gate "${baseline[@]}"
-      - name: Kernel and library tests on the GPU
-        shell: bash -el {0}
-        run: tools/bazel test --config=gpu //kernels/... //lib/...
+          mapfile -t earlier < build-earlier.txt
+          tools/gate --fleet fleet.toml --repeat 3 --out build-gate "${earlier[@]}"
       - name: Show the verdict
         if: always()
         run: if [ -f build-gate/summary.md ]; then cat build-gate/summary.md >> "$GITHUB_STEP_SUMMARY"; fi

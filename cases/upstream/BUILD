@@ -6,7 +6,7 @@ torch_library(
     testonly = True,
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),
-    visibility = ["//cases:__pkg__"],
+    visibility = ["//visibility:public"],
     deps = ["//harness"],
 )
 

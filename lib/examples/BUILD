@@ -1,4 +1,4 @@
-load("//tools/build:rules.bzl", "torch_binary", "torch_library", "torch_test")
+load("//tools/build:rules.bzl", "digested_sources", "torch_binary", "torch_library", "torch_test")
 
 torch_library(
     name = "char_model",
@@ -61,7 +61,8 @@ torch_test(
     srcs = ["fine_tune_test.cc"],
     deps = [
         ":bert",
-        "//lib/testing",
-        "@ampguard_libraries//:gtest_main",
+        "//lib/testing:main",
     ],
 )
+
+digested_sources(name = "sources")

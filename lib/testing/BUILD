@@ -25,7 +25,10 @@ headers(
 torch_library(
     name = "testing",
     testonly = True,
-    srcs = glob(["*.cc"]),
+    srcs = glob(
+        ["*.cc"],
+        exclude = ["main.cc"],
+    ),
     data = glob([
         "from_python/**",
         "reference/*.json",
@@ -46,6 +49,20 @@ torch_library(
         [],
         [":on_simulator"],
     ),
+)
+
+torch_library(
+    name = "main",
+    testonly = True,
+    srcs = ["main.cc"],
+    visibility = [
+        "//harness:__pkg__",
+        "//lib:__subpackages__",
+    ],
+    deps = [
+        ":testing",
+        "//tools/build:test_digest",
+    ],
 )
 
 digested_sources(name = "sources")

@@ -1,5 +1,5 @@
 load(":precompiled_header.bzl", "precompiled_header")
-load(":rules.bzl", "TORCH_COPTS", "if_cuda")
+load(":rules.bzl", "TORCH_COPTS", "digested_sources", "if_cuda")
 
 package(default_visibility = ["//:__subpackages__"])
 
@@ -11,14 +11,7 @@ config_setting(
 alias(
     name = "libtorch",
     actual = if_cuda("@ampguard_libtorch_cuda//:libtorch", "@ampguard_libtorch_cpu//:libtorch"),
-    visibility = [
-        "//cases:__subpackages__",
-        "//harness:__subpackages__",
-        "//lib:__subpackages__",
-        "//simulator:__pkg__",
-        "//tools/bench:__pkg__",
-        "//tools/tests:__pkg__",
-    ],
+    visibility = ["//visibility:public"],
 )
 
 precompiled_header(
@@ -36,6 +29,7 @@ precompiled_header(
         "filesystem",
         "nlohmann/json.hpp",
     ],
+    visibility = ["//visibility:public"],
     deps = [
         ":libtorch",
         "@ampguard_libraries//:json",
@@ -47,23 +41,45 @@ exports_files([
     "source_digest",
 ])
 
+digested_sources(name = "sources")
+
+SOURCES = [
+    ":sources",
+    "//:build_files",
+    "//harness:sources",
+    "//kernels:sources",
+    "//lib:sources",
+    "//simulator:sources",
+    "//tools/env:sources",
+]
+
 genrule(
     name = "digest_source",
-    srcs = [
+    srcs = SOURCES + [
         "//cases:sources",
         "//cases/upstream:sources",
-        "//harness:sources",
-        "//kernels:sources",
-        "//lib:sources",
-        "//simulator:sources",
     ],
     outs = ["digest.cc"],
     cmd = "$(location source_digest) $@",
     tools = ["source_digest"],
 )
 
-cc_library(
-    name = "digest",
-    srcs = ["digest.cc"],
-    hdrs = ["source_digest.h"],
+genrule(
+    name = "test_digest_source",
+    srcs = SOURCES,
+    outs = ["test_digest.cc"],
+    cmd = "$(location source_digest) --tests $@",
+    tools = ["source_digest"],
 )
+
+[
+    cc_library(
+        name = name,
+        srcs = [name + ".cc"],
+        hdrs = ["source_digest.h"],
+    )
+    for name in [
+        "digest",
+        "test_digest",
+    ]
+]

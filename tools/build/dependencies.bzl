@@ -1,6 +1,7 @@
 """The repositories that ampguard builds against. Each is installed when a build first needs it."""
 
 load(":libtorch.bzl", "libtorch_repository")
+load(":own_sources.bzl", "own_sources_repository")
 load(":prefix.bzl", "header_library", "install", "search_flags")
 
 def _libraries_impl(ctx):
@@ -21,7 +22,7 @@ def _gate_libraries_impl(ctx):
     ctx.symlink(prefix.get_child("include"), "include")
     ctx.file("BUILD", header_library(
         "all_of_them",
-        ["include/%s" % pattern for pattern in ["CLI/**", "archive*.h", "inja/**", "nlohmann/**", "pugi*"]],
+        ["include/%s" % pattern for pattern in ["CLI/**", "archive*.h", "inja/**", "nlohmann/**", "pugi*", "toml++/**"]],
         linkopts = search_flags(prefix.get_child("lib")) + ["-larchive", "-lpugixml"],
     ))
 
@@ -77,3 +78,4 @@ def ampguard_dependencies():
     _gate_libraries_repository(name = "ampguard_gate_libraries")
     _mpi_repository(name = "ampguard_mpi")
     _cuda_repository(name = "ampguard_cuda")
+    own_sources_repository(name = "ampguard_own_sources")

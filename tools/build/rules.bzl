@@ -8,6 +8,8 @@ KERNEL_COPTS = COPTS + ["-O2", "-ffp-contract=off", "-fno-math-errno"]
 # LibTorch is built with NDEBUG, and without it some of its headers check fields that the library never sets.
 TORCH_COPTS = COPTS + ["-DNDEBUG"]
 
+_DIGESTED_EXTENSIONS = ["cc", "cpp", "cxx", "c", "h", "hpp", "cu", "cuh", "inc", "bzl", "cmake", "json", "yml"]
+
 def if_cuda(then, otherwise = []):
     return select({Label("//tools/build:with_cuda"): then, "//conditions:default": otherwise})
 
@@ -66,8 +68,7 @@ def digested_sources(name, more = []):
     native.filegroup(
         name = name,
         srcs = more + native.glob(
-            ["**/*." + extension for extension in ["cc", "h", "cu", "cuh", "inc", "json"]],
-            exclude = ["**/*_test.cc"],
+            ["BUILD"] + ["**/*." + extension for extension in _DIGESTED_EXTENSIONS],
         ),
         visibility = [Label("//lib:__pkg__"), Label("//tools:__subpackages__")],
     )

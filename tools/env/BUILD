@@ -1,4 +1,8 @@
+load("//tools/build:rules.bzl", "digested_sources")
+
 exports_files(glob(["*"]))
+
+digested_sources(name = "sources")
 
 sh_test(
     name = "install_test",

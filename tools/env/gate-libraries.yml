@@ -8,3 +8,4 @@ dependencies:
   - libarchive=3.8
   - nlohmann_json=3.12.0
   - pugixml=1.15
+  - tomlplusplus=3.3.0

@@ -28,14 +28,24 @@ cc_binary(
 
 cc_test(
     name = "gate_test",
-    srcs = [
-        "fake_tree.h",
-        "gate_test.cc",
-    ],
+    srcs = ["fake_tree.h"] + glob(["*_test.cc"]),
     copts = COPTS,
-    data = glob(["testdata/*"]) + ["//tools/build:source_digest"],
+    data = glob(["testdata/*"]) + [
+        "//:fleet.toml",
+        "//tools/build:source_digest",
+    ],
     deps = [
         ":judging",
         "@ampguard_libraries//:gtest_main",
+    ],
+)
+
+sh_test(
+    name = "scripts_test",
+    srcs = ["scripts_test.sh"],
+    data = [
+        "fetch_verdicts",
+        "//:tools/gate",
+        "//tools/env:common.sh",
     ],
 )

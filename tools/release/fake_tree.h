@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "tools/release/command.h"
 #include "tools/release/gate.h"
 #include "tools/release/inputs.h"
 #include "tools/release/json.h"
@@ -26,9 +27,18 @@ class FakeTree : public ::testing::Test {
       write(file, "");
     }
     write_script("tools/build/source_digest", read_file("tools/build/source_digest"));
-    sources = describe_tree(root).sources;
+    take_digests();
   }
   ~FakeTree() override { std::filesystem::remove_all(root); }
+
+  void take_digests() {
+    const Results tree = describe_tree({root});
+    sources = tree.sources;
+    test_sources = tree.test_sources;
+  }
+  void shell(const std::string& command) const {
+    ASSERT_EQ(run_in(root, {"sh", "-c", command}, [](const std::string& line) { std::cerr << line; }), 0) << command;
+  }
 
   void write(const std::string& path, const std::string& content) const {
     std::filesystem::create_directories((root / path).parent_path());
@@ -78,6 +88,46 @@ class FakeTree : public ::testing::Test {
     return text.str();
   }
 
+  // What `program` writes. An outcome is "passed", "failed", "not run", or empty for a test that a filter left out.
+  std::string test_xml(const std::string& program, const std::map<std::string, std::string>& outcomes,
+                       const Json& environment) {
+    Json listing = {{"format", 1},
+                    {"sources", test_sources},
+                    {"file", "/a/checkout/" + program + ".cc"},
+                    {"process", std::to_string(++clock)},
+                    {"environment", environment}};
+    pugi::xml_document document;
+    pugi::xml_node all = document.append_child("testsuites");
+    pugi::xml_node property = all.append_child("properties").append_child("property");
+    pugi::xml_node suite = all.append_child("testsuite");
+    for (const auto& [name, outcome] : outcomes) {
+      listing["tests"].push_back("Suite." + name);
+      if (outcome.empty()) continue;
+      pugi::xml_node test = suite.append_child("testcase");
+      test.append_attribute("name") = name.c_str();
+      test.append_attribute("classname") = "Suite";
+      if (outcome == "failed") test.append_child("failure").append_attribute("message") = "a.cc:1\nit is wrong";
+      if (outcome == "not run") test.append_child("skipped").append_attribute("message") = "a.cc:1\nnot run: no GPU";
+    }
+    property.append_attribute("name") = "ampguard_tests";
+    property.append_attribute("value") = listing.dump().c_str();
+    std::ostringstream text;
+    document.save(text, " ", pugi::format_indent | pugi::format_no_empty_element_tags);
+    return text.str();
+  }
+  Json environment_of(const std::string& backend) const { return record("", backend)["environment"]; }
+
+  // Both cases, a file each as Bazel lays them out. `change` may alter each record.
+  void write_runner(
+      const std::string& folder, const std::string& backend,
+      const std::function<void(Json&)>& change = [](Json& /*as_it_is*/) {}) {
+    for (const char* name : {"one/first", "two/second"}) {
+      Json one = record(name, backend);
+      change(one);
+      write(folder + "/cases/" + name + "/" + backend + ".xml", as_xml({one}));
+    }
+  }
+
   // The first case passes on the CPU, and the second has this record.
   void results_with(const Json& second) { write("results/test.xml", as_xml({record("one/first", "cpu"), second})); }
   void passing_results() { results_with(record("two/second", "cpu")); }
@@ -93,13 +143,15 @@ class FakeTree : public ::testing::Test {
     more.insert(more.end(), {"--require", required, "--results", at("results")});
     return gate(more);
   }
+  Json verdict() const { return Json::parse(written("verdict.json")); }
   std::string status_of(const std::string& name, const std::string& backend = "cpu") const {
-    return Json::parse(written("verdict.json"))["cases"][name][backend]["status"];
+    return verdict()["cases"][name][backend]["status"];
   }
 
   // With a space and a quote, which every command has to survive.
   std::filesystem::path root = ::testing::TempDir() + "the gate's tree " + std::to_string(getpid());
   std::string sources;
+  std::string test_sources;
   std::string output;
   int clock = 0;
 };

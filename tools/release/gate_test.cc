@@ -29,7 +29,7 @@ TEST_F(Gate, ShowsEachCasesEvidence) {
   EXPECT_EQ(judge_results(), 0);
   EXPECT_THAT(written("summary.md"), HasSubstr("| not run | stock |"));
   EXPECT_THAT(written("summary.md"), HasSubstr("| not run | witnessed on torch 1"));
-  EXPECT_THAT(written("report.html"), HasSubstr("<td><small>witnessed on torch 1.4.0 &lt;b&gt;</small></td>"));
+  EXPECT_THAT(written("report.html"), HasSubstr("witnessed on torch 1.4.0 &lt;b&gt;"));
 }
 
 TEST_F(Gate, ExcusesABugOfCudaTensorsOnlyOnBackEndsWithoutThem) {
@@ -78,11 +78,11 @@ TEST_F(Gate, NeverTakesASimulatedRunForAGpuRun) {
 
 TEST_F(Gate, RunsSimulatedAndCudaInTwoBuilds) {
   write_script("tools/bazel", "#!/bin/sh\necho \"$@\" >> arguments\n");
-  Results results = describe_tree(root);
-  run_cases(results, root, {.required = {"cpu", "simulated", "cuda"}}, root / "kept");
+  run_suite({root}, {.columns = columns_for({"cpu", "simulated", "cuda"})}, root / "kept");
   EXPECT_THAT(
       read_file(at("arguments")),
-      ::testing::MatchesRegex(".*filter=\\*/simulated [^\n]*jsonl\n.*filter=\\*/cpu:\\*/cuda .* --config=gpu\n"));
+      ::testing::MatchesRegex(".*filter=-./cpu:./emulated:./cuda [^\n]*jsonl //cases/[^\n]*\n"
+                              ".*filter=-./emulated:./simulated .* --config=gpu //cases/... //kernels/... .*//lib/.*"));
 }
 
 TEST_F(Gate, BlocksOnAMissingCaseCheckOrBackend) {
@@ -210,7 +210,10 @@ TEST_F(Gate, RunsBazelUncachedAndBelievesItsEndings) {
   EXPECT_EQ(bazel_ends_with("PASSED", 0), 0);
   EXPECT_THAT(read_file(at("arguments")), HasSubstr("--nocache_test_results"));
   EXPECT_EQ(bazel_ends_with("PASSED", 1), 1);
+  EXPECT_EQ(gate({"--require", "cpu", "--results", at("out/results")}), 1);
   EXPECT_EQ(bazel_ends_with("FAILED", 3), 1);
+  EXPECT_EQ(status_of("two/second"), "crashed");
+  EXPECT_EQ(gate({"--require", "cpu", "--results", at("out/results")}), 1);
   EXPECT_EQ(status_of("two/second"), "crashed");
   EXPECT_EQ(bazel_ends_with("TIMEOUT", 3), 1);
   EXPECT_EQ(status_of("two/second"), "timed out");
@@ -236,7 +239,7 @@ TEST_F(Gate, KeepsTheResultsOfEachShard) {
 // Never write that file again: it stands for the baselines that users have stored.
 TEST_F(Gate, ComparesWithAFormat1Baseline) {
   write("cases/two/third.cc", "");
-  sources = describe_tree(root).sources;
+  take_digests();
   write("results/test.xml",
         as_xml({record("one/first", "cpu", "regressed"), record("two/second", "cpu"), record("two/third", "cpu")}));
   EXPECT_EQ(judge_results({"--baseline", "tools/release/testdata/verdict_v1.json"}), 1);
@@ -249,10 +252,10 @@ TEST_F(Gate, ARemovedCaseBlocks) {
   passing_results();
   ASSERT_EQ(judge_results(), 0);
   std::filesystem::remove(root / "cases/two/second.cc");
-  sources = describe_tree(root).sources;
+  take_digests();
   write("results/test.xml", as_xml({record("one/first", "cpu")}));
   EXPECT_EQ(judge_results({"--baseline", at("out/verdict.json")}), 1);
-  EXPECT_THAT(output, HasSubstr("a case was removed: two/second"));
+  EXPECT_THAT(output, HasSubstr("a case was removed\n  two/second"));
 }
 
 TEST_F(Gate, ARatioThatFellPastTheThresholdBlocks) {
@@ -277,7 +280,9 @@ TEST_F(Gate, TextStaysText) {
   Json second = record("two/second", "cpu", "regressed");
   second["report"] = {{"url", "javascript:alert(1)"}, {"symptom", text}, {"cause", text}};
   second["reason"] = second["check"] = second["checks"][0] = second["environment"]["libtorch"] = text;
-  results_with(second);
+  Json first = record("one/first", "cpu");
+  first["environment"] = second["environment"];
+  write("results/test.xml", as_xml({first, second}));
   EXPECT_EQ(judge_results(), 1);
 
   EXPECT_THAT(written("report.html"), Not(HasSubstr("<script")));
@@ -298,7 +303,7 @@ TEST_F(Gate, JudgesAThousandCases) {
   std::vector<std::string> names = {"one/first", "two/second"};
   while (names.size() < 1000)
     write("cases/" + names.emplace_back("many/case" + std::to_string(names.size())) + ".cc", "");
-  sources = describe_tree(root).sources;
+  take_digests();
   for (const std::string& name : names) {
     write("results/" + name + ".xml", as_xml({record(name, "cpu"), record(name, "emulated"), record(name, "cuda")}));
   }

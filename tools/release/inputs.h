@@ -16,8 +16,11 @@ inline constexpr size_t kMaxTotalBytes = size_t{2} << 30;
 // Throws if it cannot be read or is over kMaxFileBytes.
 std::string read_file(const std::filesystem::path& path);
 
-// Each place is a folder, a .tar.gz from the bundle, or one file. Takes *.xml, bench*.json and *.tar.gz at any
-// depth. A file that has the same bytes as an earlier one is a copy rather than another run, and counts once.
+// Through a rename, so that a reader never sees half of it.
+void write_file(const std::filesystem::path& path, const std::string& content);
+
+// Each place is a folder, an archive or one file. Takes *.xml, bench*.json and archives at any depth, and follows
+// links.
 void read_results(Results& results, const std::vector<std::filesystem::path>& places);
 
 }  // namespace ampguard::gate

@@ -1,12 +1,13 @@
 #include "tools/release/machine.h"
 
 #include <dlfcn.h>
-#include <sys/wait.h>
 
-#include <array>
-#include <cstdio>
 #include <fstream>
+#include <iostream>
+#include <pugixml.hpp>
+#include <sstream>
 
+#include "tools/release/command.h"
 #include "tools/release/inputs.h"
 #include "tools/release/json.h"
 #include "tools/release/text.h"
@@ -18,23 +19,6 @@ namespace fs = std::filesystem;
 
 constexpr const char* kEventsFile = "build_events.jsonl";
 
-struct Finished {
-  int status = 0;
-  std::string first_line;
-};
-
-Finished run_in(const fs::path& folder, std::vector<std::string> words, const std::string& redirection = "") {
-  for (std::string& word : words) word = shell_word(word);
-  const std::string command = "cd " + shell_word(folder.string()) + " && " + joined(words, " ") + " " + redirection;
-  FILE* pipe = popen(command.c_str(), "r");  // NOLINT(bugprone-command-processor): every word is quoted
-  if (pipe == nullptr) throw std::runtime_error("cannot start " + words.front());
-  std::string output;
-  std::array<char, 4096> block{};
-  while (fgets(block.data(), block.size(), pipe) != nullptr) output += block.data();
-  const int status = pclose(pipe);
-  return {.status = WIFEXITED(status) ? WEXITSTATUS(status) : -1, .first_line = output.substr(0, output.find('\n'))};
-}
-
 fs::path path_of(const std::string& uri) {
   std::string path;
   for (size_t at = std::string_view("file://").size(); at < uri.size(); ++at) {
@@ -44,12 +28,24 @@ fs::path path_of(const std::string& uri) {
   return path;
 }
 
+void write_failure(const fs::path& file, const std::string& test, const std::string& message) {
+  pugi::xml_document document;
+  pugi::xml_node node = document.append_child("testsuite").append_child("testcase");
+  node.append_attribute("name") = test.c_str();
+  node.append_child("error").append_attribute("message") = printable(message).c_str();
+  std::ostringstream text;
+  document.save(text);
+  write_file(file, text.str());
+}
+
 // Only the files that this run's events name: bazel-testlogs also holds those of earlier runs.
-void collect(Results& results, const Json& event, const fs::path& keep) {
+void collect(const Json& event, const fs::path& keep) {
   const Json& id = event.at("id").at("testResult");
-  const std::string label = id.at("label");
-  const fs::path folder = keep / label.substr(label.find(':') + 1) / ("run_" + id.at("run").dump()) /
-                          ("shard_" + std::to_string(id.value("shard", 1)));
+  std::string test = id.at("label");
+  test.erase(0, test.find("//") + 2);
+  std::ranges::replace(test, ':', '/');
+  const fs::path folder =
+      keep / test / ("run_" + id.at("run").dump()) / ("shard_" + std::to_string(id.value("shard", 1)));
   fs::create_directories(folder);
   for (const Json& output : event.at("testResult").value("testActionOutput", Json::array())) {
     const fs::path source = path_of(output.at("uri"));
@@ -57,69 +53,66 @@ void collect(Results& results, const Json& event, const fs::path& keep) {
     std::ofstream(folder / source.filename()) << std::ifstream(source).rdbuf();
   }
 
-  std::string xml;
-  if (fs::exists(folder / "test.xml")) {
-    xml = read_file(folder / "test.xml");
-    add_test_xml(results, (folder / "test.xml").string(), xml);
-  }
   const std::string status = event.at("testResult").value("status", "");
+  const bool explained =
+      fs::exists(folder / "test.xml") && read_file(folder / "test.xml").find("<failure") != std::string::npos;
   if (status == "TIMEOUT") {
-    add_bad_ending(results, label, Status::kTimedOut, "Bazel ended it at its time limit");
-  } else if (status != "PASSED" && xml.find("<failure") == std::string::npos) {
-    add_bad_ending(results, label, Status::kCrashed, "it ended badly; see " + (folder / "test.log").string());
+    write_failure(folder / "ending.xml", test, "Timed out");
+  } else if (status != "PASSED" && !explained) {
+    write_failure(folder / "ending.xml", test, "it ended badly, and no check says why");
   }
 }
 
-void run_in_one_build(Results& results, const fs::path& root, const std::vector<std::string>& backends, int repeat,
-                      const fs::path& keep) {
-  fs::create_directories(keep);
-  std::vector<std::string> command = {"tools/bazel",
+struct Build {
+  fs::path workspace;
+  std::vector<std::string> targets;
+  std::vector<std::string> backends;
+  fs::path keep;
+};
+
+void run_build(const Build& build, const fs::path& bazel, int repeat) {
+  fs::create_directories(build.keep);
+  // By what it leaves out, so that the tests that have no back end run too. That can leave a program with none.
+  std::vector<std::string> left_out;
+  for (const std::string_view backend : kBackends) {
+    if (std::ranges::count(build.backends, backend) == 0) left_out.push_back("*/" + std::string(backend));
+  }
+  std::vector<std::string> command = {bazel,
                                       "test",
-                                      "//cases/...",
                                       "--keep_going",
                                       "--nocache_test_results",
                                       "--flaky_test_attempts=1",
-                                      "--runs_per_test=" + std::to_string(repeat),
-                                      "--test_filter=*/" + joined(backends, ":*/"),
-                                      "--build_event_json_file=" + (keep / kEventsFile).string()};
-  if (std::ranges::count(backends, "cuda") > 0) command.emplace_back("--config=gpu");
-  const int status = run_in(root, command, "1>&2").status;
+                                      "--runs_per_test=//cases:.*@" + std::to_string(repeat),
+                                      "--test_filter=-" + joined(left_out, ":"),
+                                      "--test_arg=--gtest_fail_if_no_test_selected=0",
+                                      "--build_event_json_file=" + (build.keep / kEventsFile).string()};
+  if (std::ranges::count(build.backends, "cuda") > 0) command.emplace_back("--config=gpu");
+  command.insert(command.end(), build.targets.begin(), build.targets.end());
 
-  std::ifstream lines(keep / kEventsFile);
+  std::ofstream log(build.keep / "build.log");
+  std::string compilers_error;
+  std::string bazels_error;
+  const int status = run_in(build.workspace, command, [&](const std::string& line) {
+    std::cerr << line;
+    log << line << std::flush;
+    if (compilers_error.empty() && line.find(" error: ") != std::string::npos) compilers_error = one_line(line);
+    if (bazels_error.empty() && line.starts_with("ERROR: ")) bazels_error = one_line(line);
+  });
+
+  std::ifstream lines(build.keep / kEventsFile);
   for (std::string line; std::getline(lines, line);) {
     if (line.find("\"testResult\"") == std::string::npos) continue;
-    if (const Json event = parse_json(line); event.contains("testResult")) collect(results, event, keep);
+    if (const Json event = parse_json(line); event.contains("testResult")) collect(event, build.keep);
   }
   // 3 is for failed tests, which speak for themselves.
   if (status != 0 && status != 3) {
-    results.other_failures.insert("the build: Bazel exited with " + std::to_string(status) + "; see its output");
+    write_failure(build.keep / "build.xml", kTheBuild,
+                  "Bazel exited with " + std::to_string(status) + ". " +
+                      (compilers_error.empty() ? bazels_error : compilers_error));
   }
 }
 
 }  // namespace
-
-Results describe_tree(const fs::path& root) {
-  Results results;
-  const Finished digest = run_in(root, {"tools/build/source_digest"});
-  if (digest.status != 0) throw std::runtime_error("cannot work out the digest of the sources in " + root.string());
-  results.sources = digest.first_line;
-  for (const auto& family : fs::directory_iterator(root / "cases")) {
-    // A folder with a BUILD file is shared code, to Bazel's glob as here.
-    if (!family.is_directory() || fs::exists(family.path() / "BUILD")) continue;
-    for (const auto& file : fs::directory_iterator(family)) {
-      if (file.path().extension() != ".cc") continue;
-      results.cases[printable((family.path().filename() / file.path().stem()).string())];
-    }
-  }
-  return results;
-}
-
-std::string commit_of(const fs::path& root) {
-  const Finished head = run_in(root, {"git", "rev-parse", "HEAD"}, "2>/dev/null");
-  if (head.status != 0) return "unknown";
-  return head.first_line +
-         (run_in(root, {"git", "status", "--porcelain", "-uno"}).first_line.empty() ? "" : " with changes");
-}
 
 std::string gpu_obstacle() {
   void* driver = dlopen("libcuda.so.1", RTLD_NOW);
@@ -133,7 +126,11 @@ std::string gpu_obstacle() {
          "); check nvidia-smi and CUDA_VISIBLE_DEVICES";
 }
 
-void run_cases(Results& results, const fs::path& root, const Rules& rules, const fs::path& keep) {
+void run_suite(const Tree& tree, const Rules& rules, const fs::path& keep) {
+  if (tree.project && !tree.project_uses_bazel()) {
+    throw std::runtime_error(tree.project->string() +
+                             " has no WORKSPACE; run its cases with CTest, and give --results");
+  }
   // Only a folder that an earlier run made is cleared.
   const fs::path events = keep / kEventsFile;
   if (fs::exists(keep) && !fs::is_empty(keep) && !fs::exists(events)) {
@@ -142,13 +139,26 @@ void run_cases(Results& results, const fs::path& root, const Rules& rules, const
   fs::remove_all(keep);
   fs::create_directories(keep);
   std::ofstream(events).flush();
+  write_failure(keep / "unfinished.xml", kTheBuild, "the gate was stopped before its run had ended");
 
-  // The simulator takes the place of CUDA, so no one build has both.
-  std::vector<std::string> backends = rules.required;
-  if (std::ranges::count(backends, "cuda") > 0 && std::erase(backends, "simulated") > 0) {
-    run_in_one_build(results, root, {"simulated"}, rules.repeat, keep / "simulated");
+  // The simulator takes the place of CUDA, so no one build has both. A fleet's other back ends need the CPU's LibTorch.
+  std::vector<std::string> backends = rules.backends();
+  std::vector<std::string> apart;
+  for (const std::string& backend : backends) {
+    if (backends.back() == "cuda" && backend != "cuda" && (rules.is_fleet || backend == "simulated"))
+      apart.push_back(backend);
   }
-  run_in_one_build(results, root, backends, rules.repeat, keep);
+  for (const std::string& backend : apart) std::erase(backends, backend);
+
+  std::vector<std::string> targets = {"//cases/..."};
+  for (const char* folder : kTestedFolders) targets.push_back(std::string("//") + folder + "/...");
+  const fs::path bazel = fs::absolute(tree.root / "tools/bazel");
+  for (const auto& [together, folder] : {std::pair(apart, keep / "without_cuda"), std::pair(backends, keep)}) {
+    if (together.empty()) continue;
+    run_build({tree.root, targets, together, folder}, bazel, rules.repeat);
+    if (tree.project) run_build({*tree.project, {"//cases/..."}, together, folder / "project"}, bazel, rules.repeat);
+  }
+  fs::remove(keep / "unfinished.xml");
 }
 
 }  // namespace ampguard::gate

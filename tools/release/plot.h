@@ -8,9 +8,9 @@
 
 namespace ampguard::gate {
 
-enum class Quantity : uint8_t { kLoss, kScale };
+enum class Quantity : uint8_t { kLoss, kGradNorm, kScale };
 
-// Labels and SVG path data for the page's template. Null if neither arm has a finite value.
+// Labels and SVG path data for the page's template. Null unless an arm has two finite values.
 Json plot(const CheckRun& run, Quantity quantity);
 
 }  // namespace ampguard::gate

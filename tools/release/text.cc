@@ -50,6 +50,22 @@ std::string shell_word(std::string_view text) {
   return quoted + "'";
 }
 
+std::string link_to(std::string_view path) {
+  constexpr std::string_view kDigits = "0123456789ABCDEF";
+  std::string address;
+  for (const unsigned char byte : path) {
+    const bool plain =
+        std::isalnum(byte) != 0 || std::string_view("_-./").find(static_cast<char>(byte)) != std::string_view::npos;
+    address +=
+        plain ? std::string(1, static_cast<char>(byte)) : std::string{'%', kDigits[byte / 16], kDigits[byte % 16]};
+  }
+  return address;
+}
+
+std::string counted(size_t count, const std::string& noun) {
+  return std::to_string(count) + " " + noun + (count == 1 ? "" : "s");
+}
+
 std::string joined(const std::vector<std::string>& parts, std::string_view separator) {
   std::string text;
   for (size_t index = 0; index < parts.size(); ++index) text.append(index > 0 ? separator : "").append(parts[index]);

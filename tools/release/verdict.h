@@ -1,71 +1,84 @@
-// The judgement of a tree.
+// The judgement of a tree. It passes only if all that was expected has been seen.
 #pragma once
 
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
-#include "tools/release/results.h"
+#include "tools/release/baseline.h"
+#include "tools/release/cell.h"
+#include "tools/release/tree.h"
 
 namespace ampguard::gate {
 
-struct Rules {
-  std::vector<std::string> required = {"cuda"};
-  int repeat = 1;
-  bool allow_open = false;
-  double max_slowdown = 0.1;
-};
+struct Row {
+  std::map<std::string, Cell> cells;  // by column
+  std::vector<std::string> checks;
 
-// One case on one back end.
-struct Cell {
-  Status status = Status::kMissing;
-  std::string reason = {};
-  std::string check = {};  // the one that decided it, if one did
-  bool blocks = false;
-};
-
-// What a later run is compared with: each case's status on the back ends that were required, and the ratios.
-struct Baseline {
-  std::map<std::string, std::map<std::string, Status>> cases;
-  Benchmarks benchmarks;
-};
-
-struct Changes {
-  std::vector<std::string> newly_failing;
-  std::vector<std::string> fixed;
-  std::vector<std::string> added;
-  std::vector<std::string> removed;
-  std::vector<std::string> slower;
-  std::vector<std::string> not_compared;
+  bool blocks() const;
 };
 
 struct Blocker {
   std::string subject;
   std::string reason;
   std::string rerun = {};
+  std::filesystem::path log = {};
+  // Of one that is a cell.
+  std::string row = {};
+  std::string column = {};
+  // Of one that is not: what it has in common with others of its subject, if anything.
+  std::string shared_reason = {};
+};
+
+// Blockers that have the same explanation, as far as the gate can tell.
+struct Cause {
+  std::string title;
+  std::string detail;
+  std::vector<Blocker> blockers;
+  std::string consequence = {};
+};
+
+struct QuarantineState {
+  Quarantine entry;
+  std::string state;  // "excuses a failure", "not needed in this run", "expired" or "names no check"
+};
+
+// When, where and how the gate ran.
+struct Occasion {
+  std::string date;  // YYYY-MM-DD HH:MM:SS, in UTC
+  std::string commit;
+  std::string project_commit;
+  double seconds = 0;
+  bool ran_here = false;
+  std::string obstacle;  // why nothing could be run, if that is so
 };
 
 struct Verdict {
   Rules rules;
-  std::string commit;
-  std::map<std::string, std::map<std::string, Cell>> cells;  // by case, then by back end
+  Occasion occasion;
+  std::map<std::string, Row> cases;
+  std::map<std::string, Row> tests;      // with cells only where they were judged
+  std::vector<std::string> cases_alone;  // the required columns in which they were not
+  std::vector<QuarantineState> quarantine;
+  std::optional<EarlierVerdict> baseline;
   std::optional<Changes> changes;
-  // Failed cells first; then, from `first_general`, whatever else blocks.
   std::vector<Blocker> blockers;
-  size_t first_general = 0;
+  std::vector<Cause> causes;
 
   bool passed() const { return blockers.empty(); }
 };
 
-// `obstacle` is why nothing could be run, if that is so.
-Verdict judge(const Results& results, const Rules& rules, const std::optional<Baseline>& baseline,
-              const std::string& obstacle);
+inline constexpr const char* kNothingWasRun = "nothing was run";
+inline constexpr const char* kBuildFailed = "the build failed";
+inline constexpr const char* kRefusedInput = "refused input";
 
-std::string rerun_command(const std::string& case_name, const std::string& backend, const Cell& cell, int repeat);
+Verdict judge(const Results& results, const Tree& tree, const Rules& rules,
+              const std::optional<EarlierVerdict>& baseline, const Occasion& occasion);
 
-// Each list that is not empty, with its heading.
-std::vector<std::pair<std::string, std::vector<std::string>>> headed_lists(const Changes& changes);
+// The likeliest root first.
+std::vector<Cause> causes_in(const Verdict& verdict);
 
 }  // namespace ampguard::gate

@@ -60,3 +60,13 @@ refused "--ranks needs a number" family/name --report $url --ranks
 [[ $(<../cases/family/second.py) == "# /// witness"*'@check("what_should_hold", ranks=3)'*"run.join()"* ]]
 rm ../cases/family/second.cc
 refused "is taken: cases/family/second.py" family/second --report $url
+
+mkdir "../a team's"
+../tools/new_case bugs/ticket --project "../a team's" --report 'ML-7 "inf"'
+../tools/new_case bugs/unreported --project="../a team's"
+../tools/new_case golden/model --project "../a team's" --golden
+[[ $(<"../a team's/cases/bugs/ticket.cc") == *'.url = "ML-7 \"inf\""'* ]]
+[[ $(<"../a team's/cases/golden/model.cc") == *add_golden_run* && ! -e ../cases/bugs ]]
+refused "is taken" family/first --project "../a team's"
+refused "needs a folder" bugs/other --project ../nowhere
+refused "no witness and no ranks" golden/other --golden --ranks 2

@@ -1,0 +1,121 @@
+# What cases and tests are built on, and ampguard_add_cases(), which another project calls for its own.
+# A CTest test is one program on one back end, labelled with its family (or its folder) and the back end. Each leaves
+# its records in results/, for tools/gate --results.
+
+find_package(GTest 1.17 CONFIG REQUIRED GLOBAL)
+
+ampguard_sources(sources kernels/emulator/*.cc kernels/testing/*.cc)
+list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
+add_library(ampguard_kernel_testing STATIC ${sources})
+target_include_directories(ampguard_kernel_testing SYSTEM PUBLIC "${AMPGUARD_JSON_INCLUDE}")
+target_compile_options(ampguard_kernel_testing PRIVATE ${AMPGUARD_KERNEL_OPTIONS})
+target_link_libraries(ampguard_kernel_testing PUBLIC ampguard_kernels GTest::gmock)
+target_link_options(ampguard_kernel_testing PUBLIC "LINKER:--allow-shlib-undefined")
+
+# A library with a digest that tools/build/source_digest works out anew in each build.
+function(ampguard_add_digest target)
+  set(source "${CMAKE_CURRENT_BINARY_DIR}/${target}.cc")
+  add_custom_target(
+    ${target}_source
+    COMMAND "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../tools/build/source_digest" ${ARGN} "${source}"
+    BYPRODUCTS "${source}"
+    WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
+    VERBATIM)
+  add_library(${target} OBJECT "${source}")
+  add_dependencies(${target} ${target}_source)
+endfunction()
+ampguard_add_digest(ampguard_digest)
+
+# Holds the precompiled header that everything below shares. Unoptimised: LibTorch does the heavy work.
+# TORCH_COPTS in tools/build/rules.bzl explains NDEBUG.
+file(CONFIGURE OUTPUT empty.cc CONTENT "")
+add_library(ampguard_libtorch_headers OBJECT "${PROJECT_BINARY_DIR}/empty.cc")
+target_compile_features(ampguard_libtorch_headers PUBLIC cxx_std_20)
+target_compile_options(ampguard_libtorch_headers PUBLIC -O0 -DNDEBUG)
+target_link_libraries(ampguard_libtorch_headers PUBLIC ampguard::libtorch)
+target_precompile_headers(ampguard_libtorch_headers PRIVATE <torch/torch.h>)
+
+function(ampguard_use_libtorch target)
+  target_compile_options(${target} PRIVATE -O0 -DNDEBUG)
+  target_precompile_headers(${target} REUSE_FROM ampguard_libtorch_headers)
+  # An executable would otherwise get -fPIE, with which the header, built with -fPIC, is not valid.
+  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
+  target_compile_options(${target} PRIVATE -fPIC)
+endfunction()
+
+# simulator/BUILD explains the parts. Nothing calls the stand-ins' CUDA back end by a name that the library does not
+# also define, weakly, so the linker has to be told to take it.
+if(AMPGUARD_CUDA)
+  add_library(ampguard_simulator STATIC simulator/absent.cc)
+  target_link_libraries(ampguard_simulator PUBLIC ampguard_kernel_testing)
+else()
+  ampguard_sources(sources simulator/core/*.cc simulator/cuda/*.cc)
+  add_library(ampguard_simulated_cuda OBJECT ${sources})
+  target_compile_options(ampguard_simulated_cuda PRIVATE ${AMPGUARD_KERNEL_OPTIONS})
+  target_include_directories(ampguard_simulated_cuda PUBLIC simulator/cuda/include)
+  target_link_libraries(ampguard_simulated_cuda PUBLIC ampguard_kernel_testing)
+
+  ampguard_sources(sources simulator/torch/*.cc)
+  add_library(ampguard_simulated_devices STATIC ${sources} lib/engines/internal/nccl_engine.cc lib/base/internal/cuda_stream.cc)
+  target_compile_definitions(ampguard_simulated_devices PRIVATE AMPGUARD_WITH_CUDA)
+  target_link_libraries(ampguard_simulated_devices PRIVATE ampguard_simulated_cuda ampguard_mpi)
+  ampguard_use_libtorch(ampguard_simulated_devices)
+  add_library(ampguard_simulator INTERFACE)
+  target_link_libraries(ampguard_simulator INTERFACE "$<LINK_LIBRARY:WHOLE_ARCHIVE,ampguard_simulated_devices>")
+endif()
+
+ampguard_sources(sources lib/testing/*.cc harness/*.cc cases/upstream/*.cc)
+list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
+add_library(ampguard_harness STATIC ${sources})
+set_target_properties(ampguard_harness PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_link_libraries(ampguard_harness PUBLIC ampguard_simulator ampguard_mpi ampguard_kernel_testing $<TARGET_OBJECTS:ampguard_digest>)
+add_dependencies(ampguard_harness ampguard_digest)
+target_compile_definitions(ampguard_harness PRIVATE "AMPGUARD_MPIEXEC=\"${MPIEXEC_EXECUTABLE}\""
+                                                    "$<$<BOOL:${AMPGUARD_CUDA}>:AMPGUARD_WITH_CUDA>")
+ampguard_use_libtorch(ampguard_harness)
+add_library(ampguard_case_main OBJECT harness/main.cc)
+target_link_libraries(ampguard_case_main PUBLIC ampguard_harness)
+ampguard_use_libtorch(ampguard_case_main)
+
+# Registers the program with CTest once it is built, as it then says which back ends it has tests for.
+function(ampguard_add_tests target name labels)
+  set(list "${PROJECT_BINARY_DIR}/tests/${target}.cmake")
+  add_custom_command(
+    TARGET ${target} POST_BUILD
+    COMMAND "${CMAKE_COMMAND}" "-DPROGRAM=$<TARGET_FILE:${target}>" "-DNAME=${name}" "-DLABELS=${labels}"
+            "-DRESULTS=${PROJECT_BINARY_DIR}/results" "-DLIST=${list}" -P "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/list_tests.cmake"
+    WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
+    VERBATIM)
+  file(WRITE "${list}.include"
+       "include([[${list}]] OPTIONAL RESULT_VARIABLE built)\n"
+       "if(NOT built)\n"
+       "  add_test([[${name}/not_built]] false)\n"
+       "  set_tests_properties([[${name}/not_built]] PROPERTIES LABELS [[${labels}]])\n"
+       "endif()\n")
+  set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES "${list}.include")
+endfunction()
+
+# Makes a test of each cases/<family>/<name>.cc of the calling project, and a target record.<family>.<name> that records
+# its golden runs. The arguments are libraries that the cases use besides ampguard.
+function(ampguard_add_cases)
+  set(libraries ampguard_case_main ${ARGN})
+  if(NOT PROJECT_SOURCE_DIR STREQUAL ampguard_SOURCE_DIR)
+    ampguard_add_digest(ampguard_own_digest --own)
+    list(APPEND libraries ampguard_own_digest)
+  endif()
+  file(GLOB cases CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/cases" "${PROJECT_SOURCE_DIR}/cases/*/*.cc")
+  foreach(source IN LISTS cases)
+    cmake_path(GET source PARENT_PATH family)
+    if(EXISTS "${PROJECT_SOURCE_DIR}/cases/${family}/BUILD" OR EXISTS "${PROJECT_SOURCE_DIR}/cases/${family}/BUILD.bazel")
+      continue()
+    endif()
+    cmake_path(REMOVE_EXTENSION source OUTPUT_VARIABLE name)
+    string(REPLACE "/" "." dotted "${name}")
+    add_executable(case.${dotted} "${PROJECT_SOURCE_DIR}/cases/${source}")
+    target_include_directories(case.${dotted} PRIVATE "${PROJECT_SOURCE_DIR}")
+    target_link_libraries(case.${dotted} PRIVATE ${libraries})
+    ampguard_use_libtorch(case.${dotted})
+    ampguard_add_tests(case.${dotted} "${name}" "cases;${family}")
+    add_custom_target(record.${dotted} COMMAND case.${dotted} --record WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}" VERBATIM)
+  endforeach()
+endfunction()

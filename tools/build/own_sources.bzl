@@ -1,0 +1,29 @@
+"""The digest of the workspace that depends on ampguard, which goes into the results of its own cases."""
+
+_BUILD = """cc_library(
+    name = "digest",
+    srcs = ["digest.cc"],
+    alwayslink = True,
+    visibility = ["//visibility:public"],
+)
+"""
+
+def _run(ctx, *arguments):
+    script = ctx.path(Label("//tools/build:source_digest"))
+    result = ctx.execute([script] + list(arguments), working_directory = str(ctx.workspace_root))
+    if result.return_code != 0:
+        fail(result.stderr)
+    return result.stdout
+
+# A repository, because no action can take "every source of the workspace" as its input.
+def _own_sources_impl(ctx):
+    for name in ["."] + _run(ctx, "--own-paths").splitlines():
+        path = ctx.workspace_root.get_child(name)
+        if path.is_dir:
+            path.readdir(watch = "yes")
+        else:
+            ctx.watch(path)
+    _run(ctx, "--own", ctx.path("digest.cc"))
+    ctx.file("BUILD", _BUILD)
+
+own_sources_repository = repository_rule(implementation = _own_sources_impl)
