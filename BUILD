@@ -18,6 +18,7 @@ filegroup(
         "BUILD",
         "CMakeLists.txt",
         "WORKSPACE",
+        "tools/bazel",
     ] + glob([
         "*.bazelrc",
         ".bazelrc*",

@@ -72,7 +72,8 @@ void read_curves(Case& failure, const fs::path& file, const std::function<void(G
   TORCH_CHECK(json.at("format") == kCurveFormat, "it has the unknown format ", json.at("format"));
   for (const auto& [name, entry] : json.at("runs").items()) {
     const auto check = std::ranges::find(failure.checks, name, &Check::name);
-    TORCH_CHECK(check != failure.checks.end() && check->golden, "the case has no golden run named '", name, "'");
+    TORCH_CHECK(check != failure.checks.end() && check->golden, "the case has no golden run named '", name,
+                "'. If that was renamed or removed, take it out of this file, or delete the file and record it anew.");
     take(*check->golden, entry);
   }
 } catch (const std::exception& error) {

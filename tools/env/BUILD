@@ -2,7 +2,10 @@ load("//tools/build:rules.bzl", "digested_sources")
 
 exports_files(glob(["*"]))
 
-digested_sources(name = "sources")
+digested_sources(
+    name = "sources",
+    more = ["compiler"],
+)
 
 sh_test(
     name = "install_test",

@@ -65,10 +65,10 @@ Cell judge_runs(const Runs& all_runs, int repeat) {
 std::vector<Cell> judge_check(const Subject& subject, const std::string& backend, const std::string& check,
                               const CellRules& rules) {
   Runs runs;
-  std::set<Runner> absent = backend == kHost ? std::set<Runner>() : rules.runners;
+  std::set<Runner> absent = rules.runners;
   if (subject.runs.contains(backend) && subject.runs.at(backend).contains(check)) {
     for (const CheckRun& run : subject.runs.at(backend).at(check)) {
-      if (!rules.column.takes(backend, run.environment)) continue;
+      if (!counts(run, backend, rules)) continue;
       runs.push_back(&run);
       absent.erase(runner_of(run, subject.part));
     }
@@ -102,12 +102,28 @@ std::set<Runner> runners_in(const Results& results, const Column& column) {
     if (!subject.runs.contains(column.backend)) continue;
     for (const auto& [check, runs] : subject.runs.at(column.backend)) {
       for (const CheckRun& run : runs) {
-        if (run.status != Status::kNotRun && column.takes(column.backend, run.environment))
+        if (run.status != Status::kNotRun && column.takes(run.environment))
           runners.insert(runner_of(run, subject.part));
       }
     }
   }
+  // It may have stopped between the tests and the cases.
+  const bool with_tests = std::ranges::count(runners, Part::kTest, &Runner::part) > 0;
+  for (const Runner& runner : std::set(runners)) {
+    const auto has_its_cases = [&](const Runner& other) {
+      return other.part == Part::kCase && other.folder == runner.folder;
+    };
+    if (runner.part == Part::kCase && with_tests) runners.insert({Part::kTest, runner.folder, {}});
+    if (runner.part == Part::kTest && std::ranges::none_of(runners, has_its_cases))
+      runners.insert({Part::kCase, runner.folder, {}});
+  }
   return runners;
+}
+
+bool counts(const CheckRun& run, const std::string& backend, const CellRules& rules) {
+  if (backend != rules.column.backend && (backend != kHost || !rules.runners.contains(runner_of(run, Part::kTest))))
+    return false;
+  return rules.column.takes(run.environment);
 }
 
 bool concerns(const BadEnding& ending, const CellRules& rules) {

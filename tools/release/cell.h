@@ -24,7 +24,7 @@ struct Cell {
   std::filesystem::path log = {};
 };
 
-// A folder of results from one environment. One that has begun on a part has to have finished it.
+// A folder of results from one environment. One that has begun has to have finished.
 struct Runner {
   Part part;
   std::string folder;
@@ -43,6 +43,9 @@ struct CellRules {
 };
 
 std::set<Runner> runners_in(const Results& results, const Column& column);
+
+// A test that has no back end counts wherever its runner does.
+bool counts(const CheckRun& run, const std::string& backend, const CellRules& rules);
 
 // Whether the process that ended badly was one of that column's, or could have been.
 bool concerns(const BadEnding& ending, const CellRules& rules);

@@ -27,6 +27,7 @@ class FakeTree : public ::testing::Test {
       write(file, "");
     }
     write_script("tools/build/source_digest", read_file("tools/build/source_digest"));
+    write_script("tools/bazel", "#!/bin/sh\nexec ./fake_bazel \"$@\"\n");
     take_digests();
   }
   ~FakeTree() override { std::filesystem::remove_all(root); }

@@ -64,6 +64,30 @@ TEST_F(Fleet, AFailureInOneEnvironmentIsNotFlaky) {
   EXPECT_EQ(status_of("one/first", "new"), "crashed");
 }
 
+TEST_F(Fleet, ATestWithNoLibTorchOrNoBackEndBelongsToItsRunner) {
+  write("kernels/step_test.cc", "");
+  take_digests();
+  run_both("verified");
+  const auto test_on = [&](const std::string& folder, const std::string& gpu, const std::string& outcome) {
+    Json environment = environment_of("cuda");
+    environment.update({{"gpus", {gpu}}, {"libtorch", ""}});
+    write("results/" + folder + "/kernels/step_test/test.xml",
+          test_xml("kernels/step_test", {{"Sums/cuda", "passed"}, {"Parses", outcome}}, environment));
+  };
+  const std::string by_version =
+      "[environments]\nold = {backend = 'cuda', libtorch = '2.10'}\nnew = {backend = 'cuda', libtorch = '2.16'}";
+  test_on("a", "NVIDIA A10", "passed");
+  for (const auto& [outcome, status] :
+       {std::pair("passed", "verified"), std::pair("failed", "regressed"), std::pair("", "missing")}) {
+    test_on("b", "NVIDIA H100", outcome);
+    for (const std::string& fleet : {std::string(kEnvironments), by_version}) {
+      EXPECT_EQ(judge_fleet(fleet), outcome == std::string("passed") ? 0 : 1) << output;
+      EXPECT_EQ(verdict()["tests"]["kernels/step_test"]["old"]["status"], "verified");
+      EXPECT_EQ(verdict()["tests"]["kernels/step_test"]["new"]["status"], status);
+    }
+  }
+}
+
 TEST_F(Fleet, AQuarantineExcusesOneCheckUntilItsDate) {
   run_both("regressed");
   write("results/b/ctest.xml",
@@ -139,7 +163,7 @@ TEST_F(Fleet, AProjectsOwnCasesAreJudgedWithOurs) {
   EXPECT_THAT(output, HasSubstr("../tools/bazel test --nocache_test_results //cases:ours/private"));
   own_results("verified");
   write("team/build/CMakeCache.txt", "");
-  write("team/build/generated.cc", "");
+  for (const char* file : {"team/build/generated.cc", "team/venv/pyvenv.cfg", "team/venv/torch.h"}) write(file, "");
   EXPECT_EQ(judge_results(project), 0);
   EXPECT_THAT(output, HasSubstr("PASS: 3 cases"));
   EXPECT_EQ(judge_results(), 2);

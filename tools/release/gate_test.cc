@@ -77,7 +77,7 @@ TEST_F(Gate, NeverTakesASimulatedRunForAGpuRun) {
 }
 
 TEST_F(Gate, RunsSimulatedAndCudaInTwoBuilds) {
-  write_script("tools/bazel", "#!/bin/sh\necho \"$@\" >> arguments\n");
+  write_script("fake_bazel", "#!/bin/sh\necho \"$@\" >> arguments\n");
   run_suite({root}, {.columns = columns_for({"cpu", "simulated", "cuda"})}, root / "kept");
   EXPECT_THAT(
       read_file(at("arguments")),
@@ -189,7 +189,7 @@ TEST_F(Gate, WithNoGpuBlocksBeforeItBuildsAndReplacesAnEarlierPass) {
   passing_results();
   ASSERT_EQ(judge_results(), 0);
   setenv("CUDA_VISIBLE_DEVICES", "", /*overwrite=*/1);
-  write_script("tools/bazel", "#!/bin/sh\ntouch built\n");
+  write_script("fake_bazel", "#!/bin/sh\ntouch built\n");
   EXPECT_EQ(gate({}), 1);
   EXPECT_THAT(output, HasSubstr("cuda is required, but"));
   EXPECT_FALSE(std::filesystem::exists(root / "built"));
@@ -203,8 +203,8 @@ TEST_F(Gate, RunsBazelUncachedAndBelievesItsEndings) {
         {"id", {{"testResult", {{"label", "//cases:two/second"}, {"run", 1}}}}},
         {"testResult", {{"status", status}, {"testActionOutput", {{{"uri", "file://" + at("results/test.xml")}}}}}}};
     write("events", event.dump() + "\n");
-    write_script("tools/bazel", "#!/bin/sh\necho \"$@\" > arguments\ncp events out/results/build_events.jsonl\nexit " +
-                                    std::to_string(exit_code) + "\n");
+    write_script("fake_bazel", "#!/bin/sh\necho \"$@\" > arguments\ncp events out/results/build_events.jsonl\nexit " +
+                                   std::to_string(exit_code) + "\n");
     return gate({"--require", "cpu"});
   };
   EXPECT_EQ(bazel_ends_with("PASSED", 0), 0);
@@ -230,7 +230,7 @@ TEST_F(Gate, KeepsTheResultsOfEachShard) {
     events += event.dump() + "\n";
   }
   write("events", events);
-  write_script("tools/bazel", "#!/bin/sh\ncp events out/results/build_events.jsonl\n");
+  write_script("fake_bazel", "#!/bin/sh\ncp events out/results/build_events.jsonl\n");
   EXPECT_EQ(gate({"--require", "cpu,emulated"}), 0);
   std::filesystem::rename(root / "out/results", root / "kept");
   EXPECT_EQ(gate({"--require", "cpu,emulated", "--results", at("kept")}), 0) << output;

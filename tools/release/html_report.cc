@@ -1,4 +1,5 @@
 #include <inja/inja.hpp>
+#include <utility>
 
 #include "tools/release/plot.h"
 #include "tools/release/report_template.h"
@@ -180,6 +181,7 @@ class Page {
 
   Json history_view(const std::string& name) const {
     Json marks = Json::array();
+    std::optional<Status> before;
     for (const EarlierVerdict& earlier : history_) {
       std::optional<Status> worst;
       if (earlier.cases.contains(name)) {
@@ -187,7 +189,9 @@ class Page {
           worst = std::max(worst.value_or(cell.status), cell.status);
       }
       const std::string when = one_line(earlier.date + " " + earlier.commit.substr(0, 12));
-      marks.push_back({{"tone", !worst                    ? "quiet"
+      const bool is_news = std::exchange(before, worst) != worst || marks.empty();
+      marks.push_back({{"is_news", is_news},
+                       {"tone", !worst                    ? "quiet"
                                 : passes(*worst)          ? "good"
                                 : *worst == Status::kOpen ? "excused"
                                                           : "bad"},

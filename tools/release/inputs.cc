@@ -9,6 +9,7 @@
 #include <fstream>
 #include <functional>
 #include <memory>
+#include <regex>
 
 #include "tools/release/text.h"
 
@@ -24,15 +25,17 @@ std::string extension_of(const fs::path& path) {
 }
 
 bool is_archive(const fs::path& path) {
-  static const std::set<std::string> kKinds = {".zip", ".tar",  ".tgz", ".gz",  ".txz",
-                                               ".xz",  ".tbz2", ".bz2", ".zst", ".7z"};
-  return kKinds.contains(extension_of(path));
+  // Not a log that was compressed by itself.
+  static const std::regex kEndings(R"(\.(zip|7z|tgz|txz|tbz2?|tzst|tar|(tar|xml)\.(gz|xz|bz2|zst))(\.\d+)?$)",
+                                   std::regex::icase);
+  const std::string name = path.filename();
+  return std::regex_search(name.substr(name.size() - std::min<size_t>(name.size(), 20)), kEndings);
 }
 
 bool is_wanted(const fs::path& path) {
-  // macOS puts a ._<name> beside each file that it packs, and Bazel keeps the ranks' logs in outputs.zip.
+  // macOS puts a ._<name> beside each file that it packs.
   const std::string name = path.filename();
-  if (name.starts_with("._") || name == "outputs.zip") return false;
+  if (name.starts_with("._")) return false;
   return extension_of(path) == ".xml" || (extension_of(path) == ".json" && name.starts_with("bench")) ||
          is_archive(path);
 }
@@ -61,7 +64,10 @@ class Reader {
     } else {
       add(place, read_file(place));
     }
-    if (files_ + results_.refused.size() == before) throw std::runtime_error("it holds no result files");
+    // Bazel keeps the ranks' logs in that one.
+    const bool may_hold_none = place.filename() == "outputs.zip" && !open_folders_.empty();
+    if (files_ + results_.refused.size() == before && !may_hold_none)
+      throw std::runtime_error("it holds no result files");
   } catch (const std::exception& error) {
     results_.refused.push_back({printable(place.string()), printable(error.what())});
   }
@@ -113,7 +119,7 @@ class Reader {
     for (archive_entry* entry = nullptr; check(archive_read_next_header(reader, &entry)) != ARCHIVE_EOF;) {
       if (archive_entry_pathname(entry) == nullptr) throw std::runtime_error("a name in it cannot be read");
       const std::string name = path + "/" + archive_entry_pathname(entry);
-      if (archive_entry_filetype(entry) == AE_IFLNK)
+      if (archive_entry_filetype(entry) == AE_IFLNK && extension_of(name) != ".log")
         throw std::runtime_error(name + " is a link; pack what it leads to");
       if (archive_entry_filetype(entry) != AE_IFREG || !is_wanted(name)) continue;
       const std::string content =
@@ -163,6 +169,7 @@ void read_results(Results& results, const std::vector<fs::path>& places) {
     if (std::error_code ignored; fs::exists(place, ignored)) results.logs.push_back(place);
     reader.read_place(place);
   }
+  complete_environments(results);
 }
 
 }  // namespace ampguard::gate

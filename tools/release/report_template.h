@@ -123,7 +123,7 @@ svg .reported.line { stroke-width: 4; opacity: .6; }
 {% if row.symptom != "" %}<p><b>Symptom.</b> {{ row.symptom }}</p>{% endif %}
 {% if row.cause != "" %}<p><b>Cause.</b> {{ row.cause }}</p>{% endif %}
 {% if row.evidence != "" %}<p><b>Evidence.</b> {{ row.evidence }}</p>{% endif %}
-{% if length(row.history) > 0 %}<p><b>History.</b> <small>{% for mark in row.history %}{{ mark.text }}{% if not loop.is_last %}; {% endif %}{% endfor %}</small></p>{% endif %}
+{% if length(row.history) > 0 %}<p><b>History.</b> <small>{% for mark in row.history %}{% if mark.is_news %}{% if not loop.is_first %}; {% endif %}{{ mark.text }}{% endif %}{% endfor %}</small></p>{% endif %}
 {% for cell in row.cells %}{% if cell.reason != "" %}<pre>{{ cell.column }}{% if cell.check != "" %}, {{ cell.check }}{% endif %}: {{ cell.reason }}</pre>{% endif %}{% endfor %}
 {% for check in row.checks %}
 <div class="check">

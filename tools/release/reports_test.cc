@@ -26,7 +26,7 @@ class Reports : public FakeTree {
 
 TEST_F(Reports, ABrokenBuildIsOneCause) {
   add_cases(50);
-  write_script("tools/bazel",
+  write_script("fake_bazel",
                "#!/bin/sh\necho 'ERROR: Compiling failed'\necho 'lib/a.cc:3:1: error: no such name' >&2\nexit 1\n");
   EXPECT_EQ(gate({"--require", "cpu,emulated,simulated"}), 1);
   EXPECT_THAT(output, HasSubstr("BLOCK: 1 cause;"));

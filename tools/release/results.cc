@@ -267,7 +267,8 @@ void add_test_xml(Results& results, const std::string& file, const std::string& 
   // An earlier verdict's junit.xml, of this release or of an older one.
   if (std::string_view(root.attribute("name").value()) == "ampguard gate" || root.attribute("ampguard_gate")) return;
 
-  FileReader reader(results, file, content);
+  // So that the current folder can be a runner too.
+  FileReader reader(results, file.starts_with("./") ? file : (fs::path(".") / file).string(), content);
   reader.read(root);
   for (auto& [name, subject] : reader.findings) merge(results, results.subjects.at(name), std::move(subject));
   results.other_failures.insert(results.other_failures.end(), reader.other_failures.begin(),
@@ -276,6 +277,23 @@ void add_test_xml(Results& results, const std::string& file, const std::string& 
     results.seconds += seconds;
 } catch (const std::exception& error) {
   refuse(results, file, error);
+}
+
+void complete_environments(Results& results) {
+  std::map<std::string, std::string> libtorch_of_runner;
+  std::vector<CheckRun*> lacking;
+  for (auto& [name, subject] : results.subjects) {
+    for (auto& [backend, checks] : subject.runs) {
+      for (auto& [check, runs] : checks) {
+        for (CheckRun& run : runs) {
+          const std::string& libtorch = run.environment.at("libtorch");
+          if (libtorch.empty()) lacking.push_back(&run);
+          if (!libtorch.empty()) libtorch_of_runner.emplace(run.runner, libtorch);
+        }
+      }
+    }
+  }
+  for (CheckRun* run : lacking) run->environment["libtorch"] = libtorch_of_runner[run->runner];
 }
 
 void add_benchmark_json(Results& results, const std::string& file, const std::string& content) try {

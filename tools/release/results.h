@@ -106,7 +106,9 @@ inline constexpr const char* kTheBuild = "the build";
 
 // Adds a GoogleTest or JUnit file. One that is malformed or from other sources adds nothing but an entry in `refused`.
 void add_test_xml(Results& results, const std::string& file, const std::string& content);
-// The same for the benchmark's JSON. Of several figures for one ratio, the lowest counts.
+// Once all files are in: the tests that link no LibTorch get that of their runner.
+void complete_environments(Results& results);
+// Like add_test_xml(), for the benchmark's JSON. Of several figures for one ratio, the lowest counts.
 void add_benchmark_json(Results& results, const std::string& file, const std::string& content);
 
 }  // namespace ampguard::gate

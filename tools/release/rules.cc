@@ -68,12 +68,12 @@ Quarantine parse_quarantine(const toml::node& node, const std::vector<std::strin
 
 }  // namespace
 
-bool Column::takes(const std::string& ran_on, const Environment& environment) const {
-  // The kernels' tests have no LibTorch.
+bool Column::takes(const Environment& environment) const {
+  // A runner that has only tested the kernels names no LibTorch.
   const std::string& version = environment.at("libtorch");
   const std::string numbers = version.substr(0, version.find_first_not_of("0123456789.")) + ".";
   if (!libtorch.empty() && !version.empty() && !numbers.starts_with(libtorch + ".")) return false;
-  if (ran_on != backend) return ran_on == kHost;
+
   // The tests run on the first GPU.
   const std::string& gpus = environment.at("gpus");
   return gpu.empty() || has_words(gpus.substr(0, gpus.find(", ")), gpu);

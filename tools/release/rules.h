@@ -16,8 +16,8 @@ struct Column {
   std::string libtorch = {};  // the first numbers of its version; empty for any
   bool required = true;
 
-  // Whether a run on `ran_on`, which may be kHost, counts here.
-  bool takes(const std::string& ran_on, const Environment& environment) const;
+  // Whether a run on this back end counts here.
+  bool takes(const Environment& environment) const;
   std::string description() const;
 };
 

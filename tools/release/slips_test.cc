@@ -76,14 +76,14 @@ TEST_F(Slips, TheTestsAreJudgedOrTheVerdictSaysThatTheyWereNot) {
 TEST_F(Slips, ItsOwnRunNeedsTheTests) {
   add_test_programs();
   passing_results();
-  write_script("tools/bazel", "#!/bin/sh\ncp results/test.xml out/results\n");
+  write_script("fake_bazel", "#!/bin/sh\ncp results/test.xml out/results\n");
   EXPECT_EQ(gate({"--require", "cpu"}), 1);
   EXPECT_THAT(output, HasSubstr("//kernels:step_test"));
 }
 
 TEST_F(Slips, ARunThatWasKilledBlocksWhenItIsJudgedLater) {
   passing_results();
-  write_script("tools/bazel", "#!/bin/sh\ncp results/test.xml out/results\ncp -r out/results as_it_was_killed\n");
+  write_script("fake_bazel", "#!/bin/sh\ncp results/test.xml out/results\ncp -r out/results as_it_was_killed\n");
   EXPECT_EQ(gate({"--require", "cpu"}), 0);
   EXPECT_EQ(gate({"--require", "cpu", "--results", at("as_it_was_killed")}), 1);
 }
@@ -148,7 +148,8 @@ TEST_F(Slips, ARunnerIsReadHoweverItWasPacked) {
     shell("tar --format=pax -czf inner.tar.gz größe");
     for (const std::function<void()>& pack : std::vector<std::function<void()>>{
              [&] { shell("ln -s ../../größe results/b/link && ln -s .. results/b/up"); },
-             [&] { shell("tar -cf results/b/all.tar größe"); },
+             [&] { shell("tar -cf results/b/all.tar größe && echo | gzip > results/b/build.log.gz"); },
+             [&] { shell("ln -sf x größe/latest.log && tar -czf results/b/all.tar.gz.1 größe; rm größe/latest.log"); },
              [&] { shell("LC_ALL=C.UTF-8 tar --format=pax -czf results/b/all.TGZ größe"); },
              [&] { write_zip("results/b/artifact.zip", {{"ampguard-results.tar.gz", read_file(at("inner.tar.gz"))}}); },
              [&] {
@@ -172,8 +173,9 @@ TEST_F(Slips, ARunnerIsReadHoweverItWasPacked) {
 }
 
 TEST_F(Slips, PinsAndBuildFilesArePartOfTheSources) {
-  for (const char* file : {"tools/env/libtorch-cpu.yml", "lib/BUILD", "BUILD", "WORKSPACE", "tools/build/rules.bzl",
-                           ".bazelrc", "user.bazelrc", "CMakeLists.txt", "cmake/tests.cmake"}) {
+  for (const char* file :
+       {"tools/env/libtorch-cpu.yml", "lib/BUILD", "BUILD", "WORKSPACE", "tools/build/rules.bzl", ".bazelrc",
+        "user.bazelrc", "tools/bazel", "tools/env/compiler", "CMakeLists.txt", "cmake/tests.cmake"}) {
     passing_results();
     write(file, "changed");
     EXPECT_EQ(judge_results(), 2) << file;
@@ -224,6 +226,25 @@ TEST_F(Slips, AllowOpenCoversOnlyWhatWasNotFixedBefore) {
   }
 }
 
+TEST_F(Slips, AllowOpenRemembersWhatPassedOnAnotherBackEnd) {
+  write_runner("results", "emulated");
+  ASSERT_EQ(judge_results({}, "emulated"), 0);
+  keep_as_baseline();
+  results_with(record("two/second", "cpu", "open"));
+  EXPECT_EQ(against_baseline({"--allow-open"}), 1);
+}
+
+TEST_F(Slips, PartsOfOneRunnerCanBeNamedFromInsideIt) {
+  add_test_programs();
+  write_runner("results", "cpu");
+  for (const char* program : {"kernels/step_test", "lib/amp/scaler_test"})
+    write_tests(program, {{"One/cpu", "passed"}});
+  const fs::path before = fs::current_path();
+  fs::current_path(root / "results");
+  EXPECT_EQ(gate({"--require", "cpu", "--results", "cases", "kernels", "lib"}), 0) << output;
+  fs::current_path(before);
+}
+
 TEST_F(Slips, TheBenchmarksVerdictDoesNotDependOnTheOrder) {
   passing_results();
   const auto measured = [&](const std::string& file, double ratio) {
@@ -249,8 +270,10 @@ TEST_F(Slips, NoPartOfPassingResultsCanBeLostOrSpoiled) {
       std::map<std::string, std::string> outcomes = {
           {"One/cpu", ""}, {"Two/cpu", ""}, {"One/cuda", ""}, {"Two/cuda", ""}};
       outcomes["One/" + backend] = outcomes["Two/" + backend] = "passed";
-      write(fs::path("results") / (backend + "1") / program / "test.xml",
-            test_xml(program, outcomes, environment_of(backend)));
+      outcomes["WithNoBackEnd"] = "passed";
+      // A test needs only one run, which two runners may have from one cache.
+      const std::string xml = test_xml(program, outcomes, environment_of(backend));
+      for (const char* run : {"1", "2"}) write(fs::path("results") / (backend + run) / program / "test.xml", xml);
     }
   }
   std::map<std::string, std::string> passing;
@@ -268,7 +291,7 @@ TEST_F(Slips, NoPartOfPassingResultsCanBeLostOrSpoiled) {
     constexpr std::string_view kEnd = "</testcase>";
     const size_t test_end = text.find(kEnd, test) + kEnd.size();
     const size_t place = random() % (text.size() - 2);
-    const unsigned slip = random() % 11;
+    const unsigned slip = random() % 12;
     if (slip == 0) fs::remove(root / path);
     if (slip == 1) fs::remove_all(root / path.substr(0, path.find('/', 8)));
     if (slip == 2) text.erase(test, test_end - test);
@@ -281,6 +304,7 @@ TEST_F(Slips, NoPartOfPassingResultsCanBeLostOrSpoiled) {
     if (slip == 9) text.insert(test_end - kEnd.size(), "<failure/>");
     if (slip == 10) text.insert(test, R"(<testcase name="lost"><error/></testcase>)");
     if (slip > 1) write(path, text);
+    if (slip == 11) fs::remove_all(root / path.substr(0, path.find('/', path.find('/', 8) + 1)));
 
     ASSERT_NE(judged(), 0) << "seed " << seed << ", slip " << slip << " in " << path << ":\n" << text;
     ASSERT_EQ(verdict()["verdict"], "block");

@@ -35,6 +35,11 @@ bool may_be_open(const Verdict& verdict, const std::string& name, const Column& 
   if (!verdict.baseline || !verdict.baseline->cases.contains(name)) return true;
   const EarlierCase& before = verdict.baseline->cases.at(name);
   const EarlierCell* cell = before.cell_for(column);
+  // The baseline did not require this back end, so its best one stands in.
+  for (const auto& [other, earlier] : before.cell_for(column) == nullptr ? before.cells : decltype(before.cells)()) {
+    if (earlier.status != Status::kDoesNotApply && (cell == nullptr || earlier.status < cell->status))
+      cell = &before.cells.at(other);
+  }
   if (cell == nullptr) return true;
   if (cell->status != Status::kOpen) return !passes(cell->status);
   return !cell->open_checks || cell->open_checks->contains(check) || !before.checks.contains(check);
@@ -74,17 +79,15 @@ std::vector<Trouble> failures_outside(const std::string& name, const Subject& su
   for (const auto& [backend, checks] : subject.runs) {
     for (const auto& [check, runs] : checks) {
       for (const CheckRun& run : runs) {
-        const auto counts = [&, ran_on = backend](const CellRules& rules) {
-          return rules.column.takes(ran_on, run.environment);
-        };
-        if (run.status <= Status::kNotRun || std::ranges::any_of(judged_in, counts)) continue;
+        const auto is_shown = [&, ran_on = backend](const CellRules& rules) { return counts(run, ran_on, rules); };
+        if (run.status <= Status::kNotRun || std::ranges::any_of(judged_in, is_shown)) continue;
         failures.push_back({joined({check, "of", name, "on", backend}, " "), run.reason, run.log});
       }
     }
   }
   for (const BadEnding& ending : subject.bad_endings) {
-    const auto counts = [&](const CellRules& rules) { return concerns(ending, rules); };
-    if (std::ranges::none_of(judged_in, counts)) failures.push_back({name, ending.message, ending.log});
+    const auto is_shown = [&](const CellRules& rules) { return concerns(ending, rules); };
+    if (std::ranges::none_of(judged_in, is_shown)) failures.push_back({name, ending.message, ending.log});
   }
   return failures;
 }
