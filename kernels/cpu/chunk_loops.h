@@ -14,7 +14,7 @@ struct ChunkLoops {
   void (*commit)(const CommitWork& work);
 };
 
-// Plain C++, for any processor. The vector loops leave their tails to it.
+// Plain C++, for any processor.
 Partial measure_portably(const TensorSlot& slot, Span span, float unscale);
 void commit_portably(const CommitWork& work);
 

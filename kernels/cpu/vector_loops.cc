@@ -1,6 +1,7 @@
 // Highway includes this file once more for each instruction set. Only its headers are used, and the choice
 // between the sets is made here, so that a program that links ampguard does not have to link Highway.
 #include <cmath>
+#include <utility>
 
 #include "kernels/cpu/chunk_loops.h"
 
@@ -56,61 +57,151 @@ struct VectorLanes {
 
 #include "kernels/update_rule.inc"
 
+constexpr int64_t kWidth = VectorLanes::kWidth;
+// A turn of a loop takes one cache line of each narrow array, and so two of each fp32 one.
+constexpr int64_t kElementsATurn = 32;
+
 // The hardware's prefetcher stops at each page's end. This is a hint, so running past an array's end is harmless.
 template <class T>
-HWY_INLINE void prefetch_ahead(const T* array, int64_t at) {
-  constexpr int64_t kElementsAhead = 256;
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): as pointer arithmetic it would not be harmless
-  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(array) + ((at + kElementsAhead) * sizeof(T))));
+HWY_INLINE void prefetch_turn(const void* array, int64_t at) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(array) + (at * sizeof(T));
+  for (size_t offset = 0; offset < kElementsATurn * sizeof(T); offset += 64) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): as pointer arithmetic it would not be harmless
+    __builtin_prefetch(reinterpret_cast<void*>(address + offset));
+  }
 }
 
 HWY_INLINE void prefetch_gradient(const TensorSlot& slot, int64_t at) {
-  if (slot.gradient_type == DType::kFloat32) {
-    prefetch_ahead(static_cast<const float*>(slot.gradient), at);
-  } else {
-    prefetch_ahead(static_cast<const uint16_t*>(slot.gradient), at);
-  }
+  slot.gradient_type == DType::kFloat32 ? prefetch_turn<float>(slot.gradient, at)
+                                        : prefetch_turn<uint16_t>(slot.gradient, at);
 }
 
-Partial measure(const TensorSlot& slot, Span span, float unscale) {
+template <DType kType>
+Partial measure_as(const TensorSlot& given, Span span, float unscale) {
+  constexpr int64_t kElementsAhead = 1536;  // further than below, as this loop does so little with each element
+  constexpr int kVectorsATurn = kElementsATurn / kWidth;
+  const TensorSlot slot = {.gradient = given.gradient, .gradient_type = kType};
   const hn::ScalableTag<double> wide;
-  const auto factor = VectorLanes::splat(unscale);
-  auto lower_sum = hn::Zero(wide);
-  auto upper_sum = hn::Zero(wide);
-  int64_t at = span.begin;
-  for (; at + VectorLanes::kWidth <= span.end; at += VectorLanes::kWidth) {
-    prefetch_gradient(slot, at + 512);  // further, as this loop does so little with each element
-    const auto unscaled = load_gradient<VectorLanes>(slot, at) * factor;
+  // Each addition takes several cycles, so many sums are kept going.
+  hn::Vec<decltype(wide)> sums[2 * kVectorsATurn];
+  for (auto& sum : sums) sum = hn::Zero(wide);
+  const auto add = [&](int which, int64_t at) HWY_ATTR {
+    const auto unscaled = load_gradient<VectorLanes>(slot, at) * VectorLanes::splat(unscale);
     const auto lower = hn::PromoteLowerTo(wide, unscaled);
     const auto upper = hn::PromoteUpperTo(wide, unscaled);
-    lower_sum = hn::MulAdd(lower, lower, lower_sum);
-    upper_sum = hn::MulAdd(upper, upper, upper_sum);
+    sums[2 * which] = hn::MulAdd(lower, lower, sums[2 * which]);
+    sums[(2 * which) + 1] = hn::MulAdd(upper, upper, sums[(2 * which) + 1]);
+  };
+  int64_t at = span.begin;
+  for (; at + kElementsATurn <= span.end; at += kElementsATurn) {
+    prefetch_gradient(slot, at + kElementsAhead);
+    HWY_UNROLL(4)
+    for (int vector = 0; vector < kVectorsATurn; ++vector) add(vector, at + (vector * kWidth));
   }
-  const double sum = hn::ReduceSum(wide, lower_sum + upper_sum);
+  for (; at + kWidth <= span.end; at += kWidth) add(0, at);
+  for (int index = 1; index < 2 * kVectorsATurn; ++index) sums[0] += sums[index];
+
+  Partial partial = {.sum_of_squares = hn::ReduceSum(wide, sums[0])};
   // The sum is finite exactly when every element is, so only a chunk that overflowed needs counting.
-  if (!std::isfinite(sum)) return measure_portably(slot, span, unscale);
-  Partial partial = measure_portably(slot, {.begin = at, .end = span.end}, unscale);
-  partial.sum_of_squares += sum;
+  if (!std::isfinite(partial.sum_of_squares)) return measure_portably(slot, span, unscale);
+  for (; at < span.end; ++at) add_element(partial, load_gradient<ScalarLanes>(slot, at) * unscale);
   return partial;
 }
 
-void commit(const CommitWork& shared) {
-  const CommitWork work = shared;
+Partial measure(const TensorSlot& slot, Span span, float unscale) {
+  if (slot.gradient_type == DType::kFloat32) return measure_as<DType::kFloat32>(slot, span, unscale);
+  return slot.gradient_type == DType::kFloat16 ? measure_as<DType::kFloat16>(slot, span, unscale)
+                                               : measure_as<DType::kBFloat16>(slot, span, unscale);
+}
+
+HWY_INLINE void commit_loop(const CommitWork& work) {
+  constexpr int64_t kElementsAhead = 512;
+  const TensorSlot& slot = work.slot;
   int64_t at = work.span.begin;
-  for (; at + VectorLanes::kWidth <= work.span.end; at += VectorLanes::kWidth) {
-    const TensorSlot& slot = work.slot;
-    prefetch_ahead(slot.master, at);
-    if (slot.gradient != nullptr) prefetch_gradient(slot, at);
-    if (slot.narrow != nullptr) prefetch_ahead(static_cast<const uint16_t*>(slot.narrow), at);
-    if (slot.first_moment != nullptr) prefetch_ahead(slot.first_moment, at);
-    if (slot.second_moment != nullptr) prefetch_ahead(slot.second_moment, at);
-    if (slot.average != nullptr) prefetch_ahead(slot.average, at);
-    commit_elements<VectorLanes>(work, at);
+  for (; at + kElementsATurn <= work.span.end; at += kElementsATurn) {
+    const int64_t ahead = at + kElementsAhead;
+    prefetch_turn<float>(slot.master, ahead);
+    if (slot.gradient != nullptr) prefetch_gradient(slot, ahead);
+    if (slot.narrow != nullptr) prefetch_turn<uint16_t>(slot.narrow, ahead);
+    if (slot.first_moment != nullptr) prefetch_turn<float>(slot.first_moment, ahead);
+    if (slot.second_moment != nullptr) prefetch_turn<float>(slot.second_moment, ahead);
+    if (slot.max_second_moment != nullptr) prefetch_turn<float>(slot.max_second_moment, ahead);
+    if (slot.average != nullptr) prefetch_turn<float>(slot.average, ahead);
+    HWY_UNROLL(4)
+    for (int64_t offset = 0; offset < kElementsATurn; offset += kWidth) commit_elements<VectorLanes>(work, at + offset);
   }
-  if (at == work.span.end) return;
-  CommitWork tail = shared;
-  tail.span.begin = at;
-  commit_portably(tail);
+  for (; at + kWidth <= work.span.end; at += kWidth) commit_elements<VectorLanes>(work, at);
+  for (; at < work.span.end; ++at) commit_elements<ScalarLanes>(work, at);
+}
+
+// What the arithmetic would otherwise ask again for each vector.
+struct Form {
+  DType gradient_type;
+  DType weight_type;
+  int moments;
+  bool is_plain;  // no clipping by value, decay in the gradient, Nesterov or AMSGrad
+
+  bool operator==(const Form&) const = default;
+};
+
+HWY_INLINE Form form_of(const CommitWork& work) {
+  const TensorSlot& slot = work.slot;
+  const bool is_usual = slot.gradient != nullptr && (slot.first_moment != nullptr || slot.second_moment == nullptr);
+  return {.gradient_type = slot.gradient_type,
+          .weight_type = slot.narrow != nullptr ? slot.narrow_type : DType::kFloat32,
+          .moments = !is_usual                       ? -1
+                     : slot.second_moment != nullptr ? 2
+                     : slot.first_moment != nullptr  ? 1
+                                                     : 0,
+          .is_plain = work.max_value <= 0 && work.group.weight_decay == 0 && work.group.nesterov == 0 &&
+                      slot.max_second_moment == nullptr};
+}
+
+template <class T>
+HWY_INLINE void declare(T*& array, bool is_there) {
+  if (!is_there) array = nullptr;
+  if (is_there && array == nullptr) __builtin_unreachable();
+}
+
+// Writes what is known of the work into a copy of it, as constants, and the compiler drops the branches on them.
+template <Form kForm>
+HWY_NOINLINE HWY_FLATTEN void commit_as(const CommitWork& given) {
+  CommitWork work = given;
+  TensorSlot& slot = work.slot;
+  slot.gradient_type = kForm.gradient_type;
+  slot.narrow_type = kForm.weight_type;
+  declare(slot.gradient, true);
+  declare(slot.narrow, kForm.weight_type != DType::kFloat32);
+  declare(slot.first_moment, kForm.moments >= 1);
+  declare(slot.second_moment, kForm.moments == 2);
+  if (kForm.is_plain) {
+    slot.max_second_moment = nullptr;
+    work.max_value = work.group.weight_decay = 0;
+    work.group.nesterov = 0;
+  }
+  commit_loop(work);
+}
+
+// A narrow weight has a gradient of its own type, or an fp32 sum of several.
+constexpr Form numbered_form(size_t number) {
+  constexpr DType kGradientTypes[] = {DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kFloat32,
+                                      DType::kFloat32};
+  constexpr DType kWeightTypes[] = {DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kFloat16,
+                                    DType::kBFloat16};
+  return {kGradientTypes[number / 6], kWeightTypes[number / 6], 2 - static_cast<int>(number % 6 / 2), number % 2 == 0};
+}
+constexpr size_t kFormCount = 30;
+
+template <size_t... kNumbers>
+HWY_INLINE bool commit_in_a_known_form(const CommitWork& work, std::index_sequence<kNumbers...> /*all*/) {
+  const Form form = form_of(work);
+  return ((form == numbered_form(kNumbers) && (commit_as<numbered_form(kNumbers)>(work), true)) || ...);
+}
+
+void commit(const CommitWork& shared) {
+  if (commit_in_a_known_form(shared, std::make_index_sequence<kFormCount>())) return;
+  const CommitWork work = shared;
+  commit_loop(work);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <torch/nn/utils/clip_grad.h>
 #include <torch/optim/adamw.h>
+#include <torch/optim/sgd.h>
 
 #include <memory>
 
@@ -13,10 +14,12 @@ namespace {
 
 constexpr AdamWOptions kOptions = {.lr = 1e-3, .weight_decay = 0.01, .max_grad_norm = 1.0};
 constexpr double kMaxNorm = *kOptions.max_grad_norm;
+constexpr SGDOptions kSgd = {.lr = 0.1, .momentum = 0.9, .weight_decay = 1e-4, .max_grad_norm = kMaxNorm};
 
 // What the peers share. With fp32 weights the masters are the weights, and nothing is copied.
 struct Peer {
-  explicit Peer(Tensors given) : weights(std::move(given)), narrow(weights.front().scalar_type() != at::kFloat) {
+  Peer(Tensors given, bool by_sgd)
+      : weights(std::move(given)), sgd(by_sgd), narrow(weights.front().scalar_type() != at::kFloat) {
     for (const at::Tensor& weight : weights) {
       const at::Tensor& master = masters.emplace_back(narrow ? weight.detach().to(at::kFloat) : weight);
       if (narrow) master.mutable_grad() = torch::zeros_like(master);
@@ -44,7 +47,12 @@ struct Peer {
   at::Tensor norm() const { return at::linalg_vector_norm(at::stack(at::_foreach_norm(gradients))); }
 
   // A skipped step would also have to take its count back. That is left out, in the peers' favour.
-  void fused_adamw(const std::optional<at::Tensor>& divide_by) const {
+  void fused_step(const std::optional<at::Tensor>& divide_by) const {
+    if (sgd) {
+      at::_fused_sgd_(masters, gradients, first_moments, kSgd.weight_decay, kSgd.momentum, kSgd.lr, kSgd.dampening,
+                      /*nesterov=*/false, /*maximize=*/false, /*is_first_step=*/false, divide_by, found_inf);
+      return;
+    }
     at::_foreach_add_(step_counts, 1);
     at::_fused_adamw_(masters, gradients, first_moments, second_moments, {}, step_counts, kOptions.lr,
                       kOptions.betas.first, kOptions.betas.second, kOptions.weight_decay, kOptions.eps,
@@ -52,6 +60,7 @@ struct Peer {
   }
 
   Tensors weights;
+  bool sgd;
   bool narrow;
   Tensors masters;
   Tensors gradients;
@@ -66,8 +75,16 @@ struct Peer {
 
 std::function<void(Peer&)> update_of(const std::string& name, Peer& state) {
   if (name == "stock") {
-    const auto options = torch::optim::AdamWOptions(kOptions.lr).weight_decay(kOptions.weight_decay);
-    return [optimizer = std::make_shared<torch::optim::AdamW>(state.masters, options)](Peer& peer) {
+    namespace optim = torch::optim;
+    std::shared_ptr<optim::Optimizer> optimizer;
+    if (state.sgd) {
+      optimizer = std::make_shared<optim::SGD>(
+          state.masters, optim::SGDOptions(kSgd.lr).momentum(kSgd.momentum).weight_decay(kSgd.weight_decay));
+    } else {
+      optimizer = std::make_shared<optim::AdamW>(state.masters,
+                                                 optim::AdamWOptions(kOptions.lr).weight_decay(kOptions.weight_decay));
+    }
+    return [optimizer](Peer& peer) {
       peer.unscale();
       torch::nn::utils::clip_grad_norm_(peer.masters, kMaxNorm);
       if (peer.found_inf.item<float>() == 0) optimizer->step();
@@ -78,29 +95,30 @@ std::function<void(Peer&)> update_of(const std::string& name, Peer& state) {
     return [](Peer& peer) {
       peer.unscale();
       at::_foreach_mul_(peer.gradients, (kMaxNorm / (peer.norm() + 1e-6)).clamp_max(1));
-      peer.fused_adamw(std::nullopt);
+      peer.fused_step(std::nullopt);
     };
   }
   return [](Peer& peer) {
     const at::Tensor norm = peer.norm() / peer.scale;
     peer.found_inf.copy_(norm.isfinite().logical_not());
-    peer.fused_adamw(peer.scale * ((norm + 1e-6) / kMaxNorm).clamp_min(1));
+    peer.fused_step(peer.scale * ((norm + 1e-6) / kMaxNorm).clamp_min(1));
   };
 }
 
 }  // namespace
 
-Contender make_contender(const std::string& name, const Tensors& initial_weights, bool ema) {
+Contender make_contender(const std::string& name, const Tensors& initial_weights, const Workload& workload) {
   NamedTensors weights;
   for (const at::Tensor& initial : initial_weights) {
     weights.insert(std::to_string(weights.size()), initial.clone().requires_grad_()).mutable_grad() =
         torch::zeros_like(initial);
   }
   if (name == "ours") {
-    auto optimizer = std::make_shared<AdamW>(weights, kOptions);
+    const auto optimizer = workload.sgd ? std::shared_ptr<Optimizer>(std::make_shared<SGD>(weights, kSgd))
+                                        : std::make_shared<AdamW>(weights, kOptions);
     auto scaler =
         std::make_shared<GradScaler>(initial_weights.front().device(), GradScalerOptions{.init_scale = kScale});
-    if (ema) optimizer->enable_ema(0.999);
+    if (workload.ema) optimizer->enable_ema(0.999);
     return {.weights = weights.values(),
             .step =
                 [=] {
@@ -109,7 +127,7 @@ Contender make_contender(const std::string& name, const Tensors& initial_weights
                 },
             .masters = [=] { return optimizer->master_weights().values(); }};
   }
-  auto peer = std::make_shared<Peer>(weights.values());
+  auto peer = std::make_shared<Peer>(weights.values(), workload.sgd);
   return {.weights = weights.values(),
           .step =
               [peer, update = update_of(name, *peer)] {

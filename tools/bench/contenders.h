@@ -1,10 +1,11 @@
-// Four ways to do the tail of a step: finite check, unscale, clipping by the norm, AdamW and write-back.
+// Four ways to do the tail of a step: finite check, unscale, clipping by the norm, the update and write-back.
 #pragma once
 
 #include <functional>
 #include <string>
 
 #include "ampguard/base/types.h"
+#include "tools/bench/workloads.h"
 
 namespace ampguard::bench {
 
@@ -17,6 +18,6 @@ struct Contender {
 };
 
 // `name` is ours, stock, chain or tuned.
-Contender make_contender(const std::string& name, const Tensors& initial_weights, bool ema);
+Contender make_contender(const std::string& name, const Tensors& initial_weights, const Workload& workload);
 
 }  // namespace ampguard::bench

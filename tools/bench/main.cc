@@ -1,5 +1,6 @@
 // Times the tail of an optimizer step against LibTorch's own ways of doing it. docs/performance.md has the method.
 #include <ATen/Parallel.h>
+#include <ATen/Version.h>
 #include <getopt.h>
 #include <torch/cuda.h>
 #include <torch/version.h>
@@ -11,7 +12,8 @@
 #include <iostream>
 #include <sstream>
 
-#include "kernels/backend.h"
+#include "ampguard/base/internal/device.h"
+#include "kernels/cpu/cpu_backend.h"
 #include "tools/bench/measure.h"
 #include "tools/build/source_digest.h"
 
@@ -19,13 +21,14 @@ namespace ampguard::bench {
 namespace {
 
 constexpr const char* kUsage =
-    "usage: bench [--json FILE] [--device cpu|cuda] [--threads N] [--rounds N] [--workloads fp32,fp16,small,ema,large]";
+    "usage: bench [--json FILE] [--device cpu|cuda] [--threads N] [--rounds N] "
+    "[--workloads fp32,fp16,bf16,sgd,small,ema,large]";
 
 struct Request {
   std::filesystem::path json;
   c10::Device device = c10::kCPU;
   int rounds = 31;
-  std::string workloads = "fp32,fp16,small";
+  std::string workloads = "fp32,fp16,bf16,sgd,small";
 };
 
 int count_from(const std::string& option, const char* text) {
@@ -74,6 +77,15 @@ std::string hardware_of(c10::Device device) {
   return c10::str(model, ", ", at::get_num_threads(), " threads");
 }
 
+// ATEN_CPU_CAPABILITY=avx2 holds the peers to AVX2 on a processor with AVX-512, and so it holds our loops to that too.
+std::string follow_libtorchs_vectors() {
+  const std::vector<kernels::cpu::ChunkLoops> loops = kernels::cpu::available_loops();
+  if (at::get_cpu_capability() != "AVX2" || std::string_view(loops.front().name) != "avx512") return "";
+  static const std::unique_ptr<kernels::Backend> narrower = kernels::cpu::make_backend(loops.at(1));
+  internal::replace_cpu_backend(narrower.get());
+  return ", held to AVX2";
+}
+
 void run(const Request& request) {
 #ifndef __OPTIMIZE__
   std::cerr << "This build is not optimised, so its figures mean little. Use -c opt.\n";
@@ -82,11 +94,12 @@ void run(const Request& request) {
   std::istringstream names(request.workloads);
   for (std::string name; std::getline(names, name, ',');) workloads.push_back(workload_named(name));
 
-  nlohmann::ordered_json all = {{"format", 1},
-                                {"sources", source_digest()},
-                                {"hardware", hardware_of(request.device)},
-                                {"libtorch", TORCH_VERSION},
-                                {"rounds", request.rounds}};
+  nlohmann::ordered_json all = {
+      {"format", 1},
+      {"sources", source_digest()},
+      {"hardware", hardware_of(request.device) + (request.device.is_cpu() ? follow_libtorchs_vectors() : "")},
+      {"libtorch", TORCH_VERSION},
+      {"rounds", request.rounds}};
   std::cout << all["hardware"].get<std::string>() << ", LibTorch " TORCH_VERSION "\n"
             << std::fixed << std::setprecision(2);
   for (const Workload& workload : workloads) {

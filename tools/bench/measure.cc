@@ -63,7 +63,7 @@ nlohmann::ordered_json measure(const Workload& workload, c10::Device device, int
   std::vector<std::string> names = {"ours"};
   if (workload.with_peers) names.insert(names.end(), {"stock", "chain", "tuned"});
   std::map<std::string, Contender> contenders;
-  for (const std::string& name : names) contenders[name] = make_contender(name, initial, workload.ema);
+  for (const std::string& name : names) contenders[name] = make_contender(name, initial, workload);
   const at::Tensor stream_a = torch::zeros({kStreamElements}, device);
   const at::Tensor stream_b = torch::zeros({kStreamElements}, device);
 

@@ -36,6 +36,10 @@ Workload workload_named(const std::string& name) {
   Workload workload{.name = name, .sizes = resnet50_sizes()};
   if (name == "fp16") {
     workload.type = c10::kHalf;
+  } else if (name == "bf16") {
+    workload.type = c10::kBFloat16;
+  } else if (name == "sgd") {
+    workload.sgd = true;
   } else if (name == "small") {
     std::mt19937 random(1);
     workload.sizes.resize(5000);
@@ -47,7 +51,8 @@ Workload workload_named(const std::string& name) {
     for (int64_t& size : workload.sizes) size *= 10;
     workload.with_peers = false;
   } else if (name != "fp32") {
-    throw std::invalid_argument("there is no workload named '" + name + "'; choose from fp32, fp16, small, ema, large");
+    throw std::invalid_argument("there is no workload named '" + name +
+                                "'; choose from fp32, fp16, bf16, sgd, small, ema, large");
   }
   return workload;
 }

@@ -14,14 +14,17 @@ struct Workload {
   c10::ScalarType type = c10::kFloat;  // of the weights and gradients
   bool ema = false;
   bool with_peers = true;
+  bool sgd = false;  // with momentum and weight decay, in place of AdamW
 
   int64_t parameters() const;
   // Gradients are read twice; weights, masters, moments and the average are read and written once, except that
   // narrow weights only have to be written.
-  int64_t bytes_to_move() const { return parameters() * ((type == c10::kFloat ? 32 : 30) + (ema ? 8 : 0)); }
+  int64_t bytes_to_move() const {
+    return parameters() * ((type == c10::kFloat ? 32 : 30) + (ema ? 8 : 0) - (sgd ? 8 : 0));
+  }
 };
 
-// fp32, fp16, small, ema or large. Throws on another name.
+// fp32, fp16, bf16, sgd, small, ema or large. Throws on another name.
 Workload workload_named(const std::string& name);
 
 }  // namespace ampguard::bench

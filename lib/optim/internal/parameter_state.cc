@@ -40,6 +40,7 @@ ParameterState::ParameterState(std::string name, at::Tensor weight)
 
 void ParameterState::shard(Shards& shards) {
   weight_ = shards.piece_of(parameter_);
+  addresses_ = {};
   for (at::Tensor& array : arrays_) {
     if (array.defined()) array = shards.cut(array);
   }
@@ -57,6 +58,7 @@ at::Tensor ParameterState::laid_out_like_weight(const at::Tensor& values, at::Sc
 }
 
 void ParameterState::set_array(Array which, const at::Tensor& values) {
+  addresses_[which] = nullptr;
   arrays_[which] = values.defined() ? laid_out_like_weight(values, at::kFloat) : at::Tensor();
 }
 
@@ -86,6 +88,7 @@ void ParameterState::follow_weight() {
     return;
   }
   check_weight();
+  addresses_ = {};
   if (!is_narrow(weight_.scalar_type())) arrays_[kMaster].reset();
   for (at::Tensor& array : arrays_) {
     if (!array.defined()) continue;
@@ -123,7 +126,8 @@ float* ParameterState::address(Array which, c10::Stream stream) {
     set_array(which, from_weight ? weight_ : weight_.new_zeros({}));
   }
   keep_for_stream(array, stream);
-  return static_cast<float*>(array.mutable_data_ptr());
+  if (addresses_[which] == nullptr) addresses_[which] = static_cast<float*>(array.mutable_data_ptr());
+  return addresses_[which];
 }
 
 void ParameterState::fill(kernels::TensorSlot& slot, const GroupPlan& group, bool averaging, c10::Stream stream,

@@ -56,6 +56,8 @@ class ParameterState {
   at::Tensor parameter_;
   at::Tensor weight_;
   std::array<at::Tensor, kArrayCount> arrays_;
+  // Asking a tensor for its address costs two cache misses, which is much beside a small parameter's step.
+  std::array<float*, kArrayCount> addresses_ = {};
   std::shared_ptr<void> wide_sums_;  // the hook that widens gradients works for as long as this lives
 
   // The weight as follow_weight() last saw it. to(), set_data() and flatten_parameters() change it under us.
