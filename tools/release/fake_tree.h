@@ -125,7 +125,7 @@ class FakeTree : public ::testing::Test {
     for (const char* name : {"one/first", "two/second"}) {
       Json one = record(name, backend);
       change(one);
-      write(folder + "/cases/" + name + "/" + backend + ".xml", as_xml({one}));
+      write(std::filesystem::path(folder) / "cases" / name / (backend + ".xml"), as_xml({one}));
     }
   }
 

@@ -90,7 +90,7 @@ class Page {
     add_groups(page["groups"]);
     for (const auto& [hardware, workloads] : results_.benchmarks) {
       for (const auto& [workload, ratios] : workloads) {
-        Json row = {workload + " on " + hardware};
+        Json row = {joined({workload, "on", hardware}, " ")};
         for (const char* ratio : kRatios)
           row.push_back(ratios.contains(ratio) ? Json(std::round(ratios.at(ratio) * 100) / 100) : Json(""));
         page["ratios"].push_back(row);
