@@ -1,4 +1,4 @@
-// What the golden runs of this folder share. references.py beside it does the same in Python, in fp32 and unbroken.
+// What the golden runs of this folder share. tools/golden/references.py does the same in fp32, unbroken.
 #pragma once
 
 #include "harness/case.h"

@@ -1,4 +1,4 @@
-"""Trains the models of this folder's golden runs with plain PyTorch in fp32, and writes each <name>.reference.json.
+"""Trains the models of cases/golden with plain PyTorch in fp32, and writes each <name>.reference.json.
 
 Run it with the Python of `tools/env/install pytorch`. With --check it only says whether the files still hold.
 """
@@ -98,7 +98,7 @@ def main(arguments: list[str]) -> None:
         "resnet": train(resnet, torch.optim.SGD(resnet.parameters(), 0.05, momentum=0.9, weight_decay=5e-4, nesterov=True)),
     }
     for name, curve in curves.items():
-        file = Path(__file__).with_name(f"{name}.reference.json")
+        file = Path(__file__).resolve().parents[2] / f"cases/golden/{name}.reference.json"
         if arguments:
             recorded = json.loads(file.read_text())["runs"]["fp16"]["steps"]
             torch.testing.assert_close(torch.tensor(curve), torch.tensor(recorded), rtol=1e-3, atol=0)
