@@ -75,6 +75,8 @@ endif()
 # Puts lib/ at <ampguard/...>.
 file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/include")
 file(CREATE_LINK "${PROJECT_SOURCE_DIR}/lib" "${PROJECT_BINARY_DIR}/include/ampguard" SYMBOLIC)
+# Or, with a build folder inside the checkout, Bazel's //... would find lib/ a second time through that link.
+file(TOUCH "${PROJECT_BINARY_DIR}/include/DONT_FOLLOW_SYMLINKS_WHEN_TRAVERSING_THIS_DIRECTORY_VIA_A_RECURSIVE_TARGET_PATTERN")
 
 ampguard_sources(library_sources lib/*/*.cc lib/*/internal/*.cc)
 list(FILTER library_sources EXCLUDE REGEX "/lib/(testing|examples|engines)/(internal/)?[^/]*$")

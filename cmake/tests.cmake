@@ -45,7 +45,7 @@ foreach(source IN LISTS unit_tests)
 endforeach()
 
 ampguard_sources(sources tools/bench/*.cc)
-list(FILTER sources EXCLUDE REGEX "/ranks\\.cc$")
+list(FILTER sources EXCLUDE REGEX "/(ranks|growth|whole_step)\\.cc$")
 add_executable(ampguard_bench EXCLUDE_FROM_ALL ${sources})
 set_target_properties(ampguard_bench PROPERTIES UNITY_BUILD ON)
 target_include_directories(ampguard_bench SYSTEM PRIVATE "${AMPGUARD_JSON_INCLUDE}")

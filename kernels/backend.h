@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "kernels/step.h"
+#include "kernels/transfer.h"
 
 namespace ampguard::kernels {
 
@@ -36,6 +37,12 @@ class Backend {
   virtual void measure(const Step& step, const Context& context) = 0;
   virtual void decide(const Step& step, const Context& context) = 0;
   virtual void commit(const Step& step, const Context& context) = 0;
+  virtual void transfer(const Transfer& transfer, const Context& context) = 0;
+
+  // A number for the CUDA graph that is being captured on the stream, or 0.
+  virtual uint64_t capture_on(const Context& /*context*/) { return 0; }
+  // Lets `work` allocate, and wait for other streams, while a graph is being captured.
+  virtual void beside_capture(const std::function<void()>& work) { work(); }
 
   // Uninitialised, and aligned to at least 16 bytes.
   virtual void* allocate(size_t bytes) = 0;

@@ -80,7 +80,8 @@ AMPGUARD_ANYWHERE Totals totals_of_shares(const Step& step) {
 }
 
 AMPGUARD_ANYWHERE Verdict judge(const Step& step, const Totals& own) {
-  const Totals totals = step.share_count > 0 ? totals_of_shares(step) : own;
+  const bool called_off = is_called_off(step.only_if_finite);
+  const Totals totals = called_off ? Totals{} : step.share_count > 0 ? totals_of_shares(step) : own;
   Verdict verdict{
       .next = step.pending != nullptr ? *step.pending : *step.scale,
       .norm = sqrt(totals.sum_of_squares),
@@ -88,7 +89,7 @@ AMPGUARD_ANYWHERE Verdict judge(const Step& step, const Totals& own) {
       .first_non_finite = totals.non_finite > 0 ? totals.first_non_finite : -1,
       .scale = step.scale->scale,
   };
-  if (totals.non_finite == 0 && step.earlier != nullptr) {
+  if (totals.non_finite == 0 && step.earlier != nullptr && !called_off) {
     verdict.non_finite = step.earlier->non_finite;
     verdict.first_non_finite = step.earlier->first_non_finite;
   }
@@ -102,7 +103,7 @@ AMPGUARD_ANYWHERE Verdict judge(const Step& step, const Totals& own) {
   }
   const bool overflowed = verdict.non_finite > 0;
   const bool another_overflowed = step.pending != nullptr && step.pending->overflowed != 0;
-  if (!step.has_gradient && !overflowed) {
+  if ((called_off || !step.has_gradient) && !overflowed) {
     verdict.next.overflowed = another_overflowed ? 1 : 0;
     return verdict;
   }

@@ -156,7 +156,7 @@ TEST_P(Step, ReachesOffsetsPast32Bits) {
     const kernels::TensorSlot slot{.gradient = moved_back(memory.hold(std::vector<float>(kTail, 2))),
                                    .master = moved_back(weights),
                                    .size = begin + kTail};
-    const std::vector<kernels::Chunk> chunks = kernels::make_chunks({&slot, 1});
+    const std::vector<kernels::Chunk> chunks = kernels::make_chunks(std::span<const kernels::TensorSlot>(&slot, 1));
     ASSERT_EQ(chunks.size(), (begin / kernels::kChunkSize) + 1);
     const kernels::Step step{.tensors = memory.hold(std::vector{slot}),
                              .chunks = memory.hold(std::vector{chunks.back()}),

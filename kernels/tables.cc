@@ -7,13 +7,11 @@
 namespace ampguard::kernels {
 namespace {
 
-int64_t chunks_in(const TensorSlot& tensor) { return (tensor.size + kChunkSize - 1) / kChunkSize; }
-
-}  // namespace
-
-std::vector<Chunk> make_chunks(std::span<const TensorSlot> tensors) {
+template <class Sized>
+std::vector<Chunk> chunks_of(std::span<const Sized> tensors) {
+  const auto chunks_in = [](const Sized& tensor) { return (tensor.size + kChunkSize - 1) / kChunkSize; };
   int64_t total = 0;
-  for (const TensorSlot& tensor : tensors) total += chunks_in(tensor);
+  for (const Sized& tensor : tensors) total += chunks_in(tensor);
   if (total > std::numeric_limits<int32_t>::max()) {
     throw std::length_error("ampguard: the parameters make " + std::to_string(total) +
                             " chunks, and one optimizer takes at most 2^31 - 1");
@@ -27,5 +25,10 @@ std::vector<Chunk> make_chunks(std::span<const TensorSlot> tensors) {
   }
   return chunks;
 }
+
+}  // namespace
+
+std::vector<Chunk> make_chunks(std::span<const TensorSlot> tensors) { return chunks_of(tensors); }
+std::vector<Chunk> make_chunks(std::span<const Move> moves) { return chunks_of(moves); }
 
 }  // namespace ampguard::kernels

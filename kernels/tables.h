@@ -1,15 +1,17 @@
-// Builds the tables of a Step on the host.
+// Builds the tables of a Step or a Transfer on the host.
 #pragma once
 
 #include <span>
 #include <vector>
 
 #include "kernels/step.h"
+#include "kernels/transfer.h"
 
 namespace ampguard::kernels {
 
 // Depends on the tensors' sizes alone, so it outlives gradients that move or go missing.
 // Throws std::length_error past 2^31 - 1 chunks, which is CUDA's largest grid.
 std::vector<Chunk> make_chunks(std::span<const TensorSlot> tensors);
+std::vector<Chunk> make_chunks(std::span<const Move> moves);
 
 }  // namespace ampguard::kernels

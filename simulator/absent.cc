@@ -12,6 +12,8 @@ Scope::~Scope() = default;
 
 std::vector<std::string> take_findings() { return {}; }
 int64_t waits() { return 0; }
+int64_t launches() { return 0; }
+std::function<void()> capture(const std::function<void()>& /*work*/) { return nullptr; }
 void forbid_waits(bool /*forbid*/) {}
 void break_nccl() {}
 

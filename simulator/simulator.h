@@ -9,6 +9,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -29,10 +30,16 @@ class Scope {
 // Those since the last call. Each is also printed when it is made, because the process may not live to be asked.
 std::vector<std::string> take_findings();
 
-// How often the host has waited for a device, on any thread.
+// How often the host has waited for a device, on any thread. Waits with no work queued between them count as one.
 int64_t waits();
+// How many kernels, copies, collectives and graphs it has queued. Each of ATen's operators counts as one.
+int64_t launches();
 // Makes each such wait throw.
 void forbid_waits(bool forbid);
+
+// Records what `work` queues on the current stream of the current device, as a CUDA graph in the global mode does, and
+// throws what CUDA would refuse. Each call of the result does that work again, on the stream that is then current.
+std::function<void()> capture(const std::function<void()>& work);
 
 // As when a peer's network fails: no collective ends any more, and only ncclCommGetAsyncError says why.
 void break_nccl();

@@ -8,10 +8,11 @@
 
 namespace ampguard::kernels::cpu {
 
+// `next` is the tensor whose turn is likely to follow. It is only prefetched.
 struct ChunkLoops {
   const char* name;
-  Partial (*measure)(const TensorSlot& slot, Span span, float unscale);
-  void (*commit)(const CommitWork& work);
+  Partial (*measure)(const TensorSlot& slot, Span span, float unscale, const TensorSlot& next);
+  void (*commit)(const CommitWork& work, const TensorSlot& next);
 };
 
 // Plain C++, for any processor.

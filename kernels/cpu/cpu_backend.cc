@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstring>
 #include <new>
+#include <span>
 
 #include "kernels/decision.h"
 
@@ -34,6 +35,10 @@ void for_each_chunk(const Step& step, const Context& context, Direction directio
   }
 }
 
+const TensorSlot& tensor_after(const Step& step, const Chunk& chunk) {
+  return step.tensors[std::min(chunk.tensor + 1, step.tensor_count - 1)];
+}
+
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const ChunkLoops& loops) : loops_(loops) {}
@@ -43,8 +48,9 @@ class CpuBackend final : public Backend {
     for_each_chunk(step, context, Direction::kFromTheFront, [&](int64_t index) {
       const Chunk chunk = step.chunks[index];
       const TensorSlot& slot = step.tensors[chunk.tensor];
-      step.partials[index] =
-          slot.gradient != nullptr ? loops_.measure(slot, span_of(chunk, slot.size), unscale) : Partial{};
+      step.partials[index] = slot.gradient != nullptr
+                                 ? loops_.measure(slot, span_of(chunk, slot.size), unscale, tensor_after(step, chunk))
+                                 : Partial{};
     });
   }
 
@@ -61,8 +67,16 @@ class CpuBackend final : public Backend {
     // The gradients that were measured last are still in the cache.
     for_each_chunk(step, context, Direction::kFromTheBack, [&](int64_t index) {
       const Chunk chunk = step.chunks[index];
-      if (has_work(step.tensors[chunk.tensor])) loops_.commit(commit_work(step, chunk));
+      if (has_work(step.tensors[chunk.tensor])) loops_.commit(commit_work(step, chunk), tensor_after(step, chunk));
     });
+  }
+
+  // Plain, because the library leaves such work on CPU tensors to ATen, where it costs no launch.
+  void transfer(const Transfer& transfer, const Context& /*context*/) override {
+    if (is_called_off(transfer.only_if_finite)) return;
+    for (const Move& move : std::span(transfer.moves, transfer.move_count)) {
+      for (int64_t at = 0; at < move.size; ++at) move_element(move, transfer.factor, at);
+    }
   }
 
   void* allocate(size_t bytes) override { return ::operator new(bytes, kAlignment); }

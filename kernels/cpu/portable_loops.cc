@@ -20,7 +20,10 @@ void commit_portably(const CommitWork& work) {
 
 std::vector<ChunkLoops> available_loops() {
   std::vector<ChunkLoops> loops = vector_loops();
-  loops.push_back({.name = "portable", .measure = measure_portably, .commit = commit_portably});
+  loops.push_back({.name = "portable",
+                   .measure = [](const TensorSlot& slot, Span span, float unscale,
+                                 const TensorSlot& /*next*/) { return measure_portably(slot, span, unscale); },
+                   .commit = [](const CommitWork& work, const TensorSlot& /*next*/) { commit_portably(work); }});
   return loops;
 }
 

@@ -1,5 +1,6 @@
 // Highway includes this file once more for each instruction set. Only its headers are used, and the choice
 // between the sets is made here, so that a program that links ampguard does not have to link Highway.
+#include <algorithm>
 #include <cmath>
 #include <utility>
 
@@ -77,8 +78,9 @@ HWY_INLINE void prefetch_gradient(const TensorSlot& slot, int64_t at) {
 }
 
 template <DType kType>
-Partial measure_as(const TensorSlot& given, Span span, float unscale) {
-  constexpr int64_t kElementsAhead = 1536;  // further than below, as this loop does so little with each element
+Partial measure_as(const TensorSlot& given, Span span, float unscale, const TensorSlot& next) {
+  // Further than below, as this loop does so little with each element.
+  const int64_t distance = std::min<int64_t>(1536, given.size);
   constexpr int kVectorsATurn = kElementsATurn / kWidth;
   const TensorSlot slot = {.gradient = given.gradient, .gradient_type = kType};
   const hn::ScalableTag<double> wide;
@@ -94,7 +96,11 @@ Partial measure_as(const TensorSlot& given, Span span, float unscale) {
   };
   int64_t at = span.begin;
   for (; at + kElementsATurn <= span.end; at += kElementsATurn) {
-    prefetch_gradient(slot, at + kElementsAhead);
+    if (at + distance < given.size) {
+      prefetch_gradient(slot, at + distance);
+    } else if (next.gradient != nullptr) {
+      prefetch_gradient(next, at + distance - given.size);
+    }
     HWY_UNROLL(4)
     for (int vector = 0; vector < kVectorsATurn; ++vector) add(vector, at + (vector * kWidth));
   }
@@ -108,25 +114,32 @@ Partial measure_as(const TensorSlot& given, Span span, float unscale) {
   return partial;
 }
 
-Partial measure(const TensorSlot& slot, Span span, float unscale) {
-  if (slot.gradient_type == DType::kFloat32) return measure_as<DType::kFloat32>(slot, span, unscale);
-  return slot.gradient_type == DType::kFloat16 ? measure_as<DType::kFloat16>(slot, span, unscale)
-                                               : measure_as<DType::kBFloat16>(slot, span, unscale);
+Partial measure(const TensorSlot& slot, Span span, float unscale, const TensorSlot& next) {
+  if (slot.gradient_type == DType::kFloat32) return measure_as<DType::kFloat32>(slot, span, unscale, next);
+  return slot.gradient_type == DType::kFloat16 ? measure_as<DType::kFloat16>(slot, span, unscale, next)
+                                               : measure_as<DType::kBFloat16>(slot, span, unscale, next);
 }
 
-HWY_INLINE void commit_loop(const CommitWork& work) {
-  constexpr int64_t kElementsAhead = 512;
+HWY_INLINE void prefetch_arrays(const TensorSlot& slot, int64_t at) {
+  if (slot.master != nullptr) prefetch_turn<float>(slot.master, at);
+  if (slot.gradient != nullptr) prefetch_gradient(slot, at);
+  if (slot.narrow != nullptr) prefetch_turn<uint16_t>(slot.narrow, at);
+  if (slot.first_moment != nullptr) prefetch_turn<float>(slot.first_moment, at);
+  if (slot.second_moment != nullptr) prefetch_turn<float>(slot.second_moment, at);
+  if (slot.max_second_moment != nullptr) prefetch_turn<float>(slot.max_second_moment, at);
+  if (slot.average != nullptr) prefetch_turn<float>(slot.average, at);
+}
+
+HWY_INLINE void commit_loop(const CommitWork& work, const TensorSlot& next) {
   const TensorSlot& slot = work.slot;
+  const int64_t distance = std::min<int64_t>(512, slot.size);
   int64_t at = work.span.begin;
   for (; at + kElementsATurn <= work.span.end; at += kElementsATurn) {
-    const int64_t ahead = at + kElementsAhead;
-    prefetch_turn<float>(slot.master, ahead);
-    if (slot.gradient != nullptr) prefetch_gradient(slot, ahead);
-    if (slot.narrow != nullptr) prefetch_turn<uint16_t>(slot.narrow, ahead);
-    if (slot.first_moment != nullptr) prefetch_turn<float>(slot.first_moment, ahead);
-    if (slot.second_moment != nullptr) prefetch_turn<float>(slot.second_moment, ahead);
-    if (slot.max_second_moment != nullptr) prefetch_turn<float>(slot.max_second_moment, ahead);
-    if (slot.average != nullptr) prefetch_turn<float>(slot.average, ahead);
+    if (at + distance < slot.size) {
+      prefetch_arrays(slot, at + distance);
+    } else {
+      prefetch_arrays(next, at + distance - slot.size);
+    }
     HWY_UNROLL(4)
     for (int64_t offset = 0; offset < kElementsATurn; offset += kWidth) commit_elements<VectorLanes>(work, at + offset);
   }
@@ -165,12 +178,13 @@ HWY_INLINE void declare(T*& array, bool is_there) {
 
 // Writes what is known of the work into a copy of it, as constants, and the compiler drops the branches on them.
 template <Form kForm>
-HWY_NOINLINE HWY_FLATTEN void commit_as(const CommitWork& given) {
+HWY_NOINLINE HWY_FLATTEN void commit_as(const CommitWork& given, const TensorSlot& next) {
   CommitWork work = given;
   TensorSlot& slot = work.slot;
   slot.gradient_type = kForm.gradient_type;
   slot.narrow_type = kForm.weight_type;
   declare(slot.gradient, true);
+  declare(slot.master, true);
   declare(slot.narrow, kForm.weight_type != DType::kFloat32);
   declare(slot.first_moment, kForm.moments >= 1);
   declare(slot.second_moment, kForm.moments == 2);
@@ -179,7 +193,7 @@ HWY_NOINLINE HWY_FLATTEN void commit_as(const CommitWork& given) {
     work.max_value = work.group.weight_decay = 0;
     work.group.nesterov = 0;
   }
-  commit_loop(work);
+  commit_loop(work, next);
 }
 
 // A narrow weight has a gradient of its own type, or an fp32 sum of several.
@@ -193,15 +207,16 @@ constexpr Form numbered_form(size_t number) {
 constexpr size_t kFormCount = 30;
 
 template <size_t... kNumbers>
-HWY_INLINE bool commit_in_a_known_form(const CommitWork& work, std::index_sequence<kNumbers...> /*all*/) {
+HWY_INLINE bool commit_in_a_known_form(const CommitWork& work, const TensorSlot& next,
+                                       std::index_sequence<kNumbers...> /*all*/) {
   const Form form = form_of(work);
-  return ((form == numbered_form(kNumbers) && (commit_as<numbered_form(kNumbers)>(work), true)) || ...);
+  return ((form == numbered_form(kNumbers) && (commit_as<numbered_form(kNumbers)>(work, next), true)) || ...);
 }
 
-void commit(const CommitWork& shared) {
-  if (commit_in_a_known_form(shared, std::make_index_sequence<kFormCount>())) return;
+void commit(const CommitWork& shared, const TensorSlot& next) {
+  if (commit_in_a_known_form(shared, next, std::make_index_sequence<kFormCount>())) return;
   const CommitWork work = shared;
-  commit_loop(work);
+  commit_loop(work, next);
 }
 
 }  // namespace

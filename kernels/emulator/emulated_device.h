@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #include <new>
 
 #include "kernels/emulator/emulator.h"
@@ -60,6 +61,10 @@ inline void* allocate(size_t bytes) {
 inline void release(void* memory) { ::operator delete(memory, kMallocAlignment); }
 
 inline void copy_and_wait(void* to, const void* from, size_t bytes, void* /*stream*/) { std::memcpy(to, from, bytes); }
+
+inline uint64_t capture_on(void* /*stream*/) { return 0; }
+
+inline void beside_capture(const std::function<void()>& work) { work(); }
 
 }  // namespace on_emulator
 }  // namespace ampguard::kernels::device

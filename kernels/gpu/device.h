@@ -8,6 +8,7 @@
 //   load_packet(from), store_packet(to, packet)    16 aligned bytes in one access
 //   launch(name, kernel, blocks, threads, stream, argument)
 //   allocate(bytes), release(memory), copy_and_wait(to, from, bytes, stream)
+//   capture_on(stream), beside_capture(work)       as in Backend
 #pragma once
 
 #if defined(__CUDACC__) || defined(AMPGUARD_CUDA_LANGUAGE)

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "kernels/chunk_work.h"
 #include "kernels/gpu/device.h"
 #include "kernels/gpu/packet.h"
 #include "kernels/scalar_lanes.h"
@@ -14,6 +15,13 @@ inline constexpr int kPackSize = 8;
 struct Pack {
   float items[kPackSize];
 };
+
+AMPGUARD_ANYWHERE uintptr_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+
+// Where whole packs end and single elements take over: at once, for a view that is not aligned to 16 bytes.
+AMPGUARD_ANYWHERE int64_t end_of_packs(Span span, uintptr_t addresses, int64_t pack_size = kPackSize) {
+  return addresses % 16 == 0 ? span.end - ((span.end - span.begin) % pack_size) : span.begin;
+}
 
 // The loops over a pack have a fixed length, so the compiler unrolls them and the pack lives in registers.
 template <class Make>

@@ -1,4 +1,5 @@
-// The three kernels and their launches. nvcc compiles this for a GPU, and the host's compiler for the emulator.
+// The three kernels of a step, and all launches. nvcc compiles this for a GPU, and the host's compiler for the
+// emulator.
 #pragma once
 
 #include <atomic>
@@ -9,6 +10,7 @@
 #include "kernels/decision.h"
 #include "kernels/gpu/device.h"
 #include "kernels/gpu/packed_lanes.cuh"
+#include "kernels/gpu/transfer_kernel.cuh"
 
 // Both compilations end up in one test program, so they differ in a namespace.
 namespace ampguard::kernels::gpu::AMPGUARD_DEVICE_NAMESPACE {
@@ -40,13 +42,6 @@ AMPGUARD_DEVICE Totals sum_over_block(Totals mine, BlockMemory<kThreads>& memory
     for (int warp = 1; warp < kThreads / kWarpSize; ++warp) mine = combine(mine, memory.warp_totals[warp]);
   }
   return mine;
-}
-
-AMPGUARD_DEVICE uintptr_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
-
-// Where whole packs end and single elements take over: at once, for a view that is not aligned to 16 bytes.
-AMPGUARD_DEVICE int64_t end_of_packs(Span span, uintptr_t addresses) {
-  return addresses % 16 == 0 ? span.end - ((span.end - span.begin) % kPackSize) : span.begin;
 }
 
 AMPGUARD_KERNEL(kChunkThreads) measure_kernel(const Step step) {
@@ -132,6 +127,14 @@ class GpuBackend final : public Backend {
     device::launch("commit", commit_kernel, step.chunk_count, kChunkThreads, context.stream, step);
     ++commit_launches_;
   }
+
+  void transfer(const Transfer& transfer, const Context& context) override {
+    if (transfer.chunk_count == 0) return;
+    device::launch("transfer", transfer_kernel, transfer.chunk_count, kTransferThreads, context.stream, transfer);
+  }
+
+  uint64_t capture_on(const Context& context) override { return device::capture_on(context.stream); }
+  void beside_capture(const std::function<void()>& work) override { device::beside_capture(work); }
 
   void* allocate(size_t bytes) override { return device::allocate(bytes); }
   void release(void* memory) override { device::release(memory); }

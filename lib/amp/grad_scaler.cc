@@ -10,6 +10,7 @@
 #include "ampguard/amp/internal/gradient_ledger.h"
 #include "ampguard/amp/internal/loop_watch.h"
 #include "ampguard/amp/internal/scaler_access.h"
+#include "ampguard/base/internal/capture.h"
 #include "ampguard/base/internal/checks.h"
 #include "ampguard/base/internal/device.h"
 #include "ampguard/base/internal/precision.h"
@@ -79,12 +80,44 @@ struct GradScaler::Impl {
   };
   // Shared with hooks, which run on autograd's threads and may outlive the scaler.
   struct Shared {
-    std::atomic<int> awaiting_step = 0;  // optimizers between unscale() and step()
+    std::atomic<int> awaiting_step = 0;    // optimizers between unscale() and step()
+    std::atomic<bool> is_watching = true;  // replays of a CUDA graph would go unseen
     internal::GradientLedger ledger;
     internal::LoopWatch watch;
   };
 
   bool scales() const { return options.enabled && (options.dynamic || options.init_scale != 1); }
+
+  uint64_t follow_capture() {
+    const uint64_t capture = internal::capture_on(scaling.device);
+    if (capture == 0 || scaling.scale->is_of_graphs()) return capture;
+    const internal::SharedVerdict before = scaling.scale;
+    scaling.hold_scale_for_graphs();
+    shared->is_watching = false;
+    shared->ledger.hold_for_graphs(before, scaling.scale);
+    return capture;
+  }
+
+  // The host's part of an iteration does not run again in a replay, so a graph needs all of it or none.
+  void check_same_capture() {
+    const uint64_t capture = follow_capture();
+    if (!scaling.pending) iterations_capture = capture;
+    TORCH_CHECK(
+        capture == iterations_capture,
+        "ampguard: an iteration's unscale(), step() and update() must be captured in one CUDA graph, or none of "
+        "them. abandon() forgets the iteration.");
+  }
+
+  void move_scale_to(const internal::SharedVerdict& next) {
+    if (scaling.scale && scaling.scale->is_of_graphs()) shared->ledger.carry_over(scaling.scale, next);
+    scaling.move_scale_to(next);
+  }
+
+  void end_iteration() {
+    scaling.scale->is_of_graphs() ? shared->ledger.end_iteration_with_graphs() : shared->ledger.end_iteration();
+  }
+
+  bool watches() const { return !trusts_gradients && shared->is_watching; }
 
   Turn turn_of(const torch::optim::Optimizer& optimizer) const {
     const auto found = turns.find(&optimizer);
@@ -96,7 +129,7 @@ struct GradScaler::Impl {
     internal::Scaling result = scaling;
     result.divisor = count;
     const internal::GradientLedger::Survey found = shared->ledger.survey(optimizer, scaling.scale);
-    if (!trusts_gradients) shared->watch.before_unscaling(found, scales());
+    if (watches()) shared->watch.before_unscaling(found, scales());
     if (lazily && found.all_carry_the_scale) return result;
     shared->ledger.unscale(optimizer, result);
     return once_unscaled(nullptr);
@@ -115,6 +148,7 @@ struct GradScaler::Impl {
   internal::StockSupplies supplies;
   std::shared_ptr<Shared> shared = std::make_shared<Shared>();
   std::atomic<int64_t> calls_of_scale = 0;
+  uint64_t iterations_capture = 0;
   bool trusts_gradients = false;
 };
 
@@ -136,10 +170,14 @@ at::Tensor GradScaler::scale(const at::Tensor& loss) const {
                     "scale() nor backward(); step() then reports a skip.");
   ++impl_->calls_of_scale;
   internal::fp16_pass_had_no_scaler() = false;
+  impl_->follow_capture();
   at::Tensor scaled = internal::widened(loss) * impl_->scaling.scale->next_scale().to(loss.device());
   if (!scaled.requires_grad() || impl_->trusts_gradients) return scaled;
   const bool tried = impl_->scales() && internal::libtorch_checks_for_nan();
-  if (tried) internal::try_backward_unscaled(loss);
+  if (tried) {
+    internal::refuse_capture(impl_->scaling.device, "anomaly mode's check for NaN", "Turn it off for the capture.");
+    internal::try_backward_unscaled(loss);
+  }
   scaled.register_hook([shared = impl_->shared, scale = impl_->scaling.scale, loss, tried](const at::Tensor&) {
     TORCH_CHECK(shared->awaiting_step == 0,
                 "ampguard: backward() after unscale() would add scaled gradients to unscaled ones.", kOrder);
@@ -147,6 +185,7 @@ at::Tensor GradScaler::scale(const at::Tensor& loss) const {
     const std::vector<internal::GraphNode> graph = internal::graph_behind({loss});
     Tensors leaves = loss.is_leaf() ? Tensors{loss} : internal::leaves_of(graph);
     shared->ledger.before_backward(leaves, scale);
+    if (!shared->is_watching) return;
     shared->watch.before_backward(loss, graph);
     internal::at_end_of_backward([shared, leaves = std::move(leaves)] { shared->watch.after_backward(leaves); });
   });
@@ -155,25 +194,32 @@ at::Tensor GradScaler::scale(const at::Tensor& loss) const {
 
 void GradScaler::unscale(torch::optim::Optimizer& optimizer, double count) {
   internal::check_positive("count", count);
+  impl_->check_same_capture();
   const Impl::Turn turn = impl_->turn_of(optimizer);
   TORCH_CHECK(!turn.stepped, "ampguard: unscale() after step() on the same optimizer.", kOrder);
   TORCH_CHECK(!turn.after_unscaling, "ampguard: unscale() twice on the same optimizer.", kOrder);
 
   const auto stepper = internal::stepper_for(optimizer, impl_->supplies);
   const internal::Scaling unscaled = impl_->unscale(optimizer, count, /*lazily=*/false);
-  impl_->scaling.pending = internal::judge_gradients(*stepper, impl_->supplies.inspection, unscaled);
+  impl_->scaling.pending = internal::judge_gradients(internal::parameters_of(optimizer), stepper->names(),
+                                                     impl_->supplies.inspection, unscaled);
   impl_->turns[&optimizer] = {.after_unscaling = impl_->scaling.pending};
   ++impl_->shared->awaiting_step;
 }
 
 StepResult GradScaler::step(torch::optim::Optimizer& optimizer, double count) {
   internal::check_positive("count", count);
+  impl_->check_same_capture();
   const Impl::Turn turn = impl_->turn_of(optimizer);
   TORCH_CHECK(!turn.stepped, "ampguard: step() twice on the same optimizer.", kOrder);
   TORCH_CHECK(count == 1 || !turn.after_unscaling,
               "ampguard: after unscale(), the count goes to unscale(), not step()");
 
   const auto stepper = internal::stepper_for(optimizer, impl_->supplies);
+  if (!stepper->is_fused()) {
+    internal::refuse_capture(impl_->scaling.device, "the step of a torch::optim optimizer",
+                             "The host decides whether to call it. Use ampguard's SGD, Adam or AdamW.");
+  }
   impl_->scaling.pending = stepper->step(turn.after_unscaling ? impl_->once_unscaled(turn.after_unscaling)
                                                               : impl_->unscale(optimizer, count, stepper->is_fused()));
   impl_->shared->ledger.after_step(optimizer);
@@ -184,23 +230,28 @@ StepResult GradScaler::step(torch::optim::Optimizer& optimizer, double count) {
 
 void GradScaler::update() {
   TORCH_CHECK(impl_->scaling.pending, "ampguard: update() with no step() since the last one.", kOrder);
-  impl_->scaling.scale = impl_->scaling.pending;
+  impl_->check_same_capture();
+  impl_->move_scale_to(impl_->scaling.pending);
   abandon();
-  if (!impl_->trusts_gradients) impl_->shared->watch.after_update(impl_->scaling);
+  if (impl_->watches()) impl_->shared->watch.after_update(impl_->scaling);
 }
 
 void GradScaler::abandon() {
   internal::fp16_pass_had_no_scaler() = false;
   impl_->scaling.pending = nullptr;
+  impl_->scaling.only_if_finite.reset();
   impl_->turns.clear();
   impl_->shared->awaiting_step = 0;
   if (impl_->trusts_gradients) impl_->shared->ledger.clear();
-  impl_->shared->ledger.end_iteration();
+  impl_->end_iteration();
 }
 
 double GradScaler::get_scale() const { return state().scale; }
 
-GradScalerState GradScaler::state() const { return from_kernels(impl_->scaling.scale->read().next); }
+GradScalerState GradScaler::state() const {
+  internal::refuse_capture(impl_->scaling.device, "reading the scale", "Read it after a replay.");
+  return from_kernels(impl_->scaling.scale->read().next);
+}
 
 void GradScaler::load_state(const GradScalerState& state) {
   TORCH_CHECK(!impl_->scaling.pending, "ampguard: load_state() in the middle of an iteration; call update() first");
@@ -211,9 +262,9 @@ void GradScaler::load_state(const GradScalerState& state) {
   internal::check_at_least("clean_streak", state.clean_streak, 0);
   internal::check_at_least("overflow_streak", state.overflow_streak, 0);
   internal::check_at_least("floor_streak", state.floor_streak, 0);
-  impl_->scaling.scale = std::make_shared<const internal::VerdictCell>(impl_->scaling.device,
-                                                                       kernels::Verdict{.next = for_kernels(state)});
-  impl_->shared->ledger.end_iteration();
+  impl_->move_scale_to(std::make_shared<const internal::VerdictCell>(impl_->scaling.device,
+                                                                     kernels::Verdict{.next = for_kernels(state)}));
+  impl_->end_iteration();
 }
 
 const GradScalerOptions& GradScaler::options() const { return impl_->options; }
@@ -234,6 +285,10 @@ StepResult ScalerAccess::step_unscaled(GradScaler& scaler, torch::optim::Optimiz
   GradScaler::Impl& impl = *scaler.impl_;
   impl.scaling.pending = stepper_for(optimizer, impl.supplies)->step(impl.once_unscaled(nullptr));
   return StepResult(impl.scaling.pending);
+}
+
+void ScalerAccess::step_only_if_finite(GradScaler& scaler, const at::Tensor& witness) {
+  scaler.impl_->scaling.only_if_finite = witness;
 }
 
 void ScalerAccess::back_off_from(GradScaler& scaler, const GradScalerState& state) {

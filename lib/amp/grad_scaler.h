@@ -9,6 +9,7 @@
 // It takes any torch::optim optimizer whose step needs no closure. With ampguard's own, a step is fused and none
 // of these calls waits for the device. A gradient remembers the scale that it was made with, and is divided by that
 // one once, whichever optimizers share it and wherever update() falls. A call that cannot come out right is refused.
+// With our optimizers the calls can be captured in a CUDA graph, as docs/cuda_graphs.md describes.
 #pragma once
 
 #include <ATen/core/Tensor.h>

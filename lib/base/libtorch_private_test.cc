@@ -44,7 +44,8 @@ TEST_P(Private, NodesAndGradientsCanBeWatched) {
   graph[0].before([&] { seen += "before "; });
   graph[0].forget(graph[0].after([&](const auto&... /*tensors*/) { seen += "forgotten "; }));
   graph[0].after([&](const Tensors& out, const Tensors& /*in*/) { seen += c10::str(out[0].item<int>(), " "); });
-  const auto early = before_gradient_is_added(leaf, [&](at::Tensor& sum) { sum = torch::full({}, 5.0, device()); });
+  const auto early = before_gradient_is_added(
+      leaf, [&](at::Tensor& sum, const at::Tensor& /*addend*/) { sum = torch::full({}, 5.0, device()); });
   const auto late = when_gradient_arrives(leaf, [&] { seen += c10::str(leaf.grad().item<int>()); });
   root.register_hook([&](const at::Tensor& /*gradient*/) { at_end_of_backward([&] { seen += " end"; }); });
   root.backward();

@@ -3,7 +3,10 @@
 #include <iomanip>
 #include <sstream>
 
+#include "ampguard/base/internal/deferred.h"
 #include "ampguard/base/internal/libtorch_private.h"
+#include "ampguard/checkpoint/internal/atomic_file.h"
+#include "ampguard/checkpoint/internal/open_checkpoint.h"
 #include "ampguard/checkpoint/internal/safetensors_file.h"
 
 namespace ampguard {
@@ -12,45 +15,64 @@ namespace {
 constexpr const char* kCheckpointVersion = "1";
 constexpr const char* kBlankChecksum = "0000000000000000";
 
-// Over the header, with the checksum itself blanked, and then the data.
-std::string checksum_of(const std::string& blanked_header, const Tensors& tensors) {
-  uint64_t crc = internal::crc64(0, blanked_header.data(), blanked_header.size());
-  for (const at::Tensor& tensor : tensors) crc = internal::crc64(crc, tensor.const_data_ptr(), tensor.nbytes());
+std::string in_hex(uint64_t checksum) {
   std::ostringstream text;
   text.imbue(std::locale::classic());
-  text << std::hex << std::setw(16) << std::setfill('0') << crc;
+  text << std::hex << std::setw(16) << std::setfill('0') << checksum;
   return text.str();
 }
 
 }  // namespace
 
+// The checksum is over the header, with the checksum itself blanked, and then the data.
 void write_checkpoint(const std::filesystem::path& path, const NamedTensors& tensors) {
   internal::naming_the_file("write", path, [&] {
-    internal::SafetensorsWriter file(tensors);
-    file.header.metadata = {{"ampguard", kCheckpointVersion}, {"crc64", kBlankChecksum}};
-    file.header.metadata["crc64"] = checksum_of(internal::format_header(file.header), file.data);
-    file.write(path);
+    internal::SafetensorsWriter writer(tensors);
+    writer.header.metadata = {{"ampguard", kCheckpointVersion}, {"crc64", kBlankChecksum}};
+    std::string start = writer.start();
+    const internal::AtomicFile file(path);
+    file.write(start.data(), start.size());
+    uint64_t checksum = internal::crc64(0, start.data() + sizeof(uint64_t), start.size() - sizeof(uint64_t));
+    writer.for_each_block([&](const void* data, size_t bytes) {
+      checksum = internal::crc64(checksum, data, bytes);
+      file.write(data, bytes);
+    });
+    writer.header.metadata["crc64"] = in_hex(checksum);
+    start = writer.start();
+    file.rewind();
+    file.write(start.data(), start.size());
+    file.commit();
   });
 }
 
-NamedTensors read_checkpoint(const std::filesystem::path& path) {
-  using internal::refuse_unless;
-  NamedTensors tensors;
-  internal::naming_the_file("read", path, [&] {
-    internal::SafetensorsReader file(path);
+internal::OpenCheckpoint internal::open_checkpoint(const std::filesystem::path& path) {
+  constexpr const char* kCorrupt = "it is corrupt: its checksum does not match";
+  OpenCheckpoint opened;
+  naming_the_file("read", path, [&] {
+    const SafetensorsReader file(path);
     auto metadata = file.header().metadata;
     refuse_unless(metadata.contains("ampguard"),
                   "it was not written by ampguard as a checkpoint; read_safetensors() reads other files");
     refuse_unless(metadata["ampguard"] == kCheckpointVersion,
                   c10::str("it has format version ", metadata["ampguard"], ", and this release reads version ",
                            kCheckpointVersion));
-    tensors = file.tensors();
     std::string text = file.header_text();
     const std::string& stored = metadata["crc64"];
     const size_t place = text.find(stored);
-    refuse_unless(place != std::string::npos &&
-                      checksum_of(text.replace(place, stored.size(), kBlankChecksum), tensors.values()) == stored,
-                  "it is corrupt: its checksum does not match");
+    refuse_unless(place != std::string::npos, kCorrupt);
+    text.replace(place, stored.size(), kBlankChecksum);
+    opened.checksum = crc64(0, text.data(), text.size());
+    file.for_each_block([&](const void* data, size_t bytes) { opened.checksum = crc64(opened.checksum, data, bytes); });
+    refuse_unless(in_hex(opened.checksum) == stored, kCorrupt);
+    opened.tensors = file.tensors();
+  });
+  return opened;
+}
+
+NamedTensors read_checkpoint(const std::filesystem::path& path) {
+  NamedTensors tensors = internal::open_checkpoint(path).tensors;
+  internal::naming_the_file("read", path, [&] {
+    for (auto& item : tensors) *item = internal::fetched(*item);
   });
   return tensors;
 }

@@ -2,9 +2,11 @@
 
 #include <unistd.h>
 
+#include <fstream>
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "ampguard/base/internal/deferred.h"
 #include "ampguard/checkpoint/internal/safetensors_file.h"
 
 namespace ampguard {
@@ -51,7 +53,7 @@ NamedTensors read_all(const std::set<fs::path>& files, const std::map<std::strin
       for (const auto& item : internal::SafetensorsReader(file).tensors()) {
         if (index.contains(item.key()) && index.at(item.key()) != file) continue;
         internal::refuse_unless(!tensors.contains(item.key()), "another file also has '" + item.key() + "'");
-        tensors.insert(item.key(), *item);
+        tensors.insert(item.key(), internal::fetched(*item));
       }
     });
   }

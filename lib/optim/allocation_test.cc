@@ -1,4 +1,5 @@
-// A program of its own, because it replaces operator new. Every temporary tensor or table passes through that.
+// A program of its own, because it replaces operator new. The host's containers and the kernels' tables pass
+// through that, and the bytes of tensors through LibTorch's allocator.
 #include <gtest/gtest.h>
 #include <torch/types.h>
 
@@ -8,6 +9,8 @@
 
 #include "ampguard/amp/grad_scaler.h"
 #include "ampguard/optim/optimizers.h"
+#include "ampguard/testing/tensor_memory.h"
+#include "kernels/backend.h"
 
 namespace {
 std::atomic<size_t> bytes_allocated = 0;
@@ -22,8 +25,26 @@ std::atomic<size_t> bytes_allocated = 0;
 [[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
 [[gnu::noinline]] void operator delete(void* memory, size_t /*bytes*/) noexcept { std::free(memory); }
 
+[[gnu::noinline]] void* operator new(size_t bytes, std::align_val_t alignment) {
+  bytes_allocated += bytes;
+  void* memory = nullptr;
+  if (posix_memalign(&memory, static_cast<size_t>(alignment), bytes) != 0) throw std::bad_alloc();
+  return memory;
+}
+[[gnu::noinline]] void operator delete(void* memory, std::align_val_t /*alignment*/) noexcept { std::free(memory); }
+[[gnu::noinline]] void operator delete(void* memory, size_t /*bytes*/, std::align_val_t /*alignment*/) noexcept {
+  std::free(memory);
+}
+
 namespace ampguard {
 namespace {
+
+size_t bytes_for(const std::function<void()>& work) {
+  const testing::TensorMemory tensors;
+  const size_t before = bytes_allocated;
+  work();
+  return bytes_allocated - before + tensors.handed_out();
+}
 
 size_t bytes_for_a_step(int tensors, int64_t size) {
   NamedTensors weights;
@@ -35,12 +56,18 @@ size_t bytes_for_a_step(int tensors, int64_t size) {
   for (int step = 0; step < 3; ++step) {
     // New gradients at new addresses, as after a backward pass.
     for (const auto& weight : weights) weight->mutable_grad() = torch::ones_like(weight.value());
-    const size_t before = bytes_allocated;
-    scaler.step(optimizer);
-    scaler.update();
-    bytes = bytes_allocated - before;
+    bytes = bytes_for([&] {
+      scaler.step(optimizer);
+      scaler.update();
+    });
   }
   return bytes;
+}
+
+TEST(SteadyState, TheCountSeesTensorsAndTables) {
+  constexpr int64_t kBytes = 1 << 20;
+  EXPECT_GE(bytes_for([] { torch::empty({kBytes}, at::kByte); }), kBytes);
+  EXPECT_GE(bytes_for([] { kernels::cpu_backend().release(kernels::cpu_backend().allocate(kBytes)); }), kBytes);
 }
 
 TEST(SteadyState, AStepAllocatesNothingThatGrowsWithTheModel) {

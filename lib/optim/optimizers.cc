@@ -4,6 +4,7 @@
 #include <torch/serialize/archive.h>
 
 #include "ampguard/base/internal/checks.h"
+#include "ampguard/base/internal/deferred.h"
 #include "ampguard/base/internal/on_exit.h"
 #include "ampguard/optim/internal/fused_optimizer.h"
 #include "ampguard/optim/internal/group_settings.h"
@@ -61,15 +62,19 @@ void Optimizer::add_param_group(const torch::optim::OptimizerParamGroup& group) 
 
 void Optimizer::set_group_options(size_t group, const GroupOptions& options) {
   AMPGUARD_CHECK_OPTION(group < param_groups().size(), "group", group, c10::str("below ", param_groups().size()));
-  param_groups()[group].set_options(fused_->settings_of(group).overridden(options).held());
+  fused_->set_group_settings(group, fused_->settings_of(group).overridden(options));
 }
 
 void Optimizer::set_max_grad_norm(std::optional<double> threshold) {
-  fused_->clipping().max_norm = internal::Clipping{.max_norm = threshold}.checked().max_norm;
+  auto settings = fused_->settings();
+  settings.clipping.max_norm = threshold;
+  fused_->change_settings(settings);
 }
 
 void Optimizer::set_max_grad_value(std::optional<double> threshold) {
-  fused_->clipping().max_value = internal::Clipping{.max_value = threshold}.checked().max_value;
+  auto settings = fused_->settings();
+  settings.clipping.max_value = threshold;
+  fused_->change_settings(settings);
 }
 
 at::Tensor Optimizer::step(LossClosure closure) {
@@ -104,12 +109,21 @@ void Optimizer::load_weights(const NamedTensors& weights) {
   for (const auto& item : weights) by_name[item.key()]->load(*item, fused_->shards());
 }
 
-void Optimizer::enable_ema(double decay) { fused_->enable_ema(decay); }
+void Optimizer::enable_ema(double decay) {
+  fused_->change_settings({.clipping = fused_->clipping(), .ema_decay = decay});
+}
 
 NamedTensors Optimizer::ema_weights() const { return fused_->joined(fused_->own_ema()); }
 NamedTensors Optimizer::ema_weights(ModuleRef model) const { return fused_->as_weights_of(*model, fused_->own_ema()); }
 
-NamedTensors Optimizer::state_dict() const { return fused_->state_dict(/*keep=*/true); }
+NamedTensors Optimizer::state_dict() const {
+  NamedTensors state = fused_->borrowed_state();
+  for (auto& item : state) {
+    *item = internal::fetched(*item).to(at::device(at::kCPU), /*non_blocking=*/false, /*copy=*/true,
+                                        at::MemoryFormat::Contiguous);
+  }
+  return state;
+}
 
 void Optimizer::load_state_dict(const NamedTensors& state) {
   const internal::StateReader reader(state, "ampguard: the optimizer's saved state");

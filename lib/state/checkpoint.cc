@@ -62,9 +62,9 @@ SharedMember member_for(WeightAverage& average) {
       [&average](const StateReader& in) -> Part::Restore {
         int64_t count = 0;
         in.read({{"count", &count}});
-        WeightAverage loaded = average;
-        loaded.load_state(in.in("weights").all(), count);
-        return [&average, loaded] { average = loaded; };
+        const auto unsplit = std::make_shared<Shards>();
+        return
+            [&average, unsplit, load = check_average(in.in("weights"), count, *unsplit, at::kCPU)] { load(average); };
       });
 }
 
@@ -84,7 +84,7 @@ SharedMember member_for(at::Tensor& tensor) {
         if (!tensor.defined() || !in.has("0"))
           return [&tensor, saved = in.has("0") ? in.any("0") : at::Tensor()] { tensor = saved; };
         const at::Tensor saved =
-            in.required("0", tensor.requires_grad() ? tensor.sizes() : in.any("0").sizes(), tensor.scalar_type());
+            in.unread("0", tensor.requires_grad() ? tensor.sizes() : in.unread("0").sizes(), tensor.scalar_type());
         return [&tensor, fitted = fit_for(tensor, saved)] { overwrite_buffer(tensor, fitted); };
       });
 }

@@ -81,12 +81,9 @@ struct Gan {
 
 class OneCheckpoint : public LibraryTest {
  protected:
-  // LibTorch's archive holds addresses, so it is shown by the steps that follow it.
   NamedTensors everything(Gan& gan) const {
     gan.checkpoint.save(scratch / "now");
-    NamedTensors all = read_checkpoint(scratch / "now");
-    all.erase("judges/stock/archive");
-    return all;
+    return read_checkpoint(scratch / "now");
   }
   Scratch scratch;
 };
@@ -225,6 +222,90 @@ TEST_P(OneCheckpoint, LoadsFormatVersion1) {
   step();
   EXPECT_EQ(model.value(), -0.25 - (0.5 * 1.5));
   EXPECT_EQ(std::pair(steps, scaler.state()), std::pair(2, GradScalerState{.scale = 8, .clean_streak = 2}));
+}
+
+// Each is of a Trainer that has taken one step of torch::optim::SGD, at rate 0.5 with momentum 0.5, on a gradient of 1.
+TEST_P(OneCheckpoint, LoadsBothCommittedFormsOfAStockOptimizer) {
+  for (const std::string form : {"archive", "tensors"}) {
+    Slope model(device());
+    torch::optim::SGD optimizer(model.parameters(), torch::optim::SGDOptions(7).momentum(0.5));
+    Trainer trainer(model, optimizer, model.loss_function());
+    trainer.load("lib/testing/saved/stock_" + form + "_v1.safetensors");
+    trainer.train_batch({torch::ones({1})});
+    EXPECT_EQ(model.value(), -0.5 - (0.5 * 1.5)) << form;
+  }
+}
+
+TEST_P(OneCheckpoint, ResumesEachOfLibTorchsOptimizersAndAClassDerivedFromOne) {
+  namespace optim = torch::optim;
+  struct Derived : optim::Adam {
+    using Adam::Adam;
+  };
+  using Made = std::shared_ptr<optim::Optimizer>;
+  const std::vector<std::function<Made(const Tensors&, double)>> makers = {
+      [](const Tensors& all, double rate) {
+        return std::make_shared<optim::SGD>(all, optim::SGDOptions(rate).momentum(0.5));
+      },
+      [](const Tensors& all, double rate) {
+        return std::make_shared<optim::Adam>(all, optim::AdamOptions(rate).amsgrad(true));
+      },
+      [](const Tensors& all, double rate) {
+        return std::make_shared<optim::AdamW>(all, optim::AdamWOptions(rate).weight_decay(rate));
+      },
+      [](const Tensors& all, double rate) {
+        return std::make_shared<optim::Adagrad>(all, optim::AdagradOptions(rate).lr_decay(0.5));
+      },
+      [](const Tensors& all, double rate) {
+        return std::make_shared<optim::RMSprop>(all, optim::RMSpropOptions(rate).momentum(0.5).centered(true));
+      },
+      [](const Tensors& all, double rate) { return std::make_shared<Derived>(all, rate); }};
+  for (size_t kind = 0; kind < makers.size(); ++kind) {
+    const auto end_of_run = [&](bool resumes) {
+      Slope model(device());
+      const Made optimizer = makers[kind](model.parameters(), resumes ? 0.9 : 0.1);
+      Trainer trainer(model, *optimizer, model.loss_function());
+      for (const float gradient : {9.0F, resumes ? 5.0F : -2.0F}) trainer.train_batch({torch::full({1}, gradient)});
+      resumes ? trainer.load(scratch / "run") : trainer.save(scratch / "run");
+      trainer.train_batch({torch::full({1}, 0.5)});
+      return model.value();
+    };
+    const double unbroken = end_of_run(/*resumes=*/false);
+    EXPECT_EQ(end_of_run(/*resumes=*/true), unbroken) << kind;
+  }
+}
+
+// Its archive can be checked only by loading it, which has to be undone when a later part refuses.
+TEST_P(OneCheckpoint, ARefusedLoadLeavesNoTraceInAnOptimizerOfAClassOfTheUsers) {
+  struct Derived : torch::optim::SGD {
+    using SGD::SGD;
+  };
+  Slope model(device());
+  Derived optimizer(model.parameters(), torch::optim::SGDOptions(1).momentum(0.5));
+  History history;
+  const Checkpoint checkpoint = Checkpoint().add("optimizer", optimizer).add("history", history);
+  const auto step = [&](double gradient) {
+    model.weight.mutable_grad() = torch::full({1}, gradient, device());
+    optimizer.step();
+  };
+  step(8);
+  checkpoint.save(scratch / "run");
+  optimizer.param_groups()[0].options().set_lr(0.5);
+  step(2);
+  history.refuses_once = true;
+  EXPECT_ERROR("not this history", checkpoint.load(scratch / "run"));
+  step(1);
+  EXPECT_EQ(model.value(), -8 - (0.5 * 6) - (0.5 * 4));
+}
+
+TEST_P(OneCheckpoint, AWeightThatWasWrittenSinceTheLastStepIsSavedAsItsOwnMaster) {
+  const at::Tensor weight = torch::ones({2}, at::device(device()).dtype(at::kHalf)).requires_grad_();
+  SGD optimizer({{"weight", weight}}, {.lr = 0x1p-13});
+  weight.mutable_grad() = torch::ones_like(weight);
+  optimizer.step();
+  weight.detach()[0].fill_(3);
+  Checkpoint().add("optimizer", optimizer).save(scratch / "run");
+  EXPECT_TENSORS(read_checkpoint(scratch / "run")["optimizer/parameter/weight/master"],
+                 torch::tensor({3.0, 1 - 0x1p-13}));
 }
 
 TEST_P(OneCheckpoint, HoldsAnOptimizerThatNeedsAClosure) {

@@ -20,13 +20,13 @@ const StepProgress& StepResult::progress() const {
 }
 
 bool StepResult::stalled() const {
-  const kernels::Verdict& verdict = verdict_->read();
+  const kernels::Verdict verdict = verdict_->read();
   return verdict.outcome == kernels::Outcome::kOverflow &&
          verdict.next.floor_streak >= verdict_->max_overflows_at_floor();
 }
 
 StepOutcome StepResult::outcome() const {
-  const kernels::Verdict& verdict = verdict_->read();
+  const kernels::Verdict verdict = verdict_->read();
   if (stalled()) {
     throw StalledError(c10::str("ampguard: ", verdict.next.floor_streak,
                                 " steps in a row had non-finite gradients with the loss scale at its floor of ",

@@ -3,7 +3,8 @@
 //   ampguard::StepResult step = scaler.step(optimizer);
 //   if (!step.applied()) std::cerr << step << '\n';
 //
-// The verdict stays on the device until a method here asks for it; the first such call waits for the step.
+// The verdict stays on the device until a method here asks for it; the first such call waits for the step. The result
+// of a step that was captured in a CUDA graph is that of the latest replay, and each call waits.
 #pragma once
 
 #include <cstdint>

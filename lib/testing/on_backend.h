@@ -45,7 +45,8 @@ class LibraryTest : public OnEachBackend {
 
  protected:
   std::string obstacle() const override { return obstacle_to(GetParam()); }
-  static c10::Device device() { return device_of(GetParam()); }
+  // A fixture's members are made before SetUp() can stop a test whose back end is missing. Those go on the CPU.
+  static c10::Device device() { return obstacle_to(GetParam()).empty() ? device_of(GetParam()) : c10::kCPU; }
 
  private:
   BackendScope scope_{GetParam()};

@@ -1,8 +1,8 @@
 #include "ampguard/testing/rank_training.h"
 
-#include <c10/core/Allocator.h>
-#include <c10/util/ThreadLocalDebugInfo.h>
 #include <torch/torch.h>
+
+#include "ampguard/testing/tensor_memory.h"
 
 namespace ampguard::testing {
 namespace {
@@ -212,21 +212,10 @@ TEST_P(RankTraining, KeepsAWrappedRnnInOnePieceAndRefusesItOutsideAGuard) {
   });
 }
 
-// Adds up what LibTorch's allocators hand out and take back.
-struct MemoryCount : c10::MemoryReportingInfoBase {
-  void reportMemoryUsage(void* /*memory*/, int64_t size, size_t /*total*/, size_t /*reserved*/,
-                         c10::Device /*device*/) override {
-    bytes += size;
-  }
-  bool memoryProfilingEnabled() const override { return true; }
-  std::atomic<int64_t> bytes = 0;
-};
-
 TEST_P(RankTraining, HoldsAQuarterOfTheStateOnFourRanks) {
   on_ranks(4, device(), [](const SharedRanks& ranks) {
     const auto bytes_held = [&](const SharedRanks& team, Split split) {
-      const auto count = std::make_shared<MemoryCount>();
-      const c10::DebugInfoGuard counting(c10::DebugInfoKind::PROFILER_STATE, count);
+      const TensorMemory memory;
       nn::ModuleList model(nn::Linear(251, 251), nn::Linear(251, 251), nn::Linear(251, 251));
       model->to(ranks->device(), at::kBFloat16);
       AdamW optimizer(model->named_parameters());
@@ -242,7 +231,7 @@ TEST_P(RankTraining, HoldsAQuarterOfTheStateOnFourRanks) {
       Trainer trainer(*model, optimizer, loss,
                       with_ranks({.swa = SwaOptions{}}, team, split, {model[0].get(), model[1].get(), model[2].get()}));
       trainer.fit(sampled(torch::ones({8, 251}), 4, team));
-      return static_cast<double>(count->bytes) / (3 * 251 * 252);
+      return static_cast<double>(memory.held()) / (3 * 251 * 252);
     };
     bytes_held(nullptr, Split::kNothing);  // cuBLAS takes its workspace once
     // For each parameter: the weight, and in fp32 its master, two moments, the EMA and the average.

@@ -11,6 +11,7 @@
 
 #include "kernels/emulator/emulator.h"
 #include "simulator/core/arena.h"
+#include "simulator/core/capture.h"
 
 namespace ampguard::simulator {
 namespace {
@@ -24,6 +25,7 @@ struct Access {
 struct Block {
   Pages pages;
   size_t bytes = 0;
+  uint64_t serial = 0;
   std::optional<Stream> home = std::nullopt;  // none for pinned memory
   std::vector<Access> accesses = {};          // the last write, and each stream's last read since
   std::bitset<std::tuple_size_v<Clock>> recorded_streams = {};
@@ -36,6 +38,7 @@ struct Memory {
   std::array<std::vector<Access>, std::tuple_size_v<Clock>> in_freed_memory;
   std::set<Block*> pinned_and_busy;
   std::vector<Block*> opened_for_kernel;
+  uint64_t allocations = 0;
 };
 
 bool on_fault(const void* address);
@@ -133,7 +136,8 @@ bool on_fault(const void* address) {
 Block& allocate(size_t bytes, std::optional<Stream> home) {
   const Pages pages = take_pages(bytes);
   std::memset(behind(pages.begin), kernels::emulator::kPoison, bytes);
-  Block& block = memory().blocks[pages.begin] = {.pages = pages, .bytes = bytes, .home = home};
+  Block& block =
+      memory().blocks[pages.begin] = {.pages = pages, .bytes = bytes, .serial = ++memory().allocations, .home = home};
   open(block, openness_to_host(block));
   return block;
 }
@@ -157,18 +161,20 @@ void* allocate_on(Stream stream, size_t bytes) {
   std::erase_if(left, [&](const Access& access) { return is_behind(access.work, stream); });
   Block& block = allocate(bytes, stream);
   block.accesses = left;
+  if (capture_on(stream) != 0) add_to_pool(block.pages.begin);
   return block.pages.begin;
 }
 
 void* allocate_pinned(size_t bytes) {
   const auto lock = lock_machine();
+  refuse_during_capture("allocating pinned memory");
   return bytes == 0 ? nullptr : allocate(bytes, std::nullopt).pages.begin;
 }
 
 void release(void* memory_to_free) {
   const auto lock = lock_machine();
   Block* const block = block_at(memory_to_free);
-  if (block == nullptr) return;
+  if (block == nullptr || stays_in_pool(memory_to_free)) return;
   finish_work_on(block->pages.begin);
   // LibTorch's pinned allocator itself holds a block back until its copies are done.
   if (block->home) leave_to_next_owner(*block);
@@ -189,12 +195,15 @@ std::optional<Allocation> allocation_at(const void* address) {
   if (block == nullptr) return std::nullopt;
   return Allocation{.device = block->home ? std::optional(block->home->device) : std::nullopt,
                     .begin = block->pages.begin,
-                    .bytes = block->bytes};
+                    .bytes = block->bytes,
+                    .serial = block->serial};
 }
 
 void* touch(const Work& work, const void* address, Use use) {
   const auto lock = lock_machine();
-  if (Block* block = block_at(address)) {
+  if (Block* block = block_at(address); block != nullptr && capture_on(work.stream) != 0) {
+    add_touch(address, use);
+  } else if (block != nullptr) {
     note(*block, {work, use});
     open(*block, openness_to_host(*block));
   } else if (is_in_arena(address)) {

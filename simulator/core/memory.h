@@ -23,6 +23,7 @@ struct Allocation {
   std::optional<int> device;  // none for pinned memory
   const char* begin = nullptr;
   size_t bytes = 0;
+  uint64_t serial = 0;  // tells it from a later one at the same address
 };
 
 // None for ordinary host memory, and for what has been freed.

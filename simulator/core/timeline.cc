@@ -7,6 +7,7 @@
 #include <thread>
 #include <utility>
 
+#include "simulator/core/capture.h"
 #include "simulator/core/memory.h"
 #include "simulator/simulator.h"
 
@@ -24,6 +25,7 @@ struct Timeline {
   std::array<Clock, std::tuple_size_v<Clock>> streams = {};
   std::list<Deferred> deferred;  // oldest first
   int64_t waits = 0;
+  std::optional<uint64_t> last_wait_at;
   bool waits_forbidden = false;
 };
 
@@ -35,6 +37,12 @@ Timeline& timeline() {
 void join(Clock& clock, const Clock& other) { std::ranges::transform(clock, other, clock.begin(), std::ranges::max); }
 
 bool includes(const Clock& clock, const Work& work) { return clock[work.stream.number()] >= work.tick; }
+
+uint64_t work_queued_so_far() {
+  uint64_t count = 0;
+  for (size_t stream = 0; stream < timeline().streams.size(); ++stream) count += timeline().streams[stream][stream];
+  return count;
+}
 
 // Whether all of the chosen work is now done.
 bool try_to_finish(const std::function<bool(const Deferred&)>& chosen) {
@@ -62,6 +70,10 @@ std::string name_of(const Work& work) { return std::string(work.name) + " on " +
 Work queue(Stream stream, const char* name) {
   const auto lock = lock_machine();
   throw_if_device_failed(/*having_waited=*/false);
+  if (capture_on(stream) != 0) {
+    add_node(name);
+    return {.stream = stream, .tick = 0, .name = name};
+  }
   return {.stream = stream, .tick = ++timeline().streams[stream.number()][stream.number()], .name = name};
 }
 
@@ -77,6 +89,7 @@ bool host_has_seen_end_of(const Work& work) {
 
 Clock end_of(Stream stream) {
   const auto lock = lock_machine();
+  if (capture_on(stream) != 0) end_capture_in_error("waiting for a stream that is being captured");
   return timeline().streams[stream.number()];
 }
 
@@ -93,7 +106,8 @@ void make_stream_wait(Stream stream, const Clock& clock) {
 
 void count_wait(const char* call) {
   const auto lock = lock_machine();
-  ++timeline().waits;
+  refuse_during_capture(call);
+  if (std::exchange(timeline().last_wait_at, work_queued_so_far()) != work_queued_so_far()) ++timeline().waits;
   if (timeline().waits_forbidden) throw std::runtime_error(std::string(call) + " waits for the device");
 }
 
@@ -106,12 +120,6 @@ void show_to_host(const Clock& clock) {
   throw_if_device_failed(/*having_waited=*/true);
 }
 
-uint64_t work_queued_so_far() {
-  uint64_t count = 0;
-  for (size_t stream = 0; stream < timeline().streams.size(); ++stream) count += timeline().streams[stream][stream];
-  return count;
-}
-
 }  // namespace
 
 void make_host_wait(const Clock& clock, const char* call) {
@@ -122,6 +130,7 @@ void make_host_wait(const Clock& clock, const char* call) {
 
 bool poll(const Clock& clock, std::optional<uint64_t>& asked_at, const char* call) {
   const auto lock = lock_machine();
+  refuse_during_capture(call);
   if (std::ranges::equal(clock, timeline().host, std::less_equal())) return true;
   const std::optional<uint64_t> before = std::exchange(asked_at, work_queued_so_far());
   if (!before) return false;
@@ -144,6 +153,11 @@ void finish_work_on(const void* memory) {
 int64_t waits() {
   const auto lock = lock_machine();
   return timeline().waits;
+}
+
+int64_t launches() {
+  const auto lock = lock_machine();
+  return static_cast<int64_t>(work_queued_so_far());
 }
 
 void forbid_waits(bool forbid) {

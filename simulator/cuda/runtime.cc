@@ -7,6 +7,7 @@
 #include <string>
 
 #include "simulator/core/arena.h"
+#include "simulator/core/capture.h"
 #include "simulator/core/memory.h"
 
 struct CUstream_st {};  // NOLINT(readability-identifier-naming)
@@ -30,9 +31,9 @@ cudaError_t status_of(const std::function<void()>& call) {
 
 // A kernel's faults show what it does in device memory, but nothing would show that it followed a host pointer.
 void check_pointers(const kernels::Step& step, int device) {
-  for (const void* table : std::initializer_list<const void*>{step.tensors, step.chunks, step.groups, step.partials,
-                                                              step.progress, step.coefficients, step.verdict,
-                                                              step.scale, step.pending, step.earlier, step.shares}) {
+  for (const void* table : std::initializer_list<const void*>{
+           step.tensors, step.chunks, step.groups, step.partials, step.progress, step.coefficients, step.verdict,
+           step.scale, step.pending, step.earlier, step.shares, step.only_if_finite}) {
     check_on_device("a kernel's table", table, 0, device);
   }
   for (const auto& slot : std::span(static_cast<const kernels::TensorSlot*>(behind(step.tensors)), step.tensor_count)) {
@@ -44,6 +45,36 @@ void check_pointers(const kernels::Step& step, int device) {
     check_on_device("a kernel's gradient", slot.gradient, slot.size * gradient_width, device);
     check_on_device("a kernel's narrow weight", slot.narrow, slot.size * 2, device);
   }
+}
+
+void check_pointers(const kernels::Transfer& transfer, int device) {
+  for (const void* table :
+       std::initializer_list<const void*>{transfer.moves, transfer.chunks, transfer.only_if_finite}) {
+    check_on_device("a kernel's table", table, 0, device);
+  }
+  for (const auto& move : std::span(static_cast<const kernels::Move*>(behind(transfer.moves)), transfer.move_count)) {
+    const bool is_copy = move.kind == kernels::MoveKind::kCopyBytes;
+    const size_t width = move.from_type == kernels::DType::kFloat32 ? 4 : 2;
+    check_on_device("a transfer's source", move.from, move.size * (is_copy ? 1 : width), device);
+    check_on_device("a transfer's destination", move.to, move.size * (is_copy ? 1 : sizeof(float)), device);
+  }
+}
+
+template <class Argument>
+cudaError_t launch_checked(Stream stream, const char* name, const Argument& argument,
+                           const std::function<void()>& kernel) {
+  return status_of([&] {
+    if (stream.device != current_device()) {
+      throw std::runtime_error("a kernel is launched on " + name_of(stream) +
+                               " while cuda:" + std::to_string(current_device()) + " is current");
+    }
+    const auto run = [argument, kernel](const Work& work) {
+      check_pointers(argument, work.stream.device);
+      run_as_kernel(work, kernel);
+    };
+    const Work work = queue(stream, name);
+    capture_on(stream) != 0 ? replay_with(run) : run(work);
+  });
 }
 
 }  // namespace
@@ -66,14 +97,11 @@ void check_on_device(const char* what, const void* address, size_t bytes, int de
 }
 
 cudaError_t launch(cudaStream_t stream, const kernels::Step& step, const std::function<void()>& kernel) {
-  return status_of([&] {
-    if (stream_of(stream).device != current_device()) {
-      throw std::runtime_error("a kernel is launched on " + name_of(stream_of(stream)) +
-                               " while cuda:" + std::to_string(current_device()) + " is current");
-    }
-    check_pointers(step, current_device());
-    run_as_kernel(queue(stream_of(stream), "a kernel of the step"), kernel);
-  });
+  return launch_checked(stream_of(stream), "a kernel of the step", step, kernel);
+}
+
+cudaError_t launch(cudaStream_t stream, const kernels::Transfer& transfer, const std::function<void()>& kernel) {
+  return launch_checked(stream_of(stream), "a transfer kernel", transfer, kernel);
 }
 
 }  // namespace ampguard::simulator
@@ -127,4 +155,18 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   return status_of([&] { make_host_wait(end_of(stream_of(stream)), "cudaStreamSynchronize"); });
+}
+
+// NOLINTNEXTLINE(google-runtime-int)
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status, unsigned long long* id) {
+  return status_of([&] {
+    *id = capture_on(stream_of(stream));
+    *status = *id != 0 ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  });
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  *mode = exchange_relaxed_mode(*mode == cudaStreamCaptureModeRelaxed) ? cudaStreamCaptureModeRelaxed
+                                                                       : cudaStreamCaptureModeGlobal;
+  return cudaSuccess;
 }

@@ -5,6 +5,7 @@
 
 #include <cstring>
 
+#include "simulator/core/capture.h"
 #include "simulator/core/memory.h"
 #include "simulator/torch/generator.h"
 
@@ -18,6 +19,7 @@ c10::Stream for_libtorch(Stream stream) {
 struct Event {
   Clock clock = {};
   std::optional<uint64_t> asked_at = std::nullopt;
+  uint64_t capture = 0;
 };
 
 class Guard final : public c10::impl::DeviceGuardImplInterface {
@@ -70,10 +72,16 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
                 name_of(stream_of(stream)));
     throw_if_device_failed(/*having_waited=*/false);
     if (*event == nullptr) *event = new Event;
-    *static_cast<Event*>(*event) = {.clock = end_of(stream_of(stream))};
+    const uint64_t capture = capture_on(stream_of(stream));
+    *static_cast<Event*>(*event) = {.clock = capture != 0 ? Clock() : end_of(stream_of(stream)), .capture = capture};
   }
   void block(void* event, const c10::Stream& stream) const override {
-    if (event != nullptr) make_stream_wait(stream_of(stream), static_cast<Event*>(event)->clock);
+    if (event == nullptr) return;
+    const Event& recorded = *static_cast<Event*>(event);
+    // CUDA would let another stream join the capture, which is not simulated.
+    if (recorded.capture != capture_on(stream_of(stream)))
+      end_capture_in_error("an event that crosses a capture's edge");
+    make_stream_wait(stream_of(stream), recorded.clock);
   }
   bool queryEvent(void* event) const override {
     auto* recorded = static_cast<Event*>(event);

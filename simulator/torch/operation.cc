@@ -121,6 +121,21 @@ void Operation::write_back() {
   }
 }
 
+void Operation::replay_with(std::function<void()> again) const {
+  // The twins that are not over the device's own bytes.
+  std::vector<std::pair<void*, c10::Storage>> results;
+  for (const auto& [original, twin] : storages_) {
+    if (twin.data() != behind(original.data())) results.emplace_back(behind(original.data()), twin);
+  }
+  simulator::replay_with([again = std::move(again), results](const Work& /*work*/) {
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    again();
+    for (const auto& [place, twin] : results) {
+      if (twin.nbytes() > 0) std::memcpy(place, twin.data(), twin.nbytes());
+    }
+  });
+}
+
 void Operation::make_host_wait() const { simulator::make_host_wait(end_of(work_.stream), work_.name); }
 
 }  // namespace ampguard::simulator

@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "simulator/core/capture.h"
 #include "simulator/core/memory.h"
 
 namespace ampguard::simulator {
@@ -27,6 +28,10 @@ class Operation {
   void write_back();
   // The device's tensor for a twin, for a view of one, or for a new CPU tensor.
   at::Tensor deliver(const at::Tensor& result);
+
+  bool is_captured() const { return capture_on(work_.stream) != 0; }
+  // In a capture, once the results are delivered. `again` does the work once more on the same twins.
+  void replay_with(std::function<void()> again) const;
 
   void make_host_wait() const;
   c10::Device device() const { return on_device_.current_device(); }

@@ -95,6 +95,15 @@ void run_cpu_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, tor
                      stack);
 }
 
+void run_again(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack stack,
+               const std::vector<at::Tensor>& results) {
+  run_cpu_kernel(op, keys, &stack);
+  auto place = results.begin();
+  for (const c10::IValue& result : stack) {
+    for_each_tensor(result, [&](const at::Tensor& tensor) { (place++)->copy_(tensor); });
+  }
+}
+
 void run_as_it_is(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const c10::DeviceGuard on_device(device_of(top_of(*stack, op.schema().arguments().size())));
   run_cpu_kernel(op, keys, stack);
@@ -125,15 +134,24 @@ void run_on_twins(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch
         TORCH_CHECK(tensor.device() == operation.device() || may_be_on_host(op, parameter, tensor, use),
                     "Expected all tensors to be on the same device, but ", schema.name(), " runs on ",
                     operation.device(), " and its ", parameter.name(), " is on ", tensor.device());
-        return tensor.is_cpu() ? tensor : operation.twin_of(tensor, use);
+        if (!tensor.is_cpu()) return operation.twin_of(tensor, use);
+        // A kernel gets a number from the host by value.
+        return operation.is_captured() && !tensor.unsafeGetTensorImpl()->is_wrapped_number() ? tensor.detach().clone()
+                                                                                             : tensor;
       });
     }
   }
+  const bool is_replayed =
+      operation.is_captured() && !keys.has(DispatchKey::Sparse) && !schema.argumentIndexWithName("generator");
+  const torch::jit::Stack twins(arguments.begin(), is_replayed ? arguments.end() : arguments.begin());
   run_cpu_kernel(op, keys, stack);
   operation.write_back();
+  std::vector<at::Tensor> results;
   for (c10::IValue& result : top_of(*stack, schema.returns().size())) {
-    result = with_tensors_changed(result, [&](const at::Tensor& tensor) { return operation.deliver(tensor); });
+    result = with_tensors_changed(
+        result, [&](const at::Tensor& tensor) { return operation.deliver(results.emplace_back(tensor)); });
   }
+  if (is_replayed) operation.replay_with([op, keys, twins, results] { run_again(op, keys, twins, results); });
   if (host_waits) operation.make_host_wait();
 }
 

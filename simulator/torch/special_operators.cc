@@ -34,11 +34,12 @@ at::Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides, std::op
 void copy_on_devices(const at::Tensor& to, const at::Tensor& from) {
   const Stream source = current_stream(from.device().index());
   const Stream destination = current_stream(to.device().index());
-  make_stream_wait(source, end_of(destination));
+  if (source != destination) make_stream_wait(source, end_of(destination));
   Operation operation("aten::copy_", from.device());
   const at::Tensor values = operation.twin_of(from, Use::kRead);
-  operation.twin_of(to, Use::kWrite).copy_(values);
-  make_stream_wait(destination, end_of(source));
+  const at::Tensor place = operation.twin_of(to, Use::kWrite).copy_(values);
+  if (operation.is_captured()) operation.replay_with([place, values] { place.copy_(values); });
+  if (source != destination) make_stream_wait(destination, end_of(source));
 }
 
 void copy_with_host(const at::Tensor& to, const at::Tensor& from, bool non_blocking) {
@@ -53,7 +54,8 @@ void copy_with_host(const at::Tensor& to, const at::Tensor& from, bool non_block
     return tensor.is_cuda() || pinned ? operation.twin_of(tensor, use) : tensor.variable_data();
   };
   const at::Tensor values = twin_of(from, Use::kRead);
-  twin_of(to, Use::kWrite).copy_(values);
+  const at::Tensor place = twin_of(to, Use::kWrite).copy_(values);
+  if (operation.is_captured() && pinned) operation.replay_with([place, values] { place.copy_(values); });
   if (!non_blocking || (!pinned && to.is_cpu())) {
     operation.make_host_wait();
   } else if (!pinned) {

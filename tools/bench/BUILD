@@ -7,7 +7,11 @@ torch_binary(
             "*.cc",
             "*.h",
         ],
-        exclude = ["ranks.cc"],
+        exclude = [
+            "growth.cc",
+            "ranks.cc",
+            "whole_step.cc",
+        ],
     ),
     deps = [
         "//lib:ampguard",
@@ -24,3 +28,15 @@ torch_binary(
         "@ampguard_mpi//:mpi",
     ],
 )
+
+[
+    torch_binary(
+        name = name,
+        srcs = [name + ".cc"],
+        deps = ["//lib:ampguard"],
+    )
+    for name in [
+        "growth",
+        "whole_step",
+    ]
+]

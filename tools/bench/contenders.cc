@@ -6,7 +6,7 @@
 
 #include <memory>
 
-#include "ampguard/amp/grad_scaler.h"
+#include "ampguard/amp/internal/scaler_access.h"
 #include "ampguard/optim/optimizers.h"
 
 namespace ampguard::bench {
@@ -113,13 +113,28 @@ Contender make_contender(const std::string& name, const Tensors& initial_weights
     weights.insert(std::to_string(weights.size()), initial.clone().requires_grad_()).mutable_grad() =
         torch::zeros_like(initial);
   }
+  std::function<void(const Tensors&)> take_gradients = [all = weights.values()](const Tensors& gradients) {
+    for (size_t index = 0; index < all.size(); ++index) all[index].grad().copy_(gradients[index]);
+  };
   if (name == "ours") {
     const auto optimizer = workload.sgd ? std::shared_ptr<Optimizer>(std::make_shared<SGD>(weights, kSgd))
                                         : std::make_shared<AdamW>(weights, kOptions);
     auto scaler =
         std::make_shared<GradScaler>(initial_weights.front().device(), GradScalerOptions{.init_scale = kScale});
     if (workload.ema) optimizer->enable_ema(0.999);
-    return {.weights = weights.values(),
+    if (workload.by_backward) {
+      take_gradients = [=, all = weights.values()](const Tensors& gradients) {
+        const at::AutoGradMode with_grad(true);
+        optimizer->zero_grad();
+        Tensors terms;
+        for (size_t index = 0; index < all.size(); ++index) terms.push_back(all[index].dot(gradients[index]));
+        scaler->scale(at::stack(terms).sum() / kScale).backward();
+      };
+    } else {
+      // Or it would warn that they did not come through scale().
+      internal::ScalerAccess::trust_gradients(*scaler);
+    }
+    return {.take_gradients = take_gradients,
             .step =
                 [=] {
                   scaler->step(*optimizer);
@@ -128,7 +143,7 @@ Contender make_contender(const std::string& name, const Tensors& initial_weights
             .masters = [=] { return optimizer->master_weights().values(); }};
   }
   auto peer = std::make_shared<Peer>(weights.values(), workload.sgd);
-  return {.weights = weights.values(),
+  return {.take_gradients = take_gradients,
           .step =
               [peer, update = update_of(name, *peer)] {
                 if (peer->narrow) at::_foreach_copy_(peer->gradients, peer->narrow_gradients);

@@ -12,7 +12,7 @@ namespace ampguard::bench {
 inline constexpr double kScale = 1024;
 
 struct Contender {
-  Tensors weights;  // its own, with their gradients
+  std::function<void(const Tensors&)> take_gradients;
   std::function<void()> step;
   std::function<Tensors()> masters;
 };

@@ -22,7 +22,7 @@ namespace {
 
 constexpr const char* kUsage =
     "usage: bench [--json FILE] [--device cpu|cuda] [--threads N] [--rounds N] "
-    "[--workloads fp32,fp16,bf16,sgd,small,ema,large]";
+    "[--workloads fp32,fp16,bf16,sgd,small,recorded,ema,large]";
 
 struct Request {
   std::filesystem::path json;
@@ -104,7 +104,7 @@ void run(const Request& request) {
             << std::fixed << std::setprecision(2);
   for (const Workload& workload : workloads) {
     const auto& result = all[workload.name] = measure(workload, request.device, request.rounds);
-    std::cout << std::left << std::setw(6) << workload.name << result["milliseconds"]["ours"].get<double>() << " ms";
+    std::cout << std::left << std::setw(9) << workload.name << result["milliseconds"]["ours"].get<double>() << " ms";
     for (const char* ratio : {"vs_stock", "vs_chain", "vs_tuned", "of_floor"}) {
       if (result.contains(ratio)) std::cout << "  " << ratio << ' ' << result[ratio].get<double>();
     }

@@ -73,8 +73,8 @@ nlohmann::ordered_json measure(const Workload& workload, c10::Device device, int
     std::ranges::rotate(names, names.begin() + 1);
     for (const std::string& name : names) {
       const Contender& contender = contenders[name];
-      // As a backward pass would. The peers overwrite their gradients, so each step needs them anew.
-      for (size_t index = 0; index < gradients.size(); ++index) contender.weights[index].grad().copy_(gradients[index]);
+      // The peers overwrite their gradients, so each step needs them anew.
+      contender.take_gradients(gradients);
       const double taken = seconds_for(device, contender.step);
       if (round >= 0) seconds[name].push_back(taken);
     }

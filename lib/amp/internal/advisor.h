@@ -2,14 +2,12 @@
 // may make the same calls on purpose, and it never waits for a device.
 #pragma once
 
-#include <c10/core/Event.h>
-
 #include <deque>
 #include <mutex>
 #include <set>
 #include <string_view>
 
-#include "ampguard/base/types.h"
+#include "ampguard/base/internal/host_copy.h"
 
 namespace ampguard::internal {
 
@@ -24,8 +22,7 @@ class Advisor {
 
  private:
   struct Pending {
-    at::Tensor on_host;
-    std::optional<c10::Event> arrival;
+    HostCopy condition;
     std::string_view message;
   };
 

@@ -29,6 +29,14 @@ class GradientLedger {
   void end_iteration();
   void clear();
 
+  // A graph's replays write and use gradients unseen. So once the scale is held for graphs, a gradient that awaits its
+  // step is kept at the current scale, and one that has had it is forgotten. `held` has taken the place of `before`.
+  void hold_for_graphs(const SharedVerdict& before, const SharedVerdict& held);
+  // Just before the `held` scale is overwritten with the `next`.
+  void carry_over(const SharedVerdict& held, const SharedVerdict& next);
+  // In place of end_iteration(). It puts back the gradients that unscale() has replaced, because graphs point to them.
+  void end_iteration_with_graphs();
+
  private:
   struct Entry {
     WeakTensor parameter;
@@ -38,6 +46,7 @@ class GradientLedger {
     std::optional<WeakTensor> gradient = std::nullopt;
     std::optional<int64_t> version_when_stepped = std::nullopt;
     bool iteration_has_ended = false;
+    std::optional<int64_t> version_when_left = std::nullopt;  // by the end of an iteration, with no step
   };
 
   // Null unless it is about the gradient that `parameter` has now.
@@ -45,6 +54,8 @@ class GradientLedger {
 
   std::mutex autograd_threads_;
   std::unordered_map<const void*, Entry> entries_;
+  Tensors carried_in_graphs_;                                // the program cannot know that a replay writes to these
+  std::vector<std::pair<at::Tensor, at::Tensor>> replaced_;  // a parameter, and its gradient before
 };
 
 }  // namespace ampguard::internal

@@ -16,6 +16,9 @@ struct ScalerAccess {
   static at::Device device(const GradScaler& scaler);
   // step(), for gradients that the caller has already divided by the scale.
   static StepResult step_unscaled(GradScaler& scaler, torch::optim::Optimizer& optimizer);
+  // Until abandon() or update(), a step is called off on the device unless this fp32 scalar is finite. It then leaves
+  // the gradients' values as they were.
+  static void step_only_if_finite(GradScaler& scaler, const at::Tensor& witness);
   // Between iterations: goes on as though the iteration that began at `state` had overflowed.
   static void back_off_from(GradScaler& scaler, const GradScalerState& state);
 };

@@ -41,6 +41,13 @@ kernels::Context context_for(c10::Stream stream) {
   return {.on_each_thread = on_each_libtorch_thread};
 }
 
+kernels::DType kernel_type(at::ScalarType type) {
+  if (type == at::kHalf) return kernels::DType::kFloat16;
+  if (type == at::kBFloat16) return kernels::DType::kBFloat16;
+  TORCH_INTERNAL_ASSERT(type == at::kFloat, "no kernel for ", type);
+  return kernels::DType::kFloat32;
+}
+
 at::Tensor allocate_bytes(at::Device device, size_t bytes) {
   const auto size = static_cast<int64_t>(bytes);
   // cudaMalloc and cudaFree would wait for the device; LibTorch's cache does not.

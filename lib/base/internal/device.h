@@ -21,6 +21,13 @@ void* cuda_handle_of(c10::Stream stream);
 
 kernels::Context context_for(c10::Stream stream);
 
+kernels::DType kernel_type(at::ScalarType type);
+
+// Whether two dense tensors of the same sizes have their elements in the same order.
+inline bool same_order(const at::Tensor& a, const at::Tensor& b) {
+  return (a.is_contiguous() && b.is_contiguous()) || a.strides() == b.strides();
+}
+
 // Uninitialised bytes.
 at::Tensor allocate_bytes(at::Device device, size_t bytes);
 
@@ -30,6 +37,14 @@ void upload(const at::Tensor& destination, const void* source, size_t bytes);
 // Keeps LibTorch from handing `tensor`'s memory out again before `stream` has done what is queued on it.
 inline void keep_for_stream(const at::Tensor& tensor, c10::Stream stream) {
   if (stream.device().is_cuda()) tensor.record_stream(stream);
+}
+
+// For a kernel on `stream`. Null for an undefined tensor.
+template <class T>
+T* address_for(const at::Tensor& bytes, c10::Stream stream) {
+  if (!bytes.defined()) return nullptr;
+  keep_for_stream(bytes, stream);
+  return static_cast<T*>(bytes.data_ptr());
 }
 
 }  // namespace ampguard::internal

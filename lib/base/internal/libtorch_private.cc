@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/SequenceNumber.h>
 #include <ATen/TensorIterator.h>
+#include <ATen/core/VariableHooksInterface.h>
 #include <ATen/ops/_sparse_compressed_tensor_unsafe.h>
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/_validate_sparse_compressed_tensor_args.h>
@@ -15,6 +16,7 @@
 #include <torch/csrc/autograd/utils/lambda_post_hook.h>
 #include <torch/optim/schedulers/lr_scheduler.h>
 
+#include <mutex>
 #include <unordered_set>
 
 #include "ampguard/base/internal/on_exit.h"
@@ -48,7 +50,45 @@ struct BeforeNode final : torch::autograd::FunctionPreHook {
   std::function<void()> action;
 };
 
+// A parameter has one, however many optimizers have held it.
+struct SumHook {
+  struct Shared {
+    std::mutex mutex;
+    std::vector<std::weak_ptr<OnSum>> actions;
+  };
+
+  void forget_the_dead() const {
+    std::erase_if(shared->actions, [](const std::weak_ptr<OnSum>& action) { return action.expired(); });
+  }
+  at::TensorBase operator()(const at::TensorBase& addend) const {
+    const std::scoped_lock lock(shared->mutex);
+    forget_the_dead();
+    for (const std::weak_ptr<OnSum>& action : shared->actions) {
+      if (const auto wanted = action.lock()) (*wanted)(owner->mutable_grad(), at::Tensor(addend));
+    }
+    return {};
+  }
+
+  c10::TensorImpl* owner;
+  std::shared_ptr<Shared> shared = std::make_shared<Shared>();
+};
+
+SumHook sum_hook_of(const at::Tensor& parameter) {
+  if (const auto& hooks = torch::autograd::impl::get_autograd_meta(parameter)->cpp_hooks_list_) {
+    for (const auto& hook : *hooks) {
+      if (const auto* ours = hook.target<SumHook>()) return *ours;
+    }
+  }
+  SumHook hook{.owner = parameter.unsafeGetTensorImpl()};
+  at::impl::GetVariableHooks()->_register_hook(parameter, hook);
+  return hook;
+}
+
 }  // namespace
+
+at::Tensor unchecked_sparse_tensor(const at::Tensor& indices, const at::Tensor& values, at::IntArrayRef sizes) {
+  return at::_sparse_coo_tensor_unsafe(indices, values, sizes, values.options().layout(at::kSparse));
+}
 
 at::Tensor checked_sparse_tensor(const at::Tensor& indices, const at::Tensor& values, at::IntArrayRef sizes,
                                  bool merged) {
@@ -164,14 +204,15 @@ std::shared_ptr<void> when_gradient_arrives(const at::Tensor& parameter, std::fu
   return {node.get(), [node, key](void* /*same_node*/) { node->del_post_hook(key); }};
 }
 
-std::shared_ptr<void> before_gradient_is_added(const at::Tensor& parameter, std::function<void(at::Tensor&)> on_sum) {
+std::shared_ptr<void> before_gradient_is_added(const at::Tensor& parameter, OnSum on_sum) {
   // Only a parameter that is not frozen takes a hook, but it keeps one.
   const OnExit as_it_was([&, tracked = parameter.requires_grad()] { parameter.set_requires_grad(tracked); });
   parameter.set_requires_grad(true);
-  auto action = std::make_shared<std::function<void(at::Tensor&)>>(std::move(on_sum));
-  parameter.register_hook([weak = std::weak_ptr(action), owner = parameter.unsafeGetTensorImpl()](const at::Tensor&) {
-    if (const auto wanted = weak.lock()) (*wanted)(owner->mutable_grad());
-  });
+  const SumHook hook = sum_hook_of(parameter);
+  auto action = std::make_shared<OnSum>(std::move(on_sum));
+  const std::scoped_lock lock(hook.shared->mutex);
+  hook.forget_the_dead();
+  hook.shared->actions.emplace_back(action);
   return action;
 }
 

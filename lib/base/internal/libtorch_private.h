@@ -5,6 +5,7 @@
 #include <ATen/core/ivalue.h>
 #include <c10/core/Stream.h>
 
+#include <cstring>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -45,9 +46,31 @@ inline int64_t version_of(const at::Tensor& tensor) { return tensor._version(); 
 inline void bump_version(const at::Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); }
 inline at::Tensor unversioned(const at::Tensor& tensor) { return tensor.variable_data(); }
 
+// A look at a tensor follows pointers to several places, which are rarely in the cache. For a loop over thousands of
+// tensors, these ask for them ahead: the first for the tensor's own description, the second for what that points to.
+inline void prefetch_description(const at::Tensor& tensor) {
+  const auto* start = static_cast<const char*>(identity_of(tensor));
+  for (size_t offset = 0; offset < sizeof(c10::TensorImpl) + 63; offset += 64) __builtin_prefetch(start + offset);
+}
+inline void prefetch_parts(const at::Tensor& tensor) {
+  const c10::TensorImpl& parts = *tensor.unsafeGetTensorImpl();
+  const auto* storage = reinterpret_cast<const char*>(parts.unsafe_storage().unsafeGetStorageImpl());
+  __builtin_prefetch(storage);
+  if (storage != nullptr) __builtin_prefetch(storage + sizeof(c10::StorageImpl) - 1);
+  static_assert(sizeof(c10::VariableVersion) == sizeof(void*));
+  const void* version = nullptr;
+  std::memcpy(static_cast<void*>(&version), static_cast<const void*>(&parts.version_counter()), sizeof(version));
+  __builtin_prefetch(version);
+  const auto* autograd = reinterpret_cast<const char*>(parts.autograd_meta());
+  __builtin_prefetch(autograd);
+  if (autograd != nullptr) __builtin_prefetch(autograd + 63);
+}
+
 // The public indices() and values() want the rows merged first, which changes the order in which they are added up.
 inline at::Tensor unmerged_indices(const at::Tensor& sparse) { return sparse._indices(); }
 inline at::Tensor unmerged_values(const at::Tensor& sparse) { return sparse._values(); }
+// Over those very tensors, with no check and so with no wait.
+at::Tensor unchecked_sparse_tensor(const at::Tensor& indices, const at::Tensor& values, at::IntArrayRef sizes);
 // Unlike at::sparse_coo_tensor(), it throws for indices that are out of range.
 at::Tensor checked_sparse_tensor(const at::Tensor& indices, const at::Tensor& values, at::IntArrayRef sizes,
                                  bool merged = false);
@@ -113,8 +136,10 @@ void at_end_of_backward(std::function<void()> action);
 // announced, because it is safe to read only once backward has returned.
 std::shared_ptr<void> when_gradient_arrives(const at::Tensor& parameter, std::function<void()> on_gradient);
 // Has `on_sum` called with `parameter`'s gradient so far, just before backward adds to it, for as long as the result
-// lives. A public hook could reach that gradient only by owning the parameter that owns the hook.
-std::shared_ptr<void> before_gradient_is_added(const at::Tensor& parameter, std::function<void(at::Tensor&)> on_sum);
+// lives. A public hook could reach that gradient only by owning the parameter that owns the hook, and one that is
+// removed leaves a gap that every later pass goes through.
+using OnSum = std::function<void(at::Tensor& sum, const at::Tensor& addend)>;
+std::shared_ptr<void> before_gradient_is_added(const at::Tensor& parameter, OnSum on_sum);
 // Takes the hooks off a leaf for as long as the result lives. autograd::grad() runs them, on a part of the gradient.
 std::shared_ptr<void> suspend_hooks(const at::Tensor& leaf);
 

@@ -1,6 +1,5 @@
 #include "ampguard/base/internal/modules.h"
 
-#include <ATen/ops/cat.h>
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/rnn.h>
 
@@ -35,16 +34,14 @@ torch::nn::BatchNormOptions* batch_norm_options(torch::nn::Module& module) {
   return like != nullptr ? &like->batch_norm_options() : nullptr;
 }
 
-bool statistics_are_finite(torch::nn::Module& model) {
-  std::vector<at::Tensor> variances;
+Tensors running_variances(torch::nn::Module& model) {
+  Tensors variances;
   for (torch::nn::Module* module : all_modules(model)) {
     if (batch_norm_options(*module) == nullptr) continue;
     const auto buffers = module->named_buffers(/*recurse=*/false);
-    if (const at::Tensor* variance = buffers.find("running_var")) {
-      variances.push_back(variances.empty() ? *variance : variance->to(variances.front().device()));
-    }
+    if (const at::Tensor* variance = buffers.find("running_var")) variances.push_back(*variance);
   }
-  return variances.empty() || at::cat(variances).isfinite().all().item<bool>();
+  return variances;
 }
 
 void flatten_rnns(torch::nn::Module& model) {

@@ -22,8 +22,8 @@ at::Device device_among(const Tensors& tensors);
 // Null unless `module` is a BatchNorm1d, 2d or 3d, or BatchNormLike.
 torch::nn::BatchNormOptions* batch_norm_options(torch::nn::Module& module);
 
-// Whether every BatchNorm's running variance is finite. Waits for the device.
-bool statistics_are_finite(torch::nn::Module& model);
+// Of every BatchNorm that keeps one.
+Tensors running_variances(torch::nn::Module& model);
 
 // Puts each RNN's weights back into cuDNN's layout, after their storage was replaced.
 void flatten_rnns(torch::nn::Module& model);

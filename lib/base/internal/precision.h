@@ -6,6 +6,8 @@ namespace ampguard::internal {
 
 inline bool is_narrow(at::ScalarType type) { return type == at::kHalf || type == at::kBFloat16; }
 
+inline bool has_kernel(at::ScalarType type) { return type == at::kFloat || is_narrow(type); }
+
 inline bool can_have_gradient(const at::Tensor& tensor) { return tensor.is_floating_point() || tensor.is_complex(); }
 
 // fp32 for fp16 and bf16, and any other type as it is.

@@ -8,6 +8,8 @@
 #include <algorithm>
 #include <mutex>
 
+#include "ampguard/base/internal/bulk.h"
+#include "ampguard/base/internal/deferred.h"
 #include "ampguard/base/internal/libtorch_private.h"
 #include "ampguard/base/internal/modules.h"
 #include "ampguard/base/internal/precision.h"
@@ -28,7 +30,8 @@ bool has_only_grown(const at::Tensor& live, const at::Tensor& saved) {
 }  // namespace
 
 at::Tensor fit_for(const at::Tensor& tensor, const at::Tensor& values) {
-  at::Tensor fitted = values.detach();
+  if (values.layout() == tensor.layout() && values.dtype() == tensor.dtype()) return values.detach();
+  at::Tensor fitted = fetched(values).detach();
   if (fitted.layout() != tensor.layout()) fitted = fitted.to_dense();
   if (fitted.layout() != tensor.layout()) {
     const bool in_blocks = tensor.layout() == at::kSparseBsr || tensor.layout() == at::kSparseBsc;
@@ -45,10 +48,10 @@ void overwrite_buffer(const at::Tensor& buffer, const at::Tensor& values) {
   if (buffer.layout() == at::kStrided && buffer.sizes() == values.sizes() &&
       at::has_internal_overlap(buffer) != at::MemOverlap::Yes) {
     // Not through its version counter: a graph that is still in use may have saved this buffer.
-    unversioned(buffer).copy_(values.detach());
+    copy_values(unversioned(buffer), values);
     return;
   }
-  const at::Tensor fitted = fit_for(buffer, values).to(buffer.device());
+  const at::Tensor fitted = fit_for(buffer, fetched(values)).to(buffer.device());
   if (buffer.layout() == at::kStrided || buffer.is_sparse()) {
     buffer.set_data(fitted.clone());
   } else {
@@ -59,7 +62,9 @@ void overwrite_buffer(const at::Tensor& buffer, const at::Tensor& values) {
 }
 
 BufferSnapshot::BufferSnapshot(const torch::nn::Module& model) {
-  for (const at::Tensor& buffer : model.buffers()) live_and_saved_.emplace_back(buffer, buffer.detach().clone());
+  Bulk bulk;
+  for (const at::Tensor& buffer : model.buffers()) live_and_saved_.emplace_back(buffer, bulk.clone(buffer));
+  bulk.launch();
 }
 
 BufferSnapshot::BufferSnapshot(const torch::nn::Module& model, const Tensors& saved) {
@@ -77,9 +82,12 @@ Tensors BufferSnapshot::saved() const {
 }
 
 void BufferSnapshot::restore(bool exactly) const {
+  Bulk bulk;
   for (const auto& [live, saved] : live_and_saved_) {
+    if (bulk.try_to_copy(live, saved)) continue;
     if (exactly || !has_only_grown(live, saved)) overwrite_buffer(live, saved);
   }
+  bulk.launch();
 }
 
 bool BufferSnapshot::still_finite() const {

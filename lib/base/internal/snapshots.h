@@ -13,7 +13,7 @@
 namespace ampguard::internal {
 
 // `values` in `tensor`'s layout and type. Whatever can go wrong in overwriting a tensor, but for memory, goes wrong
-// here.
+// here. Deferred values that already fit stay deferred.
 at::Tensor fit_for(const at::Tensor& tensor, const at::Tensor& values);
 // In place if it can be, but a buffer may have changed its shape, or be expanded or sparse.
 void overwrite_buffer(const at::Tensor& buffer, const at::Tensor& values);

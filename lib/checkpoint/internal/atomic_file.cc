@@ -79,6 +79,8 @@ void AtomicFile::write(const void* data, size_t bytes) const {
   }
 }
 
+void AtomicFile::rewind() const { check_call(lseek(descriptor_, 0, SEEK_SET) == 0); }
+
 void AtomicFile::commit() const {
   // The data has to be on the disk before the name points to it.
   check_call(fsync(descriptor_) == 0);

@@ -19,6 +19,8 @@ class AtomicFile {
   AtomicFile& operator=(const AtomicFile&) = delete;
 
   void write(const void* data, size_t bytes) const;
+  // The next write goes over the first bytes.
+  void rewind() const;
   void commit() const;
 
  private:

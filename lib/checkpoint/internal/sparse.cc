@@ -59,7 +59,7 @@ NamedTensors with_sparse_unpacked(const NamedTensors& packed) {
   for (const auto& item : packed) {
     if (item.key().starts_with("sparse/")) continue;
     const StateReader in = sparse.in(item.key());
-    state.insert(item.key(), in.has("layout") ? unpack(*item, in) : *item);
+    state.insert(item.key(), in.has("layout") ? unpack(fetched(*item), in) : *item);
   }
   return state;
 }

@@ -8,10 +8,12 @@
 #include <array>
 #include <cmath>
 #include <functional>
+#include <map>
 #include <memory>
 #include <sstream>
-#include <unordered_set>
+#include <unordered_map>
 
+#include "ampguard/base/internal/deferred.h"
 #include "ampguard/checkpoint/internal/loading.h"
 
 namespace ampguard::internal {
@@ -99,20 +101,34 @@ class StateReader {
 
   bool has(const std::string& key) const { return state_.contains(prefix_ + key); }
   bool is_empty() const {
-    return std::ranges::none_of(state_, [&](const auto& item) { return item.key().starts_with(prefix_); });
+    const auto first = by_key().lower_bound(prefix_);
+    return first == by_key().end() || !first->first.starts_with(prefix_);
   }
 
-  at::Tensor any(const std::string& key) const {
+  // These two and all_unread() leave an entry deferred if it is. They are for what is large, which a restore then
+  // copies from the file straight to its place.
+  at::Tensor unread(const std::string& key) const {
     TORCH_CHECK_VALUE(has(key), what_, " has no '", prefix_, key, "'");
-    used_->insert(prefix_ + key);
+    shared_->used.try_emplace(prefix_ + key);
     return state_[prefix_ + key];
   }
-
-  at::Tensor required(const std::string& key, at::IntArrayRef sizes, at::ScalarType type) const {
-    at::Tensor found = any(key);
+  at::Tensor unread(const std::string& key, at::IntArrayRef sizes, at::ScalarType type) const {
+    at::Tensor found = unread(key);
     TORCH_CHECK_VALUE(found.sizes() == sizes && found.scalar_type() == type, what_, "'s '", prefix_, key, "' is ",
                       found.scalar_type(), found.sizes(), ", not ", type, sizes);
     return found;
+  }
+
+  at::Tensor any(const std::string& key) const {
+    const at::Tensor found = unread(key);
+    at::Tensor& values = shared_->used[prefix_ + key];
+    if (!values.defined()) values = fetched(found);
+    return values;
+  }
+
+  at::Tensor required(const std::string& key, at::IntArrayRef sizes, at::ScalarType type) const {
+    unread(key, sizes, type);
+    return any(key);
   }
 
   at::Tensor optional(const std::string& key, at::IntArrayRef sizes, at::ScalarType type) const {
@@ -161,30 +177,51 @@ class StateReader {
     return tensors;
   }
 
-  NamedTensors all() const {
+  // In the order in which they were saved.
+  NamedTensors all_unread() const {
+    std::vector<size_t> places;
+    for (auto each = by_key().lower_bound(prefix_); each != by_key().end() && each->first.starts_with(prefix_); ++each)
+      places.push_back(each->second);
+    std::ranges::sort(places);
     NamedTensors found;
-    for (const auto& item : state_) {
-      if (!item.key().starts_with(prefix_)) continue;
-      const std::string key = item.key().substr(prefix_.size());
-      found.insert(key, any(key));
+    for (const size_t place : places) {
+      const std::string key = state_[place].key().substr(prefix_.size());
+      found.insert(key, unread(key));
     }
+    return found;
+  }
+  NamedTensors all() const {
+    NamedTensors found = all_unread();
+    for (auto& item : found) *item = any(item.key());
     return found;
   }
 
   void check_all_used() const {
     for (const auto& item : state_) {
-      TORCH_CHECK_VALUE(used_->contains(item.key()), what_, " has '", item.key(),
+      TORCH_CHECK_VALUE(shared_->used.contains(item.key()), what_, " has '", item.key(),
                         "', which there is no place for here");
     }
   }
 
  private:
+  struct Shared {
+    std::unordered_map<std::string, at::Tensor> used;  // with the values of those that have been read
+    std::map<std::string_view, size_t> by_key;
+  };
+
+  // Each key's place. It is made when first needed, because `state_` may be filled after the reader is made.
+  const std::map<std::string_view, size_t>& by_key() const {
+    for (size_t place = shared_->by_key.size(); place < state_.size(); ++place)
+      shared_->by_key[state_[place].key()] = place;
+    return shared_->by_key;
+  }
+
   const NamedTensors& state_;
   std::string what_;
   std::string prefix_;
   std::string outer_;
   std::shared_ptr<Loading> loading_ = std::make_shared<Loading>();
-  std::shared_ptr<std::unordered_set<std::string>> used_ = std::make_shared<std::unordered_set<std::string>>();
+  std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
 };
 
 // Owns a piece of a run's state. It reads and writes only under its own name, which it does not have to know.

@@ -1,10 +1,11 @@
 #include "ampguard/optim/internal/fused_optimizer.h"
 
 #include <ATen/ops/cat.h>
-#include <ATen/ops/tensor.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 
+#include "ampguard/base/internal/capture.h"
 #include "ampguard/base/internal/checks.h"
 #include "ampguard/base/internal/device.h"
 #include "ampguard/base/internal/precision.h"
@@ -23,29 +24,69 @@ FusedOptimizer::FusedOptimizer(torch::optim::Optimizer& owner, const Settings& s
   settings.check();
 }
 
+void FusedOptimizer::Roster::check_newcomer(const ParameterState& parameter,
+                                            const std::vector<ParameterState>& listed) const {
+  const std::string& name = parameter.name();
+  const auto same = by_identity.find(identity_of(parameter.parameter()));
+  TORCH_CHECK_VALUE(same == by_identity.end(), "ampguard: parameter '", name, "' is already in a group, as '",
+                    listed[same->second].name(), "'");
+  TORCH_CHECK_VALUE(!by_name.contains(name), "ampguard: two parameters are named '", name,
+                    "'; give add_group() a prefix");
+  const void* memory = parameter.weight().const_data_ptr();
+  const auto owner = parameter.weight().numel() > 0 ? by_memory.find(memory) : by_memory.end();
+  TORCH_CHECK_VALUE(owner == by_memory.end() || listed[owner->second].weight().const_data_ptr() != memory,
+                    "ampguard: parameters '", listed[owner->second].name(), "' and '", name,
+                    "' are two tensors over the same memory; tie them by using one tensor for both");
+}
+
+void FusedOptimizer::Roster::enter(const ParameterState& parameter, size_t index) {
+  by_identity[identity_of(parameter.parameter())] = index;
+  by_name[parameter.name()] = index;
+  by_memory[parameter.weight().const_data_ptr()] = index;
+}
+
+void FusedOptimizer::keep_master_of_parameter(size_t index) {
+  // By its index, which outlasts a move of the vector.
+  master_entries_.push_back(keep_master_of(parameters_[index].parameter(), [this, index](const at::Tensor& values) {
+    parameters_[index].set_master(values, shards());
+  }));
+}
+
+// It looks at the new parameters alone, so that a group for each of many tensors takes time in proportion.
 void FusedOptimizer::add_group(const NamedTensors& parameters, const GroupSettings& options,
                                const std::string& prefix) {
-  std::unordered_map<const void*, std::string> taken;
-  for (const ParameterState& known : this->parameters()) taken[identity_of(known.parameter())] = known.name();
-
+  std::vector<ParameterState> added;
+  Roster among_themselves;
   Tensors members;
-  given_names_.clear();
   for (const auto& item : parameters) {
     TORCH_CHECK_VALUE(item.value().defined(), "ampguard: parameter '", item.key(), "' is undefined");
     if (!can_have_gradient(*item)) continue;  // quantised codes, say
-    const void* identity = identity_of(item.value());
-    TORCH_CHECK_VALUE(!taken.contains(identity), "ampguard: parameter '", item.key(), "' is already in a group, as '",
-                      taken[identity], "'");
     // A tied parameter is listed under each of its names, and counts once, under the first.
-    if (given_names_.try_emplace(identity, prefix + item.key()).second) members.push_back(item.value());
+    if (among_themselves.by_identity.contains(identity_of(*item))) continue;
+    ParameterState parameter(prefix + item.key(), members.emplace_back(*item));
+    parameter.shard(shards());
+    among_themselves.check_newcomer(parameter, added);
+    among_themselves.enter(parameter, added.size());
+    added.push_back(std::move(parameter));
   }
-  optimizer().param_groups().emplace_back(std::move(members), options.held());
-  try {
+  const auto check_newcomers = [&] {
+    for (const ParameterState& parameter : added) roster_.check_newcomer(parameter, parameters_);
+  };
+  // The program may have taken a parameter out of its group since the last look.
+  if (optimizer().param_groups().size() != group_count_ || error_of(check_newcomers)) {
     follow_groups();
-  } catch (...) {
-    optimizer().param_groups().pop_back();
-    throw;
+    check_newcomers();
   }
+
+  transaction_.retire_graphs("a change of the parameter groups");
+  optimizer().param_groups().emplace_back(std::move(members), options.held());
+  for (ParameterState& parameter : added) {
+    roster_.enter(parameter, parameters_.size());
+    parameters_.push_back(std::move(parameter));
+    keep_master_of_parameter(parameters_.size() - 1);
+  }
+  ++group_count_;
+  has_new_groups_ = true;
 }
 
 bool FusedOptimizer::matches_groups() const {
@@ -74,6 +115,7 @@ void FusedOptimizer::forget_unmarked_state() {
   if (optimizer().state().size() == marked_) return;
   for (size_t index = 0; index < marked_; ++index) {
     if (optimizer().state().count(key_in_state(parameters_[index].parameter())) > 0) continue;
+    transaction_.retire_graphs("a reset of the optimizer's state");
     for (const auto moment :
          {ParameterState::kFirstMoment, ParameterState::kSecondMoment, ParameterState::kMaxSecondMoment}) {
       parameters_[index].set_array(moment, {});
@@ -87,60 +129,51 @@ void FusedOptimizer::forget_unmarked_state() {
 
 void FusedOptimizer::follow_groups() {
   forget_unmarked_state();
-  if (matches_groups()) return;
-  std::unordered_map<const void*, int64_t> old_index;
-  for (int64_t index = 0; const ParameterState& known : parameters_) {
-    old_index[identity_of(known.parameter())] = index++;
-  }
+  if (!has_new_groups_ && matches_groups()) return;
 
   std::vector<ParameterState> parameters;
+  Roster roster;
   std::vector<int64_t> group_of;
   std::vector<const void*> listed;
   std::vector<std::string> names;
   std::vector<int64_t> progress_rows;
-  std::unordered_set<const void*> seen;
-  std::unordered_set<std::string> seen_names;
-  std::unordered_map<const void*, std::string> owner_of_memory;
+  const int64_t fresh_row = progress_.size(0);
   for (size_t group = 0; group < optimizer().param_groups().size(); ++group) {
-    for (size_t position = 0; const at::Tensor& weight : optimizer().param_groups()[group].params()) {
-      const void* identity = listed.emplace_back(identity_of(weight));
-      const std::string fallback = positional_name(group, position++);
-      if (!seen.insert(identity).second) continue;
-      const auto old = old_index.find(identity);
-      if (old != old_index.end()) {
-        parameters.push_back(parameters_[old->second]);
-      } else {
-        parameters.emplace_back(given_names_.contains(identity) ? given_names_[identity] : fallback, weight);
-        parameters.back().shard(shards());
-      }
-      const std::string& name = names.emplace_back(parameters.back().name());
-      TORCH_CHECK_VALUE(seen_names.insert(name).second, "ampguard: two parameters are named '", name,
-                        "'; give add_group() a prefix");
-      const auto [first, alone] = owner_of_memory.try_emplace(parameters.back().weight().const_data_ptr(), name);
-      TORCH_CHECK_VALUE(alone || weight.numel() == 0, "ampguard: parameters '", first->second, "' and '", name,
-                        "' are two tensors over the same memory; tie them by using one tensor for both");
-      progress_rows.push_back(old != old_index.end() ? old->second : progress_.size(0));
+    const Tensors& members = optimizer().param_groups()[group].params();
+    for (size_t position = 0; position < members.size(); ++position) {
+      const void* identity = listed.emplace_back(identity_of(members[position]));
+      if (roster.by_identity.contains(identity)) continue;
+      const auto old = roster_.by_identity.find(identity);
+      const bool is_new = old == roster_.by_identity.end();
+      ParameterState parameter =
+          is_new ? ParameterState(positional_name(group, position), members[position]) : parameters_[old->second];
+      if (is_new) parameter.shard(shards());
+      roster.check_newcomer(parameter, parameters);
+      roster.enter(parameter, parameters.size());
+      names.push_back(parameter.name());
+      parameters.push_back(std::move(parameter));
+      progress_rows.push_back(is_new ? fresh_row : std::min(static_cast<int64_t>(old->second), fresh_row));
       group_of.push_back(static_cast<int64_t>(group));
     }
     listed.push_back(nullptr);
   }
 
-  const at::Tensor with_fresh_row = at::cat({progress_.cpu(), at::zeros({1, kCountsEach}, at::kLong)});
-  progress_ = with_fresh_row.index_select(0, at::tensor(progress_rows, at::kLong));
-  // Placed now, because a copy to the device in the first step would wait for it.
-  if (!parameters.empty()) progress_ = progress_.to(parameters.front().weight().device());
+  // On the device, where the counts are, so that the step which follows has no copy to wait for.
+  const at::Device device = parameters.empty() ? progress_.device() : parameters.front().weight().device();
+  refuse_capture(device, kFirstStep, kWarmUp);
+  transaction_.retire_graphs("a change of the parameter groups");
+  const at::Tensor rows = at::empty({std::ssize(progress_rows)}, at::device(device).dtype(at::kLong));
+  upload(rows, progress_rows.data(), rows.nbytes());
+  progress_ = at::cat({progress_.to(device), rows.new_zeros({1, kCountsEach})}).index_select(0, rows);
   parameters_ = std::move(parameters);
+  roster_ = std::move(roster);
   master_entries_.clear();
-  // NOLINTNEXTLINE(modernize-loop-convert): the callback keeps the index, which outlasts a move of the vector
-  for (size_t index = 0; index < parameters_.size(); ++index) {
-    master_entries_.push_back(keep_master_of(parameters_[index].parameter(), [this, index](const at::Tensor& values) {
-      parameters_[index].set_master(values, shards());
-    }));
-  }
+  for (size_t index = 0; index < parameters_.size(); ++index) keep_master_of_parameter(index);
   group_of_ = std::move(group_of);
   listed_ = std::move(listed);
+  group_count_ = optimizer().param_groups().size();
+  has_new_groups_ = false;
   transaction_.names = std::make_shared<const std::vector<std::string>>(std::move(names));
-  given_names_.clear();
   if (std::exchange(marked_, 0) == 0) return;
   optimizer().state().clear();
   mark_state();
@@ -156,14 +189,12 @@ Names FusedOptimizer::names() {
   return transaction_.names;
 }
 
-void FusedOptimizer::enable_ema(double decay) {
-  check_fraction("the EMA's decay", decay);
-  settings_.ema_decay = decay;
-}
-
 void FusedOptimizer::shard(Sharding sharding) {
-  for (ParameterState& parameter : parameters()) parameter.shard(*sharding.shards);
+  transaction_.retire_graphs("sharding");
+  // Before any look at the groups, because the parameters of wrapped modules have no memory any more.
+  for (ParameterState& parameter : parameters_) parameter.shard(*sharding.shards);
   Stepper::shard(std::move(sharding));
+  follow_groups();
 }
 
 at::Tensor FusedOptimizer::share_verdict(const at::Tensor& mine) const {
@@ -188,13 +219,21 @@ SharedVerdict FusedOptimizer::step(const Scaling& scaling) {
     transaction_.groups.push_back(groups.emplace_back(settings_of(group).plan()).arithmetic);
   }
 
-  const c10::Stream stream = current_stream(scaling.device);
-  Tensors temporaries;
+  ParameterState::Filling filling{.stream = current_stream(scaling.device),
+                                  .averaging = settings_.ema_decay.has_value(),
+                                  .is_captured = capture_on(scaling.device) != 0};
   transaction_.tensors.resize(parameters_.size());
   for (size_t index = 0; index < parameters_.size(); ++index) {
+    ParameterState::look_ahead(std::span(parameters_).subspan(index));
     kernels::TensorSlot& slot = transaction_.tensors[index];
     slot = {.group = group_of_[index]};
-    parameters_[index].fill(slot, groups[slot.group], settings_.ema_decay.has_value(), stream, temporaries);
+    parameters_[index].fill(slot, groups[slot.group], filling);
+  }
+  if (filling.is_captured) plans_in_graphs_ = groups;
+  for (size_t group = 0; group < groups.size() && (filling.is_captured || transaction_.is_in_graphs()); ++group) {
+    watch_rate_of(group);
+    // The options may have been written in a way that nothing could notice.
+    if (!filling.is_captured) tell_graphs_of(group);
   }
 
   progress_ = progress_.to(scaling.device);
@@ -218,8 +257,9 @@ SharedVerdict FusedOptimizer::step_without_scaler() {
   if (!no_scaler_.scale || no_scaler_.device != device) {
     no_scaler_ = {.device = device, .scale = std::make_shared<const VerdictCell>(device, kernels::Verdict{})};
   }
-  no_scaler_.scale = step(no_scaler_);
-  return no_scaler_.scale;
+  if (capture_on(device) != 0) no_scaler_.hold_scale_for_graphs();
+  no_scaler_.move_scale_to(step(no_scaler_));
+  return last_verdict_;
 }
 
 }  // namespace ampguard::internal

@@ -17,6 +17,7 @@ class FusedOptimizer final : public Stepper {
     std::optional<double> ema_decay;
 
     void check() const;
+    bool operator==(const Settings&) const = default;
   };
 
   FusedOptimizer(torch::optim::Optimizer& owner, const Settings& settings);
@@ -30,7 +31,7 @@ class FusedOptimizer final : public Stepper {
   NamedTensors own_weights(const torch::nn::Module& /*model*/) override { return own_weights(); }
   void load_own_weights(const torch::nn::Module& model, const NamedTensors& own) override;
   NamedTensors own_ema() override;
-  NamedTensors state_dict(bool keep) override;
+  NamedTensors borrowed_state() override;
   Part::Restore check_state(const StateReader& in) override;
   void save_group(size_t group, const StateWriter& out) override;
   void add_saved_group(const Tensors& parameters, const StateReader& in) override;
@@ -43,7 +44,8 @@ class FusedOptimizer final : public Stepper {
   const SharedVerdict& last_verdict() const { return last_verdict_; }
   std::vector<ParameterState>& parameters();
   const Settings& settings() const { return settings_; }
-  void enable_ema(double decay);
+  void change_settings(const Settings& settings);
+  void set_group_settings(size_t group, const GroupSettings& settings);
   GroupSettings settings_of(size_t group) const {
     return GroupSettings::of(optimizer(), optimizer().param_groups()[group].options());
   }
@@ -53,8 +55,22 @@ class FusedOptimizer final : public Stepper {
   NamedTensors joined(NamedTensors own);
 
  private:
+  // From what no two parameters may share to the index of the one that has it.
+  struct Roster {
+    std::unordered_map<const void*, size_t> by_identity;
+    std::unordered_map<std::string, size_t> by_name;
+    std::unordered_map<const void*, size_t> by_memory;
+
+    // `listed` are those that have been entered.
+    void check_newcomer(const ParameterState& parameter, const std::vector<ParameterState>& listed) const;
+    void enter(const ParameterState& parameter, size_t index);
+  };
+
   bool matches_groups() const;
   void follow_groups();
+  void keep_master_of_parameter(size_t index);
+  void watch_rate_of(size_t group);
+  void tell_graphs_of(size_t group);
   // Puts an entry for each parameter into the base class's state(), so that erasing it can be noticed.
   void mark_state();
   void forget_unmarked_state();
@@ -64,15 +80,19 @@ class FusedOptimizer final : public Stepper {
   std::vector<ParameterState> parameters_;
   std::vector<int64_t> group_of_;
   std::vector<const void*> listed_;  // each group's parameters and then a null, when last followed
-  std::unordered_map<const void*, std::string> given_names_;
-  at::Tensor progress_;  // a kernels::Progress for each parameter
-  size_t marked_ = 0;    // how many of the parameters, from the first on
+  Roster roster_;
+  size_t group_count_ = 0;
+  bool has_new_groups_ = false;  // add_group() has left the rest to follow_groups()
+  at::Tensor progress_;          // a kernels::Progress for each parameter
+  size_t marked_ = 0;            // how many of the parameters, from the first on
   Transaction transaction_;
   SharedVerdict last_verdict_;
   Scaling no_scaler_;
   bool has_asked_for_a_scaler_ = false;
   Collectives* deciders_ = nullptr;
   std::vector<std::shared_ptr<void>> master_entries_;
+  std::vector<GroupPlan> plans_in_graphs_;
+  std::shared_ptr<FusedOptimizer*> self_ = std::make_shared<FusedOptimizer*>(this);
 };
 
 }  // namespace ampguard::internal

@@ -1,9 +1,11 @@
 // One parameter group's options, and how they are held where LibTorch's schedulers and programs look for them.
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include "ampguard/base/internal/checks.h"
+#include "ampguard/base/internal/on_exit.h"
 #include "ampguard/optim/optimizers.h"
 #include "kernels/step.h"
 
@@ -15,6 +17,11 @@ struct GroupPlan {
   bool first_moment = false;
   bool second_moment = false;
   bool max_second_moment = false;
+
+  bool has_same_arrays(const GroupPlan& other) const {
+    return first_moment == other.first_moment && second_moment == other.second_moment &&
+           max_second_moment == other.max_second_moment;
+  }
 };
 
 class GroupSettings;
@@ -63,6 +70,7 @@ class GroupSettings {
 // Holds the options that LibTorch's class lacks.
 struct HeldSettings {
   GroupSettings settings;
+  std::function<void()> on_new_rate = nullptr;
 };
 
 // Calls `visit` with each option that both have.
@@ -88,7 +96,10 @@ struct HeldAs final : Stock, HeldSettings {
   std::unique_ptr<torch::optim::OptimizerOptions> clone() const override { return std::make_unique<HeldAs>(*this); }
   void set_lr(double rate) override {
     check_non_negative("lr", rate);
+    OnExit on_error([this, before = Stock::get_lr()] { Stock::set_lr(before); });
     Stock::set_lr(rate);
+    if (on_new_rate) on_new_rate();
+    on_error.release();
   }
 };
 

@@ -3,6 +3,7 @@
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 
+#include "ampguard/base/internal/capture.h"
 #include "ampguard/checkpoint/internal/state.h"
 #include "ampguard/optim/internal/fused_optimizer.h"
 
@@ -78,7 +79,8 @@ void FusedOptimizer::describe(std::ostream& out) {
   }
 }
 
-NamedTensors FusedOptimizer::state_dict(bool keep) {
+NamedTensors FusedOptimizer::borrowed_state() {
+  refuse_capture(progress_.device(), "saving an optimizer", "Save it between two replays.");
   follow_groups();
   shards().meetings().meet(Call::kOptimizerState);  // finds a rank that is in another call, before any array is joined
   NamedTensors state;
@@ -95,8 +97,7 @@ NamedTensors FusedOptimizer::state_dict(bool keep) {
   const at::Tensor progress = progress_.cpu();
   for (int64_t index = 0; const ParameterState& parameter : parameters_) {
     const auto add_array = [&](const std::string& key, const at::Tensor& own) {
-      const at::Tensor whole = shards().join(own, parameter.parameter().sizes());
-      if (keep) state.insert(key, whole.cpu().clone(at::MemoryFormat::Contiguous));
+      state.insert(key, shards().join_to_save(own, parameter.parameter().sizes()));
     };
     const at::Tensor counts = progress[index++];
     state.insert(parameter_key(parameter, "counts"), counts.narrow(0, 0, kSavedCounts).clone());
@@ -106,9 +107,8 @@ NamedTensors FusedOptimizer::state_dict(bool keep) {
       const std::string key = parameter_key(parameter, ParameterState::kArrayNames[which]);
       // A skipped step allocates arrays too. Leaving out those that hold nothing yet keeps it traceless.
       if (which == ParameterState::kMaster) {
-        const at::Tensor precise = parameter.precise_weight(shards());
-        const bool has_more_bits = !precise.equal(parameter.weight().detach().to(at::kFloat));
-        if (shards().meetings().on_any_rank(Call::kOptimizerState, has_more_bits)) add_array(key, precise);
+        const ParameterState::Master master = parameter.borrowed_master(shards());
+        if (shards().meetings().on_any_rank(Call::kOptimizerState, master.more_bits)) add_array(key, master.values);
       } else if (counts[count_that_fills(which)].item<int64_t>() > 0) {
         add_array(key, array);
       }
@@ -118,6 +118,7 @@ NamedTensors FusedOptimizer::state_dict(bool keep) {
 }
 
 Part::Restore FusedOptimizer::check_state(const StateReader& in) {
+  refuse_capture(progress_.device(), "loading an optimizer", "Load it before the capture.");
   follow_groups();
   TORCH_CHECK_VALUE(!in.has("stock/layout"), "ampguard: the saved state is that of another kind of optimizer");
   const auto version = in.required("version", {1}, at::kLong).item<int64_t>();
@@ -143,6 +144,8 @@ Part::Restore FusedOptimizer::check_state(const StateReader& in) {
   note_newer_groups(in, groups.size());
 
   std::vector<ParameterState> parameters = parameters_;
+  // The copies share their arrays with the parameters in use, so those are only written in the restore.
+  std::vector<std::array<at::Tensor, ParameterState::kArrayCount>> arrays;
   const at::Tensor progress = at::zeros(progress_.sizes(), at::kLong);
   for (int64_t index = 0; ParameterState& parameter : parameters) {
     const bool was_saved = group_of_[index] < std::ssize(groups);
@@ -152,19 +155,28 @@ Part::Restore FusedOptimizer::check_state(const StateReader& in) {
           .copy_(in.required(parameter_key(parameter, "counts"), {kSavedCounts}, at::kLong));
     counts[kFirstMomentBegun].fill_(
         in.has(parameter_key(parameter, ParameterState::kArrayNames[ParameterState::kFirstMoment])));
+    auto& saved = arrays.emplace_back();
     for (uint8_t which = 0; which < ParameterState::kArrayCount; ++which) {
-      const at::Tensor whole = in.optional(parameter_key(parameter, ParameterState::kArrayNames[which]),
-                                           parameter.parameter().sizes(), at::kFloat);
-      if (which == ParameterState::kMaster) in.loading().masters[identity_of(parameter.parameter())] = whole;
-      parameter.set_array(static_cast<ParameterState::Array>(which), whole.defined() ? shards().cut(whole) : whole);
+      const std::string key = parameter_key(parameter, ParameterState::kArrayNames[which]);
+      if (!in.has(key)) continue;
+      saved[which] = in.unread(key, parameter.parameter().sizes(), at::kFloat);
+      parameter.make_room_for(static_cast<ParameterState::Array>(which));
     }
+    in.loading().masters[identity_of(parameter.parameter())] = saved[ParameterState::kMaster];
   }
   TORCH_CHECK_VALUE(progress.ge(0).all().item<bool>(), "ampguard: the optimizer's saved state has a negative count");
 
-  return [this, progress, settings, parameters, groups, as_they_are] {
+  return [this, progress, settings, parameters, arrays, groups, as_they_are] {
+    transaction_.retire_graphs("a load");
     progress_ = progress.to(progress_.device());
     settings_ = settings;
     parameters_ = parameters;
+    for (size_t index = 0; index < arrays.size(); ++index) {
+      for (uint8_t which = 0; const at::Tensor& whole : arrays[index]) {
+        parameters_[index].set_array(static_cast<ParameterState::Array>(which++),
+                                     whole.defined() ? shards().cut(whole) : whole);
+      }
+    }
     mark_state();
     for (size_t group = as_they_are; group < groups.size(); ++group)
       optimizer().param_groups()[group].set_options(groups[group].held());
@@ -172,11 +184,9 @@ Part::Restore FusedOptimizer::check_state(const StateReader& in) {
 }
 
 void FusedOptimizer::save_group(size_t group, const StateWriter& out) {
-  std::unordered_map<const void*, std::string> names;
-  for (const ParameterState& parameter : parameters()) names[identity_of(parameter.parameter())] = parameter.name();
   std::vector<std::string> listed;
   for (const at::Tensor& parameter : optimizer().param_groups()[group].params())
-    listed.push_back(names[identity_of(parameter)]);
+    listed.push_back(parameters_[roster_.by_identity.at(identity_of(parameter))].name());
   out.add_names("names", listed);
 }
 

@@ -2,8 +2,11 @@
 
 #include <ATen/ops/empty_strided.h>
 
+#include "ampguard/base/internal/capture.h"
+#include "ampguard/base/internal/deferred.h"
 #include "ampguard/base/internal/device.h"
 #include "ampguard/base/internal/libtorch_private.h"
+#include "ampguard/base/internal/look_ahead.h"
 #include "ampguard/base/internal/precision.h"
 #include "ampguard/ranks/internal/shards.h"
 #include "ampguard/step/internal/transaction.h"
@@ -11,16 +14,18 @@
 namespace ampguard::internal {
 namespace {
 
-bool has_kernel(at::ScalarType type) { return type == at::kFloat || is_narrow(type); }
-
-bool same_order(const at::Tensor& a, const at::Tensor& b) {
-  return (a.is_contiguous() && b.is_contiguous()) || a.strides() == b.strides();
-}
-
 // Autograd adds to a gradient in that gradient's type, and in bf16 256 + 1 is 256. So a narrow one is widened before
 // a second backward pass adds to it.
-void keep_sum_wide(at::Tensor& sum) {
+void keep_sum_wide(std::atomic<bool>& is_in_graphs, at::Tensor& sum, const at::Tensor& addend) {
+  if (addend.defined() && is_narrow(addend.scalar_type()) && capture_on(addend.device()) != 0) is_in_graphs = true;
   if (!sum.defined() || !is_narrow(sum.scalar_type())) return;
+  if (is_in_graphs) {
+    TORCH_WARN_ONCE(
+        "ampguard: a CUDA graph needs an fp16 or bf16 gradient to stay where it is, so backward adds to it in that "
+        "type. "
+        "For sums in fp32, warm up with two backward passes and keep the gradients with zero_grad(false).");
+    return;
+  }
   // The earlier pass may have run on another stream, whose pool the narrow one is about to go back to.
   for (const at::Tensor& part : sum.is_sparse() ? Tensors{unmerged_indices(sum), unmerged_values(sum)} : Tensors{sum}) {
     keep_for_stream(part, current_stream(sum.device()));
@@ -35,7 +40,11 @@ ParameterState::ParameterState(std::string name, at::Tensor weight)
   TORCH_CHECK_VALUE(weight_.defined(), "ampguard: parameter '", name_, "' is undefined");
   TORCH_CHECK_VALUE(weight_.is_leaf(), "ampguard: parameter '", name_, "' is not a leaf, so it gets no gradient");
   check_weight();
-  if (!parameter_.is_inference()) wide_sums_ = before_gradient_is_added(parameter_, keep_sum_wide);
+  if (parameter_.is_inference()) return;
+  wide_sums_ =
+      before_gradient_is_added(parameter_, [is_in_graphs = is_in_graphs_](at::Tensor& sum, const at::Tensor& addend) {
+        keep_sum_wide(*is_in_graphs, sum, addend);
+      });
 }
 
 void ParameterState::shard(Shards& shards) {
@@ -57,9 +66,25 @@ at::Tensor ParameterState::laid_out_like_weight(const at::Tensor& values, at::Sc
   return at::empty_strided(weight_.sizes(), weight_.strides(), weight_.options().dtype(type)).copy_(values.detach());
 }
 
-void ParameterState::set_array(Array which, const at::Tensor& values) {
+void ParameterState::make_room_for(Array which) {
+  at::Tensor& array = arrays_[which];
+  if (array.defined() && array.device() == weight_.device() && array.sizes() == weight_.sizes() &&
+      same_order(array, weight_))
+    return;
+  refuse_capture(weight_.device(), kFirstStep, kWarmUp);
+  array = at::empty_strided(weight_.sizes(), weight_.strides(), weight_.options().dtype(at::kFloat));
   addresses_[which] = nullptr;
-  arrays_[which] = values.defined() ? laid_out_like_weight(values, at::kFloat) : at::Tensor();
+}
+
+void ParameterState::set_array(Array which, const at::Tensor& values) {
+  if (!values.defined()) {
+    arrays_[which].reset();
+    addresses_[which] = nullptr;
+    return;
+  }
+  make_room_for(which);
+  keep_for_stream(arrays_[which], current_stream(weight_.device()));
+  copy_values(unversioned(arrays_[which]), values);
 }
 
 void ParameterState::load(const at::Tensor& whole, Shards& shards) {
@@ -82,6 +107,25 @@ at::Tensor ParameterState::precise_weight(Shards& shards) const {
   return weight_.detach().to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
 }
 
+ParameterState::Master ParameterState::borrowed_master(Shards& shards) const {
+  shards.piece_of(parameter_);  // brings it up to date
+  Master master{.values = arrays_[kMaster]};
+  bool agrees_with_weight = is_narrow(weight_.scalar_type());
+  if (agrees_with_weight) {
+    for_each_slice({master.values, weight_.detach()}, [&](const Tensors& slices) {
+      const at::Tensor stored = slices[0].to(weight_.device());
+      const at::Tensor precise = reconciled(stored, slices[1]);
+      agrees_with_weight = agrees_with_weight && precise.equal(stored);
+      master.more_bits = master.more_bits || !precise.equal(slices[1].to(at::kFloat));
+    });
+  }
+  if (!agrees_with_weight) {
+    master.values =
+        deferred(weight_.sizes(), at::kFloat, {[state = *this, &shards] { return state.precise_weight(shards); }});
+  }
+  return master;
+}
+
 void ParameterState::follow_weight() {
   if (weight_.const_data_ptr() == seen_data_ && weight_.scalar_type() == seen_type_ &&
       weight_.sizes().equals(seen_sizes_) && weight_.strides().equals(seen_strides_)) {
@@ -95,6 +139,7 @@ void ParameterState::follow_weight() {
     TORCH_CHECK(array.sizes() == weight_.sizes(), "ampguard: parameter '", name_, "' changed its shape from ",
                 array.sizes(), " to ", weight_.sizes(), ", which its optimizer state cannot follow");
     if (array.device() != weight_.device() || !same_order(array, weight_)) {
+      refuse_capture(weight_.device(), kFirstStep, kWarmUp);
       array = laid_out_like_weight(array, at::kFloat);
     }
   }
@@ -110,6 +155,7 @@ at::Tensor ParameterState::usable_gradient(const at::Tensor& gradient) const {
               name_, "' is ", weight_.sizes(), " on ", weight_.device(), ", but its gradient is ", gradient.sizes(),
               " on ", gradient.device());
   if (gradient.layout() != at::kStrided) {
+    refuse_capture(gradient.device(), "a sparse gradient", "Its number of rows changes from step to step.");
     // Widened first: repeated rows are summed on the way.
     return laid_out_like_weight(gradient.detach().to(at::kFloat).to_dense(), at::kFloat);
   }
@@ -130,11 +176,18 @@ float* ParameterState::address(Array which, c10::Stream stream) {
   return addresses_[which];
 }
 
-void ParameterState::fill(kernels::TensorSlot& slot, const GroupPlan& group, bool averaging, c10::Stream stream,
-                          Tensors& temporaries) {
+void ParameterState::look_ahead(std::span<const ParameterState> coming) {
+  if (coming.size() <= kLookAhead + kLookAheadStage) return;
+  const auto* state = reinterpret_cast<const char*>(&coming[kLookAhead + kLookAheadStage]);
+  for (size_t offset = 0; offset < sizeof(ParameterState); offset += 64) __builtin_prefetch(state + offset);
+  internal::look_ahead([&](size_t turns) -> const at::Tensor& { return coming[turns].weight_; });
+}
+
+void ParameterState::fill(kernels::TensorSlot& slot, const GroupPlan& group, Filling& step) {
+  const c10::Stream stream = step.stream;
   slot.size = weight_.numel();
   const at::Tensor& gradient = weight_.grad();
-  if (!gradient.defined() && !averaging) return;
+  if (!gradient.defined() && !step.averaging) return;
   TORCH_CHECK(weight_.device() == stream.device(), "ampguard: parameter '", name_, "' is on ", weight_.device(),
               ", but this step runs on ", stream.device(), ". An optimizer and its scaler work on one device.");
   follow_weight();
@@ -147,11 +200,12 @@ void ParameterState::fill(kernels::TensorSlot& slot, const GroupPlan& group, boo
   } else {
     slot.master = static_cast<float*>(weight_.mutable_data_ptr());
   }
-  if (averaging) slot.average = address(kAverage, stream);
+  if (step.averaging) slot.average = address(kAverage, stream);
   if (!gradient.defined()) return;
 
+  if (step.is_captured) *is_in_graphs_ = true;
   at::Tensor converted = usable_gradient(gradient);
-  const at::Tensor& source = converted.defined() ? temporaries.emplace_back(std::move(converted)) : gradient;
+  const at::Tensor& source = converted.defined() ? step.temporaries.emplace_back(std::move(converted)) : gradient;
   keep_for_stream(source, stream);
   slot.gradient = source.const_data_ptr();
   slot.gradient_type = kernel_type(source.scalar_type());

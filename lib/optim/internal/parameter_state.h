@@ -4,7 +4,9 @@
 #include <c10/core/Stream.h>
 
 #include <array>
+#include <atomic>
 #include <memory>
+#include <span>
 #include <string>
 
 #include "ampguard/optim/internal/group_settings.h"
@@ -12,6 +14,10 @@
 namespace ampguard::internal {
 
 class Shards;
+
+// Why a capture is refused for as long as a step still allocates.
+inline constexpr const char* kFirstStep = "a step that has to make or move the optimizer's state";
+inline constexpr const char* kWarmUp = "Take one step with the same parameters and options before the capture.";
 
 class ParameterState {
  public:
@@ -31,19 +37,35 @@ class ParameterState {
 
   // Undefined until a step needs it: a parameter that never has a gradient costs nothing.
   const at::Tensor& array(Array which) const { return arrays_[which]; }
-  // Takes a copy of `values`, or drops the array if they are undefined.
+  // Takes a copy of `values`, in place if it can, or drops the array if they are undefined.
   void set_array(Array which, const at::Tensor& values);
+  // So that set_array() will need no memory. An array that is new holds anything.
+  void make_room_for(Array which);
 
   // An fp32 copy of the weight, with the master's low bits.
   at::Tensor precise_weight(Shards& shards) const;
+  // The same values with no copy held: the master itself, or deferred. They have `more_bits` than the weight, or not.
+  struct Master {
+    at::Tensor values;
+    bool more_bits = false;
+  };
+  Master borrowed_master(Shards& shards) const;
   // Sets the weight and its master from values for the whole parameter.
   void load(const at::Tensor& whole, Shards& shards);
   // The master alone, if it has one or is going to.
   void set_master(const at::Tensor& whole, Shards& shards);
 
-  // Describes the parameter to the kernels. A gradient that had to be converted goes into `temporaries`.
-  void fill(kernels::TensorSlot& slot, const GroupPlan& group, bool averaging, c10::Stream stream,
-            Tensors& temporaries);
+  // What the parameters of one step share.
+  struct Filling {
+    c10::Stream stream;
+    bool averaging = false;
+    bool is_captured = false;
+    Tensors temporaries = {};  // gradients that had to be converted
+  };
+  // Describes the parameter to the kernels.
+  void fill(kernels::TensorSlot& slot, const GroupPlan& group, Filling& step);
+  // Brings into the cache what fill() will read of those a little way into `coming`.
+  static void look_ahead(std::span<const ParameterState> coming);
 
  private:
   void check_weight() const;
@@ -58,6 +80,7 @@ class ParameterState {
   std::array<at::Tensor, kArrayCount> arrays_;
   // Asking a tensor for its address costs two cache misses, which is much beside a small parameter's step.
   std::array<float*, kArrayCount> addresses_ = {};
+  std::shared_ptr<std::atomic<bool>> is_in_graphs_ = std::make_shared<std::atomic<bool>>(false);
   std::shared_ptr<void> wide_sums_;  // the hook that widens gradients works for as long as this lives
 
   // The weight as follow_weight() last saw it. to(), set_data() and flatten_parameters() change it under us.

@@ -70,11 +70,12 @@ class Stepper {
     return whole;
   }
 
-  // Collective if it is sharded. A rank that does not `keep` the arrays only helps the others to join them.
-  virtual NamedTensors state_dict(bool keep) = 0;
+  // The arrays themselves, on any device, so they hold only until the next step. Collective if it is sharded, and so is
+  // fetching those that are deferred.
+  virtual NamedTensors borrowed_state() = 0;
   // As Part::check().
   virtual Part::Restore check_state(const StateReader& in) = 0;
-  // What, besides its parameters, is needed to add a group again before its state is loaded.
+  // What, besides its parameters, is needed to add a group again before its state is loaded. Call names() first.
   virtual void save_group(size_t group, const StateWriter& out) = 0;
   virtual void add_saved_group(const Tensors& parameters, const StateReader& in) = 0;
   // The settings on which ranks have to agree, a line each.

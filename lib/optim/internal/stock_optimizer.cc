@@ -3,16 +3,15 @@
 #include <ATen/ops/view_as_real.h>
 #include <c10/core/GradMode.h>
 #include <torch/optim.h>
-#include <torch/serialize/archive.h>
 
 #include <span>
-#include <sstream>
 
 #include "ampguard/base/internal/device.h"
 #include "ampguard/base/internal/on_exit.h"
 #include "ampguard/base/internal/precision.h"
 #include "ampguard/base/internal/write_watch.h"
 #include "ampguard/optim/internal/fused_optimizer.h"
+#include "ampguard/optim/internal/stock_state.h"
 
 namespace ampguard::internal {
 namespace {
@@ -23,21 +22,6 @@ at::Tensor measurable(const at::Tensor& gradient) {
   if (values.is_complex()) values = at::view_as_real(values.resolve_conj());
   values = values.to(at::kFloat);
   return values.is_non_overlapping_and_dense() ? values : values.contiguous();
-}
-
-std::string archive_of(const std::function<void(torch::serialize::OutputArchive&)>& write) {
-  torch::serialize::OutputArchive archive;
-  write(archive);
-  std::ostringstream stream;
-  archive.save_to(stream);
-  return stream.str();
-}
-
-std::shared_ptr<torch::serialize::InputArchive> archive_in(const std::string& bytes, at::Device device) {
-  auto archive = std::make_shared<torch::serialize::InputArchive>();
-  std::istringstream stream(bytes);
-  archive->load_from(stream, device);
-  return archive;
 }
 
 // As clip_grad_norm_ and then clip_grad_value_ do. `norm` is over all gradients.
@@ -52,20 +36,6 @@ void clip(const Tensors& parameters, const Clipping& clipping, double norm) {
     const at::Tensor values = gradient.is_sparse() ? unmerged_values(gradient) : gradient;
     (values.is_complex() ? at::view_as_real(values) : values).clamp_(-*clipping.max_value, *clipping.max_value);
   }
-}
-
-// Adagrad makes its state when it is built, and any other may have been stepped or loaded before it met a master.
-std::vector<at::Tensor*> arrays_in(torch::optim::OptimizerParamState* state) {
-  namespace optim = torch::optim;
-  if (auto* its = dynamic_cast<optim::AdagradParamState*>(state)) return {&its->sum()};
-  if (auto* its = dynamic_cast<optim::SGDParamState*>(state)) return {&its->momentum_buffer()};
-  if (auto* its = dynamic_cast<optim::AdamParamState*>(state))
-    return {&its->exp_avg(), &its->exp_avg_sq(), &its->max_exp_avg_sq()};
-  if (auto* its = dynamic_cast<optim::AdamWParamState*>(state))
-    return {&its->exp_avg(), &its->exp_avg_sq(), &its->max_exp_avg_sq()};
-  if (auto* its = dynamic_cast<optim::RMSpropParamState*>(state))
-    return {&its->square_avg(), &its->momentum_buffer(), &its->grad_avg()};
-  return {};
 }
 
 class StockOptimizer final : public Stepper {
@@ -95,7 +65,7 @@ class StockOptimizer final : public Stepper {
                             std::sqrt(std::numeric_limits<float>::max());
     strict.keeps_squares = dynamic_cast<torch::optim::SGD*>(&optimizer()) == nullptr && !is_clipped &&
                            !std::ranges::all_of(parameters_of(optimizer()), is_fp64);
-    SharedVerdict verdict = judge_gradients(*this, supplies_.inspection, strict);
+    SharedVerdict verdict = judge_gradients(parameters_of(optimizer()), names(), supplies_.inspection, strict);
     if (verdict->read().outcome != kernels::Outcome::kApplied) return verdict;
     clip(parameters_of(optimizer()), clipping(), verdict->read().norm);
     step_on_masters();
@@ -120,14 +90,17 @@ class StockOptimizer final : public Stepper {
                       "ampguard: only ampguard's optimizers keep an EMA; use a WeightAverage with SwappedWeights");
   }
 
-  NamedTensors state_dict(bool keep) override {
+  NamedTensors borrowed_state() override {
     NamedTensors state;
-    if (!keep) return state;
     const StateWriter out = StateWriter(state).in("stock");
     std::vector<double> rates;
     for (const auto& group : optimizer().param_groups()) rates.push_back(group.options().get_lr());
     out.add_text("layout", layout(rates.size()));
-    out.add_text("archive", archive_of([&](auto& archive) { optimizer().save(archive); }));
+    if (has_known_state(optimizer())) {
+      save_known_state(optimizer(), out);
+    } else {
+      out.add_text("archive", archive_of([&](auto& archive) { optimizer().save(archive); }));
+    }
     out.add_numbers("rates", rates);
     out.add_numbers("clipping",
                     {clipping().max_norm.value_or(Clipping::kUnset), clipping().max_value.value_or(Clipping::kUnset)});
@@ -135,7 +108,6 @@ class StockOptimizer final : public Stepper {
     return state;
   }
 
-  // LibTorch's optimizers can check a state only by loading it.
   Part::Restore check_state(const StateReader& outer) override {
     const StateReader in = outer.in("stock");
     const std::vector<double> rates = in.has("rates") ? in.numbers("rates") : std::vector<double>();
@@ -151,11 +123,19 @@ class StockOptimizer final : public Stepper {
                     .max_value = Clipping::unless_unset(saved[1].item<double>())};
     }
     const Tensors parameters = parameters_of(optimizer());
-    const auto archive = archive_in(in.text("archive"), parameters.empty() ? at::kCPU : parameters.front().device());
-    in.loading().attempts.push_back(
-        {.prepare_undo = [this] { return [this, state = state_dict(/*keep=*/true)] { load_archive_of(state); }; },
-         .run = [this, archive, rates, as_they_are] { load_whole(*archive, rates, as_they_are); }});
-    return [this, thresholds = thresholds.checked(), masters = supplies_.check_masters(parameters, in.in("master"))] {
+    Part::Restore known = [] {};
+    if (in.has("archive")) {
+      // An archive can be checked only by loading it.
+      const auto archive = archive_in(in.text("archive"), parameters.empty() ? at::kCPU : parameters.front().device());
+      in.loading().attempts.push_back(
+          {.prepare_undo = [this] { return [this, state = borrowed_state()] { go_back_to(state); }; },
+           .run = [this, archive, rates, as_they_are] { load_whole(*archive, rates, as_they_are); }});
+    } else {
+      known = check_known_state(optimizer(), in, rates, as_they_are);
+    }
+    return [this, known, thresholds = thresholds.checked(),
+            masters = supplies_.check_masters(parameters, in.in("master"))] {
+      known();
       clipping() = thresholds;
       masters();
     };
@@ -193,10 +173,11 @@ class StockOptimizer final : public Stepper {
     return layout;
   }
 
-  void load_archive_of(const NamedTensors& state) {
+  void go_back_to(const NamedTensors& state) {
     const StateReader reader(state, "the optimizer's earlier state");
-    check_state(reader);
-    reader.loading().attempts.front().run();
+    const Part::Restore restore = check_state(reader);
+    for (const Loading::Attempt& attempt : reader.loading().attempts) attempt.run();
+    restore();
   }
 
   // There is a rate for each group that was saved. The first `as_they_are` keep their options.
@@ -254,6 +235,7 @@ class StockOptimizer final : public Stepper {
       parameter.set_data(values);
       const auto state = optimizer().state().find(key_in_state(parameter));
       if (state == optimizer().state().end()) continue;
+      // Adagrad makes its state when it is built, and any other may have been stepped or loaded before it met a master.
       for (at::Tensor* array : arrays_in(state->second.get())) {
         if (array->defined()) *array = widened(*array);
       }
@@ -282,13 +264,14 @@ std::shared_ptr<Stepper> stepper_for_state_of(torch::optim::Optimizer& optimizer
   return {std::shared_ptr<void>(), &FusedOptimizer::behind(*ours)};
 }
 
-SharedVerdict judge_gradients(Stepper& stepper, Transaction& transaction, const Scaling& scaling) {
+SharedVerdict judge_gradients(const Tensors& parameters, const Names& names, Transaction& transaction,
+                              const Scaling& scaling) {
   const at::NoGradGuard no_grad;
   const c10::Stream stream = current_stream(scaling.device);
   Tensors alive;
-  transaction.names = stepper.names();
+  transaction.names = names;
   transaction.tensors.clear();
-  for (const at::Tensor& parameter : parameters_of(stepper.optimizer())) {
+  for (const at::Tensor& parameter : parameters) {
     kernels::TensorSlot& slot = transaction.tensors.emplace_back();
     if (!parameter.grad().defined()) continue;
     const at::Tensor& values = alive.emplace_back(measurable(parameter.grad()).to(scaling.device));

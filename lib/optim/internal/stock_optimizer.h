@@ -33,6 +33,7 @@ std::shared_ptr<Stepper> stepper_for(torch::optim::Optimizer& optimizer, StockSu
 std::shared_ptr<Stepper> stepper_for_state_of(torch::optim::Optimizer& optimizer, StockSupplies& supplies);
 
 // Measure and decide, on gradients that have been unscaled.
-SharedVerdict judge_gradients(Stepper& stepper, Transaction& transaction, const Scaling& scaling);
+SharedVerdict judge_gradients(const Tensors& parameters, const Names& names, Transaction& transaction,
+                              const Scaling& scaling);
 
 }  // namespace ampguard::internal

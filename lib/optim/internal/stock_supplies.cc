@@ -1,5 +1,6 @@
 #include <ATen/ops/full.h>
 
+#include "ampguard/base/internal/deferred.h"
 #include "ampguard/base/internal/precision.h"
 #include "ampguard/optim/internal/stock_optimizer.h"
 #include "ampguard/weights/internal/directory.h"
@@ -28,7 +29,8 @@ void StockSupplies::save_masters(const Tensors& parameters, const StateWriter& o
 Part::Restore StockSupplies::check_masters(const Tensors& parameters, const StateReader& in) {
   Tensors saved;
   for (const at::Tensor& parameter : parameters) {
-    saved.push_back(in.optional(std::to_string(saved.size()), parameter.sizes(), at::kFloat));
+    const std::string key = std::to_string(saved.size());
+    saved.push_back(in.has(key) ? in.unread(key, parameter.sizes(), at::kFloat) : at::Tensor());
     if (saved.back().defined()) in.loading().masters[identity_of(parameter)] = saved.back();
     // So that there is a place for what the weight loses if it has become narrow.
     if (!saved.back().defined() && in.allowed().other_precision && is_narrow(parameter.scalar_type()) &&
@@ -38,7 +40,7 @@ Part::Restore StockSupplies::check_masters(const Tensors& parameters, const Stat
   return [this, parameters, saved] {
     for (size_t index = 0; index < parameters.size(); ++index) {
       masters.erase(identity_of(parameters[index]));
-      if (saved[index].defined()) set_master(parameters[index], saved[index]);
+      if (saved[index].defined()) set_master(parameters[index], fetched(saved[index]));
     }
   };
 }

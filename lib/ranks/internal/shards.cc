@@ -6,6 +6,7 @@
 
 #include <map>
 
+#include "ampguard/base/internal/deferred.h"
 #include "ampguard/base/internal/libtorch_private.h"
 #include "ampguard/base/internal/snapshots.h"
 
@@ -13,16 +14,20 @@ namespace ampguard::internal {
 namespace {
 
 void copy_piece(const at::Tensor& piece, const at::Tensor& whole, int64_t rank) {
-  const at::Tensor mine = whole.detach().reshape(-1).slice(0, rank * piece.numel(), (rank + 1) * piece.numel());
+  const at::Tensor mine =
+      fetched(whole).detach().reshape(-1).slice(0, rank * piece.numel(), (rank + 1) * piece.numel());
   piece.narrow(0, 0, mine.numel()).copy_(mine);
 }
 
 }  // namespace
 
+std::vector<int64_t> Shards::sizes_of_piece(const at::Tensor& whole) const {
+  return are_split() ? std::vector{piece_length(whole, ranks_->size())} : whole.sizes().vec();
+}
+
 at::Tensor Shards::cut(const at::Tensor& whole) const {
   if (!are_split()) return whole;
-  at::Tensor piece =
-      at::zeros({piece_length(whole, ranks_->size())}, at::device(ranks_->device()).dtype(whole.scalar_type()));
+  at::Tensor piece = at::zeros(sizes_of_piece(whole), at::device(ranks_->device()).dtype(whole.scalar_type()));
   copy_piece(piece, whole, ranks_->rank());
   return piece;
 }
@@ -32,6 +37,12 @@ at::Tensor Shards::join(const at::Tensor& piece, at::IntArrayRef sizes) const {
   const at::Tensor padded = piece.new_empty({piece.numel() * ranks_->size()});
   ranks_->collectives().all_gather(padded, piece.contiguous()).wait();
   return padded.narrow(0, 0, c10::multiply_integers(sizes)).view(sizes);
+}
+
+at::Tensor Shards::join_to_save(const at::Tensor& piece, at::IntArrayRef sizes) const {
+  if (!are_split()) return piece;
+  return deferred(sizes, piece.scalar_type(),
+                  {[this, piece, sizes = sizes.vec()] { return join(fetched(piece).to(ranks_->device()), sizes); }});
 }
 
 at::Tensor Shards::piece_of(const at::Tensor& parameter) {

@@ -28,14 +28,12 @@ class Shards {
 
   // This rank's piece of any tensor. If it is split, that is a copy on the ranks' device.
   at::Tensor cut(const at::Tensor& whole) const;
+  std::vector<int64_t> sizes_of_piece(const at::Tensor& whole) const;
   // Collective: the whole of what each rank has a piece of.
   at::Tensor join(const at::Tensor& piece, at::IntArrayRef sizes) const;
 
-  // Only rank 0 writes, so the others drop each whole tensor as soon as they have helped to join it.
-  at::Tensor join_to_save(const at::Tensor& piece, at::IntArrayRef sizes) {
-    const at::Tensor whole = join(piece, sizes);
-    return meetings().rank() == 0 ? whole.cpu() : at::Tensor();
-  }
+  // The same, but deferred, so that a save holds one whole tensor at a time. Fetching it is what is collective.
+  at::Tensor join_to_save(const at::Tensor& piece, at::IntArrayRef sizes) const;
 
   // Always the same tensor for the same parameter, and brought up to date if the parameter is whole.
   at::Tensor piece_of(const at::Tensor& parameter);

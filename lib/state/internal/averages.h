@@ -3,7 +3,7 @@
 
 #include "ampguard/averaging/weight_average.h"
 #include "ampguard/base/internal/snapshots.h"
-#include "ampguard/optim/internal/stepper.h"
+#include "ampguard/state/internal/parts.h"
 
 namespace ampguard::internal {
 
@@ -71,7 +71,7 @@ class Averages final : public Part {
     const NamedTensors parameters = stepper_.averaged_parameters(model_);
     const auto save_whole = [&](const NamedTensors& pieces, const StateWriter& to) {
       for (const auto& item : pieces)
-        to.add(item.key(), stepper_.shards().join_to_save(item->to(device_), parameters[item.key()].sizes()));
+        to.add(item.key(), stepper_.shards().join_to_save(*item, parameters[item.key()].sizes()));
     };
     save_whole(average_.weights(), out.in("average"));
     if (!live_) return;
@@ -82,17 +82,15 @@ class Averages final : public Part {
     int64_t count = 0;
     in.read({{"count", &count}});
     const std::vector<double> rates = in.numbers("initial_rates");
-    NamedTensors weights = in.in("average").all();
-    for (auto& item : weights) *item = stepper_.shards().cut(*item).to(device_);
-    WeightAverage loaded;
-    loaded.load_state(weights, count);
+    const auto load_average = check_average(in.in("average"), count, stepper_.shards(), device_);
     std::optional<Live> live;
     if (!in.in("live").is_empty()) {
       live = Live{.weights = in.in("live").all(), .buffers = BufferSnapshot(model_, in.in("live_buffer").numbered())};
       for (auto& item : live->weights) *item = stepper_.shards().cut(*item);
     }
-    return [this, rates, loaded, live] {
-      std::tie(initial_rates_, average_, live_) = std::tie(rates, loaded, live);
+    return [this, rates, load_average, live] {
+      load_average(average_);
+      std::tie(initial_rates_, live_) = std::tie(rates, live);
       has_replaced_the_weights_ = false;
     };
   }

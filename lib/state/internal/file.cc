@@ -1,24 +1,28 @@
 #include "ampguard/state/internal/file.h"
 
-#include <c10/util/hash.h>
-
 #include "ampguard/base/internal/on_exit.h"
 #include "ampguard/checkpoint/checkpoint.h"
+#include "ampguard/checkpoint/internal/open_checkpoint.h"
 #include "ampguard/checkpoint/internal/safetensors_file.h"
 #include "ampguard/checkpoint/internal/sparse.h"
 
 namespace ampguard::internal {
 namespace {
 
-// Enough to notice that ranks have read different files, as they may where each machine has a disk of its own.
-struct Fingerprint {
-  size_t hash = 0;
-
-  void add(const at::Tensor& tensor) {
-    hash = c10::hash_combine(
-        hash, std::hash<std::string_view>()({static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()}));
+// Collective. Rank 0 fetches each deferred tensor as it writes it, and the others help in the same order. If it cannot
+// write, it still fetches the rest, or they would wait for it.
+void write_on_first_rank(const std::filesystem::path& path, NamedTensors file, int rank) {
+  Tensors to_fetch;
+  size_t next = 0;
+  for (auto& item : file) {
+    if (!is_deferred(*item)) continue;
+    to_fetch.push_back(*item);
+    *item = deferred(item->sizes(), item->scalar_type(), {[&] { return fetched(to_fetch[next++]); }});
   }
-};
+  const std::exception_ptr error = rank == 0 ? error_of([&] { write_checkpoint(path, file); }) : nullptr;
+  while (next < to_fetch.size()) fetched(to_fetch[next++]);
+  if (error) std::rethrow_exception(error);
+}
 
 }  // namespace
 
@@ -26,9 +30,8 @@ void save_file(const std::filesystem::path& path, Meetings& meetings, Part& whol
   NamedTensors state;
   whole.save(StateWriter(state));
   naming_the_file("write", path, [&] {
-    meetings.together(Call::kSave, [&] {
-      if (meetings.rank() == 0) write_checkpoint(path, with_sparse_packed(state));
-    });
+    meetings.together(Call::kSave, [&] { state = widest_first(with_sparse_packed(state)); });
+    meetings.together(Call::kSave, [&] { write_on_first_rank(path, state, meetings.rank()); });
   });
 }
 
@@ -42,17 +45,18 @@ LoadReport load_file(const std::filesystem::path& path, Meetings& meetings, Part
     OnExit undo([&] {
       for (; !loading.undo.empty(); loading.undo.pop_back()) or_warn(loading.undo.back());
     });
-    Fingerprint mine;
+    uint64_t mine = 0;
     Part::Restore restore;
     meetings.together(Call::kLoad, [&] {
-      const NamedTensors file = read_checkpoint(path);
-      for (const auto& item : file) mine.add(*item);
-      state = with_sparse_unpacked(file);
+      const OpenCheckpoint file = open_checkpoint(path);
+      mine = file.checksum;
+      state = with_sparse_unpacked(file.tensors);
       restore = whole.check(reader);
       reader.check_all_used();
     });
-    for (const Fingerprint& theirs : meetings.meet(Call::kLoad, mine)) {
-      TORCH_CHECK_VALUE(theirs.hash == mine.hash, "the ranks have read different files");
+    // They may have, where each machine has a disk of its own.
+    for (const uint64_t theirs : meetings.meet(Call::kLoad, mine)) {
+      TORCH_CHECK_VALUE(theirs == mine, "the ranks have read different files");
     }
     meetings.together(Call::kLoad, [&] {
       for (const Loading::Attempt& attempt : loading.attempts) {

@@ -112,7 +112,7 @@ Part::Restore Members::check(const StateReader& in) {
     in.in(name).differs(&LoadOptions::other_parts, "it has a part '" + name + "', which there is no place for here",
                         "that is passed over");
     for (const std::string& key : {name, ".groups/" + name, ".switches/" + name, std::string(".masters")})
-      in.in(key).all();
+      in.in(key).all_unread();
   }
   NamedParts parts;
   for (const Piece& piece : pieces_) {

@@ -1,5 +1,7 @@
 #include "ampguard/state/internal/parts.h"
 
+#include <ATen/ops/zeros.h>
+
 #include "ampguard/base/internal/precision.h"
 #include "ampguard/base/internal/snapshots.h"
 #include "ampguard/optim/schedules.h"
@@ -49,17 +51,17 @@ Part::Restore WeightsState::check(const StateReader& in) {
       }
       // Throws for a wrapped module whose optimizer is not being loaded with it.
       if (item->has_storage() && !shards().is_hollow(*item)) item->storage().data();
-      const at::ScalarType type = in.any(item.key()).scalar_type();
+      const at::ScalarType type = in.unread(item.key()).scalar_type();
       const bool converts =
           type != item->scalar_type() && is_fp32_or_narrow(type) && is_fp32_or_narrow(item->scalar_type());
       if (converts)
         converted.push_back(
             c10::str("'", item.key(), "' is ", type, item->sizes(), ", not ", item->scalar_type(), item->sizes()));
       // A buffer, such as a cache, may have grown since the model was built.
-      const at::Tensor saved = in.required(item.key(), is_parameter ? item->sizes() : in.any(item.key()).sizes(),
-                                           converts ? type : item->scalar_type());
+      const at::Tensor saved = in.unread(item.key(), is_parameter ? item->sizes() : in.unread(item.key()).sizes(),
+                                         converts ? type : item->scalar_type());
       const at::Tensor fitted = fit_for(*item, saved);
-      TORCH_CHECK_VALUE(!converts || all_finite(fitted) || !all_finite(saved), "its '", item.key(),
+      TORCH_CHECK_VALUE(!converts || all_finite(fitted) || !all_finite(fetched(saved)), "its '", item.key(),
                         "' has values that do not fit ", item->scalar_type());
       if (converts && is_parameter) {
         conversions.emplace_back(*item, saved);
@@ -75,10 +77,11 @@ Part::Restore WeightsState::check(const StateReader& in) {
                c10::str(converted.size(), " tensors are converted"));
 
   in.loading().last.emplace_back([this, conversions, &masters = in.loading().masters] {
-    for (const auto& [live, values] : conversions) {
+    for (const auto& [live, saved] : conversions) {
+      const at::Tensor values = fetched(saved);
       const at::Tensor& master = masters[identity_of(live)];
       const at::Tensor precise =
-          master.defined() && is_narrow(values.scalar_type()) ? reconciled(master, values) : widened(values);
+          master.defined() && is_narrow(values.scalar_type()) ? reconciled(fetched(master), values) : widened(values);
       shards().load(live, is_narrow(live.scalar_type()) ? narrowed(precise, live.scalar_type()) : precise);
       refresh_masters(live, precise);
     }
@@ -93,6 +96,7 @@ void Groups::save(const StateWriter& out) {
   std::unordered_map<const void*, std::string> names;
   for (const auto& item : known_()) names.emplace(identity_of(*item), item.key());
   const auto& groups = stepper_.optimizer().param_groups();
+  stepper_.names();
   for (size_t group = 1; group < groups.size(); ++group) {
     std::vector<std::string> members;
     for (const at::Tensor& parameter : groups[group].params()) members.push_back(names[identity_of(parameter)]);
@@ -107,7 +111,7 @@ Part::Restore Groups::check(const StateReader& in) {
   in.loading().undo.emplace_back([&groups, own] {
     while (groups.size() > own) groups.pop_back();
   });
-  in.all();
+  in.all_unread();
   const NamedTensors known = known_();
   while (in.has(c10::str(groups.size(), "/parameters"))) {
     const std::string group = std::to_string(groups.size());
@@ -123,6 +127,21 @@ Part::Restore Groups::check(const StateReader& in) {
     stepper_.add_saved_group(members, in.in(group));
   }
   return [] {};
+}
+
+std::function<void(WeightAverage&)> check_average(const StateReader& in, int64_t count, const Shards& shards,
+                                                  at::Device device) {
+  const NamedTensors saved = in.all_unread();
+  NamedTensors blanks;
+  for (const auto& item : saved)
+    blanks.insert(item.key(), at::zeros({}, at::device(device).dtype(item->scalar_type())));
+  WeightAverage().load_state(blanks, count);  // throws now what it would later
+  for (auto& item : blanks) *item = item->expand(shards.sizes_of_piece(saved[item.key()]));
+  return [saved, blanks, count, &shards](WeightAverage& average) {
+    average.load_state(NamedTensors(), 0);  // so that the old one and the new are never both held
+    average.load_state(blanks, count);
+    for (const auto& item : average.weights()) copy_values(*item, shards.cut(saved[item.key()]));
+  };
 }
 
 void ScalerState::save(const StateWriter& out) {

@@ -4,6 +4,7 @@
 #include <torch/optim/schedulers/lr_scheduler.h>
 
 #include "ampguard/amp/internal/scaler_access.h"
+#include "ampguard/averaging/weight_average.h"
 #include "ampguard/checkpoint/stateful.h"
 
 namespace ampguard::internal {
@@ -47,13 +48,20 @@ class Groups final : public Part {
 class OptimizerState final : public Part {
  public:
   OptimizerState(Stepper& stepper, Meetings& meetings) : stepper_(stepper), meetings_(meetings) {}
-  void save(const StateWriter& out) override { out.add(stepper_.state_dict(meetings_.rank() == 0)); }
+  void save(const StateWriter& out) override {
+    if (meetings_.rank() == 0 || stepper_.shards().are_split()) out.add(stepper_.borrowed_state());
+  }
   Restore check(const StateReader& in) override { return stepper_.check_state(in); }
 
  private:
   Stepper& stepper_;
   Meetings& meetings_;
 };
+
+// Checks the weights of an average over `count` terms. The result puts this rank's pieces of them, on `device`, into
+// one.
+std::function<void(WeightAverage&)> check_average(const StateReader& in, int64_t count, const Shards& shards,
+                                                  at::Device device);
 
 class ScalerState final : public Part {
  public:

@@ -7,12 +7,13 @@
 #include <optional>
 #include <vector>
 
+#include "ampguard/step/internal/tables.h"
 #include "ampguard/step/internal/verdict_cell.h"
 #include "kernels/step.h"
 
 namespace ampguard::internal {
 
-// What a scaler brings to a step. kernels::Step explains `pending` and `earlier`.
+// What a scaler brings to a step. kernels::Step explains `pending`, `earlier` and `only_if_finite`.
 struct Scaling {
   at::Device device = at::kCPU;
   kernels::ScalePolicy policy = {};
@@ -23,6 +24,19 @@ struct Scaling {
   double divisor = 1;
   bool already_unscaled = false;
   bool keeps_squares = false;
+  at::Tensor only_if_finite = {};
+
+  // A graph reads the scale at one address, so from the first capture on it stays where it is, and is overwritten.
+  void hold_scale_for_graphs() {
+    if (!scale->is_of_graphs()) scale = scale->for_graphs();
+  }
+  void move_scale_to(const SharedVerdict& next) {
+    if (scale && scale->is_of_graphs()) {
+      scale->take_next_from(*next);
+    } else {
+      scale = next;
+    }
+  }
 };
 
 // What an optimizer brings.
@@ -35,8 +49,6 @@ struct Update {
   std::function<at::Tensor(const at::Tensor&)> share = nullptr;
 };
 
-kernels::DType kernel_type(at::ScalarType type);
-
 class Transaction {
  public:
   // The caller fills these before each run.
@@ -47,24 +59,26 @@ class Transaction {
   // Queues the phases and returns without waiting. With no `update` it only judges the gradients.
   SharedVerdict run(const Scaling& scaling, const std::optional<Update>& update);
 
+  // Whether a run has been captured in a CUDA graph since the last were retired.
+  bool is_in_graphs() const { return retired_ < captured_.size(); }
+  void send_to_graphs(size_t group, const kernels::GroupRule& rule);
+  // For a change that those graphs cannot follow: warns, and their replays skip the step from now on.
+  void retire_graphs(const char* why);
+
  private:
-  // An array on the device, sent again only when it differs from what was last sent.
-  struct Mirror {
-    std::vector<char> sent;
-    at::Tensor bytes;
-    void sync(at::Device device, const void* data, size_t size);
+  // All that a captured run points to. Nothing tells when a graph is gone, so this lives as long as the transaction.
+  struct Captured {
+    Tables tables;
+    Scaling scaling;
+    SharedVerdict verdict;
   };
 
-  void sync_tables(at::Device device);
+  const Captured& capture(const Scaling& scaling);
+  void retire_graphs_if_weights_moved();
 
-  std::optional<at::Device> device_;
-  std::vector<int64_t> sizes_;
-  int32_t chunk_count_ = 0;
-  Mirror tensor_table_;
-  Mirror group_table_;
-  at::Tensor chunk_table_;
-  at::Tensor partials_;
-  at::Tensor coefficients_;
+  Tables tables_;
+  std::vector<Captured> captured_;
+  size_t retired_ = 0;  // how many of them, from the first on
 };
 
 }  // namespace ampguard::internal

@@ -1,5 +1,6 @@
 // One verdict in device memory, written once. The scale that follows from it is part of it, so a scaler moves on
-// by pointing at a newer cell, with no launch and no wait.
+// by pointing at a newer cell, with no launch and no wait. The exception is a cell of CUDA graphs, whose replays write
+// it again and again.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -7,6 +8,7 @@
 
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -21,7 +23,14 @@ class VerdictCell {
   // For the decide kernel to fill on the current stream. `names` are those of the step's tensors.
   VerdictCell(at::Device device, Names names, int64_t max_overflows_at_floor);
   // One that the host knows: a scale to start from, or what a checkpoint held.
-  VerdictCell(at::Device device, const kernels::Verdict& known, Names names = nullptr);
+  VerdictCell(at::Device device, const kernels::Verdict& known, Names names = nullptr,
+              int64_t max_overflows_at_floor = INT64_MAX);
+
+  // A cell of graphs, over the same memory.
+  std::shared_ptr<const VerdictCell> for_graphs() const;
+  bool is_of_graphs() const { return is_of_graphs_; }
+  // Queues a copy of `other`'s next scale and streaks.
+  void take_next_from(const VerdictCell& other) const;
 
   // For a kernel on `stream`.
   kernels::Verdict* address(c10::Stream stream) const;
@@ -30,19 +39,23 @@ class VerdictCell {
   // Likewise, as an int64.
   at::Tensor next_floor_streak() const;
 
-  // The first call waits for the device.
-  const kernels::Verdict& read() const;
+  // The first call waits for the device. In a cell of graphs each does, for the current stream.
+  kernels::Verdict read() const;
 
   const Names& names() const { return names_; }
   int64_t max_overflows_at_floor() const { return max_overflows_at_floor_; }
 
  private:
+  VerdictCell(at::Tensor bytes, Names names, int64_t max_overflows_at_floor);
+  kernels::Verdict download_on(c10::Stream stream) const;
+
   at::Tensor bytes_;
   c10::Stream stream_;
   Names names_;
   int64_t max_overflows_at_floor_ = 0;
-  mutable std::once_flag downloaded_;
-  mutable kernels::Verdict on_host_;
+  bool is_of_graphs_ = false;
+  mutable std::mutex readers_;
+  mutable std::optional<kernels::Verdict> on_host_;
 };
 
 using SharedVerdict = std::shared_ptr<const VerdictCell>;

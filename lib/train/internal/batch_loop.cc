@@ -5,8 +5,10 @@
 
 #include "ampguard/amp/internal/anomaly_mode.h"
 #include "ampguard/base/internal/modules.h"
+#include "ampguard/base/internal/precision.h"
 #include "ampguard/diagnose/internal/anomaly.h"
 #include "ampguard/script/internal/script_watch.h"
+#include "ampguard/train/internal/forward_check.h"
 
 namespace ampguard::internal {
 namespace {
@@ -28,6 +30,7 @@ Batch without_rows(const Batch& batch) {
 }
 
 constexpr const char* kInLoss = "the loss function or the veto";
+constexpr const char* kInStep = "the optimizer's step()";
 
 std::string why_left_out(BatchStatus status, double loss) {
   if (status == BatchStatus::kNoLoss) return "it has no loss";
@@ -48,6 +51,46 @@ void BatchLoop::backward(const Loss& loss, bool watched) {
   run_.scaler.scale(loss.mean).backward({}, /*retain_graph=*/watched);
 }
 
+// Whether backward and the step can be queued before the host has seen the loss. On the CPU that would gain nothing.
+bool BatchLoop::can_run_ahead(const Loss& loss, bool watched) const {
+  const Callbacks& callbacks = run_.options.callbacks;
+  if (!run_.device.is_cuda() || loss.mean.device() != run_.device || loss.mean.is_leaf() || !closes_window())
+    return false;
+  if (watched || callbacks.veto || callbacks.before_step || run_.options.ranks) return false;
+  // What a bad batch adds to a gradient that is not the Trainer's to clear would stay there.
+  const Tensors others = distinct(leaves_of(graph_behind({loss.mean})), parameters_of(run_.optimizer));
+  return others.empty() || distinct(others, run_.model.parameters()).empty();
+}
+
+// Takes the window's step as though this micro-batch counted, so that one wait brings both its loss and the verdict. If
+// the check fails, the device calls the step off, and all is as it was after backward.
+void BatchLoop::step_ahead(const ForwardCheck& check, double weight) {
+  // What throws here does so again when the window closes.
+  if (error_of([&] { prepare_step(); })) return;
+  const Tensors parameters = parameters_of(run_.optimizer);
+  Tensors gradients;
+  for (const at::Tensor& parameter : parameters) gradients.push_back(parameter.grad());
+  OnExit call_off([&] {
+    run_.scaler.abandon();
+    for (size_t index = 0; index < parameters.size(); ++index) parameters[index].mutable_grad() = gradients[index];
+  });
+
+  Window closing;
+  std::tie(closing.batches, closing.total_count, closing.sums, closing.only_if_finite) =
+      std::tie(run_.window.batches, run_.window.total_count, run_.window.sums, check.witness());
+  run_.peers->add_to(closing, weight, /*closes=*/true);
+  ScalerAccess::step_only_if_finite(run_.scaler, check.witness());
+  StepAhead step;
+  step.error = error_of([&] {
+    const OnExit guard = run_.inside(kInStep);
+    step.result = run_.peers->step(closing);
+  });
+  if (step.result) step.result->stalled();  // the wait
+  if (!check.witness_is_finite()) return;
+  ahead_ = step;
+  call_off.release();
+}
+
 BatchLoop::Fate BatchLoop::forward_and_backward(const Batch& batch, bool watched, const BufferSnapshot& buffers) {
   Fate fate{.rows = rows_of(batch)};
   const auto ends_as = [&](BatchStatus status) {
@@ -57,21 +100,29 @@ BatchLoop::Fate BatchLoop::forward_and_backward(const Batch& batch, bool watched
   const int64_t calls_of_scale = ScalerAccess::calls_of_scale(run_.scaler);
   const std::optional<Loss> loss = run_.evaluate(batch);
   if (!loss) return fate;
-  fate.loss = loss->mean.item<double>();
+  const ForwardCheck check(loss->mean, run_.model);
+  const bool runs_ahead = can_run_ahead(*loss, watched);
+  const int64_t calls_in_forward = ScalerAccess::calls_of_scale(run_.scaler) - calls_of_scale;
+  // An error in the backward pass of a batch that is left out does not count.
+  const std::exception_ptr backward_error = runs_ahead ? error_of([&] { backward(*loss, watched); }) : nullptr;
+  if (runs_ahead && !backward_error) step_ahead(check, loss->weight());
+  fate.loss = check.loss();
   fate.count = loss->count;
   fate.weight = loss->weight();
   if (!std::isfinite(fate.loss)) {
     // As a gradient penalty does, for its inner gradient.
-    fate.spoiled_by_scale =
-        ScalerAccess::calls_of_scale(run_.scaler) > calls_of_scale && ScalerAccess::can_back_off(run_.scaler);
+    fate.spoiled_by_scale = calls_in_forward > 0 && ScalerAccess::can_back_off(run_.scaler);
     return ends_as(BatchStatus::kNonFiniteLoss);
   }
   // An infinite variance normalises to zeros, so the loss does not show it, and no later batch would undo it.
-  if (!statistics_are_finite(run_.model) && !buffers.still_finite()) return ends_as(BatchStatus::kNonFiniteStatistics);
+  if (!check.witness_is_finite() && !std::ranges::all_of(running_variances(run_.model), all_finite) &&
+      !buffers.still_finite())
+    return ends_as(BatchStatus::kNonFiniteStatistics);
   if (run_.options.callbacks.veto && run_.options.callbacks.veto(batch, fate.loss))
     return ends_as(BatchStatus::kVetoed);
 
-  backward(*loss, watched);
+  if (backward_error) std::rethrow_exception(backward_error);
+  if (!runs_ahead) backward(*loss, watched);
   anomaly_ = watched ? find_anomaly(loss->mean, parameters_of(run_.optimizer)) : "";
   if (!anomaly_.empty()) return ends_as(BatchStatus::kAnomalous);
   run_.peers->keep_gradients(fate.weight);
@@ -107,11 +158,11 @@ BatchLoop::Fates BatchLoop::run_micro_batch(const Batch* batch) {
     return forward_and_backward(copy_of(kept), watched, traces.buffers);
   };
   Window& window = run_.window;
-  const bool closes = window.batches + 1 >= run_.options.accumulate;
+  const bool closes = closes_window();
   Fates fates = run_.peers->pass(Call::kBatch, pass, &window, closes);
   const Fate& mine = fates[run_.meetings.rank()];
   if (mine.status == BatchStatus::kUsed) {
-    run_.peers->add_to(window, mine.weight, closes);
+    if (!ahead_) run_.peers->add_to(window, mine.weight, closes);
     if (!window.buffers_at_start) window.buffers_at_start = traces.buffers;
     if (run_.options.retry_overflow) window.kept.push_back({kept, drawn_from});
     run_.random.keep();
@@ -126,8 +177,10 @@ BatchLoop::Fates BatchLoop::run_micro_batch(const Batch* batch) {
 
 StepResult BatchLoop::step_on(const Window& closing) {
   const OnExit even_on_error([&] { run_.scaler.abandon(); });
-  const OnExit guard = run_.inside("the optimizer's step()");
-  StepResult step = run_.peers->step(closing);
+  const OnExit guard = run_.inside(kInStep);
+  const StepAhead ahead = std::exchange(ahead_, std::nullopt).value_or(StepAhead());
+  if (ahead.error) std::rethrow_exception(ahead.error);
+  StepResult step = ahead.result ? *ahead.result : run_.peers->step(closing);
   run_.scaler.update();
   return step;
 }
@@ -181,9 +234,13 @@ StepProgress BatchLoop::progress_after(const Window& closing, bool applied) {
           .elapsed_seconds = since(first_batch_began_)};
 }
 
-StepResult BatchLoop::close_window() {
+void BatchLoop::prepare_step() {
   run_.averages.follow_optimizer();
   if (run_.follows_the_schedule()) run_.schedule.follow_groups();
+}
+
+StepResult BatchLoop::close_window() {
+  if (!ahead_) prepare_step();
   const Window closing = run_.window.close();
   bool applied = false;
   const OnExit tidy_up([&] {

@@ -10,6 +10,8 @@ inline int64_t rows_of(const Batch& batch) {
   return !batch.empty() && batch[0].defined() && batch[0].dim() > 0 ? batch[0].size(0) : 0;
 }
 
+class ForwardCheck;
+
 class BatchLoop {
  public:
   explicit BatchLoop(Run& run) : run_(run) {}
@@ -39,6 +41,11 @@ class BatchLoop {
     int64_t rows = 0;
     bool spoiled_by_scale = false;
   };
+  // A window's step that was taken with its last micro-batch, or what that step threw.
+  struct StepAhead {
+    std::optional<StepResult> result;
+    std::exception_ptr error;
+  };
   using Clock = std::chrono::steady_clock;
   using Fates = std::vector<Fate>;  // one a rank
 
@@ -47,6 +54,10 @@ class BatchLoop {
   Fates run_micro_batch(const Batch* batch);
   Fate forward_and_backward(const Batch& batch, bool watched, const BufferSnapshot& buffers);
   void backward(const Loss& loss, bool watched);
+  bool closes_window() const { return run_.window.batches + 1 >= run_.options.accumulate; }
+  bool can_run_ahead(const Loss& loss, bool watched) const;
+  void step_ahead(const ForwardCheck& check, double weight);
+  void prepare_step();
   void count(const Fates& fates);
   void complain_about(const Fates& fates, int64_t index, const std::vector<std::string>& anomalies) const;
 
@@ -59,6 +70,7 @@ class BatchLoop {
   void tell_of_step();
 
   Run& run_;
+  std::optional<StepAhead> ahead_;
   Batch no_rows_;        // the last batch, emptied, for on_batch once this rank has no data left
   std::string anomaly_;  // what was found in the last batch of status kAnomalous
   std::string why_idle_;

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/randint.h>
 
+#include "ampguard/base/internal/capture.h"
 #include "ampguard/ranks/ranks.h"
 #include "ampguard/state/internal/rank_state.h"
 #include "ampguard/weights/internal/directory.h"
@@ -24,6 +25,8 @@ NamedTensors Run::numbered_parameters_outside() const {
 }
 
 void Run::check_ready_for(const char* call) const {
+  refuse_capture(device, "a Trainer's work",
+                 "The host decides each batch's fate. Capture a loop of your own, with a GradScaler.");
   TORCH_CHECK(running == nullptr, "ampguard: ", call, "() from ", running, "; call it from on_batch instead");
   TORCH_CHECK(!ScalerAccess::supplies(scaler).step_was_torn && !load_was_torn, "ampguard: ", call, "() after ",
               load_was_torn ? "load()" : "the optimizer's step()",
@@ -51,7 +54,7 @@ void Run::save(const StateWriter& out) {
 
 Part::Restore Run::check(const StateReader& in) {
   check_ready_for_a_load();
-  const NamedTensors file = in.all();
+  const NamedTensors file = in.all_unread();
   TORCH_CHECK_VALUE(!file.contains(".random/0"), "it was saved by a Checkpoint, and has to be loaded by one");
   const NamedTensors state = state_for_rank(file, buffer_keys(model), meetings.rank(), meetings.size());
   const StateReader mine = in.instead(state);

@@ -1,11 +1,11 @@
 #include "ampguard/train/internal/setup.h"
 
-#include <ATen/ops/stack.h>
 #include <torch/optim/schedulers/lr_scheduler.h>
 
 #include <iomanip>
 #include <sstream>
 
+#include "ampguard/base/internal/bulk.h"
 #include "ampguard/base/internal/modules.h"
 #include "ampguard/base/internal/precision.h"
 #include "ampguard/ranks/sync_batch_norm.h"
@@ -88,18 +88,21 @@ void Setup::show_gradients(const Tensors& holders, double count) {
   const Tensors parameters = parameters_of(optimizer);
   const Names in_optimizer = stepper->names();
   NamedTensors gradients;
-  Tensors finite;
+  Bulk unscaling(factor);
   for (size_t index = 0; index < holders.size(); ++index) {
     at::Tensor& gradient = holders[index].mutable_grad();
     if (!gradient.defined()) continue;
-    gradient = (gradient.is_sparse() ? widened(gradient).coalesce() : widened(gradient)).mul(factor);
-    finite.push_back((gradient.is_sparse() ? unmerged_values(gradient) : gradient).isfinite().all().to(device));
+    gradient = unscaling.product(gradient.is_sparse() ? widened(gradient).coalesce() : gradient);
     const auto name = in_model.find(identity_of(parameters[index]));
     std::string key = name != in_model.end() ? name->second : in_optimizer->at(index);
     while (gradients.contains(key)) key += '\'';
     gradients.insert(key, gradient);
   }
-  if (meetings.on_any_rank(Call::kStep, finite.empty() || !at::stack(finite).all().item<bool>())) return;
+  unscaling.launch();
+  const Scaling as_they_are{.device = device, .scale = std::make_shared<const VerdictCell>(device, kernels::Verdict{})};
+  const bool are_finite =
+      judge_gradients(holders, in_optimizer, inspection, as_they_are)->read().outcome == kernels::Outcome::kApplied;
+  if (meetings.on_any_rank(Call::kStep, !are_finite)) return;
   const OnExit guard = inside("before_step");
   meetings.together(Call::kCallback, [&] { options.callbacks.before_step(gradients); });
 }

@@ -47,6 +47,7 @@ struct Setup {
   at::Device device;
   GradScaler scaler;
   std::shared_ptr<Stepper> stepper;
+  Transaction inspection;  // of the gradients that before_step is to see
   RuleBook buffer_rules;
   Meetings alone;
   Meetings& meetings;

@@ -3,6 +3,7 @@
 #include <ATen/ops/tensor.h>
 #include <c10/core/GradMode.h>
 
+#include "ampguard/base/internal/bulk.h"
 #include "ampguard/base/internal/precision.h"
 #include "ampguard/state/internal/parts.h"
 #include "ampguard/train/internal/peers.h"
@@ -11,20 +12,23 @@ namespace ampguard::internal {
 
 void Window::absorb(const Tensors& parameters, double count) {
   const at::NoGradGuard no_grad;
-  sums.resize(std::max(sums.size(), parameters.size()));
+  Tensors next = sums;  // apart, because its new tensors hold no values until the launch
+  next.resize(std::max(next.size(), parameters.size()));
+  Bulk bulk(count, only_if_finite);
   for (size_t index = 0; index < parameters.size(); ++index) {
     const at::Tensor gradient = std::exchange(parameters[index].mutable_grad(), at::Tensor());
-    at::Tensor& sum = sums[index];
+    at::Tensor& sum = next[index];
     if (!gradient.defined()) continue;
     if (!sum.defined()) {
-      sum = widened(gradient) * count;
-    } else if (gradient.is_sparse()) {
-      sum.add_(widened(gradient), count);
+      sum = bulk.product(gradient);
+    } else if (sum.is_sparse() && gradient.is_sparse()) {
+      sum = rooms[index].appended(sum, bulk.product(gradient));
     } else {
-      if (sum.is_sparse()) sum = sum.to_dense();
-      sum.add_(gradient, count);
+      sum = bulk.add(sum.is_sparse() ? sum.to_dense() : sum, gradient);
     }
   }
+  bulk.launch();
+  sums = std::move(next);
   total_count += count;
 }
 

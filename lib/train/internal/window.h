@@ -2,9 +2,11 @@
 #pragma once
 
 #include <optional>
+#include <unordered_map>
 
 #include "ampguard/base/internal/snapshots.h"
 #include "ampguard/checkpoint/internal/state.h"
+#include "ampguard/train/internal/sparse_room.h"
 
 namespace ampguard::internal {
 
@@ -22,6 +24,10 @@ struct Window {
   double loss_count = 0;
   int64_t spoiled_by_scale = 0;  // losses that used the loss scale and were not finite
   Tensors sums;
+  std::unordered_map<size_t, SparseRoom> rooms;  // for those that are sparse
+  // Set in a copy of the open window, for a micro-batch that may yet be left out. If this fp32 scalar is not finite,
+  // absorb() leaves the sums that the two share as they were.
+  at::Tensor only_if_finite;
   std::optional<BufferSnapshot> buffers_at_start;
 
   // The micro-batches that were used, if they may have to be run again.

@@ -42,8 +42,8 @@ struct cudaLaunchConfig_t {
 
 template <class Argument>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Argument), const Argument& argument) {
-  return ampguard::simulator::launch(config->stream, argument, [&] {
-    ampguard::kernels::emulator::run_grid("on the simulator", config->gridDim.x, static_cast<int>(config->blockDim.x),
+  return ampguard::simulator::launch(config->stream, argument, [grid = *config, kernel, argument] {
+    ampguard::kernels::emulator::run_grid("on the simulator", grid.gridDim.x, static_cast<int>(grid.blockDim.x),
                                           sizeof(argument), [&] { kernel(argument); });
   });
 }

@@ -9,6 +9,8 @@
 
 enum cudaError_t { cudaSuccess, cudaErrorUnknown };
 enum cudaMemcpyKind { cudaMemcpyDefault };
+enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
+enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal, cudaStreamCaptureModeRelaxed };
 
 // Null is the default stream of whichever device is current.
 using cudaStream_t = struct CUstream_st*;
@@ -30,5 +32,9 @@ cudaError_t cudaMalloc(void** memory, size_t bytes);
 cudaError_t cudaFree(void* memory);
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind, cudaStream_t stream);
 cudaError_t cudaStreamSynchronize(cudaStream_t stream);
+
+// NOLINTNEXTLINE(google-runtime-int)
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status, unsigned long long* id);
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode);
 
 // NOLINTEND(readability-identifier-naming,bugprone-reserved-identifier)

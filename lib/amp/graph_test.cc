@@ -1,0 +1,387 @@
+// scale(), step() and update() in CUDA graphs. What a replay has to give is what the same calls give with no graph.
+#include "ampguard/testing/graph.h"
+
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <torch/torch.h>
+
+#include "ampguard/ampguard.h"
+#include "ampguard/testing/expect.h"
+#include "ampguard/testing/on_backend.h"
+#include "ampguard/testing/warnings.h"
+
+namespace ampguard::testing {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::IsEmpty;
+
+constexpr GradScalerOptions kLivelyScale = {.init_scale = 8, .growth_interval = 2};
+
+// A small network whose batch is always in the same memory, as a graph needs.
+struct Loop {
+  Loop(at::Device on, at::ScalarType type, bool by_sgd = false) : device(on), scaler(on, kLivelyScale) {
+    torch::manual_seed(5);
+    model = torch::nn::Sequential(torch::nn::Linear(3, 9), torch::nn::Tanh(), torch::nn::Linear(9, 2));
+    model->to(device, type);
+    input = torch::ones({4, 3}, at::device(device).dtype(type));
+    if (by_sgd) {
+      optimizer = std::make_unique<SGD>(model->named_parameters(), SGDOptions{.lr = 0.1, .momentum = 0.9});
+    } else {
+      optimizer = std::make_unique<AdamW>(model->named_parameters(), AdamWOptions{.lr = 0.01, .max_grad_norm = 0.5});
+    }
+    optimizer->enable_ema(0.5);
+    // cuBLAS makes its handles at their first use, which it cannot do in a capture.
+    model->forward(input).sum().backward();
+    optimizer->zero_grad();
+  }
+
+  // Every fourth overflows.
+  void load_batch(int number) const { input.fill_(number % 4 == 3 ? INFINITY : 0.25 * number); }
+  void backward() {
+    const Autocast autocast(device, input.scalar_type() == at::kFloat ? at::kHalf : at::kFloat);
+    scaler.scale(model->forward(input).to(at::kFloat).square().mean()).backward();
+  }
+  StepResult step() {
+    if (unscales) scaler.unscale(*optimizer);
+    StepResult result = scaler.step(*optimizer);
+    scaler.update();
+    return result;
+  }
+  StepResult iteration() {
+    optimizer->zero_grad();
+    backward();
+    return step();
+  }
+
+  at::Device device;
+  torch::nn::Sequential model = nullptr;
+  at::Tensor input;
+  std::unique_ptr<Optimizer> optimizer;
+  GradScaler scaler;
+  bool unscales = false;
+};
+
+class Graphs : public CudaTest {
+ protected:
+  void SetUp() override {
+    CudaTest::SetUp();
+    if (IsSkipped() || HasFatalFailure()) return;
+    on_side_.emplace(c10::impl::VirtualGuardImpl(at::kCUDA).getStreamFromGlobalPool(device()));
+  }
+  static void expect_the_same(Loop& graphed, Loop& plain) {
+    EXPECT_TENSORS(state_of(*graphed.model), state_of(*plain.model));
+    EXPECT_TENSORS(graphed.optimizer->state_dict(), plain.optimizer->state_dict());
+    EXPECT_EQ(graphed.scaler.state(), plain.scaler.state());
+  }
+
+ private:
+  std::optional<c10::StreamGuard> on_side_;
+};
+AMPGUARD_RUN_ON_EACH_BACKEND(Graphs);
+
+TEST_P(Graphs, AWholeIterationReplaysWithAChangingRateAndScale) {
+  for (const at::ScalarType type : {at::kFloat, at::kHalf, at::kBFloat16}) {
+    for (const int variant : {0, 1, 2}) {
+      SCOPED_TRACE(c10::str(type, " ", variant));
+      Loop graphed(device(), type, variant == 1);
+      Loop plain(device(), type, variant == 1);
+      torch::optim::StepLR graphed_schedule(*graphed.optimizer, 2, 0.5);
+      torch::optim::StepLR plain_schedule(*plain.optimizer, 2, 0.5);
+      graphed.unscales = plain.unscales = variant == 2;
+      graphed.iteration();
+      plain.iteration();
+      const Warnings warnings;
+      std::optional<StepResult> latest;
+      const auto replay = capture_graph([&] { latest = graphed.iteration(); });
+      expect_the_same(graphed, plain);
+      for (int batch = 0; batch < 9; ++batch) {
+        forbid_cuda_waits(true);
+        graphed.load_batch(batch);
+        replay();
+        graphed_schedule.step();
+        forbid_cuda_waits(false);
+        plain.load_batch(batch);
+        const StepResult expected = plain.iteration();
+        plain_schedule.step();
+        EXPECT_EQ(latest->applied(), batch % 4 != 3);
+        EXPECT_EQ(c10::str(*latest), c10::str(expected));
+      }
+      expect_the_same(graphed, plain);
+      EXPECT_THAT(warnings.messages, IsEmpty());
+    }
+  }
+}
+
+TEST_P(Graphs, TwoGraphsAndPlainIterationsShareOneScaleAndOneOptimizer) {
+  Loop graphed(device(), at::kHalf);
+  Loop plain(device(), at::kHalf);
+  graphed.iteration();
+  plain.iteration();
+  const std::function<void()> iteration = [&] { graphed.iteration(); };
+  const std::array ways = {capture_graph(iteration), capture_graph(iteration), iteration};
+  for (int batch = 0; batch < 12; ++batch) {
+    for (Loop* loop : {&graphed, &plain}) {
+      loop->load_batch(batch);
+      if (batch == 4) loop->scaler.load_state({.scale = 128, .clean_streak = 1});
+      if (batch == 6) loop->optimizer->set_group_options(0, {.weight_decay = 0.5});
+      if (batch == 7) loop->optimizer->param_groups()[0].options().set_lr(0.05);
+      if (batch == 9) loop->optimizer->load_weights({{"2.bias", torch::full({2}, 0.1001)}});
+    }
+    ways.at(batch % 3)();
+    plain.iteration();
+    expect_the_same(graphed, plain);
+  }
+}
+
+// As PyTorch's recipe has it, because its own scaler's step cannot be captured.
+TEST_P(Graphs, BackwardAloneCanBeCaptured) {
+  for (const bool unscales : {false, true}) {
+    Loop graphed(device(), at::kHalf);
+    Loop plain(device(), at::kHalf);
+    graphed.unscales = plain.unscales = unscales;
+    const Warnings warnings;
+    const auto replay = capture_graph([&] { graphed.backward(); });
+    for (int batch = 0; batch < 7; ++batch) {
+      graphed.load_batch(batch);
+      replay();
+      graphed.step();
+      plain.load_batch(batch);
+      plain.iteration();
+    }
+    expect_the_same(graphed, plain);
+    EXPECT_THAT(warnings.messages, IsEmpty());
+  }
+}
+
+TEST_P(Graphs, BackwardAloneCanBeCapturedForAStockOptimizer) {
+  const at::Tensor weight = torch::zeros({2}, at::device(device()).dtype(at::kHalf).requires_grad(true));
+  torch::optim::SGD optimizer({weight}, 1);
+  GradScaler scaler(device(), kLivelyScale);
+  const auto replay = capture_graph([&] { scaler.scale(weight.sum()).backward(); });
+  for (int batch = 0; batch < 5; ++batch) {
+    replay();
+    scaler.step(optimizer);
+    scaler.update();
+  }
+  EXPECT_TENSORS(weight, torch::full({2}, -5));
+  EXPECT_EQ(scaler.get_scale(), 32);
+}
+
+TEST_P(Graphs, TheStepAloneCanBeCaptured) {
+  for (const bool unscales : {false, true}) {
+    Loop graphed(device(), at::kBFloat16);
+    Loop plain(device(), at::kBFloat16);
+    graphed.unscales = plain.unscales = unscales;
+    graphed.iteration();
+    plain.iteration();
+    graphed.optimizer->zero_grad();
+    graphed.backward();
+    const auto replay = capture_graph([&] { graphed.step(); });
+    for (int batch = 0; batch < 7; ++batch) {
+      graphed.load_batch(batch);
+      graphed.optimizer->zero_grad(/*set_to_none=*/false);
+      graphed.backward();
+      replay();
+      plain.load_batch(batch);
+      plain.iteration();
+    }
+    expect_the_same(graphed, plain);
+  }
+}
+
+TEST_P(Graphs, AStepWithNoScalerCanBeCapturedAndStillStalls) {
+  const at::Tensor weight = torch::zeros({2}, at::device(device()).requires_grad(true));
+  weight.mutable_grad() = torch::ones_like(weight);
+  SGD optimizer({{"weight", weight}}, {.lr = 1});
+  optimizer.step();
+  const auto replay = capture_graph([&] { optimizer.step(); });
+  replay();
+  replay();
+  weight.grad().fill_(NAN);
+  for (int step = 0; step < 49; ++step) replay();
+  EXPECT_FALSE(optimizer.last_step().stalled());
+  replay();
+  EXPECT_TRUE(optimizer.last_step().stalled());
+  EXPECT_TENSORS(weight, torch::full({2}, -3));
+}
+
+TEST_P(Graphs, AGradientThatWaitsForALaterStepFollowsTheScale) {
+  const auto options = at::device(device()).requires_grad(true);
+  const at::Tensor often = torch::zeros({}, options);
+  const at::Tensor rarely = torch::zeros({}, options);
+  SGD first({{"often", often}}, {.lr = 1});
+  SGD second({{"rarely", rarely}}, {.lr = 1});
+  GradScaler scaler(device(), {.init_scale = 1, .growth_interval = 1});
+  const auto iteration = [&] {
+    first.zero_grad(/*set_to_none=*/false);
+    scaler.scale(often + rarely).backward();
+    scaler.step(first);
+    scaler.update();
+  };
+  iteration();
+  second.zero_grad(/*set_to_none=*/false);
+  const auto replay = capture_graph(iteration);
+  for (int batch = 0; batch < 3; ++batch) replay();
+  scaler.step(second);
+  EXPECT_EQ(often.item<double>(), -4);
+  EXPECT_EQ(rarely.item<double>(), -3);
+}
+
+TEST_P(Graphs, AWaitingGradientFollowsTheScaleWhereverItsBackwardPassRan) {
+  for (const bool before_the_capture : {false, true}) {
+    const auto options = at::device(device()).requires_grad(true);
+    const at::Tensor often = torch::zeros({}, options);
+    const at::Tensor rarely = torch::zeros({}, options);
+    SGD first({{"often", often}}, {.lr = 1});
+    SGD second({{"rarely", rarely}}, {.lr = 1});
+    GradScaler scaler(device(), {.init_scale = 1, .growth_interval = 1});
+    const auto iteration = [&] {
+      first.zero_grad();
+      scaler.scale(often.sum()).backward();
+      scaler.step(first);
+      scaler.update();
+    };
+    iteration();
+    if (before_the_capture) scaler.scale(rarely * 3).backward();
+    const auto replay = capture_graph(iteration);
+    if (!before_the_capture) scaler.scale(rarely * 3).backward();
+    for (int batch = 0; batch < 3; ++batch) before_the_capture ? replay() : iteration();
+    scaler.step(second);
+    EXPECT_EQ(rarely.item<double>(), -3) << before_the_capture;
+  }
+}
+
+TEST_P(Graphs, AGradientOfAnEarlierScaleIsRefusedInACaptureAndRightOutsideIt) {
+  const auto options = at::device(device()).requires_grad(true);
+  const at::Tensor often = torch::zeros({}, options);
+  const at::Tensor rarely = torch::zeros({}, options);
+  SGD first({{"often", often}}, {.lr = 1});
+  SGD second({{"rarely", rarely}}, {.lr = 1});
+  GradScaler scaler(device(), {.init_scale = 1, .growth_interval = 1});
+  scaler.scale(often + rarely).backward();
+  scaler.step(first);
+  scaler.update();
+  first.zero_grad();
+  EXPECT_ERROR("left over from an earlier loss scale", capture_graph([&] { scaler.scale(rarely * 2).backward(); }));
+  scaler.step(second);
+  EXPECT_EQ(rarely.item<double>(), -1);
+}
+
+TEST_P(Graphs, AGradientThatIsClearedBeforeUpdateStaysCleared) {
+  const at::Tensor weight = torch::zeros({2}, at::device(device()).dtype(at::kHalf).requires_grad(true));
+  SGD optimizer({{"weight", weight}}, {.lr = 1});
+  GradScaler scaler(device(), kLivelyScale);
+  const auto iteration = [&] {
+    scaler.scale(weight.sum()).backward();
+    scaler.unscale(optimizer);
+    scaler.step(optimizer);
+    optimizer.zero_grad(/*set_to_none=*/false);
+    scaler.update();
+  };
+  iteration();
+  weight.mutable_grad() = torch::zeros_like(weight);
+  const auto replay = capture_graph(iteration);
+  replay();
+  iteration();
+  replay();
+  EXPECT_TENSORS(weight, torch::full({2}, -4));
+}
+
+TEST_P(Graphs, OptionsThatAreWrittenDirectlyReachAGraphWithTheNextCallThatCanSeeThem) {
+  const at::Tensor weight = torch::zeros({}, at::device(device()).requires_grad(true));
+  weight.mutable_grad() = torch::ones_like(weight);
+  SGD optimizer({{"weight", weight}}, {.lr = 1});
+  optimizer.step();
+  const auto replay = capture_graph([&] { optimizer.step(); });
+  static_cast<torch::optim::SGDOptions&>(optimizer.param_groups()[0].options()).lr(10);
+  optimizer.set_group_options(0, {});
+  replay();
+  optimizer.param_groups()[0].set_options(std::make_unique<torch::optim::SGDOptions>(100));
+  optimizer.step();
+  replay();
+  optimizer.param_groups()[0].options().set_lr(1000);
+  replay();
+  EXPECT_EQ(weight.item<double>(), -1211);
+}
+
+TEST_P(Graphs, AChangeThatAGraphCannotFollowStopsItsStepAndSaysSo) {
+  const std::map<std::string, std::function<void(Loop&)>> changes = {
+      {"a load", [](Loop& loop) { loop.optimizer->load_state_dict(loop.optimizer->state_dict()); }},
+      {"parameter groups", [](Loop& loop) { loop.optimizer->add_group({{"new", torch::ones({2}, loop.device)}}); }},
+      {"the clipping", [](Loop& loop) { loop.optimizer->set_max_grad_norm(2); }},
+      {"the EMA", [](Loop& loop) { loop.optimizer->enable_ema(0.9); }},
+      {"the moments", [](Loop& loop) { loop.optimizer->set_group_options(0, {.amsgrad = true}); }},
+      {"a reset", [](Loop& loop) { loop.optimizer->state().clear(), loop.iteration(); }},
+  };
+  for (const auto& [cause, change] : changes) {
+    SCOPED_TRACE(cause);
+    Loop loop(device(), at::kFloat);
+    loop.iteration();
+    std::optional<StepResult> latest;
+    const auto replay = capture_graph([&] { latest = loop.iteration(); });
+    replay();
+    const Warnings warnings;
+    change(loop);
+    EXPECT_THAT(warnings.messages, ElementsAre(::testing::AllOf(HasSubstr(cause), HasSubstr("Capture them again"))));
+    const NamedTensors before = state_of(*loop.model);
+    replay();
+    EXPECT_FALSE(latest->applied());
+    EXPECT_TENSORS(state_of(*loop.model), before);
+    loop.iteration();
+    capture_graph([&] { latest = loop.iteration(); })();
+    EXPECT_TRUE(latest->applied());
+  }
+}
+
+TEST_P(Graphs, APlainStepNoticesThatTheWeightsHaveMoved) {
+  Loop loop(device(), at::kFloat);
+  loop.iteration();
+  const auto replay = capture_graph([&] { loop.iteration(); });
+  for (const at::Tensor& weight : loop.model->parameters()) weight.set_data(weight.detach().to(at::kHalf));
+  loop.input = loop.input.to(at::kHalf);
+  const Warnings warnings;
+  loop.iteration();
+  EXPECT_THAT(warnings.messages, ElementsAre(HasSubstr("a move of the weights")));
+}
+
+TEST_P(Graphs, WhatCannotBeCapturedSaysSo) {
+  Loop loop(device(), at::kFloat);
+  const auto error_in_capture = [&](const std::function<void()>& work) {
+    std::string error = error_from([&] { capture_graph([&] { loop.input.mul_(1), work(); }); });
+    loop.scaler.abandon();
+    return error;
+  };
+  EXPECT_THAT(error_in_capture([&] { loop.iteration(); }), HasSubstr("Take one step with the same parameters"));
+  loop.iteration();
+  torch::optim::SGD stock(loop.model->parameters(), 1);
+  Trainer trainer(loop.model, *loop.optimizer, [&](const Batch& batch) { return loop.model->forward(batch[0]).sum(); });
+  const at::Tensor table = torch::zeros({2}, at::device(device()).requires_grad(true));
+  table.mutable_grad() = torch::ones_like(table).to_sparse();
+  SGD of_table({{"table", table}});
+  of_table.step();
+  const std::map<std::string, std::function<void()>> calls = {
+      {"reading a step's result", [&] { loop.iteration().applied(); }},
+      {"reading the scale", [&] { loop.scaler.get_scale(); }},
+      {"making or loading a scaler", [&] { loop.scaler.load_state({}); }},
+      {"a torch::optim optimizer", [&] { loop.scaler.step(stock); }},
+      {"a Trainer's work", [&] { trainer.train_batch({loop.input}); }},
+      {"saving an optimizer", [&] { loop.optimizer->state_dict(); }},
+      {"a sparse gradient", [&] { of_table.step(); }},
+      {"a change of a rate", [&] { loop.iteration(), loop.optimizer->param_groups()[0].options().set_lr(1); }},
+  };
+  for (const auto& [what, call] : calls)
+    EXPECT_THAT(error_in_capture(call),
+                ::testing::AllOf(HasSubstr(what), HasSubstr("cannot be captured in a CUDA graph")));
+  EXPECT_EQ(loop.optimizer->param_groups()[0].options().get_lr(), 0.01);
+
+  const auto without_update =
+      capture_graph([&] { loop.optimizer->zero_grad(), loop.backward(), loop.scaler.step(*loop.optimizer); });
+  EXPECT_ERROR("must be captured in one CUDA graph", loop.scaler.update());
+  loop.scaler.abandon();
+  EXPECT_TRUE(loop.iteration().applied());
+}
+
+}  // namespace
+}  // namespace ampguard::testing

@@ -1,0 +1,195 @@
+// What the Trainer asks of a GPU: how often it waits, what it launches, and that running ahead changes no result.
+#include <torch/torch.h>
+
+#include "ampguard/ampguard.h"
+#include "ampguard/testing/expect.h"
+#include "ampguard/testing/on_backend.h"
+
+namespace ampguard::testing {
+namespace {
+
+namespace nn = torch::nn;
+
+struct Blocks : nn::Module {
+  Blocks(int count, at::Device device) {
+    torch::manual_seed(3);
+    for (int block = 0; block < count; ++block) {
+      layers->push_back(nn::Linear(3, 3));
+      layers->push_back(nn::BatchNorm1d(3));
+    }
+    to(device);
+  }
+  // The second tensor is a factor on the loss, and the third one on its gradient alone.
+  Loss loss(const Batch& batch) {
+    const at::Tensor mean = layers->forward(batch[0]).to(at::kFloat).cos().mean() * batch[1];
+    if (mean.requires_grad())
+      mean.register_hook([factor = batch[2]](const at::Tensor& gradient) { return gradient * factor; });
+    return {mean, batch[0].size(0)};
+  }
+  LossFunction loss_function() {
+    return [this](const Batch& batch) { return loss(batch); };
+  }
+
+  nn::Sequential layers = register_module("layers", nn::Sequential());
+};
+
+Batch batch_of(at::Device device, int64_t rows = 3, double spread = 1, double on_loss = 1, double on_gradient = 1) {
+  return {(torch::randn({rows, 3}) * spread).to(device), torch::full({}, on_loss, device),
+          torch::full({}, on_gradient, device)};
+}
+
+std::unique_ptr<torch::optim::Optimizer> optimizer_for(nn::Module& model, bool stock) {
+  if (stock) return std::make_unique<torch::optim::Adam>(model.parameters(), 0.01);
+  return std::make_unique<Adam>(model.named_parameters(), AdamOptions{.lr = 0.01, .max_grad_norm = 1});
+}
+
+int64_t count_of(int64_t (*counter)(), const std::function<void()>& work) {
+  const int64_t before = counter();
+  work();
+  return counter() - before;
+}
+
+class DeviceCost : public SimulatedTest {};
+AMPGUARD_RUN_ON_EACH_BACKEND(DeviceCost);
+
+TEST_P(DeviceCost, AMicroBatchWaitsOnce) {
+  for (const bool stock : {false, true}) {
+    for (const int64_t accumulate : {1, 3}) {
+      Blocks model(2, device());
+      const auto optimizer = optimizer_for(model, stock);
+      torch::optim::StepLR schedule(*optimizer, 1);
+      Trainer trainer(
+          model, *optimizer, model.loss_function(),
+          {.precision = at::kHalf, .accumulate = accumulate, .scaler = {{.init_scale = 4}}, .scheduler = &schedule});
+      for (int index = 0; index < 9; ++index) {
+        const Batch batch = batch_of(device(), 3, 1, 1, index == 4 ? INFINITY : 1);
+        EXPECT_EQ(count_of(simulator::waits, [&] { trainer.train_batch(batch); }), 1)
+            << "batch " << index << " of windows of " << accumulate << (stock ? ", stock" : "");
+      }
+      EXPECT_EQ(trainer.applied_steps(), (9 / accumulate) - 1);
+    }
+  }
+}
+
+TEST_P(DeviceCost, ACallbackThatNeedsNumbersInTheMiddleOfAStepAddsItsWaits) {
+  const auto waits_with = [](const Callbacks& callbacks) {
+    Blocks model(2, device());
+    const auto optimizer = optimizer_for(model, false);
+    Trainer trainer(model, *optimizer, model.loss_function(), {.callbacks = callbacks});
+    const Batch batch = batch_of(device());
+    return count_of(simulator::waits, [&] { trainer.train_batch(batch); });
+  };
+  EXPECT_EQ(waits_with({.on_step = [](const StepResult& step) { EXPECT_GT(step.grad_norm(), 0); }}), 1);
+  EXPECT_EQ(waits_with({.veto = [](const Batch&, double) { return false; }}), 2);
+  EXPECT_EQ(waits_with({.before_step = [](const NamedTensors&) {}}), 3);
+}
+
+TEST_P(DeviceCost, ItsLaunchesDoNotGrowWithTheModel) {
+  // Of each micro-batch in a window that is applied and one that is skipped, less those of the model itself.
+  const auto launches_with = [](int blocks, int64_t accumulate, bool shows_gradients) {
+    Blocks model(blocks, device());
+    const auto optimizer = optimizer_for(model, false);
+    TrainerOptions options{.accumulate = accumulate};
+    if (shows_gradients) options.callbacks.before_step = [](const NamedTensors&) {};
+    Trainer trainer(model, *optimizer, model.loss_function(), options);
+    const Batch good = batch_of(device());
+    const Batch overflowing = batch_of(device(), 3, 1, 1, INFINITY);
+    const int64_t of_the_model = count_of(simulator::launches, [&] { model.loss(good).mean.backward(); });
+    std::vector<int64_t> launches;
+    for (int64_t index = -accumulate; index < 2 * accumulate; ++index) {
+      const int64_t all =
+          count_of(simulator::launches, [&] { trainer.train_batch(index < accumulate ? good : overflowing); });
+      if (index >= 0) launches.push_back(all - of_the_model);
+    }
+    EXPECT_EQ(trainer.applied_steps(), 2);
+    return launches;
+  };
+  for (const int64_t accumulate : {1, 3}) {
+    for (const bool shows_gradients : {false, true}) {
+      const std::vector<int64_t> of_small = launches_with(2, accumulate, shows_gradients);
+      const std::vector<int64_t> of_large = launches_with(20, accumulate, shows_gradients);
+      // A table of gradients is sent only if they have moved, and before_step has a second.
+      for (size_t index = 0; index < of_small.size(); ++index)
+        EXPECT_LE(of_large[index], of_small[index] + 2) << accumulate << " " << shows_gradients << " " << index;
+    }
+  }
+}
+
+class RunningAhead : public CudaTest {};
+AMPGUARD_RUN_ON_EACH_BACKEND(RunningAhead);
+
+// A veto makes the Trainer see each loss before backward.
+TEST_P(RunningAhead, GivesWhatWaitingForEachLossGives) {
+  const auto run = [](bool waits, bool stock, int64_t accumulate, bool starts_infinite) {
+    Blocks model(2, device());
+    if (starts_infinite) model.named_buffers()["layers.3.running_var"].fill_(INFINITY);
+    const auto optimizer = optimizer_for(model, stock);
+    TrainerOptions options{.accumulate = accumulate,
+                           .scaler = {{.init_scale = 4, .growth_interval = 2}},
+                           .on_bad_batch = BadBatchPolicy::kSilent};
+    if (waits) options.callbacks.veto = [](const Batch&, double) { return false; };
+    Trainer trainer(model, *optimizer, model.loss_function(), options);
+    std::string story;
+    // Seven kinds, so that each comes at every place in a window.
+    for (int64_t index = 0; index < 7 * accumulate; ++index) {
+      const int64_t kind = index % 7;
+      const BatchResult result = trainer.train_batch(
+          batch_of(device(), 3 + (index % 2), kind == 1 ? 1e20 : 1, kind == 3 ? NAN : 1, kind == 5 ? INFINITY : 1));
+      story += c10::str(static_cast<int>(result.status), " ", *result.loss, " ", trainer.scaler().get_scale(), "\n");
+      if (result.step) story += c10::str(*result.step, "\n");
+      if (kind == 1) {
+        EXPECT_EQ(result.status, BatchStatus::kNonFiniteStatistics);
+      }
+    }
+    EXPECT_GT(trainer.applied_steps(), 0);
+    return std::pair(story, state_of(model));
+  };
+  for (const bool stock : {false, true}) {
+    for (const auto& [accumulate, starts_infinite] : {std::pair(1, false), {3, false}, {1, true}, {2, true}}) {
+      SCOPED_TRACE(c10::str(stock, " ", accumulate, " ", starts_infinite));
+      const auto [story, state] = run(false, stock, accumulate, starts_infinite);
+      const auto [expected_story, expected_state] = run(true, stock, accumulate, starts_infinite);
+      EXPECT_EQ(story, expected_story);
+      EXPECT_TENSORS(state, expected_state);
+    }
+  }
+}
+
+TEST_P(RunningAhead, LeavesTheSumsOfOtherTypesAndLayoutsAsTheyWere) {
+  for (const bool sparse : {false, true}) {
+    nn::Embedding table(nn::EmbeddingOptions(2, 1).sparse(sparse)._weight(torch::zeros({2, 1}, at::kDouble)));
+    table->to(device());
+    torch::optim::SGD optimizer(table->parameters(), 1);
+    const at::Tensor row = torch::ones({1}, at::device(device()).dtype(at::kLong));
+    Trainer trainer(table, optimizer, [&](const Batch& batch) { return (table(row).sum() + 1) * batch[0]; },
+                    {.accumulate = 3, .on_bad_batch = BadBatchPolicy::kSilent});
+    for (const float factor : {2.0F, 4.0F, NAN}) trainer.train_batch({torch::full({}, factor, device())});
+    EXPECT_TENSORS(table->weight, torch::tensor({{0.0}, {-3.0}}));
+  }
+}
+
+TEST_P(RunningAhead, LeavesNothingOfABadBatchInAGradientThatIsNotItsOwn) {
+  const auto options = at::device(device()).requires_grad(true);
+  const at::Tensor weight = torch::ones({}, options);
+  const at::Tensor temperature = torch::ones({}, options);
+  nn::Module model;
+  SGD optimizer({{"weight", weight}}, {.lr = 0});
+  Trainer trainer(model, optimizer, [&](const Batch& batch) { return weight * temperature * batch[0]; },
+                  {.on_bad_batch = BadBatchPolicy::kSilent});
+  for (const float factor : {2.0F, NAN}) trainer.train_batch({torch::full({}, factor, device())});
+  EXPECT_EQ(temperature.grad().item<double>(), 2);
+}
+
+TEST_P(RunningAhead, AnErrorInBackwardCountsOnlyIfTheLossIsFinite) {
+  const at::Tensor weight = torch::ones({}, at::device(device()).requires_grad(true));
+  weight.register_hook([](const at::Tensor&) { throw std::runtime_error("from the hook"); });
+  nn::Module model;
+  SGD optimizer({{"weight", weight}});
+  Trainer trainer(model, optimizer, [&](const Batch& batch) { return weight * batch[0]; },
+                  {.on_bad_batch = BadBatchPolicy::kSilent});
+  EXPECT_EQ(trainer.train_batch({torch::full({}, NAN, device())}).status, BatchStatus::kNonFiniteLoss);
+  EXPECT_ERROR("from the hook", trainer.train_batch({torch::ones({}, device())}));
+}
+
+}  // namespace
+}  // namespace ampguard::testing
