@@ -14,7 +14,7 @@ AMPGUARD_ANYWHERE typename Lanes::Value load_or_zero(const float* array, int64_t
   return array != nullptr ? Lanes::load(array + at) : Lanes::splat(0);
 }
 
-// Whatever is stored passes through this, so an applied step leaves nothing infinite and needs no check afterwards.
+// Whatever is stored is held by this, so an applied step leaves nothing infinite and needs no check afterwards.
 template <class Lanes>
 AMPGUARD_ANYWHERE typename Lanes::Value within(typename Lanes::Value value, float limit = kLargestFloat) {
   return Lanes::min(Lanes::max(value, Lanes::splat(-limit)), Lanes::splat(limit));
@@ -32,15 +32,25 @@ AMPGUARD_ANYWHERE typename Lanes::Value load_weight(const CommitWork& work, int6
                          visible);
 }
 
+// What a step makes of some elements, before any of it is stored.
 template <class Lanes>
-AMPGUARD_ANYWHERE typename Lanes::Value step_weight(const CommitWork& work, int64_t at) {
+struct Stepped {
+  typename Lanes::Value first;
+  typename Lanes::Value second;
+  typename Lanes::Value largest_second;
+  typename Lanes::Value weight;
+};
+
+// Without `kLimited`, a first moment or a direction that is not finite makes the weight so too. A second moment does
+// not.
+template <class Lanes, bool kLimited>
+AMPGUARD_ANYWHERE Stepped<Lanes> apply_rule(const CommitWork& work, int64_t at, const typename Lanes::Value& weight) {
   const TensorSlot& slot = work.slot;
   const GroupRule& group = work.group;
   // Loads come first, so that a GPU has them in flight together.
   auto first = load_or_zero<Lanes>(slot.first_moment, at);
   auto second = load_or_zero<Lanes>(slot.second_moment, at);
   auto gradient = load_gradient<Lanes>(slot, at);
-  auto weight = load_weight<Lanes>(work, at);
 
   // Two products: for huge gradients, unscale times clip would underflow.
   gradient = gradient * Lanes::splat(work.unscale) * Lanes::splat(work.clip);
@@ -49,41 +59,56 @@ AMPGUARD_ANYWHERE typename Lanes::Value step_weight(const CommitWork& work, int6
 
   auto direction = gradient;
   if (slot.first_moment != nullptr) {
-    first =
-        within<Lanes>(Lanes::splat(group.first_keep) * first + Lanes::splat(work.coefficients.first_take) * gradient);
-    Lanes::store(slot.first_moment + at, first);
+    first = Lanes::splat(group.first_keep) * first + Lanes::splat(work.coefficients.first_take) * gradient;
+    if (kLimited) first = within<Lanes>(first);
     direction = group.nesterov != 0 ? gradient + Lanes::splat(group.first_keep) * first : first;
   }
+  auto largest_second = second;
   if (slot.second_moment != nullptr) {
     second = Lanes::splat(group.second_keep) * second + Lanes::splat(group.second_take) * gradient * gradient;
-    second = Lanes::min(second, Lanes::splat(kLargestFloat));
-    Lanes::store(slot.second_moment + at, second);
-    if (slot.max_second_moment != nullptr) {
-      second = Lanes::max(second, Lanes::load(slot.max_second_moment + at));
-      Lanes::store(slot.max_second_moment + at, second);
-    }
-    const auto spread = Lanes::sqrt(second) * Lanes::splat(work.coefficients.second_correction);
+    largest_second = second = Lanes::min(second, Lanes::splat(kLargestFloat));
+    if (slot.max_second_moment != nullptr)
+      largest_second = Lanes::max(second, Lanes::load(slot.max_second_moment + at));
+    const auto spread = Lanes::sqrt(largest_second) * Lanes::splat(work.coefficients.second_correction);
     direction = direction / (spread + Lanes::splat(group.eps));
   }
-  const auto moved =
-      weight * Lanes::splat(group.weight_keep) - Lanes::splat(work.coefficients.step_size) * within<Lanes>(direction);
-  // A weight that was not finite before, such as a mask's, is not the step's to hide.
-  const auto zero_if_finite = weight * Lanes::splat(0);
-  weight = Lanes::if_equal(zero_if_finite, Lanes::splat(0), within<Lanes>(moved), moved);
-
-  Lanes::store(slot.master + at, weight);
-  if (slot.narrow != nullptr) {
-    const auto visible =
-        Lanes::if_equal(zero_if_finite, Lanes::splat(0), within<Lanes>(weight, work.largest_weight), weight);
-    Lanes::store_narrow(static_cast<uint16_t*>(slot.narrow) + at, slot.narrow_type, visible);
-  }
-  return weight;
+  if (kLimited) direction = within<Lanes>(direction);
+  return {first, second, largest_second,
+          weight * Lanes::splat(group.weight_keep) - Lanes::splat(work.coefficients.step_size) * direction};
 }
 
 template <class Lanes>
-AMPGUARD_ANYWHERE void commit_elements(const CommitWork& work, int64_t at) {
+AMPGUARD_ANYWHERE void store_state(const TensorSlot& slot, int64_t at, const Stepped<Lanes>& stepped) {
+  if (slot.first_moment != nullptr) Lanes::store(slot.first_moment + at, stepped.first);
+  if (slot.second_moment != nullptr) {
+    Lanes::store(slot.second_moment + at, stepped.second);
+    if (slot.max_second_moment != nullptr) Lanes::store(slot.max_second_moment + at, stepped.largest_second);
+  }
+  Lanes::store(slot.master + at, stepped.weight);
+}
+
+template <class Lanes>
+AMPGUARD_ANYWHERE typename Lanes::Value step_weight(const CommitWork& work, int64_t at) {
   const TensorSlot& slot = work.slot;
-  const auto weight = slot.gradient != nullptr ? step_weight<Lanes>(work, at) : load_weight<Lanes>(work, at);
+  const auto weight = load_weight<Lanes>(work, at);
+  Stepped<Lanes> stepped = apply_rule<Lanes, true>(work, at, weight);
+  // A weight that was not finite before, such as a mask's, is not the step's to hide.
+  const auto zero_if_finite = weight * Lanes::splat(0);
+  const auto moved = stepped.weight;
+  stepped.weight = Lanes::if_equal(zero_if_finite, Lanes::splat(0), within<Lanes>(moved), moved);
+
+  store_state<Lanes>(slot, at, stepped);
+  if (slot.narrow != nullptr) {
+    const auto visible =
+        Lanes::if_equal(zero_if_finite, Lanes::splat(0), within<Lanes>(moved, work.largest_weight), moved);
+    Lanes::store_narrow(static_cast<uint16_t*>(slot.narrow) + at, slot.narrow_type, visible);
+  }
+  return stepped.weight;
+}
+
+template <class Lanes>
+AMPGUARD_ANYWHERE void move_average(const CommitWork& work, int64_t at, const typename Lanes::Value& weight) {
+  const TensorSlot& slot = work.slot;
   if (slot.average == nullptr) return;
   if (work.coefficients.average_take == 1) {
     Lanes::store(slot.average + at, weight);
@@ -92,4 +117,10 @@ AMPGUARD_ANYWHERE void commit_elements(const CommitWork& work, int64_t at) {
     Lanes::store(slot.average + at,
                  average + Lanes::splat(work.coefficients.average_take) * within<Lanes>(weight - average));
   }
+}
+
+template <class Lanes>
+AMPGUARD_ANYWHERE void commit_elements(const CommitWork& work, int64_t at) {
+  move_average<Lanes>(work, at,
+                      work.slot.gradient != nullptr ? step_weight<Lanes>(work, at) : load_weight<Lanes>(work, at));
 }

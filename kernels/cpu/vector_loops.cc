@@ -130,10 +130,38 @@ HWY_INLINE void prefetch_arrays(const TensorSlot& slot, int64_t at) {
   if (slot.average != nullptr) prefetch_turn<float>(slot.average, at);
 }
 
-HWY_INLINE void commit_loop(const CommitWork& work, const TensorSlot& next) {
+// Nearly always no limit is reached and no weight was written from outside, and then this gives commit_elements'
+// bits in fewer instructions. Where that does not hold, this stores nothing and returns false.
+HWY_INLINE bool commit_if_ordinary(const CommitWork& work, int64_t at) {
+  const TensorSlot& slot = work.slot;
+  const VectorLanes::Tag tag;
+  auto* const narrow = static_cast<uint16_t*>(slot.narrow);
+  const auto master = VectorLanes::load(slot.master + at);
+  const auto stepped = apply_rule<VectorLanes, false>(work, at, master);
+  auto is_ordinary = hn::Le(hn::Abs(stepped.weight), VectorLanes::splat(work.largest_weight));
+  if (narrow != nullptr) {
+    const auto visible = VectorLanes::load_narrow(narrow + at, slot.narrow_type);
+    const auto rounded = VectorLanes::round_to(slot.narrow_type, master);
+    // A difference, so that two infinities do not match.
+    is_ordinary = hn::And(is_ordinary, hn::Eq(visible - rounded, hn::Zero(tag)));
+  }
+  if (HWY_UNLIKELY(!hn::AllTrue(tag, is_ordinary))) return false;
+  store_state<VectorLanes>(slot, at, stepped);
+  if (narrow != nullptr) VectorLanes::store_narrow(narrow + at, slot.narrow_type, stepped.weight);
+  move_average<VectorLanes>(work, at, stepped.weight);
+  return true;
+}
+
+HWY_INLINE bool commit_whatever_it_is(const CommitWork& work, int64_t at) {
+  commit_elements<VectorLanes>(work, at);
+  return true;
+}
+
+// Goes through the whole vectors from `at` for as long as `kCommit` returns true, and says where it stopped.
+template <auto kCommit>
+HWY_INLINE int64_t commit_vectors(const CommitWork& work, int64_t at, const TensorSlot& next) {
   const TensorSlot& slot = work.slot;
   const int64_t distance = std::min<int64_t>(512, slot.size);
-  int64_t at = work.span.begin;
   for (; at + kElementsATurn <= work.span.end; at += kElementsATurn) {
     if (at + distance < slot.size) {
       prefetch_arrays(slot, at + distance);
@@ -141,10 +169,12 @@ HWY_INLINE void commit_loop(const CommitWork& work, const TensorSlot& next) {
       prefetch_arrays(next, at + distance - slot.size);
     }
     HWY_UNROLL(4)
-    for (int64_t offset = 0; offset < kElementsATurn; offset += kWidth) commit_elements<VectorLanes>(work, at + offset);
+    for (int64_t offset = 0; offset < kElementsATurn; offset += kWidth) {
+      if (!kCommit(work, at + offset)) return at + offset;
+    }
   }
-  for (; at + kWidth <= work.span.end; at += kWidth) commit_elements<VectorLanes>(work, at);
-  for (; at < work.span.end; ++at) commit_elements<ScalarLanes>(work, at);
+  while (at + kWidth <= work.span.end && kCommit(work, at)) at += kWidth;
+  return at;
 }
 
 // What the arithmetic would otherwise ask again for each vector.
@@ -178,7 +208,7 @@ HWY_INLINE void declare(T*& array, bool is_there) {
 
 // Writes what is known of the work into a copy of it, as constants, and the compiler drops the branches on them.
 template <Form kForm>
-HWY_NOINLINE HWY_FLATTEN void commit_as(const CommitWork& given, const TensorSlot& next) {
+HWY_NOINLINE HWY_FLATTEN int64_t commit_as(const CommitWork& given, const TensorSlot& next) {
   CommitWork work = given;
   TensorSlot& slot = work.slot;
   slot.gradient_type = kForm.gradient_type;
@@ -193,7 +223,7 @@ HWY_NOINLINE HWY_FLATTEN void commit_as(const CommitWork& given, const TensorSlo
     work.max_value = work.group.weight_decay = 0;
     work.group.nesterov = 0;
   }
-  commit_loop(work, next);
+  return commit_vectors<commit_if_ordinary>(work, work.span.begin, next);
 }
 
 // A narrow weight has a gradient of its own type, or an fp32 sum of several.
@@ -206,17 +236,25 @@ constexpr Form numbered_form(size_t number) {
 }
 constexpr size_t kFormCount = 30;
 
+// Says where it stopped, which for a form that has no loop of its own is at the start.
 template <size_t... kNumbers>
-HWY_INLINE bool commit_in_a_known_form(const CommitWork& work, const TensorSlot& next,
-                                       std::index_sequence<kNumbers...> /*all*/) {
+HWY_INLINE int64_t commit_in_a_known_form(const CommitWork& work, const TensorSlot& next,
+                                          std::index_sequence<kNumbers...> /*all*/) {
   const Form form = form_of(work);
-  return ((form == numbered_form(kNumbers) && (commit_as<numbered_form(kNumbers)>(work, next), true)) || ...);
+  int64_t at = work.span.begin;
+  (void)((form == numbered_form(kNumbers) && (at = commit_as<numbered_form(kNumbers)>(work, next), true)) || ...);
+  return at;
 }
 
-void commit(const CommitWork& shared, const TensorSlot& next) {
-  if (commit_in_a_known_form(shared, next, std::make_index_sequence<kFormCount>())) return;
+HWY_NOINLINE HWY_FLATTEN int64_t commit_in_any_form(const CommitWork& shared, int64_t from, const TensorSlot& next) {
   const CommitWork work = shared;
-  commit_loop(work, next);
+  return commit_vectors<commit_whatever_it_is>(work, from, next);
+}
+
+HWY_FLATTEN void commit(const CommitWork& work, const TensorSlot& next) {
+  int64_t at = commit_in_a_known_form(work, next, std::make_index_sequence<kFormCount>());
+  if (at + kWidth <= work.span.end) at = commit_in_any_form(work, at, next);
+  for (; at < work.span.end; ++at) commit_elements<ScalarLanes>(work, at);
 }
 
 }  // namespace
