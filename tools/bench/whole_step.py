@@ -34,7 +34,11 @@ class Lstm(nn.Module):
         self.head = nn.Linear(64, VOCABULARY)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        return self.head(self.lstm(self.embedding(tokens))[0])
+        embedded = self.embedding(tokens)
+        # Autocast would do this too, but only after choosing oneDNN, which throws on a processor with no bf16 LSTM.
+        if torch.is_autocast_enabled("cpu"):
+            embedded = embedded.bfloat16()
+        return self.head(self.lstm(embedded)[0])
 
 
 class Block(nn.Module):

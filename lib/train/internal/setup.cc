@@ -9,6 +9,7 @@
 #include "ampguard/base/internal/modules.h"
 #include "ampguard/base/internal/precision.h"
 #include "ampguard/ranks/sync_batch_norm.h"
+#include "ampguard/train/internal/heap.h"
 
 namespace ampguard::internal {
 namespace {
@@ -62,6 +63,7 @@ Setup::Setup(torch::nn::Module& trained, torch::optim::Optimizer& stepped, LossF
       meetings(given.ranks ? given.ranks->meetings() : alone) {
   TORCH_CHECK_VALUE(loss_function, "ampguard: the Trainer's loss function is empty");
   ScalerAccess::trust_gradients(scaler);
+  if (device.is_cpu()) keep_heap_between_steps();
   if (!model.parameters().empty() && parameters_outside(model, optimizer).size() == parameters_of(optimizer).size()) {
     TORCH_WARN("ampguard: none of the optimizer's parameters is the model's; was it built for another model?");
   }
