@@ -1,6 +1,5 @@
 #include "ampguard/train/internal/batch_loop.h"
 
-#include <bit>
 #include <cmath>
 
 #include "ampguard/amp/internal/anomaly_mode.h"
@@ -31,14 +30,6 @@ Batch without_rows(const Batch& batch) {
 
 constexpr const char* kInLoss = "the loss function or the veto";
 constexpr const char* kInStep = "the optimizer's step()";
-
-std::string why_left_out(BatchStatus status, double loss) {
-  if (status == BatchStatus::kNoLoss) return "it has no loss";
-  if (status == BatchStatus::kVetoed) return "it was vetoed";
-  if (status == BatchStatus::kAnomalous) return "it has a non-finite gradient even at scale 1";
-  if (status == BatchStatus::kNonFiniteStatistics) return "it overflows BatchNorm's running statistics";
-  return c10::str("its loss is ", loss);
-}
 
 }  // namespace
 
@@ -266,21 +257,6 @@ StepResult BatchLoop::close_window() {
   return step;
 }
 
-// Whatever the policy on bad batches: after 50 windows in a row, and again each time that their number doubles.
-void BatchLoop::note_idleness(const StepResult& step) {
-  constexpr int64_t kPatience = 50;
-  const std::string left_out = std::exchange(last_left_out_, "");
-  int64_t& idle = run_.position.idle_windows;
-  idle = !step.stalled() && step.applied() ? 0 : idle + 1;
-  if (idle == 0) return;
-  why_idle_ = step.non_finite_elements() > 0 ? c10::str("The last step was ", step, ".")
-              : left_out.empty()             ? "The loss gives none of the optimizer's parameters a gradient."
-                                             : "The last batch was left out: " + left_out + ".";
-  if (idle % kPatience == 0 && std::has_single_bit(static_cast<uint64_t>(idle / kPatience))) {
-    TORCH_WARN("ampguard: ", idle, " windows in a row have applied no step. ", why_idle_);
-  }
-}
-
 void BatchLoop::tell_of_step() {
   const std::optional<StepResult> step = std::exchange(run_.untold.step, std::nullopt);
   if (!step) return;
@@ -294,65 +270,6 @@ void BatchLoop::catch_up() {
   run_.averages.go_on_training(run_.meetings);
   run_.schedule.settle();
   tell_of_step();
-}
-
-// What stops one rank has to stop them all.
-void BatchLoop::complain_about(const Fates& fates, int64_t index, const std::vector<std::string>& anomalies) const {
-  const auto name_of = [&](Fates::const_iterator fate) {
-    return c10::str("batch ", index, fates.size() > 1 ? c10::str(" of rank ", fate - fates.begin()) : "");
-  };
-  const auto complaint = [&](Fates::const_iterator fate) {
-    return c10::str("ampguard: ", name_of(fate), " was left out: ", why_left_out(fate->status, fate->loss));
-  };
-  const BadBatchPolicy policy = run_.options.on_bad_batch;
-  if (const auto culprit = std::ranges::find_if(fates, &Fate::is_anomalous); culprit != fates.end()) {
-    throw BadBatchError(c10::str("ampguard: ", name_of(culprit), " has a non-finite gradient even at scale 1: ",
-                                 anomalies.at(culprit - fates.begin())));
-  }
-  if (const auto culprit = std::ranges::find_if(fates, &Fate::is_non_finite); culprit != fates.end()) {
-    if (policy == BadBatchPolicy::kStop) throw BadBatchError(complaint(culprit));
-    if (run_.position.non_finite_streak >= run_.options.max_non_finite_losses) {
-      const bool by_loss = culprit->status == BatchStatus::kNonFiniteLoss;
-      throw StalledError(c10::str("ampguard: ", run_.position.non_finite_streak,
-                                  by_loss ? " losses" : " losses or BatchNorm statistics",
-                                  " in a row were not finite, the last in ", name_of(culprit),
-                                  ". None of them was used. Look at the data, and for an overflow in "
-                                  "the forward pass."));
-    }
-  }
-  const auto mine = fates.begin() + run_.meetings.rank();
-  if (mine->is_left_out() && policy != BadBatchPolicy::kSilent) {
-    TORCH_WARN(complaint(mine));
-  }
-}
-
-void BatchLoop::count(const Fates& fates) {
-  Epoch& epoch = run_.epoch;
-  bool finite = false;
-  bool non_finite = false;
-  int64_t rows = 0;
-  for (const Fate& fate : fates) {
-    rows += fate.rows;
-    if (fate.is_left_out()) {
-      ++epoch.so_far.batches_left_out;
-      last_left_out_ = why_left_out(fate.status, fate.loss);
-    }
-    if (fate.spoiled_by_scale) ++run_.window.spoiled_by_scale;
-    if (fate.count > 0 && !fate.spoiled_by_scale) (fate.is_non_finite() ? non_finite : finite) = true;
-    if (fate.status != BatchStatus::kUsed) continue;
-    epoch.loss_sum += fate.loss * fate.weight;
-    epoch.loss_count += fate.weight;
-    run_.window.loss_sum += fate.loss * fate.weight;
-    run_.window.loss_count += fate.weight;
-  }
-  epoch.batch_rows = epoch.so_far.batches == 0 || epoch.batch_rows == rows ? rows : 0;
-  ++epoch.so_far.batches;
-  ++run_.position.batches_seen;
-  if (finite) {
-    run_.position.non_finite_streak = 0;
-  } else if (non_finite) {
-    ++run_.position.non_finite_streak;
-  }
 }
 
 BatchResult BatchLoop::take_turn(const Batch* batch) {
