@@ -84,6 +84,21 @@ TEST_P(DeviceCost, ACallbackThatNeedsNumbersInTheMiddleOfAStepAddsItsWaits) {
   EXPECT_EQ(waits_with({.before_step = [](const NamedTensors&) {}}), 3);
 }
 
+TEST_P(DeviceCost, AveragesMastersAndKeptBatchesAddNoWait) {
+  Blocks model(2, device());
+  model.to(at::kBFloat16);
+  Adam optimizer(model.named_parameters(), {.lr = 0.01});
+  optimizer.enable_ema(0.5);
+  Trainer trainer(model, optimizer, model.loss_function(),
+                  {.accumulate = 2, .swa = SwaOptions{}, .retry_overflow = true, .max_grad_norm = 1});
+  for (int index = 0; index < 6; ++index) {
+    Batch batch = batch_of(device());
+    batch[0] = batch[0].to(at::kBFloat16);
+    EXPECT_EQ(count_of(simulator::waits, [&] { trainer.train_batch(batch); }), 1) << index;
+  }
+  EXPECT_EQ(trainer.applied_steps(), 3);
+}
+
 TEST_P(DeviceCost, ItsLaunchesDoNotGrowWithTheModel) {
   // Of each micro-batch in a window that is applied and one that is skipped, less those of the model itself.
   const auto launches_with = [](int blocks, int64_t accumulate, bool shows_gradients) {
@@ -151,6 +166,48 @@ TEST_P(RunningAhead, GivesWhatWaitingForEachLossGives) {
       const auto [expected_story, expected_state] = run(true, stock, accumulate, starts_infinite);
       EXPECT_EQ(story, expected_story);
       EXPECT_TENSORS(state, expected_state);
+    }
+  }
+}
+
+TEST_P(RunningAhead, AStepThatIsCalledOffLeavesMastersAveragesSchedulesAndRetriesAlone) {
+  const auto run = [](bool waits, at::ScalarType type, int64_t accumulate) {
+    Blocks model(2, device());
+    model.to(type);
+    Adam optimizer(model.named_parameters(), {.lr = 0.01});
+    optimizer.enable_ema(0.5);
+    torch::optim::StepLR schedule(optimizer, 1, 0.9);
+    TrainerOptions options{.accumulate = accumulate,
+                           .scaler = {{.init_scale = 4, .growth_interval = 2}},
+                           .scheduler = &schedule,
+                           .on_bad_batch = BadBatchPolicy::kSilent,
+                           .retry_overflow = true};
+    if (waits) options.callbacks.veto = [](const Batch&, double) { return false; };
+    // The gradient overflows the first time that a batch asks for it, so that its retry succeeds.
+    bool overflows = false;
+    const auto loss = [&](const Batch& batch) {
+      const at::Tensor factor = torch::full({}, std::exchange(overflows, false) ? INFINITY : 1, device());
+      return model.loss({batch[0].to(type), batch[1], factor});
+    };
+    Trainer trainer(model, optimizer, loss, options);
+    for (int64_t index = 0; index < 5 * accumulate; ++index) {
+      overflows = index % 5 == 3;
+      trainer.train_batch(batch_of(device(), 3, 1, index % 5 == 1 ? NAN : 1));
+    }
+    // Only a window whose every batch is left out goes without a step.
+    EXPECT_EQ(trainer.applied_steps(), accumulate == 1 ? 4 : 5);
+    return std::tuple(trainer.scaler().get_scale(), state_of(model), optimizer.master_weights(),
+                      optimizer.ema_weights());
+  };
+  for (const at::ScalarType type : {at::kFloat, at::kHalf, at::kBFloat16}) {
+    for (const int64_t accumulate : {1, 2}) {
+      SCOPED_TRACE(c10::str(type, " ", accumulate));
+      const auto [scale, state, masters, average] = run(false, type, accumulate);
+      const auto [expected_scale, expected_state, expected_masters, expected_average] = run(true, type, accumulate);
+      EXPECT_EQ(scale, expected_scale);
+      EXPECT_TENSORS(state, expected_state);
+      EXPECT_TENSORS(masters, expected_masters);
+      EXPECT_TENSORS(average, expected_average);
     }
   }
 }
