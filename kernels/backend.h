@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "kernels/step.h"
+#include "kernels/survey.h"
 #include "kernels/transfer.h"
 
 namespace ampguard::kernels {
@@ -38,6 +39,7 @@ class Backend {
   virtual void decide(const Step& step, const Context& context) = 0;
   virtual void commit(const Step& step, const Context& context) = 0;
   virtual void transfer(const Transfer& transfer, const Context& context) = 0;
+  virtual void survey(const Survey& survey, const Context& context) = 0;
 
   // A number for the CUDA graph that is being captured on the stream, or 0.
   virtual uint64_t capture_on(const Context& /*context*/) { return 0; }

@@ -30,5 +30,6 @@ std::vector<Chunk> chunks_of(std::span<const Sized> tensors) {
 
 std::vector<Chunk> make_chunks(std::span<const TensorSlot> tensors) { return chunks_of(tensors); }
 std::vector<Chunk> make_chunks(std::span<const Move> moves) { return chunks_of(moves); }
+std::vector<Chunk> make_chunks(std::span<const Question> questions) { return chunks_of(questions); }
 
 }  // namespace ampguard::kernels

@@ -1,10 +1,11 @@
-// Builds the tables of a Step or a Transfer on the host.
+// Builds the tables of a Step, a Transfer or a Survey on the host.
 #pragma once
 
 #include <span>
 #include <vector>
 
 #include "kernels/step.h"
+#include "kernels/survey.h"
 #include "kernels/transfer.h"
 
 namespace ampguard::kernels {
@@ -13,5 +14,6 @@ namespace ampguard::kernels {
 // Throws std::length_error past 2^31 - 1 chunks, which is CUDA's largest grid.
 std::vector<Chunk> make_chunks(std::span<const TensorSlot> tensors);
 std::vector<Chunk> make_chunks(std::span<const Move> moves);
+std::vector<Chunk> make_chunks(std::span<const Question> questions);
 
 }  // namespace ampguard::kernels

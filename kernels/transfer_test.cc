@@ -18,15 +18,16 @@ using kernels::MoveKind;
 
 class Transfer : public OnEachBackend {
  protected:
-  static void run(DeviceMemory& memory, const std::vector<Move>& moves, float factor,
-                  const float* only_if_finite = nullptr) {
+  static void run(DeviceMemory& memory, const std::vector<Move>& moves, double factor,
+                  const float* only_if_finite = nullptr, const float* held_factor = nullptr) {
     const std::vector<kernels::Chunk> chunks = kernels::make_chunks(moves);
     backend().transfer({.moves = memory.hold(moves),
                         .chunks = memory.hold(chunks),
                         .move_count = static_cast<int32_t>(moves.size()),
                         .chunk_count = static_cast<int32_t>(chunks.size()),
                         .factor = factor,
-                        .only_if_finite = only_if_finite},
+                        .only_if_finite = only_if_finite,
+                        .held_factor = held_factor},
                        {});
   }
 };
@@ -92,6 +93,71 @@ TEST_P(Transfer, RoundsASumOnce) {
   run(memory, {{.from = memory.hold(std::vector<float>(9, 1 + kE)), .to = sums, .size = 9, .kind = MoveKind::kAdd}},
       1 + kE);
   EXPECT_THAT(memory.read(sums, 9), ::testing::Each(kE * kE));
+}
+
+TEST_P(Transfer, WorksOnFp64WithAllItsDigits) {
+  DeviceMemory memory(backend());
+  constexpr double kE = 0x1p-40;
+  const double* from = memory.hold(std::vector<double>(300, 1 + kE));
+  double* product = memory.allocate<double>(300);
+  double* sum = memory.hold(std::vector<double>(300, -(1 + (2 * kE))));
+  run(memory,
+      {{.from = from, .to = product, .size = 300, .kind = MoveKind::kMultiply, .element_bytes = 8},
+       {.from = from, .to = sum, .size = 300, .kind = MoveKind::kAdd, .element_bytes = 8}},
+      1 + kE);
+  EXPECT_THAT(memory.read(product, 300), ::testing::Each(1 + (2 * kE)));
+  EXPECT_THAT(memory.read(sum, 300), ::testing::Each(kE * kE));
+}
+
+TEST_P(Transfer, MultipliesInPlaceByAFactorThatTheHostDoesNotKnow) {
+  DeviceMemory memory(backend());
+  float* values = memory.hold(std::vector<float>(19, 3));
+  run(memory, {{.from = values, .to = values, .size = 19, .kind = MoveKind::kMultiply}}, 7, nullptr,
+      memory.hold(std::vector{0.5F}));
+  EXPECT_THAT(memory.read(values, 19), ::testing::Each(1.5F));
+}
+
+// From a tensor of [2, 3, length], with its last two axes swapped in memory or not, to rows that have gaps between
+// them.
+TEST_P(Transfer, FollowsTheLayoutsOfBothSides) {
+  const auto check = [&]<class T>(MoveKind kind, int64_t length, bool swapped, int64_t skipped, T /*type*/) {
+    DeviceMemory memory(backend());
+    const int64_t size = (6 * length) - skipped;
+    const int64_t row = (2 * length) + 8;
+    const int64_t pitch = row + 16;
+    std::vector<T> from(6 * length);
+    std::vector<T> expected(3 * pitch, T{1});
+    for (int64_t index = 0; index < 6 * length; ++index) {
+      const int64_t outer = index / (3 * length);
+      const int64_t place = swapped ? (outer * 3 * length) + (index % length * 3) + (index / length % 3) : index;
+      from[place] = static_cast<T>(index % 251);
+      const int64_t at = index - skipped;
+      if (at >= 0) expected[(at / row * pitch) + (at % row)] = static_cast<T>(from[place] + (kind == MoveKind::kAdd));
+    }
+    T* to = memory.hold(std::vector<T>(3 * pitch, T{1}));
+    run(memory,
+        {{.from = memory.hold(from),
+          .to = to,
+          .size = size,
+          .kind = kind,
+          .element_bytes = sizeof(T),
+          .from_layout = swapped ? kernels::Layout{skipped, length, 3, 3, 1, 3 * length} : kernels::Layout{skipped},
+          .to_layout = {.inner_size = row, .middle_size = 3, .middle_stride = pitch}}},
+        1);
+    EXPECT_EQ(memory.read(to, 3 * pitch), expected) << sizeof(T) << " " << length << " " << swapped << " " << skipped;
+  };
+  for (const int64_t length : {5, kernels::kChunkSize}) {
+    for (const bool swapped : {false, true}) {
+      for (const int64_t skipped : {0, 7, 16}) {
+        check(MoveKind::kCopyBytes, length, swapped, skipped, uint8_t{});
+        check(MoveKind::kCopyBytes, length, swapped, skipped, uint16_t{});
+        check(MoveKind::kCopyBytes, length, swapped, skipped, float{});
+        check(MoveKind::kCopyBytes, length, swapped, skipped, double{});
+        check(MoveKind::kAdd, length, swapped, skipped, float{});
+        check(MoveKind::kAdd, length, swapped, skipped, double{});
+      }
+    }
+  }
 }
 
 TEST_P(Transfer, IsCalledOffByANumberThatIsNotFinite) {

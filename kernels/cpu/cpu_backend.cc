@@ -75,7 +75,13 @@ class CpuBackend final : public Backend {
   void transfer(const Transfer& transfer, const Context& /*context*/) override {
     if (is_called_off(transfer.only_if_finite)) return;
     for (const Move& move : std::span(transfer.moves, transfer.move_count)) {
-      for (int64_t at = 0; at < move.size; ++at) move_element(move, transfer.factor, at);
+      for (int64_t at = 0; at < move.size; ++at) move_element(move, factor_of(transfer), at);
+    }
+  }
+  void survey(const Survey& survey, const Context& /*context*/) override {
+    for (int32_t index = 0; index < survey.question_count; ++index) {
+      const Question question = survey.questions[index];
+      survey.answers[index] += answer_over(question, 0, question.size, 1);
     }
   }
 

@@ -10,7 +10,7 @@ set -euo pipefail
     if (found < wanted) fault(what " must be at least " wanted)
   }
   /^arch = / { arch = $3 }
-  /Function/ && match($0, /(measure|decide|commit|transfer)_kernel/) { kernel = substr($0, RSTART, RLENGTH) " on " arch }
+  /Function/ && match($0, /(measure|decide|commit|transfer|survey)_kernel/) { kernel = substr($0, RSTART, RLENGTH) " on " arch }
   /REG:.*STACK:/ {
     seen[kernel] = 1
     print kernel ":" $0
@@ -31,7 +31,7 @@ set -euo pipefail
       # A transfer reads bytes, an fp32 or a narrow array, and the sum so far.
       if (kernel ~ /^transfer/) at_least(1 + 3 + 2, loads[kernel], "128-bit loads in " kernel)
     }
-    at_least(4, kernels, "kernels with machine code")
+    at_least(5, kernels, "kernels with machine code")
     exit failed
   }
 '

@@ -28,6 +28,10 @@ AMPGUARD_DEVICE T shuffle_down(T value, int distance) {
   return __shfl_down_sync(0xFFFFFFFFU, value, distance);
 }
 
+AMPGUARD_DEVICE void atomic_add(uint64_t* total, uint64_t term) {
+  atomicAdd(reinterpret_cast<unsigned long long*>(total), term);  // NOLINT(google-runtime-int): CUDA's type
+}
+
 template <class T>
 AMPGUARD_DEVICE T& shared() {
   // Bytes, because a __shared__ variable may not have a constructor that does anything.

@@ -27,6 +27,9 @@ T shuffle_down(T value, int distance) {
   return emulator::shuffle_down_value(value, distance);
 }
 
+// Fibers change over only at barriers and shuffles.
+inline void atomic_add(uint64_t* total, uint64_t term) { *total += term; }
+
 template <class T>
 T& shared() {
   return *static_cast<T*>(emulator::shared_memory(sizeof(T)));

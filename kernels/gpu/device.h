@@ -4,6 +4,7 @@
 //   thread_index(), block_index()
 //   sync_block()                                   a barrier that every thread of the block must reach
 //   shuffle_down(value, distance)                  within a whole warp
+//   atomic_add(total, term)                        of 64-bit integers in global memory
 //   shared<T>()                                    the block's one object in shared memory, uninitialised
 //   load_packet(from), store_packet(to, packet)    16 aligned bytes in one access
 //   launch(name, kernel, blocks, threads, stream, argument)

@@ -10,6 +10,7 @@
 #include "kernels/decision.h"
 #include "kernels/gpu/device.h"
 #include "kernels/gpu/packed_lanes.cuh"
+#include "kernels/gpu/survey_kernel.cuh"
 #include "kernels/gpu/transfer_kernel.cuh"
 
 // Both compilations end up in one test program, so they differ in a namespace.
@@ -131,6 +132,10 @@ class GpuBackend final : public Backend {
   void transfer(const Transfer& transfer, const Context& context) override {
     if (transfer.chunk_count == 0) return;
     device::launch("transfer", transfer_kernel, transfer.chunk_count, kTransferThreads, context.stream, transfer);
+  }
+  void survey(const Survey& survey, const Context& context) override {
+    if (survey.chunk_count == 0) return;
+    device::launch("survey", survey_kernel, survey.chunk_count, kSurveyThreads, context.stream, survey);
   }
 
   uint64_t capture_on(const Context& context) override { return device::capture_on(context.stream); }

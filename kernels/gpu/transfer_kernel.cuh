@@ -12,16 +12,20 @@ namespace ampguard::kernels::gpu::AMPGUARD_DEVICE_NAMESPACE {
 
 inline constexpr int kTransferThreads = 128;
 
-AMPGUARD_DEVICE void move_pack(const Move& move, float factor, int64_t at) {
+AMPGUARD_DEVICE bool is_one_run(const Layout& layout, Span span) {
+  return layout.inner_stride == 1 &&
+         (layout.skipped + span.begin) % layout.inner_size <= layout.inner_size - (span.end - span.begin);
+}
+
+AMPGUARD_DEVICE void move_pack(const Move& move, float factor, const uint8_t* source, uint8_t* target) {
   if (move.kind == MoveKind::kCopyBytes) {
-    device::store_packet(static_cast<uint8_t*>(move.to) + at,
-                         device::load_packet(static_cast<const uint8_t*>(move.from) + at));
+    device::store_packet(target, device::load_packet(source));
     return;
   }
-  float* to = static_cast<float*>(move.to) + at;
+  auto* to = reinterpret_cast<float*>(target);
   const Pack from = move.from_type == DType::kFloat32
-                        ? PackedLanes::load(static_cast<const float*>(move.from) + at)
-                        : PackedLanes::load_narrow(static_cast<const uint16_t*>(move.from) + at, move.from_type);
+                        ? PackedLanes::load(reinterpret_cast<const float*>(source))
+                        : PackedLanes::load_narrow(reinterpret_cast<const uint16_t*>(source), move.from_type);
   const Pack old = move.kind == MoveKind::kAdd ? PackedLanes::load(to) : PackedLanes::splat(0);
   PackedLanes::store(to, make_pack([&](int i) { return moved_value(move.kind, factor, from.items[i], old.items[i]); }));
 }
@@ -32,13 +36,19 @@ AMPGUARD_KERNEL(kTransferThreads) transfer_kernel(const Transfer transfer) {
   const Chunk chunk = transfer.chunks[device::block_index()];
   const Move move = transfer.moves[chunk.tensor];
   const Span span = span_of(chunk, move.size);
-  const int64_t pack_size = move.kind == MoveKind::kCopyBytes ? sizeof(Packet<uint8_t>) : kPackSize;
-  const int64_t packed_end = end_of_packs(span, address_of(move.from) | address_of(move.to), pack_size);
+  const double factor = factor_of(transfer);
+  const int64_t from_bytes = bytes_of_source(move);
+  const int64_t to_bytes = bytes_of_result(move);
+  const auto* from = static_cast<const uint8_t*>(move.from) + (offset_of(move.from_layout, span.begin) * from_bytes);
+  auto* to = static_cast<uint8_t*>(move.to) + (offset_of(move.to_layout, span.begin) * to_bytes);
+  const int64_t pack_size = move.kind == MoveKind::kCopyBytes ? int64_t{sizeof(Packet<uint8_t>)} / to_bytes : kPackSize;
+  const bool has_packs = is_one_run(move.from_layout, span) && is_one_run(move.to_layout, span) && !is_in_fp64(move);
+  const int64_t packed_end = has_packs ? end_of_packs(span, address_of(from) | address_of(to), pack_size) : span.begin;
 
-  for (int64_t at = span.begin + (thread * pack_size); at < packed_end; at += kTransferThreads * pack_size) {
-    move_pack(move, transfer.factor, at);
+  for (int64_t at = thread * pack_size; at < packed_end - span.begin; at += kTransferThreads * pack_size) {
+    move_pack(move, static_cast<float>(factor), from + (at * from_bytes), to + (at * to_bytes));
   }
-  for (int64_t at = packed_end + thread; at < span.end; at += kTransferThreads) move_element(move, transfer.factor, at);
+  for (int64_t at = packed_end + thread; at < span.end; at += kTransferThreads) move_element(move, factor, at);
 }
 
 }  // namespace ampguard::kernels::gpu::AMPGUARD_DEVICE_NAMESPACE

@@ -48,15 +48,26 @@ void check_pointers(const kernels::Step& step, int device) {
 }
 
 void check_pointers(const kernels::Transfer& transfer, int device) {
-  for (const void* table :
-       std::initializer_list<const void*>{transfer.moves, transfer.chunks, transfer.only_if_finite}) {
+  for (const void* table : std::initializer_list<const void*>{transfer.moves, transfer.chunks, transfer.only_if_finite,
+                                                              transfer.held_factor}) {
     check_on_device("a kernel's table", table, 0, device);
   }
   for (const auto& move : std::span(static_cast<const kernels::Move*>(behind(transfer.moves)), transfer.move_count)) {
-    const bool is_copy = move.kind == kernels::MoveKind::kCopyBytes;
-    const size_t width = move.from_type == kernels::DType::kFloat32 ? 4 : 2;
-    check_on_device("a transfer's source", move.from, move.size * (is_copy ? 1 : width), device);
-    check_on_device("a transfer's destination", move.to, move.size * (is_copy ? 1 : sizeof(float)), device);
+    if (move.size == 0) continue;
+    const auto reach = [&](const kernels::Layout& layout) { return kernels::offset_of(layout, move.size - 1) + 1; };
+    check_on_device("a transfer's source", move.from, reach(move.from_layout) * bytes_of_source(move), device);
+    check_on_device("a transfer's destination", move.to, reach(move.to_layout) * bytes_of_result(move), device);
+  }
+}
+
+void check_pointers(const kernels::Survey& survey, int device) {
+  for (const void* table : std::initializer_list<const void*>{survey.questions, survey.chunks, survey.answers}) {
+    check_on_device("a kernel's table", table, 0, device);
+  }
+  for (const auto& question :
+       std::span(static_cast<const kernels::Question*>(behind(survey.questions)), survey.question_count)) {
+    for (const void* words : {question.words, question.others})
+      check_on_device("a survey's tensor", words, question.size * question.word_bytes, device);
   }
 }
 
@@ -102,6 +113,10 @@ cudaError_t launch(cudaStream_t stream, const kernels::Step& step, const std::fu
 
 cudaError_t launch(cudaStream_t stream, const kernels::Transfer& transfer, const std::function<void()>& kernel) {
   return launch_checked(stream_of(stream), "a transfer kernel", transfer, kernel);
+}
+
+cudaError_t launch(cudaStream_t stream, const kernels::Survey& survey, const std::function<void()>& kernel) {
+  return launch_checked(stream_of(stream), "a survey kernel", survey, kernel);
 }
 
 }  // namespace ampguard::simulator

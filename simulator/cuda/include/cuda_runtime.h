@@ -21,6 +21,7 @@
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __syncthreads() ampguard::kernels::emulator::barrier(__LINE__)
 #define __shfl_down_sync(mask, value, distance) ampguard::kernels::emulator::shuffle_down_value(value, distance)
+#define atomicAdd(total, term) (*(total) += (term))
 #define threadIdx dim3(ampguard::kernels::emulator::thread_index())
 #define blockIdx dim3(ampguard::kernels::emulator::block_index())
 
