@@ -2,6 +2,8 @@
 #include <mpi.h>
 #include <torch/torch.h>
 
+#include <thread>
+
 #include "ampguard/testing/rank_training.h"
 
 namespace {
@@ -106,6 +108,30 @@ TEST_P(Nccl, EndsTheJobOnAnAsynchronousErrorWhereverTheHostIs) {
     EXPECT_FALSE(job.succeeded);
     EXPECT_THAT(job.all_logs(), HasSubstr("NCCL failed: remote process exited or there was a network error"));
   }
+}
+
+TEST_P(Nccl, ACollectiveThatOnlyAStreamWaitsForCostsNoWaitAndDoesNotTimeOutOnceItHasEnded) {
+  on_ranks(2, device(), [](const SharedRanks& ranks) {
+    const at::Tensor sum = torch::ones({1}, ranks->device());
+    const int64_t waits = simulator::waits();
+    ranks->collectives().all_reduce(sum).wait_on_stream();
+    EXPECT_EQ(simulator::waits(), waits);
+    EXPECT_EQ((sum * 3).item<double>(), 6);
+    ranks->collectives().set_timeout(Seconds(0.01));
+    std::this_thread::sleep_for(std::chrono::milliseconds(500));
+  });
+}
+
+TEST_P(Nccl, OneThatNeverEndsStillTimesOut) {
+  const Job job = launch_ranks(2, [] {
+    const SharedRanks ranks = join_ranks({.device = at::kCUDA, .timeout = kRankTimeout});
+    ranks->collectives().set_timeout(Seconds(0.2));
+    if (ranks->rank() == 0) ranks->collectives().all_reduce(torch::ones({1}, ranks->device())).wait_on_stream();
+    torch::cuda::synchronize();
+    ranks->barrier();
+  });
+  EXPECT_FALSE(job.succeeded);
+  EXPECT_THAT(job.all_logs(), HasSubstr("timed out after 0.2 s in all_reduce"));
 }
 
 }  // namespace

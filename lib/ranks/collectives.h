@@ -22,17 +22,27 @@ using Seconds = std::chrono::duration<double>;
 // A collective that is under way. Its tensors must be left alone until it has been waited for.
 class [[nodiscard]] Pending {
  public:
-  explicit Pending(std::function<void()> finish) : finish_(std::move(finish)) {}
-  Pending(Pending&& other) noexcept : finish_(std::exchange(other.finish_, nullptr)) {}
+  explicit Pending(std::function<void()> finish, std::function<void()> finish_on_stream = nullptr)
+      : finish_(std::move(finish)), finish_on_stream_(std::move(finish_on_stream)) {}
+  Pending(Pending&& other) noexcept
+      : finish_(std::exchange(other.finish_, nullptr)),
+        finish_on_stream_(std::exchange(other.finish_on_stream_, nullptr)) {}
   Pending& operator=(Pending&&) = delete;
   ~Pending() { wait(); }
 
   void wait() {
+    finish_on_stream_ = nullptr;
     if (finish_) std::exchange(finish_, nullptr)();
+  }
+  // Enough for work that is queued on the current CUDA stream from now on. With NCCL the host does not wait.
+  void wait_on_stream() {
+    if (finish_on_stream_) finish_ = std::move(finish_on_stream_);
+    wait();
   }
 
  private:
   std::function<void()> finish_;
+  std::function<void()> finish_on_stream_;
 };
 
 // What one rank has handed to an engine so far. A gather or a scatter counts with its whole tensor.

@@ -2,6 +2,7 @@
 #include <torch/torch.h>
 
 #include "ampguard/ampguard.h"
+#include "ampguard/testing/device_cost.h"
 #include "ampguard/testing/expect.h"
 #include "ampguard/testing/on_backend.h"
 
@@ -9,45 +10,6 @@ namespace ampguard::testing {
 namespace {
 
 namespace nn = torch::nn;
-
-struct Blocks : nn::Module {
-  Blocks(int count, at::Device device) {
-    torch::manual_seed(3);
-    for (int block = 0; block < count; ++block) {
-      layers->push_back(nn::Linear(3, 3));
-      layers->push_back(nn::BatchNorm1d(3));
-    }
-    to(device);
-  }
-  // The second tensor is a factor on the loss, and the third one on its gradient alone.
-  Loss loss(const Batch& batch) {
-    const at::Tensor mean = layers->forward(batch[0]).to(at::kFloat).cos().mean() * batch[1];
-    if (mean.requires_grad())
-      mean.register_hook([factor = batch[2]](const at::Tensor& gradient) { return gradient * factor; });
-    return {mean, batch[0].size(0)};
-  }
-  LossFunction loss_function() {
-    return [this](const Batch& batch) { return loss(batch); };
-  }
-
-  nn::Sequential layers = register_module("layers", nn::Sequential());
-};
-
-Batch batch_of(at::Device device, int64_t rows = 3, double spread = 1, double on_loss = 1, double on_gradient = 1) {
-  return {(torch::randn({rows, 3}) * spread).to(device), torch::full({}, on_loss, device),
-          torch::full({}, on_gradient, device)};
-}
-
-std::unique_ptr<torch::optim::Optimizer> optimizer_for(nn::Module& model, bool stock) {
-  if (stock) return std::make_unique<torch::optim::Adam>(model.parameters(), 0.01);
-  return std::make_unique<Adam>(model.named_parameters(), AdamOptions{.lr = 0.01, .max_grad_norm = 1});
-}
-
-int64_t count_of(int64_t (*counter)(), const std::function<void()>& work) {
-  const int64_t before = counter();
-  work();
-  return counter() - before;
-}
 
 class DeviceCost : public SimulatedTest {};
 AMPGUARD_RUN_ON_EACH_BACKEND(DeviceCost);
@@ -71,6 +33,32 @@ TEST_P(DeviceCost, AMicroBatchWaitsOnce) {
   }
 }
 
+TEST_P(DeviceCost, ABadBatchWaitsAgainOnlyIfTheRestOfItsWindowIsStepped) {
+  for (const bool stock : {false, true}) {
+    for (const int64_t accumulate : {1, 2}) {
+      Blocks model(2, device());
+      const auto optimizer = optimizer_for(model, stock);
+      Trainer trainer(model, *optimizer, model.loss_function(),
+                      {.accumulate = accumulate, .on_bad_batch = BadBatchPolicy::kSilent});
+      for (const Batch& bad : {batch_of(device(), 3, 1, NAN), batch_of(device(), 3, 1e20)}) {
+        if (accumulate == 2) trainer.train_batch(batch_of(device()));
+        EXPECT_EQ(count_of(simulator::waits, [&] { trainer.train_batch(bad); }), accumulate) << stock;
+      }
+      EXPECT_EQ(trainer.applied_steps(), accumulate == 2 ? 2 : 0);
+    }
+  }
+}
+
+TEST_P(DeviceCost, AnInputThatNeedsAGradientAddsNoWait) {
+  Blocks model(2, device());
+  const auto optimizer = optimizer_for(model, false);
+  Trainer trainer(model, *optimizer, model.loss_function());
+  const Batch batch = batch_of(device());
+  batch[0].requires_grad_();
+  for (int index = 0; index < 2; ++index) EXPECT_EQ(count_of(simulator::waits, [&] { trainer.train_batch(batch); }), 1);
+  EXPECT_TRUE(batch[0].grad().defined());
+}
+
 TEST_P(DeviceCost, ACallbackThatNeedsNumbersInTheMiddleOfAStepAddsItsWaits) {
   const auto waits_with = [](const Callbacks& callbacks) {
     Blocks model(2, device());
@@ -81,7 +69,7 @@ TEST_P(DeviceCost, ACallbackThatNeedsNumbersInTheMiddleOfAStepAddsItsWaits) {
   };
   EXPECT_EQ(waits_with({.on_step = [](const StepResult& step) { EXPECT_GT(step.grad_norm(), 0); }}), 1);
   EXPECT_EQ(waits_with({.veto = [](const Batch&, double) { return false; }}), 2);
-  EXPECT_EQ(waits_with({.before_step = [](const NamedTensors&) {}}), 3);
+  EXPECT_EQ(waits_with({.before_step = [](const NamedTensors&) {}}), 2);
 }
 
 TEST_P(DeviceCost, AveragesMastersAndKeptBatchesAddNoWait) {
@@ -92,8 +80,7 @@ TEST_P(DeviceCost, AveragesMastersAndKeptBatchesAddNoWait) {
   Trainer trainer(model, optimizer, model.loss_function(),
                   {.accumulate = 2, .swa = SwaOptions{}, .retry_overflow = true, .max_grad_norm = 1});
   for (int index = 0; index < 6; ++index) {
-    Batch batch = batch_of(device());
-    batch[0] = batch[0].to(at::kBFloat16);
+    const Batch batch = batch_of(device());
     EXPECT_EQ(count_of(simulator::waits, [&] { trainer.train_batch(batch); }), 1) << index;
   }
   EXPECT_EQ(trainer.applied_steps(), 3);
@@ -128,6 +115,28 @@ TEST_P(DeviceCost, ItsLaunchesDoNotGrowWithTheModel) {
         EXPECT_LE(of_large[index], of_small[index] + 2) << accumulate << " " << shows_gradients << " " << index;
     }
   }
+}
+
+TEST_P(DeviceCost, NorDoThoseAroundAStockOptimizersStep) {
+  const auto launches_with = [](int blocks, at::ScalarType type) {
+    Blocks model(blocks, device());
+    model.to(type);
+    model.transpose_in_memory();
+    Idle optimizer(model);
+    Trainer trainer(model, optimizer, model.loss_function(),
+                    {.accumulate = 2, .scaler = {{.init_scale = 1}}, .max_grad_norm = 1e-6, .max_grad_value = 1e-8});
+    const Batch batch = batch_of(device(), 8);
+    const int64_t of_the_model = count_of(simulator::launches, [&] { model.loss(batch).mean.backward(); });
+    const auto window = [&] {
+      for (int index = 0; index < 2; ++index) trainer.train_batch(batch);
+    };
+    window();
+    const int64_t all = count_of(simulator::launches, window);
+    EXPECT_EQ(trainer.applied_steps(), 2);
+    return all - (2 * of_the_model);
+  };
+  for (const at::ScalarType type : {at::kFloat, at::kBFloat16, at::kDouble})
+    EXPECT_LE(launches_with(12, type), launches_with(2, type) + 1) << type;
 }
 
 class RunningAhead : public CudaTest {};
@@ -187,7 +196,7 @@ TEST_P(RunningAhead, AStepThatIsCalledOffLeavesMastersAveragesSchedulesAndRetrie
     bool overflows = false;
     const auto loss = [&](const Batch& batch) {
       const at::Tensor factor = torch::full({}, std::exchange(overflows, false) ? INFINITY : 1, device());
-      return model.loss({batch[0].to(type), batch[1], factor});
+      return model.loss({batch[0], batch[1], factor});
     };
     Trainer trainer(model, optimizer, loss, options);
     for (int64_t index = 0; index < 5 * accumulate; ++index) {
@@ -233,8 +242,28 @@ TEST_P(RunningAhead, LeavesNothingOfABadBatchInAGradientThatIsNotItsOwn) {
   SGD optimizer({{"weight", weight}}, {.lr = 0});
   Trainer trainer(model, optimizer, [&](const Batch& batch) { return weight * temperature * batch[0]; },
                   {.on_bad_batch = BadBatchPolicy::kSilent});
-  for (const float factor : {2.0F, NAN}) trainer.train_batch({torch::full({}, factor, device())});
-  EXPECT_EQ(temperature.grad().item<double>(), 2);
+  const auto train_on = [&](float factor) { trainer.train_batch({torch::full({}, factor, device())}); };
+  train_on(NAN);
+  EXPECT_FALSE(temperature.grad().defined());
+  train_on(2);
+  const at::Tensor held = temperature.grad();
+  for (const float factor : {NAN, 3.0F, INFINITY}) train_on(factor);
+  EXPECT_EQ(held.item<double>(), 5);
+  EXPECT_TRUE(held.is_same(temperature.grad()));
+}
+
+TEST_P(RunningAhead, BeforeStepSeesOnlyWhatCounts) {
+  const at::Tensor weight = torch::ones({}, at::device(device()).requires_grad(true));
+  nn::Module model;
+  SGD optimizer({{"weight", weight}}, {.lr = 0});
+  std::vector<double> seen;
+  const auto note = [&](const NamedTensors& gradients) { seen.push_back(gradients["weight"].item<double>()); };
+  // A bad batch here has a finite gradient, so only its loss gives it away.
+  Trainer trainer(model, optimizer, [&](const Batch& batch) { return (weight * batch[0]) + batch[1]; },
+                  {.accumulate = 2, .on_bad_batch = BadBatchPolicy::kSilent, .callbacks = {.before_step = note}});
+  for (const auto& [slope, offset] : {std::pair(1, 0.0F), {3, 0}, {5, 0}, {7, NAN}, {9, NAN}, {11, NAN}})
+    trainer.train_batch({torch::full({}, slope, device()), torch::full({}, offset, device())});
+  EXPECT_THAT(seen, ::testing::ElementsAre(2, 5));
 }
 
 TEST_P(RunningAhead, AnErrorInBackwardCountsOnlyIfTheLossIsFinite) {

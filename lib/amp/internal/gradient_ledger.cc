@@ -3,25 +3,27 @@
 #include <ATen/TensorOperators.h>
 #include <c10/core/GradMode.h>
 
+#include "ampguard/base/internal/bulk.h"
 #include "ampguard/base/internal/capture.h"
 #include "ampguard/base/internal/look_ahead.h"
+#include "ampguard/base/internal/on_exit.h"
 #include "ampguard/base/internal/precision.h"
 
 namespace ampguard::internal {
 namespace {
 
 // A narrow gradient is replaced by an fp32 one, which keeps what scaling saved.
-void multiply(at::Tensor& gradient, const at::Tensor& factor) {
+void multiply(at::Tensor& gradient, Bulk& by) {
   const at::NoGradGuard no_grad;
   if (gradient.is_sparse()) {
     refuse_capture(gradient.device(), "a sparse gradient", "Its number of rows changes from step to step.");
     // Repeated rows are summed here, so that an overflow in their sum is there to be found.
     gradient = widened(gradient).coalesce().clone();
-    unmerged_values(gradient).mul_(factor);
+    by.multiply(unmerged_values(gradient));
   } else if (is_narrow(gradient.scalar_type()) || !gradient.is_non_overlapping_and_dense()) {
-    gradient = widened(gradient) * factor;
+    gradient = by.product(gradient);
   } else {
-    gradient.mul_(factor);
+    by.multiply(gradient);
   }
 }
 
@@ -51,7 +53,9 @@ void GradientLedger::before_backward(const Tensors& leaves, const SharedVerdict&
       if (earlier->iteration_has_ended) refuse_old_scale_in_capture(leaf.device());
       const at::Tensor ratio =
           earlier->scale ? scale->next_scale() / earlier->scale->next_scale() : scale->next_scale();
-      multiply(leaf.mutable_grad(), ratio.to(leaf.device()));
+      Bulk by_ratio(ratio.to(leaf.device()));
+      multiply(leaf.mutable_grad(), by_ratio);
+      by_ratio.launch();
     }
     entries_.insert_or_assign(identity_of(leaf), Entry{.parameter = WeakTensor(leaf), .scale = scale});
   }
@@ -88,17 +92,21 @@ void GradientLedger::unscale(const torch::optim::Optimizer& optimizer, const Sca
                 "ampguard: a gradient has already been unscaled with a count of ", entry->divisor,
                 ", and now the count is ", scaling.divisor);
   }
-  std::unordered_map<SharedVerdict, at::Tensor> factors;
+  std::unordered_map<SharedVerdict, Bulk> by_scale;
+  // After an error too, for the gradients that are by then recorded as unscaled.
+  const OnExit launch([&] {
+    for (auto& [scale, bulk] : by_scale) bulk.launch();
+  });
   for (const at::Tensor& parameter : parameters) {
     const Entry* entry = entry_of(parameter);
     if (const SharedVerdict scale = entry != nullptr ? entry->scale : scaling.scale) {
-      at::Tensor& factor = factors[scale];
-      if (!factor.defined()) {
-        factor = (scale->next_scale().to(at::kDouble) * scaling.divisor).reciprocal().to(at::kFloat);
+      if (!by_scale.contains(scale)) {
+        at::Tensor factor = (scale->next_scale().to(at::kDouble) * scaling.divisor).reciprocal().to(at::kFloat);
         if (scaling.only_if_finite.defined()) factor = factor.where(scaling.only_if_finite.isfinite(), 1);
+        by_scale.emplace(scale, Bulk(factor));
       }
       const at::Tensor before = parameter.grad();
-      multiply(parameter.mutable_grad(), factor);
+      multiply(parameter.mutable_grad(), by_scale.at(scale));
       if (scale->is_of_graphs() && !parameter.grad().is_same(before)) replaced_.emplace_back(parameter, before);
     }
     entries_.insert_or_assign(identity_of(parameter),

@@ -4,7 +4,8 @@
 //   for (const at::Tensor& buffer : buffers) copies.push_back(bulk.clone(buffer));
 //   bulk.launch();  // only now do the copies have their values
 //
-// ATen takes, at once, what is on the CPU or is not a dense block of a type that the kernel reads.
+// ATen takes, at once, what is on the CPU, is sparse, has more than three axes that cannot be merged, or is being
+// captured in a CUDA graph.
 #pragma once
 
 #include <map>
@@ -20,25 +21,36 @@ class Bulk {
   // If the fp32 scalar `only_if_finite` is not, no sum is changed and new tensors hold anything.
   explicit Bulk(double factor = 1, at::Tensor only_if_finite = {})
       : factor_(factor), only_if_finite_(std::move(only_if_finite)) {}
+  // With an fp32 scalar on the tensors' device for a factor. Not for add().
+  explicit Bulk(at::Tensor factor) : held_factor_(std::move(factor)) {}
 
   at::Tensor clone(const at::Tensor& from);
-  // False, with nothing done, if the kernel cannot.
-  bool try_to_copy(const at::Tensor& to, const at::Tensor& from);
   // `from` times the factor, in fp32 or wider.
   at::Tensor product(const at::Tensor& from);
+  // In place, in fp32 or wider.
+  void multiply(const at::Tensor& tensor);
   // `sum` plus that product. It is `sum` itself, unless ATen has to do it and `only_if_finite` is given.
   at::Tensor add(const at::Tensor& sum, const at::Tensor& from);
-  // The products of all of `tensors`, end to end, in fp32 on `device`.
-  at::Tensor joined_products(const Tensors& tensors, at::Device device);
+
+  // These two return false, with nothing done, if the kernel cannot.
+  bool try_to_copy(const at::Tensor& to, const at::Tensor& from);
+  // As though both were flattened and `from` had lost its first `skipped` elements, until either ends.
+  bool try_to_move(kernels::MoveKind kind, const at::Tensor& to, const at::Tensor& from, int64_t skipped = 0);
 
   void launch();
 
  private:
-  bool try_to_move(kernels::MoveKind kind, const at::Tensor& to, const at::Tensor& from);
+  struct OnDevice {
+    bool is_captured = false;
+    std::vector<kernels::Move> moves = {};
+  };
 
-  double factor_;
+  bool reaches(const at::Tensor& tensor);
+
+  double factor_ = 1;
+  at::Tensor held_factor_;
   at::Tensor only_if_finite_;
-  std::map<at::DeviceIndex, std::vector<kernels::Move>> moves_;
+  std::map<at::DeviceIndex, OnDevice> devices_;
   Tensors in_use_;  // so that no result is given the memory of a source
 };
 

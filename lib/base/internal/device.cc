@@ -69,4 +69,12 @@ void upload(const at::Tensor& destination, const void* source, size_t bytes) {
   destination.copy_(staging, /*non_blocking=*/true);
 }
 
+at::Tensor upload_together(at::Device device, std::initializer_list<std::span<const std::byte>> tables) {
+  std::vector<std::byte> all;
+  for (const std::span<const std::byte> table : tables) all.insert(all.end(), table.begin(), table.end());
+  at::Tensor bytes = allocate_bytes(device, all.size());
+  upload(bytes, all.data(), all.size());
+  return bytes;
+}
+
 }  // namespace ampguard::internal

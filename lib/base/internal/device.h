@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 
 #include "ampguard/base/internal/libtorch_private.h"
 #include "kernels/backend.h"
@@ -33,6 +34,8 @@ at::Tensor allocate_bytes(at::Device device, size_t bytes);
 
 // Queues a copy on the current stream and returns without waiting. `source` may be reused at once.
 void upload(const at::Tensor& destination, const void* source, size_t bytes);
+// The same for several tables, end to end in new memory.
+at::Tensor upload_together(at::Device device, std::initializer_list<std::span<const std::byte>> tables);
 
 // Keeps LibTorch from handing `tensor`'s memory out again before `stream` has done what is queued on it.
 inline void keep_for_stream(const at::Tensor& tensor, c10::Stream stream) {

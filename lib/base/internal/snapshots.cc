@@ -13,6 +13,7 @@
 #include "ampguard/base/internal/libtorch_private.h"
 #include "ampguard/base/internal/modules.h"
 #include "ampguard/base/internal/precision.h"
+#include "ampguard/base/internal/survey.h"
 
 namespace ampguard::internal {
 
@@ -91,9 +92,17 @@ void BufferSnapshot::restore(bool exactly) const {
 }
 
 bool BufferSnapshot::still_finite() const {
-  return std::ranges::all_of(live_and_saved_, [](const std::pair<at::Tensor, at::Tensor>& buffer) {
-    return all_finite(buffer.first) || !all_finite(buffer.second);
-  });
+  return live_and_saved_.empty() || !is_spoiled(live_and_saved_.front().first.device()).item<bool>();
+}
+
+at::Tensor BufferSnapshot::is_spoiled(at::Device device) const {
+  Survey survey(device);
+  for (const auto& [live, saved] : live_and_saved_) {
+    survey.non_finite(live);
+    survey.non_finite(saved);
+  }
+  const at::Tensor has_any = survey.launch().view({std::ssize(live_and_saved_), 2}).gt(0);
+  return has_any.select(1, 0).gt(has_any.select(1, 1)).any();
 }
 
 RandomSnapshot::RandomSnapshot(at::Device device) {

@@ -30,6 +30,8 @@ class BufferSnapshot {
   void restore(bool exactly = false) const;
   // Whether every floating buffer that was finite still is. Waits for the device.
   bool still_finite() const;
+  // The opposite, as a scalar on `device`, with no wait.
+  at::Tensor is_spoiled(at::Device device) const;
 
  private:
   std::vector<std::pair<at::Tensor, at::Tensor>> live_and_saved_;

@@ -31,6 +31,11 @@ ncclDataType_t summed_type(const at::Tensor& tensor) {
   return tensor.scalar_type() == at::kDouble ? ncclFloat64 : ncclInt64;
 }
 
+bool has_ended(const c10::Event& event) {
+  const c10::DeviceGuard on_device(at::Device(at::kCUDA, event.device_index()));
+  return event.query();
+}
+
 // Collectives run on a stream of their own, so that they overlap the backward pass that goes on in the caller's.
 class NcclEngine final : public Collectives {
  public:
@@ -51,6 +56,11 @@ class NcclEngine final : public Collectives {
 
   // The communicator is left to the process's exit. ncclCommDestroy and ncclCommAbort both wait for the other ranks,
   // which may be busy or waiting for this one, and an abort can cut off data that a peer has yet to receive.
+  ~NcclEngine() override {
+    while (unseen_.is_over && !unseen_.is_over()) std::this_thread::yield();
+  }
+  NcclEngine(const NcclEngine&) = delete;
+  NcclEngine& operator=(const NcclEngine&) = delete;
 
   int rank() const override { return rank_; }
   int size() const override { return size_; }
@@ -97,21 +107,42 @@ class NcclEngine final : public Collectives {
     check_nccl(call_nccl(kind, output, input, root), name_of(kind));
     auto done = std::make_shared<c10::Event>(at::kCUDA);
     done->record(stream_);
-    // The tensors are held until the host has seen the end, so no stream can be handed their memory too early.
-    return Pending([this, done, watched, kept_alive = std::pair(output, input)] {
-      const c10::DeviceGuard still_on_device(stream_.device());
-      for (bool complete = false; !complete; std::this_thread::yield()) {
-        keep_mpi_moving();
-        or_end_job(*this, [&] { complete = done->query(); });
-      }
-    });
+    // The tensors are held until the end is seen, so no stream can be handed their memory too early.
+    const std::array tensors = {output, input};
+    return Pending([this, done, watched, tensors] { wait_for(*done); },
+                   [this, done, kind, tensors] { or_end_job(*this, [&] { leave_to_stream(done, kind, tensors); }); });
+  }
+
+  void wait_for(const c10::Event& done) {
+    for (bool complete = false; !complete; std::this_thread::yield()) {
+      keep_mpi_moving();
+      or_end_job(*this, [&] { complete = has_ended(done); });
+    }
+  }
+
+  void leave_to_stream(const std::shared_ptr<c10::Event>& done, Kind kind, const std::array<at::Tensor, 2>& tensors) {
+    const c10::Stream stream = current_stream(stream_.device());
+    done->block(stream);
+    for (const at::Tensor& tensor : tensors) keep_for_stream(tensor, stream);
+    // After a failure of the device there is nothing to wait for, and the program has been told.
+    const auto is_over = [done] {
+      bool over = true;
+      error_of([&] { over = has_ended(*done); });
+      return over;
+    };
+    // Collectives end in order, so the last stands for those before it.
+    unseen_ = {.is_over = is_over, .watched = watchdog_.watch(name_of(kind), is_over)};
   }
 
   int rank_;
   int size_;
   c10::Stream stream_;
   std::atomic<ncclComm_t> communicator_ = nullptr;
-  Watchdog watchdog_;  // last, as its thread reads the rest
+  Watchdog watchdog_;  // after what its thread reads
+  struct {
+    std::function<bool()> is_over;
+    std::shared_ptr<void> watched;
+  } unseen_;  // the last collective that only a stream has waited for
 };
 
 }  // namespace

@@ -1,8 +1,22 @@
 #include "ampguard/engines/internal/watchdog.h"
 
+#include <algorithm>
 #include <condition_variable>
+#include <future>
 
 namespace ampguard::internal {
+namespace {
+
+// On a thread of its own, because behind a kernel that never ends CUDA may not answer.
+bool says_yes_in_time(const std::function<bool()>& question) {
+  if (!question) return false;
+  std::packaged_task<bool()> task(question);
+  std::future<bool> answer = task.get_future();
+  std::thread(std::move(task)).detach();
+  return answer.wait_for(std::chrono::seconds(2)) == std::future_status::ready && answer.get();
+}
+
+}  // namespace
 
 Watchdog::Watchdog(Seconds timeout, std::function<void(const std::string&)> end_job, std::function<void()> inspect)
     : end_job_(std::move(end_job)),
@@ -10,9 +24,10 @@ Watchdog::Watchdog(Seconds timeout, std::function<void(const std::string&)> end_
       timeout_(timeout),
       thread_([this](const std::stop_token& stop) { patrol(stop); }) {}
 
-std::shared_ptr<void> Watchdog::watch(const char* call) {
+std::shared_ptr<void> Watchdog::watch(const char* call, std::function<bool()> has_ended) {
   const std::scoped_lock lock(mutex_);
-  const auto wait = waits_.insert(waits_.end(), {.call = call, .since = std::chrono::steady_clock::now()});
+  const auto wait = waits_.insert(
+      waits_.end(), {.call = call, .since = std::chrono::steady_clock::now(), .has_ended = std::move(has_ended)});
   return {nullptr, [this, wait](void* /*nothing*/) {
             const std::scoped_lock again(mutex_);
             waits_.erase(wait);
@@ -29,9 +44,13 @@ void Watchdog::patrol(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
   // It looks now and then rather than being woken, so that watching a call costs no system call.
   while (!asleep.wait_for(lock, stop, std::chrono::milliseconds(100), [&] { return stop.stop_requested(); })) {
-    if (!waits_.empty() && inspect_) inspect_();
-    if (waits_.empty() || std::chrono::steady_clock::now() - waits_.front().since < timeout_) continue;
-    end_job_(c10::str("timed out after ", timeout_.count(), " s in ", waits_.front().call,
+    const auto oldest = std::ranges::find(waits_, false, &Wait::is_over);
+    if (oldest == waits_.end()) continue;
+    if (inspect_) inspect_();
+    if (std::chrono::steady_clock::now() - oldest->since < timeout_) continue;
+    oldest->is_over = says_yes_in_time(oldest->has_ended);
+    if (oldest->is_over) continue;
+    end_job_(c10::str("timed out after ", timeout_.count(), " s in ", oldest->call,
                       ". Another rank has stalled or died, or is in another call; one that has stalled does not "
                       "print this line. JoinOptions::timeout sets the limit."));
   }

@@ -21,13 +21,16 @@ class Watchdog {
   Watchdog(Seconds timeout, std::function<void(const std::string&)> end_job, std::function<void()> inspect = nullptr);
 
   // The clock runs for as long as the result lives, which must not be longer than the Watchdog does.
-  [[nodiscard]] std::shared_ptr<void> watch(const char* call);
+  // For a call whose end nobody waits for, `has_ended` is asked once its time is up.
+  [[nodiscard]] std::shared_ptr<void> watch(const char* call, std::function<bool()> has_ended = nullptr);
   void set_timeout(Seconds timeout);
 
  private:
   struct Wait {
     const char* call;
     std::chrono::steady_clock::time_point since;
+    std::function<bool()> has_ended;
+    bool is_over = false;
   };
 
   void patrol(const std::stop_token& stop);

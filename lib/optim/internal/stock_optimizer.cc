@@ -1,13 +1,16 @@
 #include "ampguard/optim/internal/stock_optimizer.h"
 
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/view_as_real.h>
 #include <c10/core/GradMode.h>
 #include <torch/optim.h>
 
 #include <span>
 
+#include "ampguard/base/internal/bulk.h"
 #include "ampguard/base/internal/device.h"
 #include "ampguard/base/internal/on_exit.h"
+#include "ampguard/base/internal/packs.h"
 #include "ampguard/base/internal/precision.h"
 #include "ampguard/base/internal/write_watch.h"
 #include "ampguard/optim/internal/fused_optimizer.h"
@@ -16,26 +19,49 @@
 namespace ampguard::internal {
 namespace {
 
-// Its values as one dense block of a type that the measure kernel reads. Their order does not matter.
-at::Tensor measurable(const at::Tensor& gradient) {
-  at::Tensor values = gradient.is_sparse() ? gradient.coalesce().values() : gradient;
-  if (values.is_complex()) values = at::view_as_real(values.resolve_conj());
-  values = values.to(at::kFloat);
-  return values.is_non_overlapping_and_dense() ? values : values.contiguous();
+using Pairs = std::vector<std::pair<at::Tensor, at::Tensor>>;
+
+// A view of the real numbers that it holds.
+at::Tensor reals_of(const at::Tensor& gradient) {
+  const at::Tensor values = gradient.is_sparse() ? unmerged_values(gradient) : gradient;
+  return values.is_complex() ? at::view_as_real(values) : values;
+}
+
+// Each gradient's values as one dense block of fp32, in any order, or undefined if there is none.
+Tensors measurable(const Tensors& parameters, at::Device device) {
+  Tensors blocks;
+  Pairs conversions;
+  for (const at::Tensor& parameter : parameters) {
+    const at::Tensor& gradient = parameter.grad();
+    at::Tensor& block = blocks.emplace_back();
+    if (!gradient.defined()) continue;
+    block = reals_of(gradient.is_sparse() ? gradient.coalesce() : gradient.resolve_conj()).to(device);
+    if (block.scalar_type() == at::kFloat && block.is_non_overlapping_and_dense()) continue;
+    block = conversions.emplace_back(at::empty_like(block, at::kFloat), block).first;
+  }
+  update_in_packs(conversions, [](const at::Tensor& block, const at::Tensor& values) { block.copy_(values); });
+  return blocks;
 }
 
 // As clip_grad_norm_ and then clip_grad_value_ do. `norm` is over all gradients.
 void clip(const Tensors& parameters, const Clipping& clipping, double norm) {
   const at::NoGradGuard no_grad;
-  const double factor = clipping.max_norm ? *clipping.max_norm / (norm + 1e-6) : 1;
+  const double factor = clipping.max_norm ? std::min(*clipping.max_norm / (norm + 1e-6), 1.0) : 1;
+  if (factor == 1 && !clipping.max_value) return;
+  Bulk bulk(factor);
+  Tensors clipped;
+  Pairs to_clamp;
   for (const at::Tensor& parameter : parameters) {
-    at::Tensor& gradient = parameter.mutable_grad();
-    if (gradient.defined() && factor < 1) gradient = gradient.mul(factor);
-    if (!gradient.defined() || !clipping.max_value) continue;
-    gradient = gradient.is_sparse() ? gradient.coalesce().clone() : gradient.clone();
-    const at::Tensor values = gradient.is_sparse() ? unmerged_values(gradient) : gradient;
-    (values.is_complex() ? at::view_as_real(values) : values).clamp_(-*clipping.max_value, *clipping.max_value);
+    at::Tensor& gradient = clipped.emplace_back(parameter.grad());
+    if (!gradient.defined()) continue;
+    gradient = gradient.is_sparse() ? gradient.mul(factor).coalesce() : bulk.product(gradient.resolve_conj());
+    if (clipping.max_value) to_clamp.emplace_back(reals_of(gradient), reals_of(gradient));
   }
+  bulk.launch();
+  update_in_packs(to_clamp, [limit = clipping.max_value.value_or(0)](const at::Tensor& values, const at::Tensor&) {
+    values.clamp_(-limit, limit);
+  });
+  for (size_t index = 0; index < parameters.size(); ++index) parameters[index].mutable_grad() = clipped[index];
 }
 
 class StockOptimizer final : public Stepper {
@@ -219,20 +245,16 @@ class StockOptimizer final : public Stepper {
   // With the masters standing in for the parameters, so that the optimizer's state is fp32 too.
   void step_on_masters() {
     const at::NoGradGuard no_grad;
-    std::vector<std::pair<at::Tensor, at::Tensor>> swapped;  // each parameter, and its narrow storage
-    const OnExit swap_back([&] {
-      for (const auto& [parameter, narrow] : swapped)
-        parameter.set_data(narrow.copy_(narrowed(parameter, narrow.scalar_type())));
-    });
+    Tensors parameters;
+    Pairs masters;  // each with its parameter's narrow storage
     for (const at::Tensor& parameter : parameters_of(optimizer())) {
       if (!is_narrow(parameter.scalar_type()) || !parameter.grad().defined()) continue;
       const auto master = supplies_.masters.find(identity_of(parameter));
       const bool known = master != supplies_.masters.end() && master->second.values.sizes() == parameter.sizes();
-      const at::Tensor values =
-          known ? reconciled(master->second.values.to(parameter.device()), parameter) : widened(parameter.detach());
-      supplies_.set_master(parameter, values);
-      swapped.emplace_back(parameter, unversioned(parameter));
-      parameter.set_data(values);
+      at::Tensor values = known ? master->second.values.to(parameter.device()) : widened(parameter.detach());
+      if (!values.is_non_overlapping_and_dense()) values = values.clone();
+      supplies_.set_master(parameters.emplace_back(parameter), values);
+      masters.emplace_back(values, unversioned(parameter));
       const auto state = optimizer().state().find(key_in_state(parameter));
       if (state == optimizer().state().end()) continue;
       // Adagrad makes its state when it is built, and any other may have been stepped or loaded before it met a master.
@@ -240,6 +262,19 @@ class StockOptimizer final : public Stepper {
         if (array->defined()) *array = widened(*array);
       }
     }
+    update_in_packs(
+        masters, [](const at::Tensor& master, const at::Tensor& narrow) { master.copy_(reconciled(master, narrow)); });
+    const OnExit swap_back([&] {
+      Pairs stepped;
+      for (size_t index = 0; index < parameters.size(); ++index) {
+        stepped.emplace_back(masters[index].second, unversioned(parameters[index]));
+        parameters[index].set_data(masters[index].second);
+      }
+      update_in_packs(stepped, [](const at::Tensor& narrow, const at::Tensor& master) {
+        narrow.copy_(narrowed(master, narrow.scalar_type()));
+      });
+    });
+    for (size_t index = 0; index < parameters.size(); ++index) parameters[index].set_data(masters[index].first);
     WriteWatch::Memories written;
     OnExit on_error([&] { supplies_.step_was_torn = supplies_.step_was_torn || !written.empty(); });
     const WriteWatch watch(written);
@@ -268,13 +303,12 @@ SharedVerdict judge_gradients(const Tensors& parameters, const Names& names, Tra
                               const Scaling& scaling) {
   const at::NoGradGuard no_grad;
   const c10::Stream stream = current_stream(scaling.device);
-  Tensors alive;
+  const Tensors blocks = measurable(parameters, scaling.device);
   transaction.names = names;
   transaction.tensors.clear();
-  for (const at::Tensor& parameter : parameters) {
+  for (const at::Tensor& values : blocks) {
     kernels::TensorSlot& slot = transaction.tensors.emplace_back();
-    if (!parameter.grad().defined()) continue;
-    const at::Tensor& values = alive.emplace_back(measurable(parameter.grad()).to(scaling.device));
+    if (!values.defined()) continue;
     keep_for_stream(values, stream);
     slot.gradient = values.const_data_ptr();
     slot.size = values.numel();

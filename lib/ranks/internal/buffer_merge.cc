@@ -2,17 +2,16 @@
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/full.h>
-#include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
-#include <ATen/ops/zeros.h>
-
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
+#include <map>
 #include <numeric>
+#include <set>
 
-#include "ampguard/base/internal/snapshots.h"
+#include "ampguard/base/internal/packs.h"
+#include "ampguard/base/internal/survey.h"
 #include "ampguard/ranks/internal/meetings.h"
 
 namespace ampguard::internal {
@@ -20,114 +19,132 @@ namespace {
 
 using RuledBuffers = std::vector<RuledBuffer>;
 
-// Constant buffers, such as masks, are often the largest, and never have to be sent.
-RuledBuffers buffers_to_merge(Ranks& ranks, RuleBook& rules, const RuledBuffers& buffers, const Tensors& before) {
-  std::vector<int64_t> sizes;
-  Tensors changed;
-  for (const RuledBuffer& ruled : buffers) {
-    const at::Tensor& buffer = ruled.tensor;
-    const bool mergeable = buffer.layout() == at::kStrided && !buffer.is_complex();
-    sizes.push_back(mergeable ? buffer.numel() : -1);
-    const bool comparable = mergeable && ruled.index < before.size() && before[ruled.index].sizes() == buffer.sizes();
-    changed.push_back(comparable ? buffer.ne(before[ruled.index]).any().to(ranks.device())
-                                 : at::full({}, !before.empty(), at::device(ranks.device()).dtype(at::kBool)));
-  }
-  const at::Tensor mine = at::stack({at::tensor(sizes, at::kLong), at::stack(changed).to(at::kCPU, at::kLong)});
-  const at::Tensor all = at::empty({ranks.size(), 2, std::ssize(buffers)}, at::kLong);
-  ranks.meetings().host().all_gather(all, mine).wait();
-  const at::Tensor alike = all.select(1, 0).eq(mine[0]).all(0);
-  const at::Tensor any_changed = all.select(1, 1).any(0).to(at::kBool);
+RuledBuffers shared_buffers(const RuleBook& rules) {
+  RuledBuffers buffers = rules.buffers();
+  std::erase_if(buffers, [](const RuledBuffer& buffer) { return buffer.rule == BufferRule::kLocal; });
+  return buffers;
+}
 
-  RuledBuffers merged;
-  for (size_t index = 0; index < buffers.size(); ++index) {
-    if (!alike.const_data_ptr<bool>()[index]) {
-      rules.warn_of_difference(buffers[index], "ranks");
-    } else if (any_changed.const_data_ptr<bool>()[index] && sizes[index] > 0) {
-      merged.push_back(buffers[index]);
-    }
-  }
-  return merged;
+bool is_mergeable(const at::Tensor& buffer) { return buffer.layout() == at::kStrided && !buffer.is_complex(); }
+
+Tensors tensors_of(const RuledBuffers& buffers) {
+  Tensors tensors;
+  for (const RuledBuffer& buffer : buffers) tensors.push_back(buffer.tensor);
+  return tensors;
 }
 
 // A mean, or the first rank's values, is a sum of weighted copies, and many go into one collective.
-bool is_a_weighted_sum(const RuledBuffer& buffer) {
-  return buffer.rule == BufferRule::kMean || buffer.rule == BufferRule::kFirst;
-}
+bool is_a_weighted_sum(BufferRule rule) { return rule == BufferRule::kMean || rule == BufferRule::kFirst; }
 
-void merge_by_summing(Ranks& ranks, const RuledBuffers& buffers, double share, bool leads) {
+using Groups = std::map<std::pair<BufferRule, at::ScalarType>, RuledBuffers>;
+
+void merge_by_summing(Ranks& ranks, const Groups& groups, double share, bool leads) {
   for (const bool floating : {true, false}) {
-    // In fp64 the mean of equal values rounds back to that value.
-    const auto options = at::device(ranks.device()).dtype(floating ? at::kDouble : at::kLong);
-    Tensors targets;
-    Tensors flat;
-    for (const RuledBuffer& buffer : buffers) {
-      if (buffer.tensor.is_floating_point() != floating || !is_a_weighted_sum(buffer)) continue;
-      const at::Tensor own = targets.emplace_back(buffer.tensor).reshape(-1).to(options);
-      const bool averages = buffer.rule == BufferRule::kMean;
-      flat.push_back((averages ? share == 0 : !leads) ? own.new_zeros(own.sizes()) : (averages ? own.mul(share) : own));
+    std::vector<Tensors> targets;
+    Tensors terms;
+    for (const auto& [kind, buffers] : groups) {
+      const auto [rule, type] = kind;
+      if (at::isFloatingType(type) != floating || !is_a_weighted_sum(rule)) continue;
+      // In fp64 the mean of equal values rounds back to that value.
+      const at::Tensor& own = terms.emplace_back(
+          pack(targets.emplace_back(tensors_of(buffers)), ranks.device()).to(floating ? at::kDouble : at::kLong));
+      if (rule == BufferRule::kMean ? share == 0 : !leads) {
+        own.zero_();
+      } else if (rule == BufferRule::kMean) {
+        own.mul_(share);
+      }
     }
-    if (targets.empty()) continue;
-    const at::Tensor sum = at::cat(flat);
-    ranks.collectives().all_reduce(sum).wait();
-    for (int64_t offset = 0; const at::Tensor& buffer : targets) {
-      overwrite_buffer(buffer, sum.narrow(0, offset, buffer.numel()).view(buffer.sizes()));
-      offset += buffer.numel();
-    }
-  }
-}
-
-// Each rank's copy that counts, on the ranks' device.
-Tensors gather_copies(Ranks& ranks, const at::Tensor& own, const std::vector<double>& weights) {
-  const at::Tensor mine = own.detach().to(ranks.device()).contiguous();
-  const at::Tensor all = mine.new_empty({ranks.size(), mine.numel()});
-  ranks.collectives().all_gather(all, mine).wait();
-  Tensors copies;
-  for (int rank = 0; rank < ranks.size(); ++rank) {
-    if (weights.at(rank) > 0) copies.push_back(all[rank].view(own.sizes()));
-  }
-  return copies;
-}
-
-void warn_of_guesses(Ranks& ranks, RuleBook& rules, const RuledBuffers& guesses, const Tensors& own, bool counts) {
-  if (guesses.empty()) return;
-  const at::Tensor differences = at::zeros({std::ssize(guesses)}, at::kLong);
-  for (size_t index = 0; index < guesses.size() && counts; ++index) {
-    // A mean of equal fp64 values may be off by its last bit.
-    const at::ScalarType type = own[index].is_floating_point() ? at::kFloat : own[index].scalar_type();
-    differences.data_ptr<int64_t>()[index] = differ(own[index].to(type), guesses[index].tensor.to(type)) ? 1 : 0;
-  }
-  ranks.meetings().host().all_reduce(differences).wait();
-  for (size_t index = 0; index < guesses.size(); ++index) {
-    if (differences.const_data_ptr<int64_t>()[index] > 0) rules.warn_of_difference(guesses[index], "ranks");
+    if (terms.empty()) continue;
+    const at::Tensor sum = at::cat(terms);
+    ranks.collectives().all_reduce(sum).wait_on_stream();
+    for (int64_t offset = 0, index = 0; index < std::ssize(terms); offset += terms[index++].numel())
+      unpack(sum.narrow(0, offset, terms[index].numel()), targets[index]);
   }
 }
 
 }  // namespace
 
-void merge_buffers(Ranks& ranks, RuleBook& rules, const Tensors& before, const std::vector<double>& weights) {
-  const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
-  RuledBuffers buffers = rules.buffers();
-  std::erase_if(buffers, [](const RuledBuffer& buffer) { return buffer.rule == BufferRule::kLocal; });
-  if (buffers.empty() || total == 0) return;
-  const at::NoGradGuard no_grad;
-  buffers = buffers_to_merge(ranks, rules, buffers, before);
-  const double share = weights.at(ranks.rank()) / total;
-  const bool leads =
-      std::ranges::find_if(weights, [](double weight) { return weight > 0; }) - weights.begin() == ranks.rank();
+BufferMerge::BufferMerge(Ranks& ranks, RuleBook& rules, Tensors before)
+    : ranks_(ranks),
+      rules_(rules),
+      before_(std::move(before)),
+      buffers_(shared_buffers(rules)),
+      changes_(look_for_changes()) {}
 
-  RuledBuffers guesses;
-  Tensors own;
-  for (const RuledBuffer& buffer : buffers) {
-    if (buffer.is_guess) own.push_back(guesses.emplace_back(buffer).tensor.clone());
-    if (is_a_weighted_sum(buffer)) continue;
-    at::Tensor start = share > 0 && buffer.index < before.size() ? before[buffer.index] : buffer.tensor;
-    // One that has grown on every rank starts from nothing.
-    if (start.sizes() != buffer.tensor.sizes()) start = buffer.tensor.new_zeros(buffer.tensor.sizes());
-    overwrite_buffer(buffer.tensor,
-                     combine(buffer.rule, gather_copies(ranks, buffer.tensor, weights), {}, start.to(ranks.device())));
+// For each buffer, a number that is 0 unless it has changed, and a hash if its rule is a guess.
+at::Tensor BufferMerge::look_for_changes() const {
+  Survey survey(buffers_.empty() ? at::kCPU : ranks_.device());
+  for (const RuledBuffer& buffer : buffers_) {
+    const at::Tensor now = is_mergeable(buffer.tensor) && !before_.empty() ? buffer.tensor : at::Tensor();
+    const at::Tensor then = buffer.index < before_.size() ? before_[buffer.index] : at::Tensor();
+    const bool is_comparable =
+        now.defined() && then.defined() && then.sizes() == now.sizes() && then.options().type_equal(now.options());
+    is_comparable ? survey.differences(now, then) : survey.hash(now);
+    // On a CPU it costs nothing to learn first that a large mask is as it was.
+    const bool is_as_it_was = is_comparable && now.is_cpu() && now.equal(then);
+    survey.hash(buffer.is_guess && !is_as_it_was ? now : at::Tensor());
   }
-  merge_by_summing(ranks, buffers, share, leads);
-  warn_of_guesses(ranks, rules, guesses, own, share > 0);
+  return survey.launch();
+}
+
+// Constant buffers, such as masks, are often the largest, and never have to be sent.
+RuledBuffers BufferMerge::buffers_to_merge(const std::vector<double>& weights) const {
+  std::vector<int64_t> sizes;
+  for (const RuledBuffer& buffer : buffers_) sizes.push_back(is_mergeable(buffer.tensor) ? buffer.tensor.numel() : -1);
+  const at::Tensor mine = at::cat({at::tensor(sizes, at::kLong).view({-1, 1}), changes_.wait().view({-1, 2})}, 1);
+  const at::Tensor all = at::empty({ranks_.size(), std::ssize(buffers_), 3}, at::kLong);
+  ranks_.meetings().host().all_gather(all, mine).wait();
+  const auto of_rank = all.accessor<int64_t, 3>();
+
+  RuledBuffers merged;
+  for (int64_t index = 0; index < std::ssize(buffers_); ++index) {
+    bool sizes_differ = false;
+    bool has_changed = false;
+    std::set<int64_t> hashes;
+    for (int rank = 0; rank < ranks_.size(); ++rank) {
+      const auto theirs = of_rank[rank][index];
+      sizes_differ = sizes_differ || theirs[0] != sizes[index];
+      has_changed = has_changed || theirs[1] != 0;
+      if (weights.at(rank) > 0) hashes.insert(theirs[1] != 0 ? theirs[2] : 0);
+    }
+    const RuledBuffer& buffer = buffers_[index];
+    if (sizes_differ || (buffer.is_guess && hashes.size() > 1)) rules_.warn_of_difference(buffer, "ranks");
+    if (!sizes_differ && has_changed && sizes[index] > 0) merged.push_back(buffer);
+  }
+  return merged;
+}
+
+void BufferMerge::merge_by_gathering(const RuledBuffers& alike, const std::vector<double>& weights) const {
+  Tensors starts;
+  for (const RuledBuffer& buffer : alike) {
+    const at::Tensor& now = buffer.tensor;
+    const at::Tensor& start =
+        weights.at(ranks_.rank()) > 0 && buffer.index < before_.size() ? before_[buffer.index] : now;
+    // One that has grown on every rank starts from nothing.
+    starts.push_back(start.sizes() == now.sizes() ? start.to(now.scalar_type()) : now.new_zeros(now.sizes()));
+  }
+  const at::Tensor mine = pack(tensors_of(alike), ranks_.device());
+  const at::Tensor all = mine.new_empty({ranks_.size(), mine.numel()});
+  ranks_.collectives().all_gather(all, mine).wait_on_stream();
+  Tensors copies;
+  for (int rank = 0; rank < ranks_.size(); ++rank) {
+    if (weights.at(rank) > 0) copies.push_back(all[rank]);
+  }
+  unpack(combine(alike.front().rule, copies, {}, pack(starts, ranks_.device())), tensors_of(alike));
+}
+
+void BufferMerge::run(const std::vector<double>& weights) const {
+  const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
+  if (buffers_.empty() || total == 0) return;
+  const at::NoGradGuard no_grad;
+  Groups groups;
+  for (const RuledBuffer& buffer : buffers_to_merge(weights))
+    groups[{buffer.rule, buffer.tensor.scalar_type()}].push_back(buffer);
+  for (const auto& [kind, alike] : groups) {
+    if (!is_a_weighted_sum(kind.first)) merge_by_gathering(alike, weights);
+  }
+  const auto first = std::ranges::find_if(weights, [](double weight) { return weight > 0; });
+  merge_by_summing(ranks_, groups, weights.at(ranks_.rank()) / total, first - weights.begin() == ranks_.rank());
 }
 
 }  // namespace ampguard::internal

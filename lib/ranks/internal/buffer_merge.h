@@ -1,15 +1,36 @@
+// Makes the buffers that any rank has changed the same on all ranks again, each by its rule. A buffer that is sparse or
+// complex, or whose size differs between ranks, is left alone.
 #pragma once
 
 #include <vector>
 
+#include "ampguard/base/internal/host_copy.h"
 #include "ampguard/buffers/internal/rule_book.h"
 #include "ampguard/ranks/ranks.h"
 
 namespace ampguard::internal {
 
-// Collective. Makes the buffers that any rank changed from what they were `before` the same on all ranks again, each by
-// its rule. `weights` has one for each rank, and a rank with no weight does not count and needs no `before`. A buffer
-// that is sparse or complex, or whose size differs between ranks, is left alone.
-void merge_buffers(Ranks& ranks, RuleBook& rules, const Tensors& before, const std::vector<double>& weights);
+class BufferMerge {
+ public:
+  // Queues a look at which buffers are no longer as they were `before`. A rank that will have no weight needs none.
+  BufferMerge(Ranks& ranks, RuleBook& rules, Tensors before);
+
+  // Collective. `weights` has one for each rank, and a rank with no weight does not count. It waits for that look
+  // unless something else has, and not for the merge.
+  void run(const std::vector<double>& weights) const;
+
+ private:
+  using RuledBuffers = std::vector<RuledBuffer>;
+
+  at::Tensor look_for_changes() const;
+  RuledBuffers buffers_to_merge(const std::vector<double>& weights) const;
+  void merge_by_gathering(const RuledBuffers& alike, const std::vector<double>& weights) const;
+
+  Ranks& ranks_;
+  RuleBook& rules_;
+  Tensors before_;
+  RuledBuffers buffers_;
+  HostCopy changes_;
+};
 
 }  // namespace ampguard::internal

@@ -1,17 +1,20 @@
 #include "ampguard/ranks/internal/gradient_reducer.h"
 
-#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/mul.h>
 #include <ATen/ops/view_as_real.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 
+#include "ampguard/base/internal/bulk.h"
 #include "ampguard/base/internal/libtorch_private.h"
 #include "ampguard/base/internal/precision.h"
 #include "ampguard/ranks/internal/meetings.h"
 
 namespace ampguard::internal {
 namespace {
+
+using kernels::MoveKind;
 
 // A sparse one is widened first, because its repeated rows are summed on the way.
 at::Tensor flattened(const at::Tensor& gradient) {
@@ -20,12 +23,21 @@ at::Tensor flattened(const at::Tensor& gradient) {
 
 at::Tensor as_reals(const at::Tensor& buffer) { return buffer.is_complex() ? at::view_as_real(buffer) : buffer; }
 
+// A step needs a gradient in its weight's order, and would otherwise take a launch for each.
+at::Tensor laid_out_like(const at::Tensor& parameter, const at::Tensor& flat, Bulk& bulk) {
+  at::Tensor sum = flat.view(parameter.sizes());
+  if (!parameter.is_cuda() || parameter.is_contiguous()) return sum;
+  const at::Tensor reordered = at::empty_like(parameter.detach(), sum.scalar_type());
+  return bulk.try_to_copy(reordered, sum) ? reordered : sum;
+}
+
 }  // namespace
 
 GradientReducer::GradientReducer(Ranks& ranks, bool scatter, int64_t bucket_bytes)
     : ranks_(ranks), scatter_(scatter), bucket_bytes_(bucket_bytes) {}
 
 void GradientReducer::begin(const Tensors& parameters, const Tensors& earlier) {
+  finish_sending();
   parameters_ = parameters;
   for (at::Tensor& parameter : parameters_) {
     if (parameter.defined() && !can_have_gradient(parameter)) parameter.reset();
@@ -46,29 +58,49 @@ void GradientReducer::begin(const Tensors& parameters, const Tensors& earlier) {
   begun_ = true;
 }
 
-void GradientReducer::fill(const at::Tensor& buffer, const Bucket::Member& member) {
-  const at::Tensor gradient = count_ > 0 ? parameters_[member.index].grad() : at::Tensor();
-  const at::Tensor& earlier = earlier_[member.index];
-  sent_[member.index] = {.gradient = gradient,
-                         .version = gradient.defined() ? version_of(gradient) : 0,
-                         .anything = gradient.defined() || earlier.defined()};
-  const at::Tensor columns = member.columns_of(buffer);
-  if (earlier.defined()) {
-    for_matching_views(columns, flattened(earlier), [](const auto& to, const auto& from) { to.copy_(from); });
+void GradientReducer::fill(const at::Tensor& buffer, const Bucket& bucket) {
+  bool has_gaps = false;
+  for (const Bucket::Member& member : bucket.members) {
+    const at::Tensor gradient = count_ > 0 ? parameters_[member.index].grad() : at::Tensor();
+    sent_[member.index] = {.gradient = gradient,
+                           .version = gradient.defined() ? version_of(gradient) : 0,
+                           .anything = gradient.defined() || earlier_[member.index].defined()};
+    has_gaps = has_gaps || !sent_[member.index].anything;
   }
-  if (!gradient.defined()) {
-    if (!earlier.defined()) columns.zero_();
-    return;
+  if (has_gaps && !scatter_) buffer.zero_();
+
+  Bulk copies;
+  for (const Bucket::Member& member : bucket.members) {
+    const at::Tensor& earlier = earlier_[member.index];
+    if (!earlier.defined() || copies.try_to_move(MoveKind::kCopyBytes, member.columns_of(buffer), earlier)) continue;
+    for_matching_views(member.columns_of(buffer), flattened(earlier),
+                       [](const auto& to, const auto& from) { to.copy_(from); });
   }
-  for_matching_views(columns, flattened(gradient), [&](at::Tensor to, const at::Tensor& from) {
-    if (earlier.defined()) {
-      to.add_(from, count_);
-    } else if (from.scalar_type() == to.scalar_type()) {
-      at::mul_out(to, from, count_);
-    } else {
-      to.copy_(from).mul_(count_);
-    }
-  });
+  copies.launch();
+
+  Bulk products(count_, only_if_finite_);
+  for (const Bucket::Member& member : bucket.members) {
+    const at::Tensor& gradient = sent_[member.index].gradient;
+    const MoveKind kind = earlier_[member.index].defined() ? MoveKind::kAdd : MoveKind::kMultiply;
+    if (!gradient.defined() || products.try_to_move(kind, member.columns_of(buffer), gradient)) continue;
+    at::Tensor flat = flattened(gradient);
+    if (only_if_finite_.defined()) flat = flat.where(only_if_finite_.isfinite(), 0);
+    for_matching_views(member.columns_of(buffer), flat, [&](at::Tensor to, const at::Tensor& from) {
+      if (kind == MoveKind::kAdd) {
+        to.add_(from, count_);
+      } else if (from.scalar_type() == to.scalar_type()) {
+        at::mul_out(to, from, count_);
+      } else {
+        to.copy_(from).mul_(count_);
+      }
+    });
+  }
+  products.launch();
+}
+
+void GradientReducer::finish_sending() {
+  for (Pending& bucket : under_way_) bucket.wait_on_stream();
+  under_way_.clear();
 }
 
 void GradientReducer::send_next() {
@@ -78,7 +110,7 @@ void GradientReducer::send_next() {
   Collectives& collectives = ranks_.collectives();
   or_end_job(collectives, [&] {
     const at::Tensor buffer = scatter_ ? result.new_zeros({ranks_.size(), bucket.width}) : result.unsqueeze(0);
-    for (const Bucket::Member& member : bucket.members) fill(buffer, member);
+    fill(buffer, bucket);
     under_way_.push_back(scatter_ ? collectives.reduce_scatter(as_reals(result), as_reals(buffer))
                                   : collectives.all_reduce(as_reals(result)));
   });
@@ -90,6 +122,7 @@ void GradientReducer::send_complete_buckets() {
 }
 
 void GradientReducer::send_during_backward(double count) {
+  hooks_.clear();
   count_ = count;
   awaited_.assign(buckets_.size(), 0);
   for (size_t bucket = 0; bucket < buckets_.size(); ++bucket) {
@@ -113,7 +146,7 @@ void GradientReducer::send_the_rest(double count) {
 }
 
 Tensors GradientReducer::collect() {
-  under_way_.clear();
+  finish_sending();
   // For each parameter, how many ranks sent something; and last, how many gradients changed after they were sent.
   const at::Tensor tally = at::zeros({std::ssize(parameters_) + 1}, at::kLong);
   auto* const counts = tally.data_ptr<int64_t>();
@@ -132,19 +165,21 @@ Tensors GradientReducer::collect() {
   }
 
   Tensors sums(parameters_.size());
+  Bulk reordering;
   for (size_t index = 0; index < buckets_.size(); ++index) {
     for (const Bucket::Member& member : buckets_[index].members) {
       if (counts[member.index] == 0) continue;
       const at::Tensor sum = member.columns_of(results_[index]);
-      sums[member.index] = scatter_ ? sum : sum.view(parameters_[member.index].sizes());
+      sums[member.index] = scatter_ ? sum : laid_out_like(parameters_[member.index], sum, reordering);
     }
   }
+  reordering.launch();
   abandon();
   return sums;
 }
 
 void GradientReducer::abandon() {
-  under_way_.clear();
+  finish_sending();
   sent_.clear();
   earlier_.clear();
   if (scatter_) results_.clear();

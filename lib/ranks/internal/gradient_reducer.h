@@ -28,10 +28,13 @@ class GradientReducer {
 
   // Between forward and backward. Each bucket then leaves as soon as it and those before it are complete.
   void send_during_backward(double count);
+  // With `scatter` and no `earlier`: this rank's gradients go as zeros unless this fp32 scalar is finite.
+  void send_only_if_finite(const at::Tensor& witness) { only_if_finite_ = witness; }
   // This rank adds `count` times its gradients. With 0 it adds only `earlier`.
   void send_the_rest(double count);
 
   // One for each parameter, undefined if no rank had a gradient. Whole sums are valid until the next begin().
+  // On a GPU they are ready for the current stream, and the host has not waited.
   Tensors collect();
   // After send_the_rest(), in place of collect().
   void abandon();
@@ -44,7 +47,8 @@ class GradientReducer {
     bool anything = false;
   };
 
-  void fill(const at::Tensor& buffer, const Bucket::Member& member);
+  void fill(const at::Tensor& buffer, const Bucket& bucket);
+  void finish_sending();
   void send_next();
   void send_complete_buckets();
 
@@ -56,6 +60,7 @@ class GradientReducer {
   Tensors parameters_;
   Tensors earlier_;
   double count_ = 0;
+  at::Tensor only_if_finite_;
   std::vector<Bucket> buckets_;
   Tensors results_;  // one a bucket
   std::vector<Sent> sent_;

@@ -6,12 +6,15 @@
 
 #include <map>
 
+#include "ampguard/base/internal/bulk.h"
 #include "ampguard/base/internal/deferred.h"
 #include "ampguard/base/internal/libtorch_private.h"
 #include "ampguard/base/internal/snapshots.h"
 
 namespace ampguard::internal {
 namespace {
+
+constexpr auto kCopy = kernels::MoveKind::kCopyBytes;
 
 void copy_piece(const at::Tensor& piece, const at::Tensor& whole, int64_t rank) {
   const at::Tensor mine =
@@ -45,17 +48,24 @@ at::Tensor Shards::join_to_save(const at::Tensor& piece, at::IntArrayRef sizes) 
                   {[this, piece, sizes = sizes.vec()] { return join(fetched(piece).to(ranks_->device()), sizes); }});
 }
 
-at::Tensor Shards::piece_of(const at::Tensor& parameter) {
-  if (!are_split()) return parameter;
-  Entry& entry = entries_[identity_of(parameter)];
-  if (!entry.piece.defined()) {
-    entry = {.parameter = parameter, .piece = cut(parameter)};
-  } else if (!entry.hollow && entry.piece.scalar_type() != parameter.scalar_type()) {
-    entry.piece.set_data(cut(parameter));
-  } else if (!entry.hollow) {
-    copy_piece(entry.piece, parameter, ranks_->rank());
+Tensors Shards::pieces_of(const Tensors& parameters) {
+  if (!are_split()) return parameters;
+  Tensors pieces;
+  Bulk bulk;
+  for (const at::Tensor& parameter : parameters) {
+    Entry& entry = entries_[identity_of(parameter)];
+    if (!entry.piece.defined()) {
+      entry = {.parameter = parameter, .piece = cut(parameter)};
+    } else if (!entry.hollow && entry.piece.scalar_type() != parameter.scalar_type()) {
+      entry.piece.set_data(cut(parameter));
+    } else if (!entry.hollow &&
+               !bulk.try_to_move(kCopy, entry.piece, parameter, ranks_->rank() * entry.piece.numel())) {
+      copy_piece(entry.piece, parameter, ranks_->rank());
+    }
+    pieces.push_back(entry.piece);
   }
-  return entry.piece;
+  bulk.launch();
+  return pieces;
 }
 
 void Shards::load(const at::Tensor& parameter, const at::Tensor& whole) {
@@ -66,19 +76,24 @@ void Shards::load(const at::Tensor& parameter, const at::Tensor& whole) {
 
 void Shards::spread_bucket(const Tensors& parameters, const Bucket& bucket) {
   const at::Tensor mine = at::zeros({bucket.width}, at::device(ranks_->device()).dtype(bucket.type));
+  Bulk bulk;
   for (const Bucket::Member& member : bucket.members) {
-    member.columns_of(mine).copy_(entries_.at(identity_of(parameters[member.index])).piece);
+    const at::Tensor& piece = entries_.at(identity_of(parameters[member.index])).piece;
+    if (!bulk.try_to_copy(member.columns_of(mine), piece)) member.columns_of(mine).copy_(piece);
   }
+  bulk.launch();
   const at::Tensor all = mine.new_empty({ranks_->size(), bucket.width});
-  ranks_->collectives().all_gather(all, mine).wait();
+  ranks_->collectives().all_gather(all, mine).wait_on_stream();
   for (const Bucket::Member& member : bucket.members) {
     if (is_hollow(parameters[member.index])) continue;
     // Not through its version counter: backward gathers the very values that the graph saved.
     const at::Tensor weight = unversioned(parameters[member.index]);
+    if (bulk.try_to_move(kCopy, weight, member.columns_of(all))) continue;
     const at::Tensor flat = weight.is_contiguous() ? weight.view(-1) : weight.new_empty({weight.numel()});
     for_matching_views(member.columns_of(all), flat, [](const auto& from, const auto& to) { to.copy_(from); });
     if (!weight.is_contiguous()) weight.copy_(flat.view(weight.sizes()));
   }
+  bulk.launch();
 }
 
 void Shards::spread(const Tensors& parameters) {

@@ -36,7 +36,8 @@ class Shards {
   at::Tensor join_to_save(const at::Tensor& piece, at::IntArrayRef sizes) const;
 
   // Always the same tensor for the same parameter, and brought up to date if the parameter is whole.
-  at::Tensor piece_of(const at::Tensor& parameter);
+  at::Tensor piece_of(const at::Tensor& parameter) { return pieces_of({parameter}).front(); }
+  Tensors pieces_of(const Tensors& parameters);
   // Sets the piece, and the parameter if it is whole.
   void load(const at::Tensor& parameter, const at::Tensor& whole);
   // Collective: writes all ranks' pieces into `parameters`. Those that are hollow on this rank are left so.

@@ -1,13 +1,16 @@
 #include "ampguard/ranks/internal/wrapped_modules.h"
 
+#include <ATen/ops/zeros.h>
 #include <torch/nn/module.h>
 
 #include <algorithm>
 #include <set>
 
+#include "ampguard/base/internal/bulk.h"
 #include "ampguard/base/internal/on_exit.h"
 #include "ampguard/base/internal/parameters.h"
 #include "ampguard/ranks/gathered.h"
+#include "ampguard/ranks/internal/agreement.h"
 #include "ampguard/ranks/internal/gradient_reducer.h"
 
 namespace ampguard {
@@ -95,6 +98,7 @@ void WrappedModules::serve(const Requests::Request& request, bool is_mine) {
     reduce(request.subject, /*contribute=*/is_mine);
   } else {
     shards_->spread(units_.at(request.subject).parameters);
+    before_waiting_for_device(shards_->ranks());
   }
 }
 
@@ -114,14 +118,18 @@ void WrappedModules::reduce(size_t unit, bool contribute) {
   const Tensors& parameters = units_.at(unit).parameters;
   GradientReducer reducer(shards_->ranks(), /*scatter=*/true, shards_->bucket_bytes());
   reducer.begin(parameters, {});
+  if (contribute) reducer.send_only_if_finite(only_if_finite_);
   reducer.send_the_rest(contribute ? count_ : 0);
   const Tensors sums = reducer.collect();
-  if (contribute) clear_gradients(parameters);
+  Bulk bulk;
   for (size_t index = 0; index < sums.size(); ++index) {
+    if (contribute && parameters[index].grad().defined()) given_.insert(identity_of(parameters[index]));
     if (!sums[index].defined()) continue;
     const auto [entry, first] = reduced_.try_emplace(identity_of(parameters[index]), sums[index]);
-    if (!first) entry->second.add_(sums[index]);
+    if (!first) bulk.add(entry->second, sums[index]);
   }
+  bulk.launch();
+  if (contribute) clear_gradients(parameters);
 }
 
 void WrappedModules::hollow_out_unless_held(size_t unit) {
@@ -133,9 +141,7 @@ void WrappedModules::hollow_out_unless_held(size_t unit) {
 void WrappedModules::let_go(size_t unit, uint64_t first_node) {
   const std::scoped_lock lock(autograd_threads_);
   --units_[unit].holds;
-  if (!in_pass_) {
-    for (const at::Tensor& parameter : units_[unit].parameters) shards_->piece_of(parameter);
-  }
+  if (!in_pass_) shards_->pieces_of(units_[unit].parameters);
   // A guard inside backward is recompute()'s, whose gradients are still to come. The next node tidies up.
   if (backward_) return;
   if (in_pass_) uses_.push_back({.unit = unit, .first_node = first_node, .end_node = next_node_number()});
@@ -145,7 +151,7 @@ void WrappedModules::let_go(size_t unit, uint64_t first_node) {
 void WrappedModules::begin_pass() {
   // Those that a guard outside the pass holds may have been written to.
   for (const Unit& unit : units_) {
-    for (const at::Tensor& parameter : unit.parameters) shards_->piece_of(parameter);
+    shards_->pieces_of(unit.parameters);
     clear_gradients(unit.parameters);
   }
   in_pass_ = true;
@@ -165,8 +171,10 @@ void WrappedModules::enter_node(uint64_t node) {
   ++running_nodes_;
 }
 
-void WrappedModules::before_backward(const at::Tensor& loss, double count, bool reduce_early) {
+void WrappedModules::before_backward(const at::Tensor& loss, double count, bool reduce_early,
+                                     const at::Tensor& only_if_finite) {
   count_ = count;
+  only_if_finite_ = only_if_finite;
   backward_ = std::make_shared<int>();
   const std::weak_ptr<void> this_backward = backward_;
   // By the nodes, not by a module's outputs: an auxiliary loss may leave a module in any way.
@@ -216,9 +224,22 @@ void WrappedModules::reduce_gradients() {
   }
 }
 
-std::unordered_map<const void*, at::Tensor> WrappedModules::end_pass() {
-  in_pass_ = false;
-  return std::exchange(reduced_, {});
+Tensors WrappedModules::sums_for(const Tensors& parameters) const {
+  const at::Tensor tally = at::zeros({std::ssize(parameters)}, at::kLong);
+  auto* const givers = tally.data_ptr<int64_t>();
+  for (size_t index = 0; index < parameters.size(); ++index)
+    givers[index] = given_.contains(identity_of(parameters[index])) ? 1 : 0;
+  shards_->meetings().host().all_reduce(tally).wait();
+  Tensors sums(parameters.size());
+  for (size_t index = 0; index < parameters.size(); ++index) {
+    if (givers[index] > 0) sums[index] = reduced_.at(identity_of(parameters[index]));
+  }
+  return sums;
+}
+
+void WrappedModules::forget_sums() {
+  reduced_.clear();
+  given_.clear();
 }
 
 }  // namespace internal

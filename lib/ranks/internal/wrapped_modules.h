@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "ampguard/base/internal/libtorch_private.h"
@@ -34,12 +35,19 @@ class WrappedModules {
   void begin_pass();
   void serve(const Requests::Request& request, bool is_mine);
   // `count` weighs the gradients. Without `reduce_early` they stay where they are until reduce_gradients().
-  void before_backward(const at::Tensor& loss, double count, bool reduce_early);
+  // They go as zeros if `only_if_finite` is defined and not finite.
+  void before_backward(const at::Tensor& loss, double count, bool reduce_early, const at::Tensor& only_if_finite);
   void reduce_gradients();
   // In place of that, for a batch whose gradients are dropped.
   void end_backward();
-  // Once the Requests have ended their pass. Returns this rank's piece of each sum of gradients, by parameter.
-  std::unordered_map<const void*, at::Tensor> end_pass();
+  // For one whose gradients have gone as zeros, if at all: a parameter is not to have a gradient on its account.
+  void take_back_gradients() { given_.clear(); }
+  // Once the Requests have ended their pass.
+  void end_pass() { in_pass_ = false; }
+
+  // Collective. This rank's piece of each sum of gradients since forget_sums(), or undefined if no rank gave any.
+  Tensors sums_for(const Tensors& parameters) const;
+  void forget_sums();
 
  private:
   using Want = Requests::Want;
@@ -80,7 +88,9 @@ class WrappedModules {
   std::vector<std::shared_ptr<void>> gradient_hooks_;
   int64_t running_nodes_ = 0;
   double count_ = 0;
+  at::Tensor only_if_finite_;
   std::unordered_map<const void*, at::Tensor> reduced_;
+  std::unordered_set<const void*> given_;  // those to which this rank has added
 };
 
 }  // namespace ampguard::internal

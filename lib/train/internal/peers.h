@@ -20,33 +20,44 @@ class Peers {
   }
   // Throws if the ranks' weights differ.
   virtual void compare_weights() {}
-  // Whether any rank has a batch.
+  // Whether any rank has a batch. It may begin such a comparison, which on a GPU is left for confirm_weights().
   virtual bool begin_batch(bool has_one) { return has_one; }
+  virtual void confirm_weights() {}
 
   // Runs `work`, in which the ranks go their own ways, and gives every rank's result. If it throws on any rank, this
-  // throws on all. Otherwise the gradients that it has given to wrapped modules go into `window`. If it `closes` the
-  // window, this rank's other gradients are under way by then, weighed by the count that keep_gradients() was given.
+  // throws on all. If it is `closing` a window, this rank's gradients are under way by then, weighed by the count that
+  // keep_gradients() was given.
   template <class Work>
-  auto pass(Call call, const Work& work, Window* window = nullptr, bool closes = false) {
+  auto pass(Call call, const Work& work, const Window* closing = nullptr) {
     std::vector<decltype(work())> results(1);
     run_pass([&] { results[0] = work(); },
-             [&](const std::exception_ptr& error) { results = setup_.meetings.meet(call, results[0], error); }, window,
-             closes);
+             [&](const std::exception_ptr& error) { results = setup_.meetings.meet(call, results[0], error); },
+             closing);
     return results;
   }
-  // Inside a pass. `undecided` says that the gradients may yet be dropped, so none can be sent early.
-  virtual void before_backward(const Loss& /*loss*/, bool /*undecided*/) {}
+  // Inside a pass. `undecided` says that the gradients may yet be dropped, so none can be sent early. With a `witness`
+  // they can be, and are dropped only if that is not finite.
+  virtual void before_backward(const Loss& /*loss*/, bool /*undecided*/, const at::Tensor& /*witness*/) {}
   virtual void keep_gradients(double /*count*/) {}
   virtual void drop_gradients() { clear_gradients(parameters_of(setup_.optimizer)); }
+  // Whether a backward pass can begin before its batch is known to count. Not collective.
+  virtual bool can_run_ahead() const { return true; }
+  // An fp32 scalar that is finite if every rank's `own` is, or is undefined, and if their weights agree.
+  virtual at::Tensor joint_witness(const at::Tensor& own) { return own; }
 
   // Adds this rank's gradients to `window`. In a window of one they can stay where they are.
   virtual void add_to(Window& window, double count, bool /*closes*/) {
     if (setup_.options.accumulate > 1 || window.batches > 0) window.absorb(parameters_of(setup_.optimizer), count);
   }
+  // Adds this rank's pieces of what the ranks have given to wrapped modules since forget_pieces().
+  virtual void add_pieces_to(Window& /*window*/) {}
+  virtual void forget_pieces() {}
   // The same verdict, weights and buffers on every rank. The scaler is left to be updated.
   virtual StepResult step(const Window& closing) {
     closing.hand_over(parameters_of(setup_.optimizer));
-    return step_on(parameters_of(setup_.optimizer), closing.total_count > 0 ? closing.total_count : 1);
+    const double count = closing.total_count > 0 ? closing.total_count : 1;
+    setup_.show_gradients(parameters_of(setup_.optimizer), count, closing.only_if_finite);
+    return step_on(count);
   }
   // Makes the buffers the same on all ranks again. `weights` has one for each rank.
   virtual void merge_buffers(const Tensors& /*before*/, const std::vector<double>& /*weights*/) {}
@@ -58,14 +69,11 @@ class Peers {
 
  protected:
   using Meet = std::function<void(const std::exception_ptr&)>;
-  virtual void run_pass(const std::function<void()>& work, const Meet& /*meet*/, Window* /*window*/, bool /*closes*/) {
-    work();
-  }
-  // `holders` are the optimizer's parameters, or this rank's pieces of them, whose gradients are a sum over `count`.
-  StepResult step_on(const Tensors& holders, double count) {
-    if (!setup_.options.callbacks.before_step) return setup_.scaler.step(setup_.optimizer, count);
-    setup_.show_gradients(holders, count);
-    return ScalerAccess::step_unscaled(setup_.scaler, setup_.optimizer);
+  virtual void run_pass(const std::function<void()>& work, const Meet& /*meet*/, const Window* /*closing*/) { work(); }
+  // After show_gradients().
+  StepResult step_on(double count) {
+    return setup_.options.callbacks.before_step ? ScalerAccess::step_unscaled(setup_.scaler, setup_.optimizer)
+                                                : setup_.scaler.step(setup_.optimizer, count);
   }
   Setup& setup() const { return setup_; }
 

@@ -83,7 +83,8 @@ Setup::Setup(torch::nn::Module& trained, torch::optim::Optimizer& stepped, LossF
                  .checked();
 }
 
-void Setup::show_gradients(const Tensors& holders, double count) {
+void Setup::show_gradients(const Tensors& holders, double count, const at::Tensor& only_if_finite) {
+  if (!options.callbacks.before_step) return;
   const at::NoGradGuard no_grad;
   const double factor = 1 / (scaler.get_scale() * count);
   const auto in_model = names_in(model);
@@ -101,7 +102,9 @@ void Setup::show_gradients(const Tensors& holders, double count) {
     gradients.insert(key, gradient);
   }
   unscaling.launch();
-  const Scaling as_they_are{.device = device, .scale = std::make_shared<const VerdictCell>(device, kernels::Verdict{})};
+  const Scaling as_they_are{.device = device,
+                            .scale = std::make_shared<const VerdictCell>(device, kernels::Verdict{}),
+                            .only_if_finite = only_if_finite};
   const bool are_finite =
       judge_gradients(holders, in_optimizer, inspection, as_they_are)->read().outcome == kernels::Outcome::kApplied;
   if (meetings.on_any_rank(Call::kStep, !are_finite)) return;

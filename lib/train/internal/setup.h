@@ -20,8 +20,9 @@ struct Setup {
   std::optional<Loss> evaluate(const Batch& batch) const {
     return internal::evaluate(loss_function, batch, device, options.precision);
   }
-  // Collective. Unscales the gradients of `holders`, and calls before_step if they are finite on every rank.
-  void show_gradients(const Tensors& holders, double count);
+  // Collective, and nothing without a before_step. Unscales the gradients of `holders`, and calls it if they are finite
+  // on every rank, as `only_if_finite` has to be if it is defined.
+  void show_gradients(const Tensors& holders, double count, const at::Tensor& only_if_finite);
   std::vector<double> rates() const;
   NamedTensors local_buffers() const;
   // While the result lives, the user's code that `what` names cannot call what would change the run under it.

@@ -1,5 +1,7 @@
 // Peers, for a Trainer that has ranks.
 #include <ATen/ops/ones.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 
 #include <iomanip>
@@ -71,18 +73,28 @@ class Team final : public Peers {
   }
 
   void compare_weights() override {
-    auto names = names_in(setup().model);
-    NamedTensors whole;
-    for (int index = 0; const at::Tensor& parameter : unwrapped_parameters()) {
-      const std::string number = c10::str("parameter ", index++);
-      if (parameter.defined()) whole.insert(names.try_emplace(identity_of(parameter), number).first->second, parameter);
-    }
-    const auto each = ranks_.meetings().meet(Call::kBatch, whole.size());
-    if (std::ranges::count(each, whole.size()) != std::ssize(each))
-      check_agreement(ranks_.meetings(), setup().description());
-    check_same_weights(ranks_.meetings(), whole);
+    begin_comparison();
+    confirm_weights();
+  }
+
+  void confirm_weights() override {
+    if (!unconfirmed_) return;
+    std::exchange(unconfirmed_, std::nullopt)->compare(ranks_.meetings());
     work_since_comparison_ = 0;
   }
+
+  at::Tensor joint_witness(const at::Tensor& own) override {
+    const at::Tensor zero = at::zeros({}, at::device(ranks_.device()).dtype(at::kLong));
+    const at::Tensor checksum = unconfirmed_ ? unconfirmed_->total() : zero;
+    const at::Tensor mine = at::stack({own.defined() ? own.mul(0).ne(0) : zero, checksum});
+    const at::Tensor all = mine.new_empty({ranks_.size(), 2});
+    ranks_.collectives().all_gather(all, mine).wait_on_stream();
+    const at::Tensor objects = all.ne(at::stack({zero, checksum})).any();
+    return zero.to(at::kFloat).masked_fill_(objects, NAN);
+  }
+
+  // SyncBatchNorm would pass the NaNs of one rank's backward pass on to the others.
+  bool can_run_ahead() const override { return !setup().shares_statistics; }
 
   bool begin_batch(bool has_one) override {
     struct Readiness {
@@ -111,17 +123,20 @@ class Team final : public Peers {
     if (has_grown) copy_from_first_rank(ranks_, meet_new_tensors());
     // Every batch for a small model, and for a large one so rarely that it costs each batch about a million elements.
     constexpr int64_t kElementsEachBatch = 1 << 20;
-    constexpr int64_t kElementsThatALaunchCosts = 1 << 13;
+    constexpr int64_t kElementsThatATensorCosts = 1 << 13;
     work_since_comparison_ += kElementsEachBatch;
-    if (work_since_comparison_ >= mine.elements + (std::ssize(all) * kElementsThatALaunchCosts)) compare_weights();
-    return std::ranges::any_of(each, &Readiness::has_batch);
+    unconfirmed_.reset();
+    if (work_since_comparison_ >= mine.elements + (std::ssize(all) * kElementsThatATensorCosts)) begin_comparison();
+    const bool any_has_one = std::ranges::any_of(each, &Readiness::has_batch);
+    if (!any_has_one || ranks_.device().is_cpu()) confirm_weights();
+    return any_has_one;
   }
 
-  void before_backward(const Loss& loss, bool undecided) override {
+  void before_backward(const Loss& loss, bool undecided, const at::Tensor& witness) override {
     if (takes_requests()) ranks_.requests().begin_backward(loss.weight());
     // Requests come in an order that differs from rank to rank, so no bucket may come between them.
     if (wrapped() != nullptr) {
-      wrapped()->before_backward(loss.mean, loss.weight(), !undecided);
+      wrapped()->before_backward(loss.mean, loss.weight(), !undecided, witness);
     } else if (!takes_requests() && reducer_.has_begun() && !undecided) {
       reducer_.send_during_backward(loss.weight());
     }
@@ -134,14 +149,26 @@ class Team final : public Peers {
   }
 
   void drop_gradients() override {
+    wait_for_autograd_thread(ranks_.device());
     ranks_.requests().end_backward();
-    if (wrapped() != nullptr) wrapped()->end_backward();
+    if (wrapped() != nullptr) {
+      wrapped()->end_backward();
+      wrapped()->take_back_gradients();
+    }
     Peers::drop_gradients();
   }
 
   void add_to(Window& window, double count, bool closes) override {
     // Those of the last micro-batch are already under way.
     window.absorb(closes ? Tensors() : parameters(), count);
+  }
+
+  void add_pieces_to(Window& window) override {
+    if (wrapped() != nullptr) window.add(wrapped()->sums_for(parameters()));
+  }
+
+  void forget_pieces() override {
+    if (wrapped() != nullptr) wrapped()->forget_sums();
   }
 
   StepResult step(const Window& closing) override {
@@ -154,12 +181,13 @@ class Team final : public Peers {
     const double total = std::accumulate(counts.begin(), counts.end(), 0.0);
 
     Shards& shards = stepper_.shards();
-    Tensors stepped;  // the parameters, or this rank's pieces of them
+    const Tensors all = parameters();
+    const Tensors stepped = shards.pieces_of(all);
     Tensors to_spread;
-    for (const at::Tensor& parameter : parameters()) {
-      const size_t index = stepped.size();
+    for (size_t index = 0; index < all.size(); ++index) {
+      const at::Tensor& parameter = all[index];
       if (is_wrapped(parameter) && index < closing.sums.size()) sums[index] = closing.sums[index];
-      stepped.emplace_back(shards.piece_of(parameter)).mutable_grad() = sums[index];
+      stepped[index].mutable_grad() = sums[index];
       if (sums[index].defined() && !shards.is_hollow(parameter)) to_spread.push_back(parameter);
     }
     stepper_.decide_with(&ranks_.collectives());
@@ -168,15 +196,21 @@ class Team final : public Peers {
       clear_gradients(stepped);
     });
 
-    StepResult step = step_everywhere(stepped, total > 0 ? total : 1);
+    const double count = total > 0 ? total : 1;
+    setup().show_gradients(stepped, count, closing.only_if_finite);
+    // Before the step, so that one wait serves both.
+    const BufferMerge merge(ranks_, setup().buffer_rules,
+                            closing.buffers_at_start ? closing.buffers_at_start->saved() : Tensors());
+    StepResult step = step_everywhere(count);
     if (step.non_finite_elements() > 0 || !step.applied()) return step;
     shards.spread(to_spread);
-    merge_buffers(closing.buffers_at_start ? closing.buffers_at_start->saved() : Tensors(), counts);
+    merge.run(counts);
     return step;
   }
 
   void merge_buffers(const Tensors& before, const std::vector<double>& weights) override {
-    internal::merge_buffers(ranks_, setup().buffer_rules, before, weights);
+    BufferMerge(ranks_, setup().buffer_rules, before).run(weights);
+    before_waiting_for_device(ranks_);
   }
 
   Tensors fold(Window& window) override {
@@ -211,9 +245,9 @@ class Team final : public Peers {
   }
 
  protected:
-  void run_pass(const std::function<void()>& work, const Meet& meet, Window* window, bool closes) override {
+  void run_pass(const std::function<void()>& work, const Meet& meet, const Window* closing) override {
     kept_count_ = 0;
-    if (closes) reducer_.begin(unwrapped_parameters(), window->sums);
+    closing != nullptr ? reducer_.begin(unwrapped_parameters(), closing->sums) : reducer_.abandon();
     OnExit on_error([&] { reducer_.abandon(); });
     if (wrapped() != nullptr) wrapped()->begin_pass();
     if (takes_requests()) {
@@ -222,31 +256,38 @@ class Team final : public Peers {
     }
     const std::exception_ptr error = error_of(work);
     if (error) wait_for_autograd_thread(ranks_.device());
-    std::unordered_map<const void*, at::Tensor> reduced;
     if (wrapped() != nullptr) wrapped()->end_backward();
     if (takes_requests()) ranks_.requests().end_pass();
-    if (wrapped() != nullptr) reduced = wrapped()->end_pass();
-    if (closes) reducer_.send_the_rest(error ? 0 : kept_count_);
+    if (wrapped() != nullptr) wrapped()->end_pass();
+    if (closing != nullptr) reducer_.send_the_rest(error ? 0 : kept_count_);
     meet(error);
     on_error.release();
-
-    if (window == nullptr || reduced.empty()) return;
-    const Tensors all = parameters();
-    window->sums.resize(all.size());
-    for (size_t index = 0; index < all.size(); ++index) {
-      const auto found = reduced.find(identity_of(all[index]));
-      at::Tensor& sum = window->sums[index];
-      if (found != reduced.end()) sum = sum.defined() ? sum.add_(found->second) : found->second;
-    }
   }
 
  private:
+  void begin_comparison() {
+    auto names = names_in(setup().model);
+    NamedTensors whole;
+    for (int index = 0; const at::Tensor& parameter : unwrapped_parameters()) {
+      const std::string number = c10::str("parameter ", index++);
+      if (parameter.defined()) whole.insert(names.try_emplace(identity_of(parameter), number).first->second, parameter);
+    }
+    const auto each = ranks_.meetings().meet(Call::kBatch, whole.size());
+    if (std::ranges::count(each, whole.size()) != std::ssize(each))
+      check_agreement(ranks_.meetings(), setup().description());
+    unconfirmed_.emplace(whole, ranks_.device());
+  }
+
   // One of torch::optim's optimizers runs the user's code, and may throw on one rank when the others have stepped.
-  StepResult step_everywhere(const Tensors& holders, double count) {
-    if (stepper_.is_fused()) return step_on(holders, count);
+  StepResult step_everywhere(double count) {
+    if (stepper_.is_fused()) {
+      StepResult step = step_on(count);
+      before_waiting_for_device(ranks_);
+      return step;
+    }
     std::vector<StepResult> step;
     try {
-      ranks_.meetings().together(Call::kStep, [&] { step.push_back(step_on(holders, count)); });
+      ranks_.meetings().together(Call::kStep, [&] { step.push_back(step_on(count)); });
     } catch (...) {
       bool& torn = ScalerAccess::supplies(setup().scaler).step_was_torn;
       torn = torn || !step.empty();
@@ -285,6 +326,7 @@ class Team final : public Peers {
   Tensors known_;  // held, so that their addresses are not reused
   size_t known_parameters_ = 0;
   int64_t work_since_comparison_ = 0;
+  std::optional<WeightCheck> unconfirmed_;
 };
 
 }  // namespace

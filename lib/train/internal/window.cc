@@ -32,6 +32,17 @@ void Window::absorb(const Tensors& parameters, double count) {
   total_count += count;
 }
 
+void Window::add(const Tensors& more) {
+  Tensors next = sums;
+  next.resize(std::max(next.size(), more.size()));
+  Bulk bulk(1, only_if_finite);
+  for (size_t index = 0; index < more.size(); ++index) {
+    if (more[index].defined()) next[index] = next[index].defined() ? bulk.add(next[index], more[index]) : more[index];
+  }
+  bulk.launch();
+  sums = std::move(next);
+}
+
 void Window::hand_over(const Tensors& parameters) const {
   for (size_t index = 0; index < sums.size(); ++index) {
     if (sums[index].defined()) parameters.at(index).mutable_grad() = sums[index];

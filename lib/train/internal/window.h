@@ -14,6 +14,8 @@ struct Window {
   // Moves the parameters' gradients into the sums, times `count`. The sums are fp32 or wider, and apart from the
   // parameters so that a backward pass that fails halfway cannot spoil them.
   void absorb(const Tensors& parameters, double count);
+  // Adds dense sums that are already weighted, one for each parameter or undefined, and may keep them.
+  void add(const Tensors& more);
 
   // Makes the sums the parameters' gradients.
   void hand_over(const Tensors& parameters) const;
@@ -26,7 +28,7 @@ struct Window {
   Tensors sums;
   std::unordered_map<size_t, SparseRoom> rooms;  // for those that are sparse
   // Set in a copy of the open window, for a micro-batch that may yet be left out. If this fp32 scalar is not finite,
-  // absorb() leaves the sums that the two share as they were.
+  // the sums that the two share are left as they were.
   at::Tensor only_if_finite;
   std::optional<BufferSnapshot> buffers_at_start;
 

@@ -1,0 +1,21 @@
+// Many small tensors as one, so that ATen's operators take one launch for all of them.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "ampguard/base/types.h"
+
+namespace ampguard::internal {
+
+// Dense tensors of one type, flattened and end to end. There is at least one.
+at::Tensor pack(const Tensors& tensors, at::Device device);
+// The way back, not through their version counters.
+void unpack(const at::Tensor& packed, const Tensors& tensors);
+
+// `update` writes its first argument element by element, and may read both. On a GPU it is given packs of the pairs,
+// so the number of calls follows the bytes and not the tensors. A pair is dense, and of one shape and device.
+void update_in_packs(const std::vector<std::pair<at::Tensor, at::Tensor>>& pairs,
+                     const std::function<void(const at::Tensor& target, const at::Tensor& source)>& update);
+
+}  // namespace ampguard::internal
