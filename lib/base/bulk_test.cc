@@ -67,7 +67,7 @@ TEST_P(Bulk, PacksHoldTheTensorsInTheOrderOfTheirIndices) {
     const Tensors tensors = in_each_layout(type, device());
     Tensors flat;
     for (const at::Tensor& tensor : tensors) flat.push_back(tensor.cpu().flatten());
-    EXPECT_TENSORS(as_reals(internal::pack(tensors, device())), as_reals(torch::cat(flat)));
+    EXPECT_TENSORS(as_reals(internal::pack(tensors, at::device(device()).dtype(type))), as_reals(torch::cat(flat)));
   }
 }
 

@@ -1,6 +1,8 @@
 // As device_cost_test.cc, on several ranks.
 #include <torch/torch.h>
 
+#include <thread>
+
 #include "ampguard/testing/device_cost.h"
 #include "ampguard/testing/rank_training.h"
 
@@ -169,6 +171,28 @@ TEST_P(RanksRunningAhead, WeightsThatDifferCallTheStepOff) {
     EXPECT_ERROR("rank 1's 'rare.weight' is no longer rank 0's", trainer.train_batch(batch));
     EXPECT_TENSORS(whole(), before);
     EXPECT_EQ(trainer.applied_steps(), 1);
+  });
+}
+
+TEST_P(RanksRunningAhead, ABatchThatEndsWithNoStepLeavesNoCollectiveToTimeOut) {
+  on_ranks(2, device(), [](const SharedRanks& ranks) {
+    for (const bool weights_differ : {false, true}) {
+      Blocks model(1, ranks->device());
+      const auto optimizer = optimizer_for(model, false);
+      TrainerOptions options;
+      if (weights_differ) options.callbacks.veto = [](const Batch&, double) { return false; };
+      Trainer trainer(model, *optimizer, model.loss_function(), with_ranks(options, ranks, Split::kNothing, {}));
+      if (weights_differ) {
+        model.parameters().front().detach().add_(ranks->rank());
+        EXPECT_ERROR("is no longer rank 0's", trainer.train_batch(batch_of(ranks->device())));
+      } else {
+        EXPECT_FALSE(trainer.train_batch(batch_of(ranks->device(), 3, 1, NAN)).step->applied());
+      }
+      torch::cuda::synchronize();
+      ranks->collectives().set_timeout(Seconds(0.01));
+      std::this_thread::sleep_for(std::chrono::milliseconds(400));
+      ranks->set_timeout(kRankTimeout);
+    }
   });
 }
 

@@ -167,5 +167,24 @@ TEST_P(RankFailures, AStockStepThatOnlySomeRanksTookStopsThemAll) {
   });
 }
 
+TEST_P(RankFailures, AnErrorInOneRanksFusedStepIsToldToAllAndChangesNothing) {
+  on_ranks(2, device(), [](const SharedRanks& ranks) {
+    const at::Tensor weight = torch::ones({2}, at::device(ranks->device()).requires_grad(true));
+    torch::nn::Module model;
+    model.register_parameter("weight", weight);
+    SGD optimizer(model.named_parameters(), {.lr = 0.25});
+    bool fails = ranks->rank() == 1;
+    const auto spoil = [&](const NamedTensors& /*gradients*/) {
+      if (std::exchange(fails, false)) weight.mutable_grad() = torch::ones({3}, ranks->device());
+    };
+    Trainer trainer(model, optimizer, [&](const Batch& /*batch*/) { return weight.sum(); },
+                    {.callbacks = {.before_step = spoil}, .ranks = ranks});
+    EXPECT_ERROR("but its gradient is [3]", trainer.train_batch({}));
+    EXPECT_TENSORS(weight, torch::ones({2}));
+    trainer.train_batch({});
+    EXPECT_TENSORS(weight, torch::full({2}, 0.75));
+  });
+}
+
 }  // namespace
 }  // namespace ampguard::testing

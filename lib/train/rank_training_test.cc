@@ -151,6 +151,26 @@ TEST_P(RankTraining, HandlesTiedSparseFrozenAndRecomputedParameters) {
   });
 }
 
+TEST_P(RankTraining, MergesABufferWhoseTypeOneRankHasChanged) {
+  on_ranks(2, device(), [](const SharedRanks& ranks) {
+    nn::Module model;
+    const at::Tensor weight = model.register_parameter("weight", torch::ones({}, ranks->device()));
+    const at::Tensor first = model.register_buffer("first", torch::zeros({2}, ranks->device()));
+    const at::Tensor second = model.register_buffer("second", torch::zeros({2}, ranks->device()));
+    SGD optimizer(model.named_parameters());
+    const auto loss = [&](const Batch& /*batch*/) {
+      first.fill_(2 + (2 * ranks->rank()));
+      second.set_data(torch::full_like(second, 20 + (20 * ranks->rank()), ranks->rank() == 0 ? at::kHalf : at::kFloat));
+      return weight * 2;
+    };
+    Trainer(model, optimizer, loss,
+            {.ranks = ranks, .buffers = {{"first", BufferRule::kMean}, {"second", BufferRule::kMean}}})
+        .train_batch({});
+    EXPECT_TENSORS(first, torch::full({2}, 3));
+    EXPECT_TENSORS(second, torch::full({2}, 30));
+  });
+}
+
 TEST_P(RankTraining, ReducesOnceAWindowAndDuringBackward) {
   on_ranks(2, device(), [](const SharedRanks& ranks) {
     nn::Linear first(nn::LinearOptions(64, 64).bias(false));

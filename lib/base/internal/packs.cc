@@ -21,10 +21,10 @@ Tensors places_in(const at::Tensor& packed, const Tensors& tensors) {
 
 }  // namespace
 
-at::Tensor pack(const Tensors& tensors, at::Device device) {
+at::Tensor pack(const Tensors& tensors, const at::TensorOptions& options) {
   int64_t length = 0;
   for (const at::Tensor& tensor : tensors) length += tensor.numel();
-  at::Tensor packed = at::empty({length}, at::device(device).dtype(tensors.front().dtype()));
+  at::Tensor packed = at::empty({length}, options);
   Bulk bulk;
   for (size_t index = 0; const at::Tensor& place : places_in(packed, tensors)) {
     const at::Tensor& tensor = tensors[index++];
@@ -36,7 +36,7 @@ at::Tensor pack(const Tensors& tensors, at::Device device) {
 
 void unpack(const at::Tensor& packed, const Tensors& tensors) {
   Bulk bulk;
-  for (size_t index = 0; const at::Tensor& place : places_in(packed.to(tensors.front().scalar_type()), tensors)) {
+  for (size_t index = 0; const at::Tensor& place : places_in(packed, tensors)) {
     const at::Tensor& tensor = tensors[index++];
     if (!bulk.try_to_copy(tensor, place)) overwrite_buffer(tensor, place);
   }
@@ -54,8 +54,8 @@ void update_in_packs(const std::vector<std::pair<at::Tensor, at::Tensor>>& pairs
   };
   const auto run = [&](const Open& full) {
     if (full.targets.empty()) return;
-    const at::Tensor targets = pack(full.targets, full.targets.front().device());
-    update(targets, pack(full.sources, targets.device()));
+    const at::Tensor targets = pack(full.targets, full.targets.front().options());
+    update(targets, pack(full.sources, full.sources.front().options()));
     unpack(targets, full.targets);
   };
   std::map<std::tuple<at::DeviceIndex, at::ScalarType, at::ScalarType>, Open> packs;

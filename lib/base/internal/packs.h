@@ -8,8 +8,8 @@
 
 namespace ampguard::internal {
 
-// Dense tensors of one type, flattened and end to end. There is at least one.
-at::Tensor pack(const Tensors& tensors, at::Device device);
+// Dense tensors, flattened and end to end. Each that is not of this type and on this device takes a launch of its own.
+at::Tensor pack(const Tensors& tensors, const at::TensorOptions& options);
 // The way back, not through their version counters.
 void unpack(const at::Tensor& packed, const Tensors& tensors);
 

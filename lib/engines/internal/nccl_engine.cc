@@ -121,17 +121,17 @@ class NcclEngine final : public Collectives {
   }
 
   void leave_to_stream(const std::shared_ptr<c10::Event>& done, Kind kind, const std::array<at::Tensor, 2>& tensors) {
-    const c10::Stream stream = current_stream(stream_.device());
-    done->block(stream);
-    for (const at::Tensor& tensor : tensors) keep_for_stream(tensor, stream);
     // After a failure of the device there is nothing to wait for, and the program has been told.
     const auto is_over = [done] {
       bool over = true;
-      error_of([&] { over = has_ended(*done); });
+      error_of([&] { kernels::cuda_backend()->beside_capture([&] { over = has_ended(*done); }); });
       return over;
     };
     // Collectives end in order, so the last stands for those before it.
     unseen_ = {.is_over = is_over, .watched = watchdog_.watch(name_of(kind), is_over)};
+    const c10::Stream stream = current_stream(stream_.device());
+    done->block(stream);
+    for (const at::Tensor& tensor : tensors) keep_for_stream(tensor, stream);
   }
 
   int rank_;

@@ -8,12 +8,12 @@ namespace ampguard::internal {
 namespace {
 
 // On a thread of its own, because behind a kernel that never ends CUDA may not answer.
-bool says_yes_in_time(const std::function<bool()>& question) {
+bool says_yes_in_time(const std::function<bool()>& question, Seconds patience) {
   if (!question) return false;
   std::packaged_task<bool()> task(question);
   std::future<bool> answer = task.get_future();
   std::thread(std::move(task)).detach();
-  return answer.wait_for(std::chrono::seconds(2)) == std::future_status::ready && answer.get();
+  return answer.wait_for(patience) == std::future_status::ready && answer.get();
 }
 
 }  // namespace
@@ -29,8 +29,9 @@ std::shared_ptr<void> Watchdog::watch(const char* call, std::function<bool()> ha
   const auto wait = waits_.insert(
       waits_.end(), {.call = call, .since = std::chrono::steady_clock::now(), .has_ended = std::move(has_ended)});
   return {nullptr, [this, wait](void* /*nothing*/) {
+            std::list<Wait> ended;  // destroyed outside the lock, because that may call into CUDA
             const std::scoped_lock again(mutex_);
-            waits_.erase(wait);
+            ended.splice(ended.end(), waits_, wait);
           }};
 }
 
@@ -48,7 +49,7 @@ void Watchdog::patrol(const std::stop_token& stop) {
     if (oldest == waits_.end()) continue;
     if (inspect_) inspect_();
     if (std::chrono::steady_clock::now() - oldest->since < timeout_) continue;
-    oldest->is_over = says_yes_in_time(oldest->has_ended);
+    oldest->is_over = says_yes_in_time(oldest->has_ended, std::clamp(timeout_, Seconds(2), Seconds(60)));
     if (oldest->is_over) continue;
     end_job_(c10::str("timed out after ", timeout_.count(), " s in ", oldest->call,
                       ". Another rank has stalled or died, or is in another call; one that has stalled does not "

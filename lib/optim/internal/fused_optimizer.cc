@@ -198,13 +198,15 @@ void FusedOptimizer::shard(Sharding sharding) {
 }
 
 at::Tensor FusedOptimizer::share_verdict(const at::Tensor& mine) const {
+  // A rank that has failed on its way here says so now, while nothing has been written.
+  deciders_->meetings().meet(Call::kStep);
   if (!shards().are_split()) {
     // All have the same gradients, but processors of different kinds would add up their norm in different orders.
-    deciders_->broadcast(mine, 0).wait_on_stream();
+    deciders_->collectives().broadcast(mine, 0).wait_on_stream();
     return mine;
   }
   at::Tensor all = mine.new_empty({mine.numel() * deciders_->size()});
-  deciders_->all_gather(all, mine).wait_on_stream();
+  deciders_->collectives().all_gather(all, mine).wait_on_stream();
   return all;
 }
 

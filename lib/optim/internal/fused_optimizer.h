@@ -37,7 +37,7 @@ class FusedOptimizer final : public Stepper {
   void add_saved_group(const Tensors& parameters, const StateReader& in) override;
   void describe(std::ostream& out) override;
   void shard(Sharding sharding) override;
-  void decide_with(Collectives* ranks) override { deciders_ = ranks; }
+  void decide_with(Ranks* ranks) override { deciders_ = ranks; }
 
   void add_group(const NamedTensors& parameters, const GroupSettings& options, const std::string& prefix);
   SharedVerdict step_without_scaler();
@@ -89,7 +89,7 @@ class FusedOptimizer final : public Stepper {
   SharedVerdict last_verdict_;
   Scaling no_scaler_;
   bool has_asked_for_a_scaler_ = false;
-  Collectives* deciders_ = nullptr;
+  Ranks* deciders_ = nullptr;
   std::vector<std::shared_ptr<void>> master_entries_;
   std::vector<GroupPlan> plans_in_graphs_;
   std::shared_ptr<FusedOptimizer*> self_ = std::make_shared<FusedOptimizer*>(this);

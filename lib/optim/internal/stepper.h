@@ -85,7 +85,7 @@ class Stepper {
   const Sharding& sharding() const { return sharding_; }
   Shards& shards() const { return *sharding_.shards; }
   // Until it is called with null, each step's verdict is shared with these ranks.
-  virtual void decide_with(Collectives* /*ranks*/) {}
+  virtual void decide_with(Ranks* /*ranks*/) {}
 
  protected:
   void describe_clipping(std::ostream& out) {

@@ -1,18 +1,16 @@
 #include "ampguard/ranks/internal/buffer_merge.h"
 
 #include <ATen/ops/cat.h>
-#include <ATen/ops/empty.h>
-#include <ATen/ops/tensor.h>
+#include <ATen/ops/from_blob.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
-#include <map>
 #include <numeric>
 #include <set>
 
 #include "ampguard/base/internal/packs.h"
 #include "ampguard/base/internal/survey.h"
-#include "ampguard/ranks/internal/meetings.h"
+#include "ampguard/ranks/internal/agreement.h"
 
 namespace ampguard::internal {
 namespace {
@@ -35,32 +33,6 @@ Tensors tensors_of(const RuledBuffers& buffers) {
 
 // A mean, or the first rank's values, is a sum of weighted copies, and many go into one collective.
 bool is_a_weighted_sum(BufferRule rule) { return rule == BufferRule::kMean || rule == BufferRule::kFirst; }
-
-using Groups = std::map<std::pair<BufferRule, at::ScalarType>, RuledBuffers>;
-
-void merge_by_summing(Ranks& ranks, const Groups& groups, double share, bool leads) {
-  for (const bool floating : {true, false}) {
-    std::vector<Tensors> targets;
-    Tensors terms;
-    for (const auto& [kind, buffers] : groups) {
-      const auto [rule, type] = kind;
-      if (at::isFloatingType(type) != floating || !is_a_weighted_sum(rule)) continue;
-      // In fp64 the mean of equal values rounds back to that value.
-      const at::Tensor& own = terms.emplace_back(
-          pack(targets.emplace_back(tensors_of(buffers)), ranks.device()).to(floating ? at::kDouble : at::kLong));
-      if (rule == BufferRule::kMean ? share == 0 : !leads) {
-        own.zero_();
-      } else if (rule == BufferRule::kMean) {
-        own.mul_(share);
-      }
-    }
-    if (terms.empty()) continue;
-    const at::Tensor sum = at::cat(terms);
-    ranks.collectives().all_reduce(sum).wait_on_stream();
-    for (int64_t offset = 0, index = 0; index < std::ssize(terms); offset += terms[index++].numel())
-      unpack(sum.narrow(0, offset, terms[index].numel()), targets[index]);
-  }
-}
 
 }  // namespace
 
@@ -88,63 +60,106 @@ at::Tensor BufferMerge::look_for_changes() const {
 }
 
 // Constant buffers, such as masks, are often the largest, and never have to be sent.
-RuledBuffers BufferMerge::buffers_to_merge(const std::vector<double>& weights) const {
-  std::vector<int64_t> sizes;
-  for (const RuledBuffer& buffer : buffers_) sizes.push_back(is_mergeable(buffer.tensor) ? buffer.tensor.numel() : -1);
-  const at::Tensor mine = at::cat({at::tensor(sizes, at::kLong).view({-1, 1}), changes_.wait().view({-1, 2})}, 1);
-  const at::Tensor all = at::empty({ranks_.size(), std::ssize(buffers_), 3}, at::kLong);
-  ranks_.meetings().host().all_gather(all, mine).wait();
-  const auto of_rank = all.accessor<int64_t, 3>();
+BufferMerge::Plan BufferMerge::make_plan(const std::vector<double>& weights) const {
+  struct Facts {
+    int64_t size;
+    int64_t type;
+    int64_t change;
+    int64_t hash;
+  };
+  const auto* changes = changes_.wait().const_data_ptr<int64_t>();
+  std::vector<Facts> mine;
+  for (const RuledBuffer& buffer : buffers_) {
+    mine.push_back({.size = is_mergeable(buffer.tensor) ? buffer.tensor.numel() : -1,
+                    .type = static_cast<int64_t>(buffer.tensor.scalar_type()),
+                    .change = changes[2 * mine.size()],
+                    .hash = changes[(2 * mine.size()) + 1]});
+  }
+  std::vector<Facts> all(ranks_.size() * mine.size());
+  const auto bytes_of = [](std::vector<Facts>& facts) {
+    return at::from_blob(facts.data(), {static_cast<int64_t>(facts.size() * sizeof(Facts))}, at::kByte);
+  };
+  ranks_.meetings().host().all_gather(bytes_of(all), bytes_of(mine)).wait();
 
-  RuledBuffers merged;
-  for (int64_t index = 0; index < std::ssize(buffers_); ++index) {
+  Plan plan;
+  for (size_t index = 0; index < mine.size(); ++index) {
     bool sizes_differ = false;
     bool has_changed = false;
+    auto type = static_cast<at::ScalarType>(all[index].type);
     std::set<int64_t> hashes;
     for (int rank = 0; rank < ranks_.size(); ++rank) {
-      const auto theirs = of_rank[rank][index];
-      sizes_differ = sizes_differ || theirs[0] != sizes[index];
-      has_changed = has_changed || theirs[1] != 0;
-      if (weights.at(rank) > 0) hashes.insert(theirs[1] != 0 ? theirs[2] : 0);
+      const Facts& theirs = all[(rank * mine.size()) + index];
+      sizes_differ = sizes_differ || theirs.size != mine[index].size;
+      has_changed = has_changed || theirs.change != 0;
+      type = c10::promoteTypes(type, static_cast<at::ScalarType>(theirs.type));
+      if (weights.at(rank) > 0) hashes.insert(theirs.change != 0 ? theirs.hash : 0);
     }
     const RuledBuffer& buffer = buffers_[index];
-    if (sizes_differ || (buffer.is_guess && hashes.size() > 1)) rules_.warn_of_difference(buffer, "ranks");
-    if (!sizes_differ && has_changed && sizes[index] > 0) merged.push_back(buffer);
+    if (sizes_differ || (buffer.is_guess && hashes.size() > 1)) plan.to_warn_of.push_back(buffer);
+    if (!sizes_differ && has_changed && mine[index].size > 0) plan.to_merge[{buffer.rule, type}].push_back(buffer);
   }
-  return merged;
+  return plan;
 }
 
-void BufferMerge::merge_by_gathering(const RuledBuffers& alike, const std::vector<double>& weights) const {
+void BufferMerge::merge_by_gathering(const RuledBuffers& alike, at::ScalarType type,
+                                     const std::vector<double>& weights) const {
+  const bool counts = weights.at(ranks_.rank()) > 0;
   Tensors starts;
   for (const RuledBuffer& buffer : alike) {
     const at::Tensor& now = buffer.tensor;
-    const at::Tensor& start =
-        weights.at(ranks_.rank()) > 0 && buffer.index < before_.size() ? before_[buffer.index] : now;
+    const at::Tensor& start = counts && buffer.index < before_.size() ? before_[buffer.index] : now;
     // One that has grown on every rank starts from nothing.
-    starts.push_back(start.sizes() == now.sizes() ? start.to(now.scalar_type()) : now.new_zeros(now.sizes()));
+    starts.push_back(start.sizes() == now.sizes() ? start : now.new_zeros(now.sizes()));
   }
-  const at::Tensor mine = pack(tensors_of(alike), ranks_.device());
+  const at::Tensor mine = pack(tensors_of(alike), at::device(ranks_.device()).dtype(type));
   const at::Tensor all = mine.new_empty({ranks_.size(), mine.numel()});
   ranks_.collectives().all_gather(all, mine).wait_on_stream();
+  before_waiting_for_device(ranks_);
   Tensors copies;
   for (int rank = 0; rank < ranks_.size(); ++rank) {
     if (weights.at(rank) > 0) copies.push_back(all[rank]);
   }
-  unpack(combine(alike.front().rule, copies, {}, pack(starts, ranks_.device())), tensors_of(alike));
+  unpack(combine(alike.front().rule, copies, {}, pack(starts, mine.options())).to(type), tensors_of(alike));
+}
+
+void BufferMerge::merge_by_summing(const Plan& plan, bool floating, const std::vector<double>& weights) const {
+  const double share = weights.at(ranks_.rank()) / std::accumulate(weights.begin(), weights.end(), 0.0);
+  const bool leads =
+      std::ranges::find_if(weights, [](double weight) { return weight > 0; }) - weights.begin() == ranks_.rank();
+  std::vector<std::pair<Tensors, at::ScalarType>> targets;
+  Tensors terms;
+  for (const auto& [kind, buffers] : plan.to_merge) {
+    const auto [rule, type] = kind;
+    if (at::isFloatingType(type) != floating || !is_a_weighted_sum(rule)) continue;
+    const Tensors& alike = targets.emplace_back(tensors_of(buffers), type).first;
+    // In fp64 the mean of equal values rounds back to that value.
+    const at::Tensor& own =
+        terms.emplace_back(pack(alike, at::device(ranks_.device()).dtype(type)).to(floating ? at::kDouble : at::kLong));
+    if (rule == BufferRule::kMean ? share == 0 : !leads) {
+      own.zero_();
+    } else if (rule == BufferRule::kMean) {
+      own.mul_(share);
+    }
+  }
+  if (terms.empty()) return;
+  const at::Tensor sum = at::cat(terms);
+  ranks_.collectives().all_reduce(sum).wait_on_stream();
+  before_waiting_for_device(ranks_);
+  for (int64_t offset = 0, index = 0; index < std::ssize(terms); offset += terms[index++].numel())
+    unpack(sum.narrow(0, offset, terms[index].numel()).to(targets[index].second), targets[index].first);
 }
 
 void BufferMerge::run(const std::vector<double>& weights) const {
-  const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
-  if (buffers_.empty() || total == 0) return;
+  if (buffers_.empty() || std::ranges::all_of(weights, [](double weight) { return weight == 0; })) return;
   const at::NoGradGuard no_grad;
-  Groups groups;
-  for (const RuledBuffer& buffer : buffers_to_merge(weights))
-    groups[{buffer.rule, buffer.tensor.scalar_type()}].push_back(buffer);
-  for (const auto& [kind, alike] : groups) {
-    if (!is_a_weighted_sum(kind.first)) merge_by_gathering(alike, weights);
-  }
-  const auto first = std::ranges::find_if(weights, [](double weight) { return weight > 0; });
-  merge_by_summing(ranks_, groups, weights.at(ranks_.rank()) / total, first - weights.begin() == ranks_.rank());
+  const Plan plan = make_plan(weights);
+  or_end_job(ranks_.collectives(), [&] {
+    for (const auto& [kind, alike] : plan.to_merge) {
+      if (!is_a_weighted_sum(kind.first)) merge_by_gathering(alike, kind.second, weights);
+    }
+    for (const bool floating : {true, false}) merge_by_summing(plan, floating, weights);
+  });
+  for (const RuledBuffer& buffer : plan.to_warn_of) rules_.warn_of_difference(buffer, "ranks");
 }
 
 }  // namespace ampguard::internal

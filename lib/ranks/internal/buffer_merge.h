@@ -2,6 +2,7 @@
 // complex, or whose size differs between ranks, is left alone.
 #pragma once
 
+#include <map>
 #include <vector>
 
 #include "ampguard/base/internal/host_copy.h"
@@ -21,10 +22,17 @@ class BufferMerge {
 
  private:
   using RuledBuffers = std::vector<RuledBuffer>;
+  // The same on all ranks.
+  struct Plan {
+    // By a type that holds every rank's values: a forward pass may have changed a buffer's on some.
+    std::map<std::pair<BufferRule, at::ScalarType>, RuledBuffers> to_merge;
+    RuledBuffers to_warn_of;
+  };
 
   at::Tensor look_for_changes() const;
-  RuledBuffers buffers_to_merge(const std::vector<double>& weights) const;
-  void merge_by_gathering(const RuledBuffers& alike, const std::vector<double>& weights) const;
+  Plan make_plan(const std::vector<double>& weights) const;
+  void merge_by_gathering(const RuledBuffers& alike, at::ScalarType type, const std::vector<double>& weights) const;
+  void merge_by_summing(const Plan& plan, bool floating, const std::vector<double>& weights) const;
 
   Ranks& ranks_;
   RuleBook& rules_;

@@ -10,6 +10,7 @@
 #include "ampguard/base/internal/deferred.h"
 #include "ampguard/base/internal/libtorch_private.h"
 #include "ampguard/base/internal/snapshots.h"
+#include "ampguard/ranks/internal/agreement.h"
 
 namespace ampguard::internal {
 namespace {
@@ -101,6 +102,7 @@ void Shards::spread(const Tensors& parameters) {
   for (const Bucket& bucket : make_buckets(parameters, ranks_->size(), bucket_bytes_, /*widen=*/false)) {
     or_end_job(ranks_->collectives(), [&] { spread_bucket(parameters, bucket); });
   }
+  before_waiting_for_device(*ranks_);
 }
 
 void Shards::hollow_out(const Tensors& parameters) {

@@ -10,7 +10,6 @@
 #include "ampguard/base/internal/on_exit.h"
 #include "ampguard/base/internal/parameters.h"
 #include "ampguard/ranks/gathered.h"
-#include "ampguard/ranks/internal/agreement.h"
 #include "ampguard/ranks/internal/gradient_reducer.h"
 
 namespace ampguard {
@@ -98,7 +97,6 @@ void WrappedModules::serve(const Requests::Request& request, bool is_mine) {
     reduce(request.subject, /*contribute=*/is_mine);
   } else {
     shards_->spread(units_.at(request.subject).parameters);
-    before_waiting_for_device(shards_->ranks());
   }
 }
 

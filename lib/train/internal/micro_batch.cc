@@ -164,8 +164,10 @@ Fates MicroBatch::settle(const Fates& presumed) {
     if (mine_now.is_used()) run_.peers->keep_gradients(mine_now.weight);
     return mine.is_presumed ? concluded(mine_now) : mine_now;
   });
-  if (step && step->result && run_.window.batches == 0 && std::ranges::none_of(fates, &Fate::is_used))
+  if (step && step->result && run_.window.batches == 0 && std::ranges::none_of(fates, &Fate::is_used)) {
+    run_.peers->abandon_sending();
     outcome_.step = StepAhead{.result = step->result, .error = nullptr, .was_called_off = true};
+  }
   return fates;
 }
 
@@ -173,6 +175,7 @@ MicroBatch::Outcome MicroBatch::take() {
   clear_gradients(parameters_);
   run_.peers->forget_pieces();
   OnExit on_error([&, random = run_.random] {
+    run_.peers->abandon_sending();
     clear_gradients(parameters_);
     traces_.restore();
     run_.random = random;

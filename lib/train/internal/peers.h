@@ -40,6 +40,8 @@ class Peers {
   virtual void before_backward(const Loss& /*loss*/, bool /*undecided*/, const at::Tensor& /*witness*/) {}
   virtual void keep_gradients(double /*count*/) {}
   virtual void drop_gradients() { clear_gradients(parameters_of(setup_.optimizer)); }
+  // In place of step(), after a closing pass.
+  virtual void abandon_sending() {}
   // Whether a backward pass can begin before its batch is known to count. Not collective.
   virtual bool can_run_ahead() const { return true; }
   // An fp32 scalar that is finite if every rank's `own` is, or is undefined, and if their weights agree.

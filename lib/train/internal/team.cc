@@ -158,6 +158,8 @@ class Team final : public Peers {
     Peers::drop_gradients();
   }
 
+  void abandon_sending() override { reducer_.abandon(); }
+
   void add_to(Window& window, double count, bool closes) override {
     // Those of the last micro-batch are already under way.
     window.absorb(closes ? Tensors() : parameters(), count);
@@ -181,36 +183,38 @@ class Team final : public Peers {
     const double total = std::accumulate(counts.begin(), counts.end(), 0.0);
 
     Shards& shards = stepper_.shards();
-    const Tensors all = parameters();
-    const Tensors stepped = shards.pieces_of(all);
+    Tensors stepped;  // the parameters, or this rank's pieces of them
     Tensors to_spread;
-    for (size_t index = 0; index < all.size(); ++index) {
-      const at::Tensor& parameter = all[index];
-      if (is_wrapped(parameter) && index < closing.sums.size()) sums[index] = closing.sums[index];
-      stepped[index].mutable_grad() = sums[index];
-      if (sums[index].defined() && !shards.is_hollow(parameter)) to_spread.push_back(parameter);
-    }
-    stepper_.decide_with(&ranks_.collectives());
+    stepper_.decide_with(&ranks_);
     const OnExit tidy_up([&] {
       stepper_.decide_with(nullptr);
       clear_gradients(stepped);
     });
 
-    const double count = total > 0 ? total : 1;
-    setup().show_gradients(stepped, count, closing.only_if_finite);
-    // Before the step, so that one wait serves both.
-    const BufferMerge merge(ranks_, setup().buffer_rules,
-                            closing.buffers_at_start ? closing.buffers_at_start->saved() : Tensors());
-    StepResult step = step_everywhere(count);
+    std::optional<BufferMerge> merge;
+    StepResult step = step_everywhere([&] {
+      const Tensors all = parameters();
+      stepped = shards.pieces_of(all);
+      for (size_t index = 0; index < all.size(); ++index) {
+        if (is_wrapped(all[index]) && index < closing.sums.size()) sums[index] = closing.sums[index];
+        stepped[index].mutable_grad() = sums[index];
+        if (sums[index].defined() && !shards.is_hollow(all[index])) to_spread.push_back(all[index]);
+      }
+      const double count = total > 0 ? total : 1;
+      setup().show_gradients(stepped, count, closing.only_if_finite);
+      // Before the step, so that one wait serves both.
+      merge.emplace(ranks_, setup().buffer_rules,
+                    closing.buffers_at_start ? closing.buffers_at_start->saved() : Tensors());
+      return step_on(count);
+    });
     if (step.non_finite_elements() > 0 || !step.applied()) return step;
     shards.spread(to_spread);
-    merge.run(counts);
+    merge->run(counts);
     return step;
   }
 
   void merge_buffers(const Tensors& before, const std::vector<double>& weights) override {
     BufferMerge(ranks_, setup().buffer_rules, before).run(weights);
-    before_waiting_for_device(ranks_);
   }
 
   Tensors fold(Window& window) override {
@@ -247,7 +251,7 @@ class Team final : public Peers {
  protected:
   void run_pass(const std::function<void()>& work, const Meet& meet, const Window* closing) override {
     kept_count_ = 0;
-    closing != nullptr ? reducer_.begin(unwrapped_parameters(), closing->sums) : reducer_.abandon();
+    if (closing != nullptr) reducer_.begin(unwrapped_parameters(), closing->sums);
     OnExit on_error([&] { reducer_.abandon(); });
     if (wrapped() != nullptr) wrapped()->begin_pass();
     if (takes_requests()) {
@@ -278,16 +282,11 @@ class Team final : public Peers {
     unconfirmed_.emplace(whole, ranks_.device());
   }
 
-  // One of torch::optim's optimizers runs the user's code, and may throw on one rank when the others have stepped.
-  StepResult step_everywhere(double count) {
-    if (stepper_.is_fused()) {
-      StepResult step = step_on(count);
-      before_waiting_for_device(ranks_);
-      return step;
-    }
+  // Our optimizers meet before they write. One of torch::optim's may throw on one rank when the others have stepped.
+  StepResult step_everywhere(const std::function<StepResult()>& take_step) {
     std::vector<StepResult> step;
     try {
-      ranks_.meetings().together(Call::kStep, [&] { step.push_back(step_on(count)); });
+      ranks_.meetings().together(Call::kStep, [&] { step.push_back(take_step()); });
     } catch (...) {
       bool& torn = ScalerAccess::supplies(setup().scaler).step_was_torn;
       torn = torn || !step.empty();
