@@ -17,15 +17,17 @@ AMPGUARD_DEVICE bool is_one_run(const Layout& layout, Span span) {
          (layout.skipped + span.begin) % layout.inner_size <= layout.inner_size - (span.end - span.begin);
 }
 
-AMPGUARD_DEVICE void move_pack(const Move& move, float factor, const uint8_t* source, uint8_t* target) {
+// `at` counts elements from `source` and `target`.
+AMPGUARD_DEVICE void move_pack(const Move& move, float factor, const uint8_t* source, uint8_t* target, int64_t at) {
   if (move.kind == MoveKind::kCopyBytes) {
-    device::store_packet(target, device::load_packet(source));
+    const int64_t offset = at * move.element_bytes;
+    device::store_packet(target + offset, device::load_packet(source + offset));
     return;
   }
-  auto* to = reinterpret_cast<float*>(target);
+  float* to = reinterpret_cast<float*>(target) + at;
   const Pack from = move.from_type == DType::kFloat32
-                        ? PackedLanes::load(reinterpret_cast<const float*>(source))
-                        : PackedLanes::load_narrow(reinterpret_cast<const uint16_t*>(source), move.from_type);
+                        ? PackedLanes::load(reinterpret_cast<const float*>(source) + at)
+                        : PackedLanes::load_narrow(reinterpret_cast<const uint16_t*>(source) + at, move.from_type);
   const Pack old = move.kind == MoveKind::kAdd ? PackedLanes::load(to) : PackedLanes::splat(0);
   PackedLanes::store(to, make_pack([&](int i) { return moved_value(move.kind, factor, from.items[i], old.items[i]); }));
 }
@@ -46,7 +48,7 @@ AMPGUARD_KERNEL(kTransferThreads) transfer_kernel(const Transfer transfer) {
   const int64_t packed_end = has_packs ? end_of_packs(span, address_of(from) | address_of(to), pack_size) : span.begin;
 
   for (int64_t at = thread * pack_size; at < packed_end - span.begin; at += kTransferThreads * pack_size) {
-    move_pack(move, static_cast<float>(factor), from + (at * from_bytes), to + (at * to_bytes));
+    move_pack(move, static_cast<float>(factor), from, to, at);
   }
   for (int64_t at = packed_end + thread; at < span.end; at += kTransferThreads) move_element(move, factor, at);
 }
