@@ -81,7 +81,12 @@ class CpuBackend final : public Backend {
   void survey(const Survey& survey, const Context& /*context*/) override {
     for (int32_t index = 0; index < survey.question_count; ++index) {
       const Question question = survey.questions[index];
-      survey.answers[index] += answer_over(question, 0, question.size, 1);
+      // The compiler vectorises a loop whose length it knows.
+      constexpr int64_t kBlock = 256;
+      int64_t at = 0;
+      for (; at + kBlock <= question.size; at += kBlock)
+        survey.answers[index] += answer_over(question, at, at + kBlock, 1);
+      survey.answers[index] += answer_over(question, at, question.size, 1);
     }
   }
 

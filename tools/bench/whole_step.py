@@ -107,6 +107,14 @@ def steps_in(program: subprocess.Popen[str]) -> Steps:
     return take
 
 
+def median_with_interval(ratios: list[float]) -> str:
+    """The interval is the sign test's at 95%, which needs at least 6 rounds."""
+    ordered, count = sorted(ratios), len(ratios)
+    outside = [k for k in range(count) if 40 * sum(math.comb(count, i) for i in range(k + 1)) <= 2**count]
+    interval = f" ({ordered[outside[-1]]:.3f} to {ordered[-1 - outside[-1]]:.3f})" if outside else ""
+    return f"{statistics.median(ordered):.3f}{interval}"
+
+
 def compare(program: Path, name: str, precision: str, rounds: int) -> str:
     torch.manual_seed(1)
     kind, rows, length = MODELS[name]
@@ -129,21 +137,22 @@ def compare(program: Path, name: str, precision: str, rounds: int) -> str:
                     time.sleep(PAUSE_SECONDS)
                     sides[side](1)  # wakes the threads and the caches
                     seconds[side].append(sides[side](STEPS_A_ROUND)[0])
-    ratio = statistics.median(a / b for a, b in zip(seconds["theirs"], seconds["ours"], strict=True))
+    ratios = [a / b for a, b in zip(seconds["theirs"], seconds["ours"], strict=True)]
     milliseconds = statistics.median(seconds["ours"]) / STEPS_A_ROUND * 1e3
-    return f"{name:<12}{precision}  {milliseconds:.2f} ms  vs_python {ratio:.2f}"
+    return f"{name:<12}{precision}  {milliseconds:.2f} ms  vs_python {median_with_interval(ratios)}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("program", type=Path, help="//tools/bench:whole_step, built with -c opt")
     parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--precisions", nargs="+", choices=list(TOLERANCES), default=list(TOLERANCES))
     arguments = parser.parse_args()
     if arguments.rounds < 1 or not arguments.program.is_file():
         parser.error("it needs at least one round, and a program that exists")
     print(f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}")
     for name in MODELS:
-        for precision in TOLERANCES:
+        for precision in arguments.precisions:
             print(compare(arguments.program.resolve(), name, precision, arguments.rounds), flush=True)
 
 
