@@ -95,7 +95,7 @@ struct WithRarePart : Blocks {
   explicit WithRarePart(at::Device device) : Blocks(2, device) { to(device); }
   std::optional<Loss> noisy_loss(const Batch& batch) {
     if (batch.empty()) return std::nullopt;
-    const Loss usual = loss({batch[0] + torch::rand_like(batch[0]), batch[1], batch[2]});
+    Loss usual = loss({batch[0] + torch::rand_like(batch[0]), batch[1], batch[2]});
     if (batch.size() == 3) return usual;
     const Gathered weights(*rare);
     return Loss(usual.mean + (rare(batch[0]).sum() * batch[1]), usual.count);
