@@ -12,7 +12,8 @@ namespace {
 template <class Row>
 void send_if_changed(at::Device device, std::span<const Row> rows, std::vector<Row>& sent, at::Tensor& table) {
   const bool fits = table.defined() && table.device() == device && sent.size() == rows.size();
-  if (fits && std::ranges::equal(std::as_bytes(rows), std::as_bytes(std::span(sent)))) return;
+  // std::ranges::equal would compare byte by byte.
+  if (fits && (rows.empty() || std::memcmp(rows.data(), sent.data(), rows.size_bytes()) == 0)) return;
   if (!fits) table = allocate_bytes(device, rows.size_bytes());
   upload(table, rows.data(), rows.size_bytes());
   sent.assign(rows.begin(), rows.end());
