@@ -65,4 +65,13 @@ inline int64_t count_of(int64_t (*counter)(), const std::function<void()>& work)
   return counter() - before;
 }
 
+// Of a new Trainer with windows of two batches. The first window makes the state, and is not counted.
+inline int64_t count_of_second_window(int64_t (*counter)(), Trainer& trainer, const Batch& batch) {
+  const auto window = [&] {
+    for (int index = 0; index < 2; ++index) trainer.train_batch(batch);
+  };
+  window();
+  return count_of(counter, window);
+}
+
 }  // namespace ampguard::testing

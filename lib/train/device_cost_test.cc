@@ -127,11 +127,7 @@ TEST_P(DeviceCost, NorDoThoseAroundAStockOptimizersStep) {
                     {.accumulate = 2, .scaler = {{.init_scale = 1}}, .max_grad_norm = 1e-6, .max_grad_value = 1e-8});
     const Batch batch = batch_of(device(), 8);
     const int64_t of_the_model = count_of(simulator::launches, [&] { model.loss(batch).mean.backward(); });
-    const auto window = [&] {
-      for (int index = 0; index < 2; ++index) trainer.train_batch(batch);
-    };
-    window();
-    const int64_t all = count_of(simulator::launches, window);
+    const int64_t all = count_of_second_window(simulator::launches, trainer, batch);
     EXPECT_EQ(trainer.applied_steps(), 2);
     return all - (2 * of_the_model);
   };

@@ -73,11 +73,7 @@ TEST_P(RankCost, ItsLaunchesDoNotGrowWithTheModel) {
       const int64_t of_the_model = count_of(simulator::launches, [&] { model.counted_loss(batch).mean.backward(); });
       const auto optimizer = stock ? std::make_unique<Idle>(model) : optimizer_for(model, false);
       Trainer trainer = model.trainer(*optimizer, {.accumulate = 2}, ranks, split);
-      const auto window = [&] {
-        for (int index = 0; index < 2; ++index) trainer.train_batch(batch);
-      };
-      window();
-      const int64_t all = count_of(simulator::launches, window);
+      const int64_t all = count_of_second_window(simulator::launches, trainer, batch);
       EXPECT_EQ(trainer.applied_steps(), 2);
       return all - (2 * of_the_model);
     };
