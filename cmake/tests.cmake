@@ -33,11 +33,13 @@ foreach(source IN LISTS unit_tests)
   endif()
   ampguard_add_tests(${target} "${name}" ${folder})
 
-  if(AMPGUARD_CUDA AND AMPGUARD_COMPUTE_SANITIZER AND name MATCHES "^kernels/(step|repeatability)_test$")
+  # The sanitizer takes every test of the kernels that runs on a GPU, so that a new kernel cannot be left out.
+  file(STRINGS "${source}" on_each_backend REGEX "AMPGUARD_RUN_ON_EACH_BACKEND")
+  if(AMPGUARD_CUDA AND AMPGUARD_COMPUTE_SANITIZER AND folder STREQUAL "kernels" AND on_each_backend)
     foreach(tool memcheck racecheck initcheck synccheck)
       add_test(NAME "sanitizer/${name}/${tool}" CONFIGURATIONS Sanitize
                COMMAND "${AMPGUARD_COMPUTE_SANITIZER}" --tool ${tool} --error-exitcode 1 $<TARGET_FILE:${target}>
-                       "--gtest_filter=*/cuda")
+                       "--gtest_filter=*/cuda" --gtest_fail_if_no_test_selected)
       set_tests_properties("sanitizer/${name}/${tool}" PROPERTIES LABELS sanitizer TIMEOUT 480
                                                                   ENVIRONMENT AMPGUARD_REQUIRE_CUDA=1)
     endforeach()
