@@ -134,8 +134,17 @@ TEST_F(Fleet, ReadsItsFileAsEditorsSaveItAndNamesEachMistake) {
     EXPECT_EQ(judge_fleet(text), 2) << text;
     EXPECT_THAT(output, HasSubstr(message));
   }
-  EXPECT_EQ(judge_fleet(read_file("fleet.toml")), 1);
+  // Never write that file again: it stands for the fleets that users have stored.
+  EXPECT_EQ(judge_fleet(read_file("tools/release/testdata/fleet_v1.toml")), 1);
   EXPECT_EQ(status_of("one/first", "gpu"), "verified");
+}
+
+TEST_F(Fleet, OurOwnIsMetByCiAndARunnerWithItsOwnWheel) {
+  for (const std::string backend : {"cpu", "emulated", "simulated"})
+    write_runner("results/" + backend, backend, [](Json& one) { one["environment"]["libtorch"] = "2.14.1"; });
+  EXPECT_EQ(judge_fleet(read_file("fleet.toml")), 1);
+  run_on("offline", "NVIDIA H100 80GB HBM3", "2.11.0");
+  EXPECT_EQ(judge_fleet(read_file("fleet.toml")), 0) << output;
 }
 
 // Never write that file again: it stands for the baselines that users have stored.
