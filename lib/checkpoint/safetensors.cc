@@ -93,6 +93,7 @@ void write_safetensors(const fs::path& path, const NamedTensors& tensors, const 
   internal::naming_the_file("write", path, [&] {
     internal::SafetensorsWriter file(tensors);
     file.header.metadata = metadata;
+    file.header.metadata.emplace("format", "pt");
     try {
       file.write(path);
     } catch (const nlohmann::json::exception&) {

@@ -27,6 +27,7 @@ NamedTensors read_safetensors(const std::filesystem::path& path, const ReadOptio
 Metadata read_safetensors_metadata(const std::filesystem::path& path);
 
 // If this throws, or the process dies in it, an older file at `path` is still whole.
+// Unless `metadata` has a "format", the file gets "pt", without which Hugging Face's loaders refuse it.
 void write_safetensors(const std::filesystem::path& path, const NamedTensors& tensors, const Metadata& metadata = {});
 
 }  // namespace ampguard

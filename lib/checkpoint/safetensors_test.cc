@@ -65,7 +65,7 @@ TEST_F(Safetensors, ReadsEveryTypeThatPythonWritesAndWritesItBack) {
   EXPECT_EQ(read_safetensors_metadata(from_python / "types.safetensors"), metadata);
 
   write_safetensors(scratch / "again", read, metadata);
-  EXPECT_EQ(read_safetensors_metadata(scratch / "again"), metadata);
+  EXPECT_EQ(read_safetensors_metadata(scratch / "again"), (Metadata{{"format", "pt"}, *metadata.begin()}));
   EXPECT_THAT(contents_of(scratch / "again"), HasSubstr(R"("dtype":"F4","shape":[1,4])"));
   for (const auto& item : read_safetensors(scratch / "again")) {
     EXPECT_EQ(item->scalar_type(), read[item.key()].scalar_type());
@@ -114,6 +114,14 @@ TEST_F(Safetensors, RefusesWhatTheSpecificationForbids) {
   EXPECT_ERROR("Git LFS pointer", read_safetensors(scratch / "pointer"));
   EXPECT_ERROR("zip archive", read_safetensors(from_python / "scripted.pt"));
   EXPECT_ERROR("is not UTF-8", write_safetensors(scratch / "bad", NamedTensors(), {{"caf\xE9", ""}}));
+}
+
+// These are the bytes that transformers' save_pretrained() writes, and its loader and accelerate's look for.
+TEST_F(Safetensors, NamesItsFormatUnlessTheCallerHas) {
+  write_safetensors(scratch / "plain", {{"a", torch::ones({1})}});
+  EXPECT_THAT(contents_of(scratch / "plain"), HasSubstr(R"({"__metadata__":{"format":"pt"},)"));
+  write_safetensors(scratch / "named", {{"a", torch::ones({1})}}, {{"format", "np"}});
+  EXPECT_THAT(contents_of(scratch / "named"), HasSubstr(R"({"__metadata__":{"format":"np"},)"));
 }
 
 TEST_F(Safetensors, ReadsAModelThatIsSplitByAnIndex) {

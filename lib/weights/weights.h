@@ -42,7 +42,7 @@ struct ExportOptions {
   std::optional<at::ScalarType> dtype = std::nullopt;
   Rename rename = nullptr;             // from the model's name to the file's
   std::vector<std::string> skip = {};  // by the model's names
-  Metadata metadata = {{"format", "pt"}};
+  Metadata metadata = {};
 };
 
 // A tied parameter is written under each of its names, as a strict load_state_dict() wants it.
