@@ -108,7 +108,8 @@ AMPGUARD_CASE(failure) {
   routine.runs_an_rnn = true;
 
   Check& converges = failure.add("a_the_run_goes_on_to_converge", Recipe::kStock);
-  converges.expect = [](Expect& expect) { expect.below("loss at step 200", 1e-4); };
+  // At this rate Adam's loss spikes now and then, and the last bits of the gradients decide at which steps.
+  converges.expect = [](Expect& expect) { expect.below("least loss of steps 101 to 200", 1e-5); };
   converges.reported = routine.reported;
   converges.symptom = routine.symptom;
   converges.fixed = [](Run& run) {
@@ -116,7 +117,9 @@ AMPGUARD_CASE(failure) {
     Adam optimizer(model.named_parameters(), {.lr = kReportedRate, .max_grad_norm = 1.0});
     trainer_for(run, model, optimizer, model.loss_function(), {.precision = at::kHalf, .detect_anomaly = true})
         .fit(std::vector(200, model.batch));
-    run.observe("loss at step 200", run.steps().back().loss.value_or(NAN));
+    Values losses;
+    for (const auto& step : run.steps()) losses.push_back(step.loss.value_or(NAN));
+    run.observe("least loss of steps 101 to 200", torch::tensor(losses).slice(0, 100).min());
   };
   converges.runs_an_rnn = true;
 
