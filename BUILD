@@ -2,7 +2,26 @@ load("//tools/build:flags.bzl", "bool_flag", "list_flag")
 
 package(default_visibility = ["//visibility:public"])
 
-exports_files([
+# tools/tests runs the examples of these pages apart from the others', and tools/consumer those of the first two.
+SPECIAL_PAGES = [
+    "docs/first_program.md",
+    "docs/own_cases.md",
+    "docs/cuda_graphs.md",
+    "docs/golden_runs.md",
+    "docs/new_case.md",
+    "docs/ranks.md",
+]
+
+filegroup(
+    name = "other_pages",
+    srcs = glob(
+        ["docs/*.md"],
+        allow_empty = True,
+        exclude = SPECIAL_PAGES,
+    ),
+)
+
+exports_files(SPECIAL_PAGES + [
     "README.md",
     "docs/case_list.md",
     "fleet.toml",
@@ -15,15 +34,20 @@ exports_files([
 filegroup(
     name = "build_files",
     srcs = [
+        ".bazelversion",
         "BUILD",
         "CMakeLists.txt",
+        "MODULE.bazel",
         "WORKSPACE",
         "tools/bazel",
-    ] + glob([
-        "*.bazelrc",
-        ".bazelrc*",
-        "cmake/*.cmake",
-    ]),
+    ] + glob(
+        [
+            "*.bazelrc",
+            ".bazelrc*",
+            "cmake/*.cmake",
+        ],
+        allow_empty = True,
+    ),
 )
 
 # Set by --config=cuda.

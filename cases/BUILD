@@ -1,5 +1,6 @@
 load("//harness:cases.bzl", "ampguard_cases")
 load("//tools/build:rules.bzl", "digested_sources")
+load("//tools/build:script.bzl", "script_binary")
 
 # These leave a core idle for seconds.
 ampguard_cases(long_cases = [
@@ -11,10 +12,10 @@ ampguard_cases(long_cases = [
 CASES = [source.removesuffix(".cc") for source in glob(["*/*.cc"])]
 
 # For tools/case_list.
-sh_binary(
+script_binary(
     name = "list",
     testonly = True,
-    srcs = ["//tools/build:list_cases"],
+    src = "//tools/build:list_cases",
     args = ["cases/" + case for case in CASES],
     data = CASES,
     tags = ["manual"],

@@ -11,6 +11,7 @@ torch_library(
         ],
     ),
     hdrs = glob(["*.h"]),
+    unity = True,
     visibility = ["//visibility:public"],
     deps = [
         "//lib/testing",

@@ -11,7 +11,7 @@ def ampguard_cases(deps = [], data = [], long_cases = []):
       data: files that they read.
       long_cases: the names of those whose checks are to be shared between two processes.
     """
-    is_ours = native.repository_name().lstrip("@") == Label(":main").workspace_name
+    is_ours = native.repo_name() == Label(":main").repo_name
     digest = [] if is_ours else [Label("@ampguard_own_sources//:digest")]
     for source in native.glob(["*/*.cc"]):
         name = source.removesuffix(".cc")

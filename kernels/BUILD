@@ -1,5 +1,7 @@
+load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
 load("//tools/build:cuda.bzl", "cuda_object")
 load("//tools/build:rules.bzl", "COPTS", "KERNEL_COPTS", "digested_sources", "if_cuda")
+load("//tools/build:script.bzl", "script_test")
 
 cc_library(
     name = "headers",
@@ -100,9 +102,9 @@ cc_library(
 
 digested_sources(name = "sources")
 
-sh_test(
+script_test(
     name = "compiled_code_test",
-    srcs = ["cuda/compiled_code_test.sh"],
+    src = "cuda/compiled_code_test.sh",
     args = if_cuda([
         "$(rootpath @ampguard_cuda//:cuobjdump)",
         "$(rootpath :cuda_backend)",

@@ -1,3 +1,4 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
 load("//tools/build:rules.bzl", "digested_sources")
 load(":concept.bzl", "FOLDERS", "headers")
 

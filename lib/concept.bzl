@@ -1,5 +1,6 @@
 """The targets of one folder of lib/. docs/architecture.md says what each folder holds."""
 
+load("@rules_cc//cc:defs.bzl", "cc_library")
 load("//tools/build:rules.bzl", "digested_sources", "if_cuda", "torch_library", "torch_test")
 
 # A folder may use only those on later lines. The sandbox hides the headers of any folder that it does not name.
@@ -21,7 +22,7 @@ _DEPTH = {folder: depth for depth, layer in enumerate(LAYERS) for folder in laye
 
 def headers(name, hdrs, **kwargs):
     """Puts `hdrs`, which are under lib/, at <ampguard/...>."""
-    native.cc_library(name = name, hdrs = hdrs, include_prefix = "ampguard", strip_include_prefix = "/lib", **kwargs)
+    cc_library(name = name, hdrs = hdrs, include_prefix = "ampguard", strip_include_prefix = "/lib", **kwargs)
 
 def concept(name, uses = [], deps = [], local_defines = [], **kwargs):
     """The folder's library, and a test for each of its *_test.cc.
@@ -41,11 +42,12 @@ def concept(name, uses = [], deps = [], local_defines = [], **kwargs):
         name = name,
         srcs = native.glob(["**/*.cc"], exclude = ["*_test.cc"]),
         local_defines = local_defines + if_cuda(["AMPGUARD_WITH_CUDA"]),
+        unity = True,
         visibility = [Label("//lib:__subpackages__")],
         deps = [":headers"] + [Label("//lib/" + folder) for folder in uses] + deps,
         **kwargs
     )
-    for source in native.glob(["*_test.cc"]):
+    for source in native.glob(["*_test.cc"], allow_empty = True):
         torch_test(
             name = source.removesuffix(".cc"),
             srcs = [source],
@@ -53,5 +55,5 @@ def concept(name, uses = [], deps = [], local_defines = [], **kwargs):
             visibility = [Label("//lib:__pkg__")],
             deps = [Label("//lib/testing:main")],
         )
-    native.filegroup(name = "public_headers", srcs = native.glob(["*.h"]), visibility = [Label("//tools/tests:__pkg__")])
+    native.filegroup(name = "public_headers", srcs = native.glob(["*.h"], allow_empty = True), visibility = [Label("//tools/tests:__pkg__")])
     digested_sources(name = "sources")

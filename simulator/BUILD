@@ -1,3 +1,4 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
 load("//tools/build:rules.bzl", "KERNEL_COPTS", "digested_sources", "if_cuda", "only_without_cuda", "torch_library", "torch_test")
 
 # Takes the place of the headers of CUDA, NCCL and c10_cuda.
@@ -25,7 +26,10 @@ cc_library(
     hdrs = glob(["cuda/*.h"]),
     copts = KERNEL_COPTS,
     target_compatible_with = only_without_cuda(),
-    visibility = ["//lib/testing:__pkg__"],
+    visibility = [
+        "//lib/testing:__pkg__",
+        "//tools/tests:__pkg__",
+    ],
     deps = [
         ":core",
         ":stand_in_headers",
@@ -41,6 +45,7 @@ torch_library(
     srcs = glob(["torch/*.cc"]),
     hdrs = glob(["torch/*.h"]),
     target_compatible_with = only_without_cuda(),
+    unity = True,
     deps = [":core"],
 )
 

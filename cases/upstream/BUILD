@@ -6,6 +6,7 @@ torch_library(
     testonly = True,
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),
+    unity = True,
     visibility = ["//visibility:public"],
     deps = ["//harness"],
 )

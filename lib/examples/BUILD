@@ -1,4 +1,5 @@
 load("//tools/build:rules.bzl", "digested_sources", "torch_binary", "torch_library", "torch_test")
+load("//tools/build:script.bzl", "script_test")
 
 torch_library(
     name = "char_model",
@@ -25,9 +26,9 @@ torch_library(
     ]
 ]
 
-sh_test(
+script_test(
     name = "char_lstm_test",
-    srcs = ["char_lstm_test.sh"],
+    src = "char_lstm_test.sh",
     args = [
         "$(rootpath :char_lstm)",
         "$(rootpath @ampguard_mpi//:mpiexec)",

@@ -34,7 +34,8 @@ torch_library(
         "reference/*.json",
         "saved/*",
     ]) + ["@ampguard_mpi//:mpiexec"],
-    local_defines = ['AMPGUARD_MPIEXEC=\\"../ampguard_mpi/mpiexec\\"'] + if_cuda(["AMPGUARD_WITH_CUDA"]),
+    local_defines = ['AMPGUARD_MPIEXEC=\\"../%s/mpiexec\\"' % package_relative_label("@ampguard_mpi").repo_name] + if_cuda(["AMPGUARD_WITH_CUDA"]),
+    unity = True,
     visibility = [
         "//harness:__pkg__",
         "//lib:__subpackages__",

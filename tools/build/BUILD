@@ -1,3 +1,4 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
 load(":precompiled_header.bzl", "precompiled_header")
 load(":rules.bzl", "TORCH_COPTS", "digested_sources", "if_cuda")
 
@@ -6,6 +7,12 @@ package(default_visibility = ["//:__subpackages__"])
 config_setting(
     name = "with_cuda",
     flag_values = {"//:cuda": "true"},
+)
+
+config_setting(
+    name = "with_gcc",
+    flag_values = {"@bazel_tools//tools/cpp:compiler": "gcc"},
+    visibility = ["//visibility:public"],
 )
 
 alias(

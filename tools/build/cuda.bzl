@@ -1,5 +1,6 @@
 """Compiles one CUDA source with nvcc."""
 
+load("@rules_cc//cc:defs.bzl", "CcInfo")
 load(":flags.bzl", "FlagInfo")
 
 def _gencode(arch):

@@ -2,25 +2,26 @@
 
 load(":libtorch.bzl", "libtorch_repository")
 load(":own_sources.bzl", "own_sources_repository")
-load(":prefix.bzl", "header_library", "install", "search_flags")
+load(":prefix.bzl", "header_library", "install", "search_flags", "write_build_file")
 
 def _libraries_impl(ctx):
     prefix = install(ctx, "libraries")
     ctx.symlink(prefix.get_child("include"), "include")
     search = search_flags(prefix.get_child("lib"))
-    ctx.file("BUILD", "".join([
+    write_build_file(
+        ctx,
         header_library("gtest", ["include/gtest/**", "include/gmock/**"], linkopts = search + ["-lgmock", "-lgtest"]),
         header_library("gtest_main", [], linkopts = ["-lgtest_main"], deps = [":gtest"]),
         header_library("highway", ["include/hwy/**"]),
         header_library("json", ["include/nlohmann/**"]),
-    ]))
+    )
 
 _libraries_repository = repository_rule(implementation = _libraries_impl)
 
 def _gate_libraries_impl(ctx):
     prefix = install(ctx, "gate-libraries")
     ctx.symlink(prefix.get_child("include"), "include")
-    ctx.file("BUILD", header_library(
+    write_build_file(ctx, header_library(
         "all_of_them",
         ["include/%s" % pattern for pattern in ["CLI/**", "archive*.h", "inja/**", "nlohmann/**", "pugi*", "toml++/**"]],
         linkopts = search_flags(prefix.get_child("lib")) + ["-larchive", "-lpugixml"],
@@ -37,7 +38,7 @@ def _mpi_impl(ctx):
 
     # A script, not a link: mpiexec finds its helpers from its own path.
     ctx.file("mpiexec", '#!/bin/sh\nexec "%s/bin/mpiexec" "$@"\n' % root)
-    ctx.file("BUILD", 'exports_files(["mpiexec"])\n' + header_library(
+    write_build_file(ctx, 'exports_files(["mpiexec"])\n', header_library(
         "mpi",
         ["include/mpi*.h"],
         linkopts = search_flags(root.get_child("lib")) + ["-lmpi"],
@@ -61,7 +62,7 @@ def _cuda_impl(ctx):
     # Scripts, not links: nvcc finds its parts from its own path, and a changed path has to rebuild the kernels.
     ctx.file("nvcc", '#!/bin/sh\nexec "%s/bin/nvcc" -ccbin "%s" "$@"\n' % (root, host_compiler))
     ctx.file("cuobjdump", '#!/bin/sh\nPATH="{0}/bin:$PATH" exec "{0}/bin/cuobjdump" "$@"\n'.format(root))
-    ctx.file("BUILD", 'exports_files(["cuobjdump", "nvcc"])\n' + header_library(
+    write_build_file(ctx, 'exports_files(["cuobjdump", "nvcc"])\n', header_library(
         "runtime",
         ["include/*.h", "include/*.hpp", "include/crt/**"],
         linkopts = search_flags(targets[0].get_child("lib")) + ["-lcudart"],
@@ -71,7 +72,7 @@ _cuda_repository = repository_rule(implementation = _cuda_impl)
 
 # buildifier: disable=unnamed-macro
 def ampguard_dependencies():
-    """Declares the repositories. Call it from WORKSPACE."""
+    """Declares the repositories. A WORKSPACE calls it, and so does the extension below for MODULE.bazel."""
     libtorch_repository(name = "ampguard_libtorch_cpu")
     libtorch_repository(name = "ampguard_libtorch_cuda", cuda = True)
     _libraries_repository(name = "ampguard_libraries")
@@ -79,3 +80,16 @@ def ampguard_dependencies():
     _mpi_repository(name = "ampguard_mpi")
     _cuda_repository(name = "ampguard_cuda")
     own_sources_repository(name = "ampguard_own_sources")
+
+def _dependencies_impl(ctx):
+    ampguard_dependencies()
+    is_root = ctx.modules[0].is_root
+
+    # The pins are in tools/env, so a lock file has nothing to add.
+    return ctx.extension_metadata(
+        root_module_direct_deps = "all" if is_root else [],
+        root_module_direct_dev_deps = [],
+        reproducible = True,
+    )
+
+dependencies = module_extension(implementation = _dependencies_impl)

@@ -1,6 +1,6 @@
 """Finds LibTorch: the folder that LIBTORCH_ROOT names, or else the pinned one."""
 
-load(":prefix.bzl", "header_library", "install", "quoted", "search_flags")
+load(":prefix.bzl", "header_library", "install", "quoted", "search_flags", "write_build_file")
 
 _OLDEST = (2, 10)
 _NEWEST = (2, 16)
@@ -66,12 +66,12 @@ def _libtorch_impl(ctx):
             ctx.symlink(root.get_child("include", folder), "include/" + folder)
 
     cuda_flags = _cuda_link_flags(root) if ctx.attr.cuda else []
-    ctx.file("BUILD", header_library(
+    write_build_file(ctx, header_library(
         "libtorch",
         ["include/**/*.h"],
         includes = ["include", _API],
         linkopts = search_flags(root.get_child("lib")) + cuda_flags + ["-ltorch_cpu", "-lc10", "-pthread"],
         deps = ["@ampguard_cuda//:runtime"] if ctx.attr.cuda else [],
-    ) + (_nccl_library(ctx, root) if ctx.attr.cuda else ""))
+    ), _nccl_library(ctx, root) if ctx.attr.cuda else "")
 
 libtorch_repository = repository_rule(implementation = _libtorch_impl, attrs = {"cuda": attr.bool()})

@@ -1,5 +1,7 @@
 """The digest of the workspace that depends on ampguard, which goes into the results of its own cases."""
 
+load(":prefix.bzl", "write_build_file")
+
 _BUILD = """cc_library(
     name = "digest",
     srcs = ["digest.cc"],
@@ -24,6 +26,6 @@ def _own_sources_impl(ctx):
         else:
             ctx.watch(path)
     _run(ctx, "--own", ctx.path("digest.cc"))
-    ctx.file("BUILD", _BUILD)
+    write_build_file(ctx, _BUILD)
 
 own_sources_repository = repository_rule(implementation = _own_sources_impl)

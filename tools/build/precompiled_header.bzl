@@ -1,6 +1,7 @@
 """Precompiles a header with the flags of the current configuration, for GCC or clang."""
 
-load("@bazel_tools//tools/cpp:toolchain_utils.bzl", "find_cpp_toolchain", "use_cpp_toolchain")
+load("@rules_cc//cc:defs.bzl", "CcInfo", "cc_common")
+load("@rules_cc//cc:find_cc_toolchain.bzl", "find_cc_toolchain", "use_cc_toolchain")
 load(":flags.bzl", "FlagInfo")
 
 # Bazel rebuilds the header when its inputs change, which makes clang's own check, by paths and times, unnecessary.
@@ -11,7 +12,7 @@ def _precompiled_header_impl(ctx):
     if not ctx.attr._enabled[FlagInfo].value:
         return [platform_common.TemplateVariableInfo({"USE_PRECOMPILED_HEADER": "-Winvalid-pch"})]
 
-    toolchain = find_cpp_toolchain(ctx)
+    toolchain = find_cc_toolchain(ctx)
     clang = toolchain.compiler == "clang"
 
     # Compiled as an ordinary source, so that Bazel itself supplies exactly the flags that its users will get.
@@ -54,5 +55,5 @@ precompiled_header = rule(
         "_enabled": attr.label(default = "//:precompile"),
     },
     fragments = ["cpp"],
-    toolchains = use_cpp_toolchain(),
+    toolchains = use_cc_toolchain(),
 )

@@ -31,12 +31,18 @@ def search_flags(folder):
     """Linker flags that find shared libraries where they lie: they locate each other by relative paths."""
     return [quoted("-L%s" % folder), quoted("-Wl,-rpath,%s" % folder), "-Wl,--allow-shlib-undefined"]
 
+def write_build_file(ctx, *targets):
+    """Writes the repository's BUILD file from the texts of its targets."""
+    ctx.file("BUILD", 'load("@rules_cc//cc:defs.bzl", "cc_library")\n' + "".join(targets))
+
 def header_library(name, patterns, includes = ["include"], linkopts = [], deps = []):
     """The BUILD text for one prebuilt library."""
     return """
 cc_library(
     name = %r,
     hdrs = glob(%r, allow_empty = True),
+    # Bazel 9 needs this to keep these headers' warnings out of the build.
+    features = ["system_include_paths"],
     includes = %r,
     linkopts = %r,
     deps = %r,

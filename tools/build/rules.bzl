@@ -1,6 +1,9 @@
 """The macros that BUILD files use."""
 
-COPTS = ["-std=c++20"]
+load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
+
+# A target's flags follow those of the command line, so this undoes a project's -ffast-math. kernels/ieee.h says why.
+COPTS = ["-std=c++20", "-fno-fast-math"]
 
 # Optimised in every mode, or the emulator would crawl. No fused multiply-adds, so that all back ends round alike.
 KERNEL_COPTS = COPTS + ["-O2", "-ffp-contract=off", "-fno-math-errno"]
@@ -17,13 +20,39 @@ def only_without_cuda():
     """For target_compatible_with."""
     return if_cuda([Label("@platforms//:incompatible")])
 
-def torch_library(name, deps = [], testonly = False, **kwargs):
-    """A cc_library that includes LibTorch, and so takes a precompiled header. That of the tests also holds JSON."""
+def _if_gcc(then, otherwise = []):
+    return select({Label("//tools/build:with_gcc"): then, "//conditions:default": otherwise})
+
+def torch_library(name, srcs, deps = [], testonly = False, unity = False, **kwargs):
+    """A cc_library that includes LibTorch, and so takes a precompiled header. That of the tests also holds JSON.
+
+    Args:
+      name: as in cc_library.
+      srcs: as in cc_library.
+      deps: what it needs besides LibTorch.
+      testonly: as in cc_library.
+      unity: whether `srcs` can be compiled as one file. They are wherever ampguard is a dependency, which nobody edits,
+        and by GCC, which spends about ten seconds of each file on LibTorch's templates even with that header.
+      **kwargs: for cc_library.
+    """
     precompiled = Label("//tools/build:test_headers" if testonly else "//tools/build:libtorch_headers")
-    native.cc_library(
+    inputs = [precompiled]
+    if unity:
+        native.genrule(
+            name = name + ".unity",
+            srcs = srcs,
+            outs = [name + ".unity.cc"],
+            cmd = "printf '#include \"%s\"\\n' $(SRCS) >$@",
+            visibility = ["//visibility:private"],
+        )
+        inputs += srcs if native.repo_name() else _if_gcc(srcs)
+        srcs = [name + ".unity.cc"] if native.repo_name() else _if_gcc([name + ".unity.cc"], srcs)
+    cc_library(
         name = name,
-        additional_compiler_inputs = [precompiled],
-        copts = TORCH_COPTS + ["$(USE_PRECOMPILED_HEADER)"],
+        srcs = srcs,
+        additional_compiler_inputs = inputs,
+        # With its default heap of 128 MB, GCC spends much of its time on collecting garbage among those templates.
+        copts = TORCH_COPTS + ["$(USE_PRECOMPILED_HEADER)"] + _if_gcc(["--param=ggc-min-heapsize=1048576"]),
         linkstatic = True,
         testonly = testonly,
         toolchains = [precompiled],
@@ -46,7 +75,7 @@ def _main_library(name, srcs, deps, testonly, target_compatible_with = []):
 
 def torch_test(name, srcs, deps, target_compatible_with = [], **kwargs):
     """A cc_test that includes LibTorch. A filter that matches nothing fails it."""
-    native.cc_test(
+    cc_test(
         name = name,
         args = ["--gtest_fail_if_no_test_selected"],
         env = {
@@ -61,7 +90,7 @@ def torch_test(name, srcs, deps, target_compatible_with = [], **kwargs):
 
 def torch_binary(name, srcs, deps, testonly = False, **kwargs):
     """A cc_binary that includes LibTorch."""
-    native.cc_binary(name = name, deps = _main_library(name, srcs, deps, testonly), testonly = testonly, **kwargs)
+    cc_binary(name = name, deps = _main_library(name, srcs, deps, testonly), testonly = testonly, **kwargs)
 
 def digested_sources(name, more = []):
     """This package's part of the source digest: the files that tools/build/source_digest finds in it."""
@@ -69,6 +98,7 @@ def digested_sources(name, more = []):
         name = name,
         srcs = more + native.glob(
             ["BUILD"] + ["**/*." + extension for extension in _DIGESTED_EXTENSIONS],
+            allow_empty = True,
         ),
         visibility = [Label("//lib:__pkg__"), Label("//tools:__subpackages__")],
     )

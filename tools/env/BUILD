@@ -1,4 +1,5 @@
 load("//tools/build:rules.bzl", "digested_sources")
+load("//tools/build:script.bzl", "script_test")
 
 exports_files(glob(["*"]))
 
@@ -7,9 +8,9 @@ digested_sources(
     more = ["compiler"],
 )
 
-sh_test(
+script_test(
     name = "install_test",
-    srcs = ["install_test.sh"],
+    src = "install_test.sh",
     data = [
         "bazel.yml",
         "common.sh",

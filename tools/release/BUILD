@@ -1,4 +1,6 @@
+load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
 load("//tools/build:rules.bzl", "COPTS")
+load("//tools/build:script.bzl", "script_test")
 
 # The gate reads result files, and links none of the code that it judges.
 cc_library(
@@ -40,9 +42,9 @@ cc_test(
     ],
 )
 
-sh_test(
+script_test(
     name = "scripts_test",
-    srcs = ["scripts_test.sh"],
+    src = "scripts_test.sh",
     data = [
         "fetch_verdicts",
         "//:tools/gate",

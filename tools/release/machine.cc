@@ -129,7 +129,7 @@ std::string gpu_obstacle() {
 void run_suite(const Tree& tree, const Rules& rules, const fs::path& keep) {
   if (tree.project && !tree.project_uses_bazel()) {
     throw std::runtime_error(tree.project->string() +
-                             " has no WORKSPACE; run its cases with CTest, and give --results");
+                             " has no MODULE.bazel or WORKSPACE; run its cases with CTest, and give --results");
   }
   // Only a folder that an earlier run made is cleared.
   const fs::path events = keep / kEventsFile;

@@ -50,7 +50,8 @@ void add_cases(Results& results, const fs::path& cases, Part part) {
 }  // namespace
 
 bool Tree::project_uses_bazel() const {
-  return project && (fs::exists(*project / "WORKSPACE") || fs::exists(*project / "WORKSPACE.bazel"));
+  const auto has = [&](const char* name) { return fs::exists(*project / name); };
+  return project && (has("MODULE.bazel") || has("WORKSPACE") || has("WORKSPACE.bazel"));
 }
 
 Results describe_tree(const Tree& tree) {
