@@ -36,7 +36,9 @@ target_link_libraries(ampguard_libtorch_headers PUBLIC ampguard::libtorch)
 target_precompile_headers(ampguard_libtorch_headers PRIVATE <torch/torch.h>)
 
 function(ampguard_use_libtorch target)
-  target_compile_options(${target} PRIVATE -O0 -DNDEBUG)
+  target_compile_options(${target} PRIVATE -O0 -DNDEBUG -fno-fast-math)
+  # torch_library in tools/build/rules.bzl explains this.
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:--param=ggc-min-heapsize=1048576>")
   target_precompile_headers(${target} REUSE_FROM ampguard_libtorch_headers)
   # An executable would otherwise get -fPIE, with which the header, built with -fPIC, is not valid.
   set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE OFF)

@@ -7,6 +7,9 @@ function(ampguard_sources variable)
   set(${variable} ${found} PARENT_SCOPE)
 endfunction()
 
+# This follows a project's own flags, and so undoes its -ffast-math for our sources. kernels/ieee.h says why.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fno-fast-math>")
+
 # The same as KERNEL_COPTS in tools/build/rules.bzl, which says why.
 set(AMPGUARD_KERNEL_OPTIONS "$<$<COMPILE_LANGUAGE:CXX>:-O2;-ffp-contract=off;-fno-math-errno>")
 
@@ -47,7 +50,7 @@ if(AMPGUARD_CUDA)
     set_target_properties(ampguard_cuda_kernels PROPERTIES CUDA_STANDARD 20)
   endif()
   target_include_directories(ampguard_cuda_kernels PRIVATE "${PROJECT_SOURCE_DIR}")
-  target_compile_options(ampguard_cuda_kernels PRIVATE -O3 --fmad=false -lineinfo)
+  target_compile_options(ampguard_cuda_kernels PRIVATE -O3 --fmad=false --ftz=false --prec-div=true --prec-sqrt=true -lineinfo)
   find_package(CUDAToolkit REQUIRED)
   target_sources(ampguard_kernels PRIVATE $<TARGET_OBJECTS:ampguard_cuda_kernels>)
   target_link_libraries(ampguard_kernels PUBLIC CUDA::cudart)

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/ieee.h"
+
 namespace ampguard::harness {
 namespace {
 
@@ -11,7 +13,7 @@ using testing::Json;
 // JSON has no infinity or NaN.
 Json to_json(std::optional<double> value) {
   if (!value) return nullptr;
-  return std::isfinite(*value) ? Json(*value) : Json(c10::str(*value));
+  return is_finite(*value) ? Json(*value) : Json(c10::str(*value));
 }
 
 std::optional<double> from_json(const Json& value) {
@@ -20,7 +22,7 @@ std::optional<double> from_json(const Json& value) {
 
 bool within(std::optional<double> expected, std::optional<double> actual, double share) {
   if (!expected || !actual) return expected == actual;
-  if (!std::isfinite(*expected)) return !std::isfinite(*actual);
+  if (!is_finite(*expected)) return !is_finite(*actual);
   return std::abs(*actual - *expected) <= share * std::abs(*expected);
 }
 

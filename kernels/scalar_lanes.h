@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "kernels/ieee.h"
 #include "kernels/narrow_float.h"
 #include "kernels/portability.h"
 #include "kernels/step.h"

@@ -175,6 +175,43 @@ TEST_F(Simulator, ReportsAFailedAssertAtTheNextWaitAndEverAfter) {
   std::construct_at(&devices);
 }
 
+TEST_F(Simulator, EndsAProcessThatFreesPinnedMemoryAfterABadLabel) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto fetch_loss_of = [](int64_t label) {
+    const at::Tensor labels = torch::full({1}, label, at::device(kFirst).dtype(at::kLong));
+    const at::Tensor pinned = torch::empty({}).pin_memory();
+    pinned.copy_(torch::nll_loss(torch::ones({1, 2}, kFirst), labels), /*non_blocking=*/true);
+  };
+  fetch_loss_of(1);
+  fetch_loss_of(-100);
+  EXPECT_DEATH(fetch_loss_of(2), "device-side assert triggered");
+  EXPECT_DEATH(fetch_loss_of(-1), "device-side assert triggered");
+}
+
+TEST_F(Simulator, NormalisesAChannelWhoseVarianceOverflowsToNan) {
+  torch::nn::BatchNorm1d norm(2);
+  norm->to(kFirst);
+  const at::Tensor output = norm(torch::tensor({{1e20F, 1.0F}, {-1e20F, -1.0F}}).to(kFirst));
+  const at::Tensor first_alone = torch::tensor({true, false});
+  EXPECT_TRUE(output.isnan().cpu().equal(first_alone.expand({2, 2})));
+  EXPECT_TRUE(norm->running_var.isnan().cpu().equal(first_alone));
+}
+
+TEST_F(Simulator, MakesRnnDropoutWaitAfterTheGeneratorWasSet) {
+  torch::nn::GRU rnn(torch::nn::GRUOptions(2, 2).num_layers(2).dropout(0.5));
+  rnn->to(kFirst);
+  const auto waits_of_a_pass = [&] {
+    const int64_t before = waits();
+    rnn(torch::ones({1, 1, 2}, kFirst));
+    return waits() - before;
+  };
+  waits_of_a_pass();
+  EXPECT_EQ(waits_of_a_pass(), 0);
+  at::Generator generator = at::globalContext().defaultGenerator(kFirst);
+  generator.set_state(generator.get_state());
+  EXPECT_EQ(waits_of_a_pass(), 1);
+}
+
 TEST_F(Simulator, HoldsAKernelToItsDeviceAndTracksWhatItTouches) {
   kernels::Backend& backend = *kernels::cuda_backend();
   const kernels::ScaleState state = {.scale = 8};

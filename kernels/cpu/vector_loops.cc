@@ -1,10 +1,10 @@
 // Highway includes this file once more for each instruction set. Only its headers are used, and the choice
 // between the sets is made here, so that a program that links ampguard does not have to link Highway.
 #include <algorithm>
-#include <cmath>
 #include <utility>
 
 #include "kernels/cpu/chunk_loops.h"
+#include "kernels/ieee.h"
 
 #if defined(__x86_64__) && !defined(AMPGUARD_WITHOUT_HIGHWAY)
 
@@ -109,7 +109,7 @@ Partial measure_as(const TensorSlot& given, Span span, float unscale, const Tens
 
   Partial partial = {.sum_of_squares = hn::ReduceSum(wide, sums[0])};
   // The sum is finite exactly when every element is, so only a chunk that overflowed needs counting.
-  if (!std::isfinite(partial.sum_of_squares)) return measure_portably(slot, span, unscale);
+  if (!ampguard::is_finite(partial.sum_of_squares)) return measure_portably(slot, span, unscale);
   for (; at < span.end; ++at) add_element(partial, load_gradient<ScalarLanes>(slot, at) * unscale);
   return partial;
 }

@@ -45,7 +45,7 @@ struct Block : torch::CustomClassHolder {
       : module(its_module),
         forward(std::move(function)),
         device(where),
-        traces(its_module, where),
+        traces(its_module, where, internal::RnnMasks::kAlways),
         modes(internal::modes_of(its_module)) {}
 
   Pass run_again(const Tensors& inputs) const {
@@ -54,7 +54,8 @@ struct Block : torch::CustomClassHolder {
       at::autocast::set_autocast_cache_enabled(was_caching);
     });
     at::autocast::set_autocast_cache_enabled(false);
-    const internal::OnExit give_back([now = internal::RandomSnapshot(device)] { now.restore(); });
+    const internal::RandomSnapshot now(device, internal::RnnMasks::kAlways);
+    const internal::OnExit give_back([&] { now.restore(); });
     const internal::OnExit modes_as_before = internal::keep_modes(module);
     internal::set_modes(module, modes);
     traces.restore();

@@ -94,6 +94,21 @@ TEST_P(Recomputing, ChangesNoGradientOfAnAwkwardBlock) {
   EXPECT_TENSORS(results(true), results(false), {.absolute = 1e-5, .relative = 1e-5});
 }
 
+TEST_P(Recomputing, DrawsAnRnnsMasksAgainWithoutARepeatable) {
+  at::globalContext().setDeterministicAlgorithms(false, false);
+  nn::LSTM block(nn::LSTMOptions(2, 8).num_layers(2).dropout(0.5));
+  block->to(device());
+  Tensors outputs;
+  const auto forward = [&](const Tensors& in) { return Tensors{outputs.emplace_back(std::get<0>(block(in[0])))}; };
+  const at::Tensor input = torch::ones({3, 4, 2}, device());
+  block(input);
+  for (int pass = 0; pass < 2; ++pass) recompute(*block, forward, {input})[0].sum().backward();
+  ASSERT_EQ(outputs.size(), 4);
+  EXPECT_TRUE(outputs[1].equal(outputs[0]));
+  EXPECT_TRUE(outputs[3].equal(outputs[2]));
+  EXPECT_FALSE(outputs[2].equal(outputs[0]));
+}
+
 TEST_P(Recomputing, RefusesASecondDerivative) {
   nn::Tanh block;
   const at::Tensor input = torch::ones({}, device()).requires_grad_();

@@ -7,6 +7,7 @@
 
 #include "ampguard/base/internal/checks.h"
 #include "ampguard/checkpoint/internal/state.h"
+#include "kernels/ieee.h"
 
 namespace ampguard {
 namespace {
@@ -89,7 +90,7 @@ Schedule::Schedule(Shape shape, torch::optim::Optimizer& optimizer)
 
 std::vector<double> Schedule::rates_at(int64_t step) {
   const double factor = shape_.factor(step);
-  AMPGUARD_CHECK_OPTION(factor >= 0 && std::isfinite(factor), c10::str("the schedule's factor at step ", step), factor,
+  AMPGUARD_CHECK_OPTION(factor >= 0 && is_finite(factor), c10::str("the schedule's factor at step ", step), factor,
                         "finite and at least 0");
   std::vector<double> rates;
   for (auto& group : scheduled_.param_groups()) {

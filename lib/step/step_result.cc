@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "ampguard/step/internal/verdict_cell.h"
+#include "kernels/ieee.h"
 
 namespace ampguard {
 
@@ -55,7 +56,7 @@ std::ostream& operator<<(std::ostream& out, const StepResult& step) {
   const kernels::Outcome outcome = step.verdict_->read().outcome;
   if (outcome == kernels::Outcome::kApplied) return out << "applied, gradient norm " << step.grad_norm();
   if (outcome == kernels::Outcome::kNoGradient) return out << "skipped: no parameter has a gradient";
-  if (std::isfinite(step.grad_norm()) && step.grad_norm() > std::sqrt(std::numeric_limits<float>::max())) {
+  if (is_finite(step.grad_norm()) && step.grad_norm() > std::sqrt(std::numeric_limits<float>::max())) {
     return out << "skipped: the gradient of '" << step.first_non_finite_parameter()
                << "' is too large to square in fp32";
   }

@@ -24,7 +24,8 @@ struct Blocks : torch::nn::Module {
   Loss loss(const Batch& batch) {
     const Gathered weights(*layers);
     const at::Tensor input = batch[0].to(parameters().front().scalar_type());
-    const at::Tensor mean = layers->forward(input).to(at::kFloat).cos().mean() * batch[1];
+    // A variance that overflows normalises to zeros or, on a GPU, perhaps to NaN. The loss is finite either way.
+    const at::Tensor mean = layers->forward(input).to(at::kFloat).nan_to_num().cos().mean() * batch[1];
     if (mean.requires_grad())
       mean.register_hook([factor = batch[2]](const at::Tensor& gradient) { return gradient * factor; });
     return {mean, batch[0].size(0)};

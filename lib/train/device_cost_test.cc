@@ -86,6 +86,30 @@ TEST_P(DeviceCost, AveragesMastersAndKeptBatchesAddNoWait) {
   EXPECT_EQ(trainer.applied_steps(), 3);
 }
 
+// Each time that cuDNN builds its dropout state, the host waits for the seed.
+TEST_P(DeviceCost, AnRnnsDropoutIsSeededAgainOnlyUnderRepeatable) {
+  const auto waits_in_epochs = [](double between_layers, double after_them) {
+    nn::LSTM model(nn::LSTMOptions(3, 3).num_layers(2).dropout(between_layers));
+    model->to(device());
+    Adam optimizer(model->named_parameters());
+    const auto loss = [&](const Batch& batch) {
+      return torch::dropout(std::get<0>(model(batch[0])), after_them, model->is_training()).sum();
+    };
+    Trainer trainer(model, optimizer, loss, {.accumulate = 2, .retry_overflow = true});
+    const std::vector<Batch> batches(4, {torch::ones({2, 1, 3}, device())});
+    trainer.fit(batches);
+    return count_of(simulator::waits, [&] {
+      trainer.validate(batches);
+      trainer.fit(batches, {.epochs = 3});
+    });
+  };
+  EXPECT_EQ(waits_in_epochs(0.5, 0), waits_in_epochs(0, 0) + 8);
+  // The back end's scope holds a Repeatable, and puts this setting back.
+  at::globalContext().setDeterministicAlgorithms(false, false);
+  for (const double after_them : {0.0, 0.5})
+    EXPECT_EQ(waits_in_epochs(0.5, after_them), waits_in_epochs(0, after_them));
+}
+
 TEST_P(DeviceCost, ItsLaunchesDoNotGrowWithTheModel) {
   // Of each micro-batch in a window that is applied and one that is skipped, less those of the model itself.
   const auto launches_with = [](int blocks, int64_t accumulate, bool shows_gradients) {

@@ -1,6 +1,7 @@
 // After a device-side assert every call into CUDA throws, also those that would roll a batch back.
 #include <torch/torch.h>
 
+#include "ampguard/testing/device_cost.h"
 #include "ampguard/testing/rank_training.h"
 
 namespace ampguard::testing {
@@ -42,6 +43,73 @@ TEST_P(DeviceFailure, ReachesTheCallerFromEveryPass) {
   expect_the_cause([](nn::Module& /*model*/, Trainer& trainer, const Batches& /*data*/) {
     trainer.diagnoser().explain({torch::randn({3, 2})});
   });
+}
+
+// A bad label is a device-side assert that nothing waits for, so it surfaces at any later call, or in a destructor.
+void train_on_a_bad_label(at::Device device, bool stock, TrainerOptions options) {
+  nn::Linear model(2, 3);
+  model->to(device);
+  const auto optimizer = optimizer_for(*model, stock);
+  const auto loss = [&](const Batch& batch) {
+    at::_assert_async(batch[1].lt(3).all());
+    return torch::cross_entropy_loss(model(batch[0]), batch[1].clamp_max(2));
+  };
+  Trainer trainer(model, *optimizer, loss, std::move(options));
+  const auto batch_with = [&](int64_t label) {
+    return Batch{torch::ones({2, 2}, device), torch::full({2}, label, at::device(device).dtype(at::kLong))};
+  };
+  trainer.train_batch(batch_with(2));
+  EXPECT_ERROR("device-side assert", trainer.train_batch(batch_with(3)));
+}
+
+TEST_P(DeviceFailure, ThatNothingWaitsForReachesTheCallerOfATrainer) {
+  for (const bool stock : {false, true}) {
+    for (const int64_t accumulate : {1, 3}) {
+      const Job job = launch_ranks(1, [&] { train_on_a_bad_label(device(), stock, {.accumulate = accumulate}); });
+      EXPECT_TRUE(job.succeeded) << job.all_logs();
+    }
+  }
+}
+
+TEST_P(DeviceFailure, ThatNothingWaitsForReachesTheCallerOfAPlainLoop) {
+  const Job job = launch_ranks(1, [&] {
+    const at::Tensor weight = torch::ones({2}, at::device(device()).requires_grad(true));
+    SGD optimizer({{"weight", weight}});
+    GradScaler scaler(device());
+    const auto step = [&] {
+      at::_assert_async(torch::zeros({}, device()));
+      scaler.scale(weight.sum()).backward();
+      scaler.step(optimizer).applied();
+    };
+    EXPECT_ERROR("device-side assert", step());
+  });
+  EXPECT_TRUE(job.succeeded) << job.all_logs();
+}
+
+TEST_P(DeviceFailure, ABadLabelIsAnException) {
+  const Job job = launch_ranks(1, [&] {
+    nn::Linear model(2, 3);
+    model->to(device());
+    SGD optimizer(model->named_parameters());
+    Trainer trainer(model, optimizer,
+                    [&](const Batch& batch) { return torch::cross_entropy_loss(model(batch[0]), batch[1]); });
+    const Batch batch = {torch::ones({1, 2}, device()), torch::full({1}, 3, at::device(device()).dtype(at::kLong))};
+    EXPECT_THROW(trainer.train_batch(batch), std::exception);
+  });
+  EXPECT_TRUE(job.succeeded) << job.all_logs();
+}
+
+// Such a rank can no longer take part in a collective, so it may have to end the job for all.
+TEST_P(DeviceFailure, IsNamedWhenItEndsSeveralRanks) {
+  const Job job = launch_ranks(2, [&] {
+    const std::shared_ptr<Ranks> ranks = join_ranks({.device = at::kCUDA, .timeout = kRankTimeout});
+    train_on_a_bad_label(ranks->device(), /*stock=*/false, {.ranks = ranks});
+  });
+  EXPECT_FALSE(job.had_to_be_killed);
+  EXPECT_THAT(job.all_logs(), ::testing::Not(::testing::HasSubstr("terminate called")));
+  if (!job.succeeded) {
+    EXPECT_THAT(job.all_logs(), ::testing::ContainsRegex("is ending the job: .*device-side assert"));
+  }
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #include "ampguard/averaging/batch_norm.h"
 #include "ampguard/train/internal/run.h"
 #include "ampguard/weights/swapped_weights.h"
+#include "kernels/ieee.h"
 
 namespace ampguard::internal {
 
@@ -17,7 +18,7 @@ void Run::refresh_statistics(const Batches& batches) {
     const std::optional<Loss> loss = evaluate(batch);
     if (!loss) return false;
     const auto value = loss->mean.item<double>();
-    return std::isfinite(value) && !(options.callbacks.veto && options.callbacks.veto(batch, value));
+    return is_finite(value) && !(options.callbacks.veto && options.callbacks.veto(batch, value));
   };
   const BufferSnapshot before(model);
   OnExit on_error([&] { before.restore(); });

@@ -3,6 +3,7 @@
 #include "ampguard/base/internal/checks.h"
 #include "ampguard/base/internal/modules.h"
 #include "ampguard/validation/internal/tally.h"
+#include "kernels/ieee.h"
 
 namespace ampguard {
 
@@ -47,7 +48,7 @@ bool BestSoFar::note(const ValidationResult& result) {
     best_by_ = goal();
     since_best_ = 0;
   }
-  if (std::isnan(value) && best_ && result.batches_left_out == best_->batches_left_out &&
+  if (is_nan(value) && best_ && result.batches_left_out == best_->batches_left_out &&
       result.places_left_out != best_->places_left_out) {
     TORCH_WARN(
         "ampguard: this validation left out other batches than the best one did, so it cannot be better. If the "
@@ -56,7 +57,7 @@ bool BestSoFar::note(const ValidationResult& result) {
   }
   const double sign = options_.higher_is_better ? 1 : -1;
   const bool wins =
-      std::isfinite(value) &&
+      is_finite(value) &&
       (is_more_complete(result) || sign * (value - best_->metrics.at(options_.metric)) > options_.min_improvement);
   since_best_ = wins ? 0 : since_best_ + 1;
   if (wins) best_.emplace(result).is_best = true;

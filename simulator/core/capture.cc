@@ -14,12 +14,6 @@
 namespace ampguard::simulator {
 namespace {
 
-struct Node {
-  const char* name = "";
-  std::vector<std::pair<Allocation, Use>> touches = {};
-  std::function<void(const Work&)> work = nullptr;
-};
-
 // For each allocation in a graph's pool, whether the program has released it.
 std::map<const void*, bool>& pooled() {
   static auto* const only = new std::map<const void*, bool>;
@@ -28,6 +22,14 @@ std::map<const void*, bool>& pooled() {
 
 Allocation live_allocation(const void* address) { return allocation_at(address).value_or(Allocation{}); }
 bool is_alive(const Allocation& allocation) { return live_allocation(allocation.begin).serial == allocation.serial; }
+
+}  // namespace
+
+struct Node {
+  const char* name = "";
+  std::vector<std::pair<Allocation, Use>> touches = {};
+  std::function<void(const Work&)> work = nullptr;
+};
 
 struct Graph {
   Graph(Stream on, uint64_t its_number) : stream(on), number(its_number) {}
@@ -73,6 +75,8 @@ struct Graph {
   std::vector<std::pair<Allocation, std::vector<char>>> overwritten;  // latest first
   std::string error;
 };
+
+namespace {
 
 Graph* capturing = nullptr;
 uint64_t captures = 0;
@@ -129,25 +133,34 @@ void refuse_during_capture(const char* call) {
 
 bool exchange_relaxed_mode(bool relaxed) { return std::exchange(is_relaxed, relaxed); }
 
-std::function<void()> capture(const std::function<void()>& work) {
+Capture::Capture() {
   const Stream stream = current_stream(current_device());
   if (stream.index == 0) throw std::runtime_error("CUDA graphs must be captured on a non-default stream");
   refuse_during_capture("another capture");
-  const auto graph = std::make_shared<Graph>(stream, ++captures);
-  {
-    const auto end = [](Graph* ended) {
-      const auto lock = lock_machine();
-      capturing = nullptr;
-      ended->undo_writes();
-    };
-    const std::unique_ptr<Graph, decltype(end)> under_way(capturing = graph.get(), end);
-    work();
-  }
-  if (!graph->error.empty()) throw std::runtime_error(graph->error);
-  for (const Node& node : graph->nodes) {
+  graph_ = std::make_shared<Graph>(stream, ++captures);
+  capturing = graph_.get();
+}
+
+Capture::~Capture() { stop(); }
+
+void Capture::stop() {
+  const auto lock = lock_machine();
+  if (capturing == graph_.get()) std::exchange(capturing, nullptr)->undo_writes();
+}
+
+std::function<void()> Capture::end() {
+  stop();
+  if (!graph_->error.empty()) throw std::runtime_error(graph_->error);
+  for (const Node& node : graph_->nodes) {
     if (!node.work) throw std::runtime_error(std::string("the simulator cannot replay ") + node.name);
   }
-  return [graph] { graph->replay(); };
+  return [graph = graph_] { graph->replay(); };
+}
+
+std::function<void()> capture(const std::function<void()>& work) {
+  Capture under_way;
+  work();
+  return under_way.end();
 }
 
 }  // namespace ampguard::simulator

@@ -6,10 +6,30 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 
 #include "simulator/core/memory.h"
 
 namespace ampguard::simulator {
+
+struct Graph;
+
+// Records what is queued on the current stream until it ends.
+class Capture {
+ public:
+  Capture();
+  ~Capture();
+  Capture(const Capture&) = delete;
+  Capture& operator=(const Capture&) = delete;
+
+  // Gives the replay, or throws what CUDA would have refused.
+  std::function<void()> end();
+
+ private:
+  void stop();
+
+  std::shared_ptr<Graph> graph_;
+};
 
 // A number for the capture on `stream`, or 0.
 uint64_t capture_on(Stream stream);

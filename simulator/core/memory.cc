@@ -30,6 +30,7 @@ struct Block {
   std::vector<Access> accesses = {};          // the last write, and each stream's last read since
   std::bitset<std::tuple_size_v<Clock>> recorded_streams = {};
   Openness openness = Openness::kClosed;
+  bool was_used_by_a_stream = false;
 };
 
 struct Memory {
@@ -93,6 +94,7 @@ void note(Block& block, const Access& access) {
     return access.use == Use::kWrite || (earlier.use == Use::kRead && earlier.work.stream == access.work.stream);
   });
   block.accesses.push_back(access);
+  block.was_used_by_a_stream = true;
   if (!block.home) memory().pinned_and_busy.insert(&block);
 }
 
@@ -182,6 +184,15 @@ void release(void* memory_to_free) {
   open(*block, Openness::kClosed);
   give_back(block->pages);
   memory().blocks.erase(static_cast<const char*>(memory_to_free));
+}
+
+void release_pinned(void* memory_to_free) {
+  const auto lock = lock_machine();
+  const Block* const block = block_at(memory_to_free);
+  const bool records_an_event = block != nullptr && block->was_used_by_a_stream;
+  release(memory_to_free);
+  // A GPU may have reached the assert by now, whether or not the host has waited.
+  if (records_an_event) throw_if_device_failed(/*having_waited=*/true);
 }
 
 void record_stream(const void* address, Stream stream) {

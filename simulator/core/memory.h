@@ -16,6 +16,8 @@ namespace ampguard::simulator {
 void* allocate_on(Stream stream, size_t bytes);
 void* allocate_pinned(size_t bytes);
 void release(void* memory);
+// As in LibTorch, this throws after a device-side assert if a copy has used the memory.
+void release_pinned(void* memory);
 // The allocation will not be handed out again until `stream` has done what it had been given when it was freed.
 void record_stream(const void* address, Stream stream);
 

@@ -124,7 +124,7 @@ class PinnedAllocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
     void* memory = allocate_pinned(bytes);
-    return {memory, memory, release, c10::kCPU};
+    return {memory, memory, release_pinned, c10::kCPU};
   }
   void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
 };

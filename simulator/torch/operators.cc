@@ -5,6 +5,7 @@
 #include <span>
 #include <string_view>
 
+#include "simulator/torch/arithmetic.h"
 #include "simulator/torch/devices.h"
 #include "simulator/torch/generator.h"
 #include "simulator/torch/operation.h"
@@ -90,14 +91,9 @@ bool waits(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
          kWaitUntagged.contains(op.schema().name());
 }
 
-void run_cpu_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  op.redispatchBoxed(c10::DispatchKeySet(keys.has(DispatchKey::Sparse) ? DispatchKey::SparseCPU : DispatchKey::CPU),
-                     stack);
-}
-
 void run_again(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack stack,
                const std::vector<at::Tensor>& results) {
-  run_cpu_kernel(op, keys, &stack);
+  compute(op, keys, &stack);
   auto place = results.begin();
   for (const c10::IValue& result : stack) {
     for_each_tensor(result, [&](const at::Tensor& tensor) { (place++)->copy_(tensor); });
@@ -106,7 +102,7 @@ void run_again(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
 
 void run_as_it_is(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const c10::DeviceGuard on_device(device_of(top_of(*stack, op.schema().arguments().size())));
-  run_cpu_kernel(op, keys, stack);
+  compute(op, keys, stack);
 }
 
 bool is_view(const c10::FunctionSchema& schema) {
@@ -144,7 +140,7 @@ void run_on_twins(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch
   const bool is_replayed =
       operation.is_captured() && !keys.has(DispatchKey::Sparse) && !schema.argumentIndexWithName("generator");
   const torch::jit::Stack twins(arguments.begin(), is_replayed ? arguments.end() : arguments.begin());
-  run_cpu_kernel(op, keys, stack);
+  compute(op, keys, stack);
   operation.write_back();
   std::vector<at::Tensor> results;
   for (c10::IValue& result : top_of(*stack, schema.returns().size())) {

@@ -3,7 +3,7 @@
 
 #include <c10/util/Exception.h>
 
-#include <cmath>
+#include "kernels/ieee.h"
 
 // Write `condition` so that it is false for NaN.
 #define AMPGUARD_CHECK_OPTION(condition, name, value, wanted) \
@@ -12,11 +12,11 @@
 namespace ampguard::internal {
 
 inline void check_non_negative(const char* name, double value) {
-  AMPGUARD_CHECK_OPTION(value >= 0 && std::isfinite(value), name, value, "finite and at least 0");
+  AMPGUARD_CHECK_OPTION(value >= 0 && is_finite(value), name, value, "finite and at least 0");
 }
 
 inline void check_positive(const char* name, double value) {
-  AMPGUARD_CHECK_OPTION(value > 0 && std::isfinite(value), name, value, "finite and above 0");
+  AMPGUARD_CHECK_OPTION(value > 0 && is_finite(value), name, value, "finite and above 0");
 }
 
 inline void check_fraction(const char* name, double value) {

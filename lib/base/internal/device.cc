@@ -1,12 +1,13 @@
 #include "ampguard/base/internal/device.h"
 
 #include <ATen/ops/empty.h>
-#include <ATen/ops/empty_like.h>
 #include <ATen/ops/from_blob.h>
 #include <torch/cuda.h>
 
 #include <atomic>
 #include <cstring>
+
+#include "ampguard/base/internal/pinned_memory.h"
 
 namespace ampguard::internal {
 namespace {
@@ -64,7 +65,7 @@ void upload(const at::Tensor& destination, const void* source, size_t bytes) {
     return;
   }
   // A copy from pageable memory may wait for the stream. LibTorch keeps a pinned block until its copy is done.
-  const at::Tensor staging = at::empty_like(destination, destination.options().device(at::kCPU).pinned_memory(true));
+  const at::Tensor staging = empty_pinned(destination.sizes(), destination.scalar_type());
   std::memcpy(staging.data_ptr(), source, bytes);
   destination.copy_(staging, /*non_blocking=*/true);
 }

@@ -1,10 +1,10 @@
 // A tensor's values on their way to the host, which need not wait for them.
 #pragma once
 
-#include <ATen/ops/empty.h>
 #include <c10/core/Event.h>
 
 #include "ampguard/base/internal/libtorch_private.h"
+#include "ampguard/base/internal/pinned_memory.h"
 
 namespace ampguard::internal {
 
@@ -12,7 +12,7 @@ class HostCopy {
  public:
   explicit HostCopy(const at::Tensor& values) : on_host_(values) {
     if (!values.is_cuda()) return;
-    on_host_ = at::empty(values.sizes(), at::dtype(values.scalar_type()).pinned_memory(true));
+    on_host_ = empty_pinned(values.sizes(), values.scalar_type());
     on_host_.copy_(values, /*non_blocking=*/true);
     arrival_.emplace(at::kCUDA).record(current_stream(values.device()));
   }

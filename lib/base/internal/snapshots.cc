@@ -105,7 +105,8 @@ at::Tensor BufferSnapshot::is_spoiled(at::Device device) const {
   return has_any.select(1, 0).gt(has_any.select(1, 1)).any();
 }
 
-RandomSnapshot::RandomSnapshot(at::Device device) {
+RandomSnapshot::RandomSnapshot(at::Device device, RnnMasks masks)
+    : holds_rnn_masks_(masks == RnnMasks::kAlways || at::globalContext().deterministicAlgorithms()) {
   std::vector<at::Device> devices = {at::kCPU};
   for (int index = 0; device.is_cuda() && index < static_cast<int>(torch::cuda::device_count()); ++index) {
     devices.emplace_back(at::kCUDA, index);
@@ -114,9 +115,7 @@ RandomSnapshot::RandomSnapshot(at::Device device) {
     at::Generator generator = at::globalContext().defaultGenerator(each);
     const std::scoped_lock lock(generator.mutex());
     generators_and_states_.emplace_back(generator, generator.get_state());
-    // cuDNN's RNN dropout has a state of its own, which cannot be saved. Setting the generator makes LibTorch seed
-    // that again from the generator, so from here on the masks follow from what was saved.
-    if (each.is_cuda()) generator.set_state(generators_and_states_.back().second);
+    if (each.is_cuda() && holds_rnn_masks_) generator.set_state(generators_and_states_.back().second);
   }
 }
 
@@ -139,7 +138,8 @@ void RandomSnapshot::restore() const {
   for (const auto& [shared, state] : generators_and_states_) {
     at::Generator generator = shared;
     const std::scoped_lock lock(generator.mutex());
-    generator.set_state(state);
+    if (holds_rnn_masks_ || generator.device().is_cpu() || !generator.get_state().equal(state))
+      generator.set_state(state);
   }
 }
 

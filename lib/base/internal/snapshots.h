@@ -38,9 +38,15 @@ class BufferSnapshot {
 };
 
 // The CPU's default generator and, given a CUDA device, those of all CUDA devices: replicas draw from them too.
+//
+// cuDNN's RNN dropout has a state of its own, which cannot be saved. Its masks follow from a snapshot only if the
+// generator is set both when that is taken and when it is restored, and each time cuDNN waits and builds that state
+// again.
+enum class RnnMasks : uint8_t { kIfRepeatable, kAlways };
+
 class RandomSnapshot {
  public:
-  explicit RandomSnapshot(at::Device device);
+  explicit RandomSnapshot(at::Device device, RnnMasks masks = RnnMasks::kIfRepeatable);
   // Of what another's saved() held. A generator that only one of the two has is left as it is.
   RandomSnapshot(at::Device device, const Tensors& saved);
 
@@ -49,11 +55,13 @@ class RandomSnapshot {
 
  private:
   std::vector<std::pair<at::Generator, at::Tensor>> generators_and_states_;
+  bool holds_rnn_masks_;
 };
 
 // Both of the above: the traces that a forward pass leaves.
 struct Traces {
-  Traces(const torch::nn::Module& model, at::Device device) : buffers(model), random(device) {}
+  Traces(const torch::nn::Module& model, at::Device device, RnnMasks masks = RnnMasks::kIfRepeatable)
+      : buffers(model), random(device, masks) {}
   void restore() const {
     buffers.restore();
     random.restore();

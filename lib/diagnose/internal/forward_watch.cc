@@ -5,13 +5,13 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cmath>
 #include <mutex>
 #include <span>
 #include <string_view>
 
 #include "ampguard/base/internal/on_exit.h"
 #include "ampguard/base/internal/precision.h"
+#include "kernels/ieee.h"
 
 // RecordFunction::inputs() checks a field that only a LibTorch built without NDEBUG sets, and no release is.
 #ifndef NDEBUG
@@ -49,9 +49,7 @@ std::unique_ptr<at::ObserverContext> before_operator(const at::RecordFunction& c
       nested || !watching || name.find("empty") != std::string_view::npos || name.starts_with("aten::resize"))
     return nullptr;
   // An infinity that was asked for, as in a mask, is no accident.
-  const auto asks_for_one = [](const c10::IValue& value) {
-    return value.isDouble() && !std::isfinite(value.toDouble());
-  };
+  const auto asks_for_one = [](const c10::IValue& value) { return value.isDouble() && !is_finite(value.toDouble()); };
   auto inputs = std::make_unique<FiniteInputs>();
   inputs->tensors = tensors_among(std::span(call.inputs().data(), call.inputs().size()));
   const at::DisableRecordFunctionGuard unwatched;

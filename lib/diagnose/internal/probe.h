@@ -30,7 +30,7 @@ class Probe {
   const LossFunction& loss_;
   NamedTensors trainable_;
   at::Device device_;
-  Traces traces_{model_, device_};
+  Traces traces_{model_, device_, RnnMasks::kAlways};
   OnExit at_the_end_{[this] { traces_.restore(); }};
 };
 

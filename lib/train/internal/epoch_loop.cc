@@ -2,6 +2,7 @@
 
 #include "ampguard/base/internal/modules.h"
 #include "ampguard/state/internal/file.h"
+#include "kernels/ieee.h"
 
 namespace ampguard::internal {
 namespace {
@@ -178,7 +179,7 @@ void EpochLoop::validate() {
       monitor.metric != MonitorOptions().metric || result.metrics.contains(monitor.metric)) {
     const double value = run_.best.comparable_value(result);
     if (plateau_ != nullptr && run_.follows_the_schedule()) {
-      if (std::isfinite(value) && run_.best.is_more_complete(result)) plateau_->forget_best();
+      if (is_finite(value) && run_.best.is_more_complete(result)) plateau_->forget_best();
       plateau_->step(value);
     }
     result.is_best = run_.best.note(result);

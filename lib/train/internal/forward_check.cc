@@ -6,6 +6,7 @@
 
 #include "ampguard/base/internal/modules.h"
 #include "ampguard/base/internal/survey.h"
+#include "kernels/ieee.h"
 
 namespace ampguard::internal {
 namespace {
@@ -14,7 +15,7 @@ at::Tensor witness_of(const at::Tensor& loss, const Tensors& variances, const Bu
   // A finite fp64 loss need not fit fp32.
   at::Tensor witness = (loss.scalar_type() == at::kDouble ? loss.mul(0) : loss).to(at::kFloat);
   if (variances.empty()) return witness;
-  // An infinite variance normalises to zeros, so the loss does not show it, and no later batch would undo it.
+  // An infinite variance can normalise to zeros, so the loss need not show it, and no later batch would undo it.
   Survey survey(loss.device());
   for (const at::Tensor& variance : variances) survey.non_finite(variance);
   const at::Tensor has_overflowed = survey.launch().any();
@@ -28,6 +29,6 @@ ForwardCheck::ForwardCheck(const at::Tensor& loss, torch::nn::Module& model, con
     : witness_(witness_of(loss.detach().reshape({}), running_variances(model), before)),
       on_host_(witness_.is_alias_of(loss) ? witness_.view({1}) : at::stack({loss.detach().reshape({}), witness_})) {}
 
-bool ForwardCheck::passes() const { return std::isfinite(on_host_.wait()[-1].item<double>()); }
+bool ForwardCheck::passes() const { return is_finite(on_host_.wait()[-1].item<double>()); }
 
 }  // namespace ampguard::internal

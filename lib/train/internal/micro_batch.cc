@@ -1,9 +1,8 @@
 #include "ampguard/train/internal/micro_batch.h"
 
-#include <cmath>
-
 #include "ampguard/amp/internal/anomaly_mode.h"
 #include "ampguard/diagnose/internal/anomaly.h"
+#include "kernels/ieee.h"
 
 namespace ampguard::internal {
 
@@ -48,7 +47,7 @@ Fate MicroBatch::judged(Fate fate) const {
   fate.is_presumed = false;
   fate.loss = check_->loss();
   fate.status = check_->passes() ? BatchStatus::kUsed : BatchStatus::kNonFiniteStatistics;
-  if (!std::isfinite(fate.loss)) {
+  if (!is_finite(fate.loss)) {
     fate.status = BatchStatus::kNonFiniteLoss;
     // As a gradient penalty does, for its inner gradient.
     fate.spoiled_by_scale = used_the_scale_ && ScalerAccess::can_back_off(run_.scaler);

@@ -4,12 +4,12 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <iomanip>
 #include <iostream>
 #include <nlohmann/json.hpp>
 
 #include "ampguard/ranks/ranks.h"
+#include "kernels/ieee.h"
 
 namespace ampguard::internal {
 namespace {
@@ -19,7 +19,7 @@ using LogLine = nlohmann::ordered_json;
 // JSON has no infinity or NaN, so those are strings.
 LogLine number(std::optional<double> value) {
   if (!value) return nullptr;
-  return std::isfinite(*value) ? LogLine(*value) : LogLine(std::isnan(*value) ? "nan" : c10::str(*value));
+  return is_finite(*value) ? LogLine(*value) : LogLine(is_nan(*value) ? "nan" : c10::str(*value));
 }
 
 std::string line_of(const LogLine& fields) { return fields.dump(-1, ' ', false, LogLine::error_handler_t::replace); }

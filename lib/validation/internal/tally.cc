@@ -7,6 +7,7 @@
 #include "ampguard/base/internal/checks.h"
 #include "ampguard/base/internal/libtorch_private.h"
 #include "ampguard/base/internal/snapshots.h"
+#include "kernels/ieee.h"
 
 namespace ampguard::internal {
 namespace {
@@ -28,7 +29,7 @@ void Tally::add(const std::optional<Scores>& scores, bool warns) {
   }
   check_positive("the count of a batch's scores", scores->count);
   for (const auto& [name, value] : scores->means) {
-    if (std::isfinite(value)) continue;
+    if (is_finite(value)) continue;
     left_out_.push_back(place);
     if (warns) {
       TORCH_WARN("ampguard: a validation batch was left out: its ", name, " is ", value);
