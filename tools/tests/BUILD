@@ -1,14 +1,16 @@
 load("//lib:concept.bzl", "FOLDERS")
-load("//tools/build:rules.bzl", "torch_binary", "torch_test")
+load("//tools/build:rules.bzl", "if_cuda", "torch_binary", "torch_test")
+load("//tools/build:script.bzl", "script_test")
+load(":examples.bzl", "source_with_examples")
 
 SCRIPTS = [
     "//:tools/new_case",
     "//tools/env:common.sh",
 ]
 
-sh_test(
+script_test(
     name = "case_list_test",
-    srcs = ["case_list_test.sh"],
+    src = "case_list_test.sh",
     data = [
         "//:docs/case_list.md",
         "//cases:list",
@@ -36,30 +38,101 @@ torch_binary(
     deps = ["//harness:main"],
 )
 
-sh_test(
+script_test(
     name = "new_case_test",
-    srcs = ["new_case_test.sh"],
+    src = "new_case_test.sh",
     data = SCRIPTS + [
         "awkward_url.txt",
         ":fresh_case",
     ],
 )
 
-WITH_EXAMPLES = ["//:README.md"] + ["//lib/%s:public_headers" % folder for folder in FOLDERS if folder != "engines"]
-
-genrule(
+source_with_examples(
     name = "examples_source",
-    srcs = ["examples_test.cc.in"] + WITH_EXAMPLES,
-    outs = ["examples_test.cc"],
-    cmd = "$(location with_examples) $(SRCS) >$@",
-    tools = ["with_examples"],
+    out = "examples_test.cc",
+    files = ["//:README.md"] + ["//lib/%s:public_headers" % folder for folder in FOLDERS if folder != "engines"],
+    template = "examples_test.cc.in",
+)
+
+# A page that //:other_pages does not leave out has its examples run here, so a new one cannot be forgotten.
+source_with_examples(
+    name = "manual_source",
+    out = "manual_test.cc",
+    files = ["//:other_pages"],
+    template = "manual_test.cc.in",
+)
+
+[
+    torch_test(
+        name = name + "_test",
+        srcs = [name + "_source"],
+        deps = [
+            "//lib/testing",
+            "@ampguard_libraries//:gtest_main",
+        ],
+    )
+    for name in [
+        "examples",
+        "manual",
+    ]
+]
+
+source_with_examples(
+    name = "manual_on_cuda_source",
+    out = "manual_on_cuda_test.cc",
+    files = [
+        "//:docs/cuda_graphs.md",
+        "//:docs/ranks.md",
+    ],
+    template = "manual_on_cuda_test.cc.in",
 )
 
 torch_test(
-    name = "examples_test",
-    srcs = [":examples_source"],
+    name = "manual_on_cuda_test",
+    srcs = [":manual_on_cuda_source"],
     deps = [
         "//lib/testing",
         "@ampguard_libraries//:gtest_main",
+    ] + if_cuda(
+        [],
+        ["//simulator:cuda"],
+    ),
+)
+
+source_with_examples(
+    name = "manual_case_source",
+    out = "manual/new_case.cc",
+    files = ["//:docs/new_case.md"],
+    template = "manual_case.cc.in",
+)
+
+source_with_examples(
+    name = "manual_golden_run_source",
+    out = "manual/golden_run.cc",
+    files = ["//:docs/golden_runs.md"],
+    template = "manual_golden_run.cc.in",
+)
+
+[
+    torch_binary(
+        name = name,
+        testonly = True,
+        srcs = [name + "_source"],
+        deps = ["//harness:main"],
+    )
+    for name in [
+        "manual_case",
+        "manual_golden_run",
+    ]
+]
+
+script_test(
+    name = "manual_cases_test",
+    src = "manual_cases_test.sh",
+    args = ["$(execpath :manual_golden_run_source)"],
+    data = [
+        ":manual_case",
+        ":manual_golden_run",
+        ":manual_golden_run_source",
     ],
 )
