@@ -58,7 +58,6 @@ class Runner(unittest.TestCase):
             output = process.communicate()[0]
         self.assertIn(process.returncode, ends if isinstance(ends, tuple) else (ends,), output)
         self.assertIn(says, output)
-        return process.returncode
 
     def wait_until(self, condition):
         deadline = time.monotonic() + 30
@@ -78,11 +77,10 @@ class Runner(unittest.TestCase):
         for name in ("hung", "hang"):
             (self.root / name).unlink()
 
-    def cut_in(self, name, *steps, ends=75, says=""):
+    def cut_in(self, name, *steps, says=""):
         self.write("hang", name)
-        status = self.call("--minutes", "0.1", *steps, ends=ends, says=says, program=("-c", CUT_OFF))
+        self.call("--minutes", "0.1", *steps, ends=75, says=says, program=("-c", CUT_OFF))
         self.expect_the_hung_process_to_end()
-        return status
 
     def kill_in(self, name, *steps):
         self.write("hang", name)
@@ -168,10 +166,27 @@ class Runner(unittest.TestCase):
         self.assertEqual((self.failures(), self.started().count("object")), (set(), 1))
 
     def test_a_build_that_can_never_fit_fails(self):
+        self.bundle("x/a:cpu:pass", "x/b:cpu:pass")
+        for _ in range(2):
+            self.cut_in("case.x.b", "build", "cases")
+        self.call("build", "cases", ends=1, says="does not fit the time limit")
+        self.assertEqual(self.failures(), {"ctest-build/build.xml", "ctest-cases/x/b/not_built.xml"})
+        self.assertIn("x/a/cpu.xml", self.packed())
+        self.call("build", "cases", ends=0)
+
+    def test_building_changed_sources_again_counts_as_getting_on(self):
         self.bundle("x/a:cpu:pass")
+        self.call("build", ends=0)
+        self.write("source/input", "two")
         self.cut_in("case.x.a", "build")
-        self.cut_in("case.x.a", "build", ends=1, says="does not fit the time limit")
-        self.assertEqual(self.failures(), {"step-build.xml"})
+        self.call("build", ends=0)
+
+    def test_a_failed_benchmark_leaves_no_figures(self):
+        self.bundle("x/a:cpu:pass")
+        self.call("bench", ends=0)
+        self.write("build/ampguard_bench", "#!/bin/sh\nexit 1\n")
+        self.call("bench", ends=1)
+        self.assertNotIn("bench-cuda.json", self.packed())
 
     def test_a_test_or_a_benchmark_that_can_never_fit_fails_alone(self):
         for name, step in (("x/a/cpu", "cases"), ("bench-cuda", "bench")):
@@ -217,10 +232,11 @@ class Runner(unittest.TestCase):
         self.assertEqual(self.failures(), {"ctest-cases/x/a/cuda.xml", "ctest-tests/kernels/b/cuda.xml"})
 
     def test_the_archive_blocks_after_a_kill(self):
-        self.bundle("lib/unit:host:pass", "x/a:cpu:pass")
+        self.bundle("lib/unit:host:pass", "x/a:cpu:pass", f"{FOUNDING}:cuda:pass")
         self.call("tests", "cases", ends=0)
         self.kill_in("x/a/cpu", "cases")
         self.assertEqual(self.failures(), {"step-cases.xml"})
+        self.assertIn(f"{FOUNDING}/cuda.xml", self.packed())
         self.call("tests", ends=0)
         self.assertNotIn("x/a/cpu.xml", self.packed())
         self.assertEqual(self.failures(), {"step-cases.xml"})

@@ -31,7 +31,7 @@ from pathlib import Path
 from .processes import Deadline, OutOfTime
 from .project import Project
 from .results import Results
-from .schedule import TOO_LONG, Schedule
+from .schedule import Schedule
 
 STEPS = ["build", "tests", "cases", "sanitizer", "bench"]
 REHEARSAL = "This is a rehearsal, not a GPU run: with AMPGUARD_REQUIRE_CUDA=0, what finds no GPU is skipped."
@@ -119,11 +119,12 @@ def carry_out(schedule: Schedule) -> int:
     try:
         asyncio.run(schedule.run_all())
     except OutOfTime:
-        if schedule.has_advanced() or schedule.give_up_on_what_was_cut_off():
-            print("Not done: the time ran out. Run the same command again.")
-            return os.EX_TEMPFAIL
-        print(f"FAILED: the build. {TOO_LONG}")
-        return 1
+        if not schedule.has_advanced():
+            if results.build_never_fits.exists() and not schedule.cut_off:
+                raise CannotStart("nothing fits the time limit; raise --minutes") from None
+            schedule.give_up_on_what_was_cut_off()
+        print("Not done: the time ran out. Run the same command again.")
+        return os.EX_TEMPFAIL
     failures = [failure for step in schedule.steps for failure in results.failures(step)]
     for step in schedule.steps:
         results.end(step)
@@ -149,6 +150,6 @@ def main(bundle: Path, arguments: list[str]) -> int:
         finally:
             results.pack()
             print(f"Results: {results.archive}")
-    except (CannotStart, OSError) as error:
+    except (CannotStart, OSError, subprocess.CalledProcessError) as error:
         print(f"run: {error}", file=sys.stderr)
         return 2

@@ -54,6 +54,8 @@ async def run(
     # A pipe would stay open for as long as any process that the program left behind.
     with log.open("ab") as output:
         process = await asyncio.create_subprocess_exec(
+            # This sets no limit. It passes the signal of the runner's death on to the whole group, and then insists.
+            *("timeout", f"--kill-after={deadline.reserve / 2}", "0"),
             *command,
             stdin=asyncio.subprocess.DEVNULL,
             stdout=output,

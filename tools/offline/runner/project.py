@@ -89,16 +89,16 @@ class Project:
         jobs = ["-j", level] if (level := os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL")) else []
         return await run(["ninja", "-C", self.build, "-k", "0", *jobs, *targets], log, deadline) == 0
 
-    def count_built(self) -> int:
-        """Ninja's log names each output. Some are made again in every build, and are no sign of getting on."""
+    def built(self) -> set[bytes]:
+        """Gives each output in Ninja's log with its time. The digests are made in every build, and are no sign of getting on."""
         log = self.build / ".ninja_log"
-        lines = log.read_bytes().splitlines()[1:] if log.exists() else []
-        return len({tuple(line.split(b"\t")[3:4]) for line in lines})
+        lines = log.read_bytes().splitlines() if log.exists() else []
+        return {b" ".join(line.split(b"\t")[2:4]) for line in lines if not re.search(b"^#|digest|verify_globs", line)}
 
     def tests(self) -> list[Test]:
         # CTest writes its files only at its end, so it only lists the tests, and the runner starts them.
         command = ["ctest", "--test-dir", str(self.build), "-C", "Sanitize", "--show-only=json-v1"]
-        output = subprocess.run(command, capture_output=True, check=True).stdout
+        output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
         # CTest 3.24 and 3.25 name the folder before they print the JSON.
         tests = [parse_test(entry) for entry in json.loads(output[output.index(b"{\n") :])["tests"]]
         benchmark = [str(self.build / BENCHMARK), "--device", "cuda", "--json", str(self.build / "results/bench-cuda.json")]

@@ -28,6 +28,7 @@ class Results:
         self.archive = out / "ampguard-results.tar.gz"
         # This holds a file for each step of a command that is not done yet.
         self.unfinished = build / "unfinished"
+        self.build_never_fits = self.unfinished / "build-never-fits"
         for folder in (self.folder, self.unfinished, out):
             folder.mkdir(parents=True, exist_ok=True)
 
@@ -40,12 +41,17 @@ class Results:
     def record(self, step: str, name: str, failure: str = "", detail: str = "") -> None:
         write_junit(self._record_file(step, name), name, failure, detail)
 
+    def forget(self, name: str) -> None:
+        """Deletes what the test or the benchmark itself has written."""
+        for ending in ("xml", "json"):
+            (self.folder / f"{name}.{ending}").unlink(missing_ok=True)
+
     def has_finished(self, step: str, name: str) -> bool:
         return self._record_file(step, name).exists()
 
     def failures(self, step: str) -> list[str]:
         return [
-            f"{case.get('name')}: {failure.get('message')}. {failure.text or ''}".strip()
+            f"{case.get('name')}: {failure.get('message')} {failure.text or ''}".strip()
             for file in sorted(self.folder.glob(f"ctest-{step}/**/*.xml"))
             for case in ElementTree.parse(file).iter("testcase")
             for failure in case.iter("failure")
@@ -68,6 +74,7 @@ class Results:
     def end(self, step: str) -> None:
         """Each failure now has a record of its own, which the gate can hold against a quarantine."""
         (self.unfinished / step).unlink()
+        self.build_never_fits.unlink(missing_ok=True)
         (self.folder / f"step-{step}.xml").unlink()
 
     def drop_all(self) -> None:

@@ -23,7 +23,7 @@ FOUNDING_CASES = (
 )
 # This is the limit of --config=gpu too, and .bazelrc gives the reason.
 TESTS_ON_ONE_GPU = 4
-SECONDS_BETWEEN_PACKS = 15
+SECONDS_BETWEEN_PACKS = 10
 TOO_LONG = "It does not fit the time limit even with a whole call; raise --minutes."
 
 
@@ -47,21 +47,17 @@ class Schedule:
         self.steps = steps
         self.deadline = deadline
         self.has_gpu = has_gpu
-        self.started = self.packed = time.monotonic()
-        self.built_at_start = project.count_built()
+        self.started = time.monotonic()
+        self.built_at_start = project.built()
         self.has_recorded = False
         self.cut_off: list[Test] = []
 
     def has_advanced(self) -> bool:
         """If a call runs out of time before it has finished anything, so would the next."""
-        return self.has_recorded or self.project.count_built() > self.built_at_start
+        return self.has_recorded or bool(self.project.built() - self.built_at_start)
 
     def say(self, text: str) -> None:
         print(f"[{time.monotonic() - self.started:4.0f} s] {text}", flush=True)
-
-    def pack(self) -> None:
-        self.results.pack()
-        self.packed = time.monotonic()
 
     def pending(self, wanted: Callable[[Test], bool]) -> list[Test]:
         tests = (test for test in self.project.tests() if test.step in self.steps and wanted(test))
@@ -71,15 +67,20 @@ class Schedule:
     async def compile(self, targets: Iterable[str]) -> bool:
         if not (targets := list(dict.fromkeys(targets))):
             return True
+        if self.results.build_never_fits.exists():
+            return False
         log = self.results.log("build")
         self.say(f"compiling; the log is {log}")
         return await self.project.compile(targets, log, self.deadline)
 
+    def why_not_built(self) -> str:
+        return f"it could not be built. {TOO_LONG if self.results.build_never_fits.exists() else 'See build.log.'}"
+
     async def failure_of(self, test: Test, output: Path) -> str:
         """Uses CTest's words, which the gate knows."""
-        (self.results.folder / f"{test.name}.xml").unlink(missing_ok=True)
+        self.results.forget(test.name)
         if not self.project.is_built(test):
-            return "it could not be built; see build.log"
+            return self.why_not_built()
         status = await run(
             test.command,
             output,
@@ -107,11 +108,19 @@ class Schedule:
             with self.results.log(test.step).open("ab") as log:
                 log.write(f"== {test.name}: {failure or 'passed'}\n".encode())
                 log.write(output.read() if failure or test.step in ("sanitizer", "bench") else b"")
+        if failure and test.step == "bench":
+            self.results.forget(test.name)
         self.results.record(test.step, test.name, failure)
         self.has_recorded = True
         self.say(f"FAILED  {test.name}: {failure}" if failure else f"ended   {test.name}")
-        if time.monotonic() - self.packed > SECONDS_BETWEEN_PACKS:
-            self.pack()
+        if is_evidence(test):
+            self.results.pack()
+
+    async def keep_packing(self) -> None:
+        """The runner may be killed at any time, and packing after each of several hundred tests would take minutes."""
+        while True:
+            await asyncio.sleep(SECONDS_BETWEEN_PACKS)
+            self.results.pack()
 
     async def run_tests(self, tests: list[Test]) -> None:
         queue = iter(tests)
@@ -123,8 +132,11 @@ class Schedule:
                 await self.run_test(test)
 
         workers = min(TESTS_ON_ONE_GPU, math.ceil(len(os.sched_getaffinity(0)) / 4))
-        await together(*(work() for _ in range(workers)))
-        self.pack()
+        packing = asyncio.create_task(self.keep_packing())
+        try:
+            await together(*(work() for _ in range(workers)))
+        finally:
+            packing.cancel()
 
     async def sanitize(self, evidence: list[Test]) -> None:
         await self.run_tests([test for test in evidence if test.step == "sanitizer"])
@@ -134,7 +146,7 @@ class Schedule:
         if "build" not in self.steps or self.results.has_finished("build", "build"):
             await self.compile(targets)
             return
-        self.results.record("build", "build", "" if await self.compile(["all"]) else "it failed; see build.log")
+        self.results.record("build", "build", "" if await self.compile(["all"]) else self.why_not_built())
         self.has_recorded = True
 
     async def run_all(self) -> None:
@@ -153,10 +165,10 @@ class Schedule:
             cause = "compute-sanitizer is not on PATH" if step == "sanitizer" else f"there are no tests for {step}"
             self.results.record(step, step, cause)
 
-    def give_up_on_what_was_cut_off(self) -> bool:
-        """Returns whether the next call has anything to go on with, which it has not if the build was cut off."""
+    def give_up_on_what_was_cut_off(self) -> None:
+        """The next call goes on with the rest. If no test was running, that is the programs that have been built."""
         for test in self.cut_off:
-            for ending in ("xml", "json"):
-                (self.results.folder / f"{test.name}.{ending}").unlink(missing_ok=True)
+            self.results.forget(test.name)
             self.results.record(test.step, test.name, "Timeout", TOO_LONG)
-        return bool(self.cut_off)
+        if not self.cut_off:
+            self.results.build_never_fits.touch()
