@@ -144,7 +144,7 @@ Check& add_swa_check(Case& failure, const std::string& name, const Settings& set
 // The model of PyTorch's recorded update_bn. It trains at rate 0, so its average is the recorded weights.
 struct UsedBatchNorm {
   explicit UsedBatchNorm(const Run& run)
-      : model(nn::Linear(3, 4), nn::BatchNorm1d(4), nn::ReLU(), nn::Linear(4, 2), nn::BatchNorm1d(2)) {
+      : model{nn::Linear(3, 4), nn::BatchNorm1d(4), nn::ReLU(), nn::Linear(4, 2), nn::BatchNorm1d(2)} {
     load_into(*model, to_tensors(recorded()["params"]));
     load_into(*model, to_tensors(recorded()["buffers_before"]));
     model->to(run.device());

@@ -15,7 +15,7 @@ constexpr const char* kCameWithTheFix = "it came with the fix in fairscale 0.4.3
 struct Scenario {
   Scenario(at::Device device, at::ScalarType type) {
     torch::manual_seed(834);
-    model = nn::Sequential(nn::Linear(32, 32), nn::ReLU(), nn::Linear(32, 2));
+    model = nn::Sequential{nn::Linear(32, 32), nn::ReLU(), nn::Linear(32, 2)};
     model->to(at::kHalf);
     model->to(device, type);
     batches = torch::randn({64, 32}).to(at::kHalf).to(device, type).split(2);

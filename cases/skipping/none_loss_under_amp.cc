@@ -9,7 +9,7 @@ namespace {
 struct DirtyData {
   DirtyData(const Run& run, bool with_dirty_batch) {
     torch::manual_seed(4956);
-    model = nn::Sequential(nn::Linear(4, 16), nn::BatchNorm1d(16), nn::ReLU(), nn::Dropout(0.25), nn::Linear(16, 1));
+    model = nn::Sequential{nn::Linear(4, 16), nn::BatchNorm1d(16), nn::ReLU(), nn::Dropout(0.25), nn::Linear(16, 1)};
     model->to(run.device());
     for (int batch = 0; batch < 6; ++batch) {
       const at::Tensor rows = torch::randn({8, 4}).to(run.device());
@@ -79,7 +79,8 @@ void add_dirty_batch_check(Case& failure, const std::string& name, at::ScalarTyp
 struct Regression {
   static constexpr int64_t kGrowthInterval = 20;
 
-  explicit Regression(const Run& run) : model(nn::Linear(8, 32), nn::Tanh(), nn::Linear(32, 1)) {
+  // Braces make the layers draw their weights in order. Between parentheses GCC would begin with the last.
+  explicit Regression(const Run& run) : model{nn::Linear(8, 32), nn::Tanh(), nn::Linear(32, 1)} {
     model->to(run.device());
     const at::Tensor truth = torch::randn({8, 1}) / 2;
     for (int batch = 0; batch < 640; ++batch) {
