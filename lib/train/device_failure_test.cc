@@ -46,7 +46,7 @@ TEST_P(DeviceFailure, ReachesTheCallerFromEveryPass) {
 }
 
 // A bad label is a device-side assert that nothing waits for, so it surfaces at any later call, or in a destructor.
-void train_on_a_bad_label(at::Device device, bool stock, TrainerOptions options) {
+void train_on_a_bad_label(at::Device device, bool stock, const TrainerOptions& options) {
   nn::Linear model(2, 3);
   model->to(device);
   const auto optimizer = optimizer_for(*model, stock);
@@ -54,7 +54,7 @@ void train_on_a_bad_label(at::Device device, bool stock, TrainerOptions options)
     at::_assert_async(batch[1].lt(3).all());
     return torch::cross_entropy_loss(model(batch[0]), batch[1].clamp_max(2));
   };
-  Trainer trainer(model, *optimizer, loss, std::move(options));
+  Trainer trainer(model, *optimizer, loss, options);
   const auto batch_with = [&](int64_t label) {
     return Batch{torch::ones({2, 2}, device), torch::full({2}, label, at::device(device).dtype(at::kLong))};
   };
