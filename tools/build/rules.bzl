@@ -38,11 +38,12 @@ def torch_library(name, srcs, deps = [], testonly = False, unity = False, **kwar
     precompiled = Label("//tools/build:test_headers" if testonly else "//tools/build:libtorch_headers")
     inputs = [precompiled]
     if unity:
+        # The paths begin at ampguard's root, since a dependency's compiler does not search the root of the whole build.
+        paths = ["%s/%s" % (native.package_name(), source) for source in srcs]
         native.genrule(
             name = name + ".unity",
-            srcs = srcs,
             outs = [name + ".unity.cc"],
-            cmd = "printf '#include \"%s\"\\n' $(SRCS) >$@",
+            cmd = "printf '#include \"%s\"\\n' " + " ".join(paths) + " >$@",
             visibility = ["//visibility:private"],
         )
         inputs += srcs if native.repo_name() else _if_gcc(srcs)
