@@ -38,17 +38,17 @@ AMPGUARD_CASE(failure) {
                     .symptom = "fp32 optimizer state for fp16 parameters loses its precision when it is loaded.",
                     .cause = "The loader casts each tensor of the state to its parameter's type."};
   static constexpr double kRate = 0.25;
-  const auto save_and_load = [](Run& run, const auto& adam_for) {
+  const auto save_and_load = [](Run& run, const auto& adam_for, const auto& step) {
     const Values tiny = {0x1p-10};  // its second moment, about 1e-9, is 0 in fp16
     const Scripted model(run, {1}, at::kHalf);
     auto before = adam_for(model);
-    plain_step(run, before, model.loss(tiny));
+    step(run, before, model.loss(tiny));
     run.remember("loaded state", adam_state(before));
     torch::save(before, run.path("adam.pt"));
     auto after = adam_for(model);
     torch::load(after, run.path("adam.pt"));
     run.observe("loaded state", adam_state(after));
-    plain_step(run, after, model.loss(tiny));
+    step(run, after, model.loss(tiny));
     run.observe("weight a step later", model.w);
   };
 
@@ -58,12 +58,19 @@ AMPGUARD_CASE(failure) {
     expect.values("weight a step later", {1 - (2 * kRate)});  // on a steady gradient, each of Adam's steps is the rate
   };
   check.reported = [=](Run& run) {
-    save_and_load(run, [](const Scripted& model) { return PythonAdam(model.w, kRate); });
+    save_and_load(
+        run, [](const Scripted& model) { return PythonAdam(model.w, kRate); }, plain_step);
   };
   check.symptom = {.violates = {"first_moment", "second_moment", "weight a step later"}};
-  check.fixed = [=](Run& run) {
-    save_and_load(run, [](const Scripted& model) { return Adam(model.named_parameters(), {.lr = kRate}); });
+  const auto our_adam = [](const Scripted& model) { return Adam(model.named_parameters(), {.lr = kRate}); };
+  const auto with_a_scaler = [](Run& run, Adam& optimizer, const at::Tensor& loss) {
+    GradScaler scaler(run.device());
+    scaled_step(run, scaler, optimizer, loss);
   };
+  check.fixed = [=](Run& run) { save_and_load(run, our_adam, with_a_scaler); };
+  check.also.push_back({.name = "the report's own calls",
+                        .arm = [=](Run& run) { save_and_load(run, our_adam, plain_step); },
+                        .refusal = "with no loss scale"});
 }
 
 }  // namespace ampguard::harness

@@ -43,7 +43,7 @@ AMPGUARD_CASE(failure) {
     });
   };
   check.symptom = {.violates = {"backbone"}, .shows = [](Expect& shown) { shown.values("backbone", {-1}); }};
-  const auto with_a_trainer = [=](Run& run, bool joins_late) {
+  const auto with_a_trainer = [=](Run& run, bool joins_late, const LoadOptions& allowed) {
     scenario(run, [&](const std::shared_ptr<Net>& net, int64_t first_epoch) {
       SGD optimizer(joins_late ? NamedTensors{{"head", net->head}} : net->named_parameters(), {.lr = 1});
       const auto on_epoch = [&](const EpochResult& result) {
@@ -52,13 +52,16 @@ AMPGUARD_CASE(failure) {
       };
       Trainer trainer = trainer_for(run, *net, optimizer, [&](const Batch&) { return net->loss(); },
                                     {.callbacks = {.on_epoch = on_epoch}});
-      if (first_epoch > 0) trainer.load(run.path("run"), {.other_groups = joins_late});
+      if (first_epoch > 0) trainer.load(run.path("run"), allowed);
       trainer.fit(std::vector<Batch>(1), {.epochs = first_epoch + 2, .save_to = run.path("run")});
     });
   };
-  check.fixed = [=](Run& run) { with_a_trainer(run, /*joins_late=*/false); };
-  check.also.push_back(
-      {.name = "the report's own calls", .arm = [=](Run& run) { with_a_trainer(run, /*joins_late=*/true); }});
+  check.fixed = [=](Run& run) { with_a_trainer(run, /*joins_late=*/false, {}); };
+  check.also.push_back({.name = "the report's own calls",
+                        .arm = [=](Run& run) { with_a_trainer(run, /*joins_late=*/true, {}); },
+                        .refusal = "load it with other_groups"});
+  check.also.push_back({.name = "a load that adds the backbone's group",
+                        .arm = [=](Run& run) { with_a_trainer(run, /*joins_late=*/true, {.other_groups = true}); }});
 }
 
 }  // namespace ampguard::harness

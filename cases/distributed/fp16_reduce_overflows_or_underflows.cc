@@ -23,14 +23,18 @@ AMPGUARD_CASE(failure) {
     for (const at::Tensor& part : upstream::gather_shards(run, model.w.grad() / root).split(2)) sum.add_(part);
     run.observe("mean gradient", sum / root);
   };
-  check.symptom = {.violates = {"mean gradient"},
-                   .shows = [](Expect& shown) { shown.values("mean gradient", {INFINITY, 0}); }};
-  check.fixed = [=](Run& run) {
+  check.symptom = {.violates = {"mean gradient"}, .shows = [](Expect& shown) {
+                     shown.values("mean gradient", {INFINITY, 0});
+                   }};
+  const auto with_a_trainer = [=](Run& run, size_t batches, const TrainerOptions& options) {
     Scripted model(run, {0, 0}, at::kHalf);
     SGD optimizer(model.named_parameters(), {.lr = 1});
-    train(run, model, optimizer, {gradient(on_each_rank)}, {.scaler = {{.enabled = false}}});
+    train(run, model, optimizer, std::vector<Batch>(batches, gradient(on_each_rank)), options);
     run.observe("mean gradient", -model.w);
   };
+  check.fixed = [=](Run& run) { with_a_trainer(run, 1, {.scaler = {{.enabled = false}}}); };
+  // 32768 fits fp16 only at a scale of 1, so the default scale halves 16 times before the one step that is applied.
+  check.also.push_back({.name = "the report's own calls", .arm = [=](Run& run) { with_a_trainer(run, 17, {}); }});
 }
 
 }  // namespace ampguard::harness

@@ -45,13 +45,16 @@ AMPGUARD_CASE(failure) {
     run.observe("maximum", model.maximum);
   };
   check.symptom = {.violates = {"maximum"}, .shows = [](Expect& shown) { shown.values("maximum", {2}); }};
-  check.fixed = [=](Run& run) {
+  const auto with_a_trainer = [=](Run& run, const BufferRules& rules) {
     Observed model(run);
     SGD optimizer(model.named_parameters(), {.lr = 1});
     const auto loss = [&](const Batch& batch) { return model.loss(batch); };
-    trainer_for(run, model, optimizer, loss, {.buffers = {{"maximum", BufferRule::kMax}}}).fit(batches(run));
+    trainer_for(run, model, optimizer, loss, {.buffers = rules}).fit(batches(run));
     run.observe("maximum", model.maximum);
   };
+  check.fixed = [=](Run& run) { with_a_trainer(run, {{"maximum", BufferRule::kMax}}); };
+  check.also.push_back(
+      {.name = "the report's own calls", .arm = [=](Run& run) { with_a_trainer(run, {}); }, .refusal = "has no rule"});
 }
 
 }  // namespace ampguard::harness

@@ -44,11 +44,14 @@ AMPGUARD_CASE(failure) {
     });
   };
   check.symptom = {.violates = {"maximum"}, .shows = [](Expect& shown) { shown.equal("elements of the maximum", 0); }};
-  check.fixed = [=](Run& run) {
+  const auto on_replicas = [=](Run& run, const BufferRules& rules) {
     run_through(run, [&](nn::Module& observer, const at::Tensor& rows) {
-      replicas_of(run, observer, 2, forward_of<Observer>, {.buffers = {{"maximum", BufferRule::kMax}}}).forward({rows});
+      replicas_of(run, observer, 2, forward_of<Observer>, {.buffers = rules}).forward({rows});
     });
   };
+  check.fixed = [=](Run& run) { on_replicas(run, {{"maximum", BufferRule::kMax}}); };
+  check.also.push_back(
+      {.name = "the report's own calls", .arm = [=](Run& run) { on_replicas(run, {}); }, .refusal = "has no rule"});
 }
 
 }  // namespace ampguard::harness
