@@ -58,8 +58,7 @@ AMPGUARD_CASE(failure) {
     expect.values("weight a step later", {1 - (2 * kRate)});  // on a steady gradient, each of Adam's steps is the rate
   };
   check.reported = [=](Run& run) {
-    save_and_load(
-        run, [](const Scripted& model) { return PythonAdam(model.w, kRate); }, plain_step);
+    save_and_load(run, [](const Scripted& model) { return PythonAdam(model.w, kRate); }, plain_step);
   };
   check.symptom = {.violates = {"first_moment", "second_moment", "weight a step later"}};
   const auto our_adam = [](const Scripted& model) { return Adam(model.named_parameters(), {.lr = kRate}); };

@@ -23,9 +23,8 @@ AMPGUARD_CASE(failure) {
     for (const at::Tensor& part : upstream::gather_shards(run, model.w.grad() / root).split(2)) sum.add_(part);
     run.observe("mean gradient", sum / root);
   };
-  check.symptom = {.violates = {"mean gradient"}, .shows = [](Expect& shown) {
-                     shown.values("mean gradient", {INFINITY, 0});
-                   }};
+  check.symptom = {.violates = {"mean gradient"},
+                   .shows = [](Expect& shown) { shown.values("mean gradient", {INFINITY, 0}); }};
   const auto with_a_trainer = [=](Run& run, size_t batches, const TrainerOptions& options) {
     Scripted model(run, {0, 0}, at::kHalf);
     SGD optimizer(model.named_parameters(), {.lr = 1});
