@@ -30,8 +30,10 @@ AMPGUARD_CASE(failure) {
     const Scripted model(run, {1}, at::kBFloat16);
     SGD optimizer(model.named_parameters());
     optimizer.enable_ema(kDecay);
-    model.loss({0}).backward();
-    move_and_follow(model, [&] { optimizer.step(); });
+    move_and_follow(model, [&] {
+      model.loss({0}).backward();
+      optimizer.step();
+    });
     run.observe("average", optimizer.ema_weights()["w"]);
   };
   const auto own_calls = [=](Run& run) {

@@ -42,6 +42,14 @@ AMPGUARD_CASE(failure) {
         .validation_loss.value();
   };
   check.also.push_back({.name = "an SWA that begins late", .arm = with(late_swa)});
+  const auto own_calls = [](Run& run, nn::Module& model, const LossFunction& loss, const std::vector<Batch>& batches) {
+    const WeightAverage average(0.9);
+    SGD optimizer(model.named_parameters(), {.lr = 1});
+    for (const Batch& batch : batches) plain_step(run, optimizer, loss(batch).value().mean);
+    const SwappedWeights averaged(model, average.weights());
+    return loss(batches[0]).value().mean.item<double>();
+  };
+  check.also.push_back({.name = "the report's own calls", .arm = with(own_calls)});
 }
 
 }  // namespace ampguard::harness

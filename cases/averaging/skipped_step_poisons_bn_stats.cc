@@ -44,16 +44,34 @@ AMPGUARD_CASE(failure) {
         trainer_for(run, model, optimizer, loss, {.precision = at::kHalf}).train_batch({});
       });
     };
-    if (!in_forward) continue;
-    const auto own_calls = [=](Run& run) {
-      one_batch(run, [&](nn::Module& model, const LossFunction& loss) {
-        SGD optimizer(model.named_parameters(), {.lr = 0.1});
-        Loop loop(run, {.by_hand = true}, model, optimizer, loss, {.precision = at::kHalf});
-        loop.train_epoch(std::vector<Batch>(2));  // on a GPU the warning can come an iteration late
-      });
-    };
-    check.also.push_back({.name = "the report's own calls", .arm = own_calls, .warning = "the running statistics"});
   }
+
+  // Only a Trainer takes back the count of batches too, so the report's own calls have a check of their own.
+  const auto overflowing = [](const std::function<void(Run&, nn::Module&, const LossFunction&)>& train_on) -> Arm {
+    return [=](Run& run) {
+      nn::BatchNorm1d norm = batch_norm_layer(run);
+      nn::Sequential model(scalar_layer(run, 1000), norm);
+      train_on(run, *model, [&](const Batch&) { return model->forward(column(run, {100, 1})).mean(); });
+      run.observe("mean and variance", torch::cat({norm->running_mean, norm->running_var}));
+      model->eval();
+      run.observe("evaluation", model->forward(column(run, {1})));
+    };
+  };
+  Check& by_hand = failure.add("overflow_in_a_loop_of_ones_own", Recipe::kStock);
+  by_hand.expect = [](Expect& expect) {
+    expect.values("mean and variance", {0, 1});
+    expect.finite("evaluation");
+  };
+  // A skipped step changes nothing, so the forward pass alone shows the failure.
+  by_hand.reported = overflowing([](Run& run, nn::Module&, const LossFunction& loss) {
+    const upstream::StockAutocast autocast(run.device(), at::kHalf);
+    loss({});
+  });
+  by_hand.symptom = {.violates = {"mean and variance", "evaluation"}};
+  by_hand.fixed = overflowing([](Run& run, nn::Module& model, const LossFunction& loss) {
+    SGD optimizer(model.named_parameters(), {.lr = 0.1});
+    Loop(run, {.by_hand = true}, model, optimizer, loss, {.precision = at::kHalf}).train_batch({});
+  });
 }
 
 }  // namespace ampguard::harness

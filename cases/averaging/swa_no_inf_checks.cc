@@ -130,15 +130,13 @@ void swa_by_hand(Run& run, const WayIn& way, const Settings& settings) {
   run.observe("final weights", model.layer->named_parameters());
 }
 
-Check& add_swa_check(Case& failure, const std::string& name, const Settings& settings, const Symptom& symptom,
-                     const std::vector<WayIn>& other_ways) {
+void add_swa_check(Case& failure, const std::string& name, const Settings& settings, const Symptom& symptom) {
   Check& check = failure.add(name, Recipe::kModelled);
   check.expect = expect_the_average_and_nothing_else;
   check.reported = [=](Run& run) { lightning_swa(run, settings); };
   check.symptom = symptom;
-  fix_by(check, other_ways,
-         [=](Run& run, const WayIn& way) { (way.by_hand ? swa_by_hand : trainers_swa)(run, way, settings); });
-  return check;
+  fix_by_every_way(check,
+                   [=](Run& run, const WayIn& way) { (way.by_hand ? swa_by_hand : trainers_swa)(run, way, settings); });
 }
 
 // The model of PyTorch's recorded update_bn. It trains at rate 0, so its average is the recorded weights.
@@ -174,12 +172,10 @@ AMPGUARD_CASE(failure) {
       .cause =
           "That epoch refreshes BatchNorm with no backward pass, but the loop still steps the scaler. If the last "
           "gradients were never dropped, it applies them to the averaged weights instead."};
-  add_swa_check(failure, "a_the_refresh_takes_no_step", {}, kAssertion, kOtherWays);
+  add_swa_check(failure, "a_the_refresh_takes_no_step", {}, kAssertion);
   const Symptom drift = {.violates = {"final weights", "optimizer after the refresh", "steps after the refresh"}};
-  const auto by_hand = [](Run& run) { swa_by_hand(run, {.by_hand = true}, {.validate = false}); };
-  add_swa_check(failure, "b_no_drift_without_validation", {.validate = false}, drift, {{.stock = true}})
-      .also.push_back({.name = "the scaler's verbs", .arm = by_hand, .warning = "already stepped on these gradients"});
-  add_swa_check(failure, "c_with_accumulation", {.accumulate = 2}, kAssertion, {});
+  add_swa_check(failure, "b_no_drift_without_validation", {.validate = false}, drift);
+  add_swa_check(failure, "c_with_accumulation", {.accumulate = 2}, kAssertion);
 
   // Each with its spacing at 1. Inputs, weights and outputs of both layers are rounded to it.
   static constexpr std::array kPrecisions = {std::pair(at::kBFloat16, 0x1p-7), std::pair(at::kHalf, 0x1p-10)};
@@ -213,6 +209,20 @@ AMPGUARD_CASE(failure) {
       run.observe(statistics_in(precision), data.model->named_buffers());
     }
   };
+  const auto own_calls = [=](Run& run) {
+    for (const auto& [precision, spacing] : kPrecisions) {
+      UsedBatchNorm data(run);
+      SGD optimizer(data.model->named_parameters(), {.lr = 0});
+      Loop loop(run, {.by_hand = true}, *data.model, optimizer, data.training_step(), {.precision = precision});
+      loop.train_epoch(data.batches);
+      optimizer.zero_grad();
+      refresh_batch_norm(*data.model, data.batches,
+                         [&](const Batch& batch) { return loop.forward(batch).has_value(); });
+      loop.step_by_hand();
+      run.observe(statistics_in(precision), data.model->named_buffers());
+    }
+  };
+  statistics.also.push_back({.name = "the report's own calls", .arm = own_calls});
 }
 
 }  // namespace ampguard::harness

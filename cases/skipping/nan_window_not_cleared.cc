@@ -35,6 +35,22 @@ AMPGUARD_CASE(failure) {
       train(run, model, optimizer, batches, {.accumulate = 2});
       run.observe("weight", model.w);
     };
+    // In a loop of one's own a NaN loss costs its whole window, because only a Trainer can leave one batch out.
+    if (!finite_loss) continue;
+    const auto own_calls = [=](Run& run) {
+      const Scripted model(run, {0});
+      SGD optimizer(model.named_parameters(), {.lr = 1});
+      for (size_t index = 0; index < batches.size(); ++index) {
+        (model.loss_function()(batches[index]).value().mean / 2).backward();
+        if (index % 2 == 0) continue;
+        optimizer.step();
+        const bool applied = optimizer.last_step().applied();
+        run.record({.loss = std::nullopt, .applied = applied});
+        if (applied) optimizer.zero_grad();
+      }
+      run.observe("weight", model.w);
+    };
+    check.also.push_back({.name = "the report's own calls", .arm = own_calls});
   }
 }
 

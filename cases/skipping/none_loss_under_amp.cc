@@ -93,6 +93,14 @@ struct Regression {
     return [this](const Batch& batch) { return torch::mse_loss(model->forward(batch[0]), batch[1]); };
   }
 
+  // Returns whether it zeroed them.
+  bool zero_non_finite_gradients(torch::optim::Optimizer& optimizer) {
+    const at::Tensor all = nn::utils::parameters_to_vector(gradients_of(*model).values());
+    if (all.isfinite().all().item<bool>()) return false;
+    optimizer.zero_grad(/*set_to_none=*/false);
+    return true;
+  }
+
   void observe_ending(Run& run, int64_t overflows, double scale) {
     run.observe("steps that overflowed", overflows);
     run.observe("final scale", scale);
@@ -222,10 +230,7 @@ AMPGUARD_CASE(failure) {
                                 torch::optim::SGDOptions(0.02).momentum(0.9).weight_decay(0.02));
     int64_t overflows = 0;
     const auto zero_if_non_finite = [&] {
-      const at::Tensor all = nn::utils::parameters_to_vector(gradients_of(*data.model).values());
-      if (all.isfinite().all().item<bool>()) return;
-      ++overflows;
-      optimizer.zero_grad(/*set_to_none=*/false);
+      if (data.zero_non_finite_gradients(optimizer)) ++overflows;
     };
     upstream::LightningLoop loop(
         run, optimizer, data.training_step(),
@@ -246,12 +251,32 @@ AMPGUARD_CASE(failure) {
     const EpochResult epoch = trainer.fit(data.batches).front();
     data.observe_ending(run, epoch.steps_skipped, trainer.scaler().get_scale());
   };
+  const auto with_the_workaround = [](Run& run) {
+    Regression data(run);
+    SGD optimizer(data.model->named_parameters(), {.lr = 0.02, .momentum = 0.9, .weight_decay = 0.02});
+    GradScaler scaler(run.device(), {.growth_interval = Regression::kGrowthInterval});
+    const auto forward = [&](const Batch& batch) {
+      const Autocast autocast(run.device(), at::kHalf);
+      return data.training_step()(batch).value().mean;
+    };
+    int64_t overflows = 0;
+    for (const Batch& batch : data.batches) {
+      const at::Tensor loss = forward(batch);
+      optimizer.zero_grad();
+      scaler.scale(loss).backward();
+      if (data.zero_non_finite_gradients(optimizer)) ++overflows;
+      run.record(loss, scaler.step(optimizer));
+      scaler.update();
+    }
+    data.observe_ending(run, overflows, scaler.get_scale());
+  };
+  overflows_are_seen.also.push_back({.name = "the report's own calls", .arm = with_the_workaround});
 
   add_window_check(failure, "c_no_loss_last", {gradient({1}), gradient({2}), gradient({4}), no_loss()}, 7.0 / 3,
                    /*reported=*/0);
   add_window_check(failure, "c_no_loss_first", {no_loss(), gradient({2}), gradient({4}), gradient({8})}, 14.0 / 3,
                    /*reported=*/14.0 / 4);
-  // The scaler's verbs never see a loss's value, so it takes a Trainer to leave this one out.
+  // The scaler's verbs skip the whole window for a NaN loss, so it takes a Trainer to leave only this batch out.
   add_window_check(failure, "c_nan_loss_inside", {gradient({1}), gradient({2}), nan_loss(), gradient({8})}, 11.0 / 3,
                    /*reported=*/0, {{.stock = true}});
   const auto mispaired = [](Expect& shown) { shown.values("gradient of different batches", {(2 + 40) / 2.0}); };

@@ -45,6 +45,19 @@ AMPGUARD_CASE(failure) {
     run.observe("weight", model.w);
     run.observe("next rate", optimizer.param_groups()[0].options().get_lr());
   };
+  const auto own_calls = [](Run& run) {
+    const Scripted model(run, {0});
+    SGD optimizer(model.named_parameters(), {.lr = 0.1});
+    ExponentialDecay schedule(optimizer, 0.1);
+    GradScaler scaler(run.device());
+    for (const double each : {HUGE_VAL, 1.0}) {
+      scaled_step(run, scaler, optimizer, model.loss({each}));
+      schedule.step();
+    }
+    run.observe("weight", model.w);
+    run.observe("next rate", optimizer.param_groups()[0].options().get_lr());
+  };
+  check.also.push_back({.name = "the report's own calls", .arm = own_calls});
   // What the report asks for: a loop of one's own can tell whether its step was applied.
   const auto asking_the_step = [](Run& run) {
     const Scripted model(run, {0});
