@@ -49,9 +49,7 @@ AMPGUARD_CASE(failure) {
               [&](const at::Tensor& loss) { return scaled_step(run, scaler, optimizer, loss).grad_norm(); });
   };
   check.also.push_back({.name = "unscale() and then clip_grad_norm_", .arm = with_our_scaler(/*unscales_first=*/true)});
-  check.also.push_back({.name = "the report's own calls",
-                        .arm = with_our_scaler(/*unscales_first=*/false),
-                        .warning = "call unscale() before it"});
+  check.also.push_back({.name = "the report's own calls", .arm = with_our_scaler(/*unscales_first=*/false)});
 }
 
 }  // namespace ampguard::harness

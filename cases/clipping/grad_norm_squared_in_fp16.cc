@@ -27,10 +27,16 @@ AMPGUARD_CASE(failure) {
   check.fixed = [](Run& run) {
     const Scripted model(run, {0, 0}, at::kHalf);
     SGD optimizer(model.named_parameters(), {.lr = 1, .max_grad_norm = 1});
-    plain_step(run, optimizer, model.loss({3000, 4000}));
-    run.observe("norm", optimizer.last_step().grad_norm());
+    GradScaler scaler(run.device(), {.enabled = false});  // The report's gradients carry no scale.
+    run.observe("norm", scaled_step(run, scaler, optimizer, model.loss({3000, 4000})).grad_norm());
     run.observe("weights", model.w);
   };
+  const auto own_calls = [](Run& run) {
+    const Scripted model(run, {0, 0}, at::kHalf);
+    SGD optimizer(model.named_parameters(), {.lr = 1, .max_grad_norm = 1});
+    plain_step(run, optimizer, model.loss({3000, 4000}));
+  };
+  check.also.push_back({.name = "the report's own calls", .arm = own_calls, .refusal = "with no loss scale"});
   const auto with_stock_sgd = [](Run& run) {
     Scripted model(run, {0, 0}, at::kHalf);
     torch::optim::SGD optimizer(model.parameters(), 1);

@@ -41,6 +41,14 @@ AMPGUARD_CASE(failure) {
                           torch::optim::SGD optimizer(model.parameters(), 1);
                           by_trainer(run, model, optimizer);
                         }});
+  const auto in_a_loop = [=](Run& run) {
+    const Scripted model(run, {0, 0});
+    SGD optimizer(model.named_parameters(), {.lr = 1, .max_grad_norm = 1});
+    plain_step(run, optimizer, model.loss(gradients));
+    run.observe("norm", optimizer.last_step().grad_norm());
+    run.observe("weights", model.w);
+  };
+  check.also.push_back({.name = "the report's loop, with the optimizer's clipping", .arm = in_a_loop});
 }
 
 }  // namespace ampguard::harness

@@ -16,13 +16,16 @@ AMPGUARD_CASE(failure) {
 
   Check& check = failure.add("rows_are_summed_and_then_clamped", Recipe::kStock);
   check.expect = [](Expect& expect) { expect.values("table", {0, -1, -0.75}); };
-  check.reported = [=](Run& run) {
-    const nn::Embedding table = table_for(run);
-    torch::optim::SGD optimizer(table->parameters(), 1);
+  const auto clamp_and_step = [=](Run& run, const nn::Embedding& table, torch::optim::Optimizer& optimizer) {
     loss_of(run, table).backward();
     nn::utils::clip_grad_value_(table->parameters(), 1);
     optimizer.step();
     run.observe("table", table->weight);
+  };
+  check.reported = [=](Run& run) {
+    const nn::Embedding table = table_for(run);
+    torch::optim::SGD optimizer(table->parameters(), 1);
+    clamp_and_step(run, table, optimizer);
   };
   check.symptom = {.error = "Could not run 'aten::clamp"};
   const auto by_trainer = [=](Run& run, const nn::Embedding& table, torch::optim::Optimizer& optimizer) {
@@ -40,6 +43,20 @@ AMPGUARD_CASE(failure) {
                           torch::optim::SGD optimizer(table->parameters(), 1);
                           by_trainer(run, table, optimizer);
                         }});
+  const auto in_a_loop = [=](Run& run) {
+    const nn::Embedding table = table_for(run);
+    SGD optimizer(table->named_parameters(), {.lr = 1, .max_grad_value = 1});
+    plain_step(run, optimizer, loss_of(run, table));
+    run.observe("table", table->weight);
+  };
+  check.also.push_back({.name = "the report's loop, with the optimizer's clipping", .arm = in_a_loop});
+  // LibTorch's own function still meets LibTorch's own refusal.
+  const auto own_calls = [=](Run& run) {
+    const nn::Embedding table = table_for(run);
+    SGD optimizer(table->named_parameters(), {.lr = 1});
+    clamp_and_step(run, table, optimizer);
+  };
+  check.also.push_back({.name = "the report's own calls", .arm = own_calls, .refusal = check.symptom.error});
 }
 
 }  // namespace ampguard::harness

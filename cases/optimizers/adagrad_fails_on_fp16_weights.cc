@@ -23,8 +23,9 @@ AMPGUARD_CASE(failure) {
   check.fixed = [=](Run& run) {
     const Scripted model(run, {1, 1}, at::kHalf);
     torch::optim::Adagrad optimizer(model.parameters(), 0.25);  // makes its state now, before there is a master
-    GradScaler scaler(run.device(), {.init_scale = 128});
-    scaled_step(run, scaler, optimizer, model.loss(gradients));
+    GradScaler scaler(run.device());
+    // The gradient overflows until the scale has come down to 128.
+    while (run.steps_applied() == 0) scaled_step(run, scaler, optimizer, model.loss(gradients));
     run.observe("weights", model.w);
   };
 }

@@ -56,7 +56,7 @@ AMPGUARD_CASE(failure) {
     });
   };
   check.also.push_back(
-      {.name = "the report's own calls", .arm = in_a_loop_of_ones_own<SGD, Autocast>, .warning = "no GradScaler"});
+      {.name = "the report's own calls", .arm = in_a_loop_of_ones_own<SGD, Autocast>, .refusal = "with no loss scale"});
 }
 
 }  // namespace ampguard::harness

@@ -11,12 +11,22 @@ at::Tensor loss_of(const Scripted& model) {
   return nn::functional::cross_entropy(logits, torch::zeros({32, 1024}, logits.options().dtype(at::kLong)));
 }
 
-void in_the_trainer(Run& run, at::ScalarType precision) {
+void in_the_trainer(Run& run, const TrainerOptions& options) {
   Scripted model(run, Values(kClasses), at::kHalf);
   SGD optimizer(model.named_parameters(), {.lr = 1});
   const auto loss = [&](const Batch& /*batch*/) { return loss_of(model); };
-  Trainer trainer = trainer_for(run, model, optimizer, loss, {.precision = precision, .max_non_finite_losses = 1});
+  Trainer trainer = trainer_for(run, model, optimizer, loss, options);
   run.observe("loss", trainer.train_batch({}).loss.value());
+  run.observe("weights", model.w);
+}
+
+template <class Sgd>
+void with_no_autocast(Run& run) {
+  const Scripted model(run, Values(kClasses), at::kHalf);
+  Sgd optimizer(model.parameters(), {1.0});
+  const at::Tensor loss = loss_of(model);
+  plain_step(run, optimizer, loss);
+  run.observe("loss", loss);
   run.observe("weights", model.w);
 }
 
@@ -36,19 +46,14 @@ AMPGUARD_CASE(failure) {
     expect.equal("loss", std::log(kClasses), {.absolute = 2e-3});
     expect.values("weights", weights, {.absolute = 2e-3});
   };
-  check.reported = [](Run& run) {
-    const Scripted model(run, Values(kClasses), at::kHalf);
-    torch::optim::SGD optimizer(model.parameters(), 1);
-    const at::Tensor loss = loss_of(model);
-    plain_step(run, optimizer, loss);
-    run.observe("loss", loss);
-    run.observe("weights", model.w);
-  };
+  check.reported = with_no_autocast<torch::optim::SGD>;
   check.symptom = {.violates = {"loss"}, .shows = [](Expect& shown) { shown.equal("loss", INFINITY); }};
-  check.fixed = [](Run& run) { in_the_trainer(run, at::kHalf); };
-  check.also.push_back({.name = "the report's own calls, with no autocast",
-                        .arm = [](Run& run) { in_the_trainer(run, at::kFloat); },
+  check.fixed = [](Run& run) { in_the_trainer(run, {.precision = at::kHalf}); };
+  check.also.push_back({.name = "a Trainer with no autocast",
+                        .arm = [](Run& run) { in_the_trainer(run, {.max_non_finite_losses = 1}); },
                         .refusal = "an overflow in the forward pass"});
+  check.also.push_back(
+      {.name = "the report's own calls", .arm = with_no_autocast<SGD>, .refusal = "with no loss scale"});
 }
 
 }  // namespace ampguard::harness

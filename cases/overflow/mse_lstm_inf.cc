@@ -32,6 +32,11 @@ struct Forecaster : testing::Forecaster {
     return loss(at::kHalf);
   }
 
+  at::Tensor loss_under_our_autocast() {
+    const Autocast fp16(run.device(), at::kHalf);
+    return loss();
+  }
+
   LossFunction loss_function() {
     return [this](const Batch& /*batch*/) { return loss(); };
   }
@@ -112,15 +117,15 @@ AMPGUARD_CASE(failure) {
   converges.expect = [](Expect& expect) { expect.below("least loss of steps 101 to 200", 1e-5); };
   converges.reported = routine.reported;
   converges.symptom = routine.symptom;
-  converges.fixed = [](Run& run) {
+  fix_by(converges, {WayIn{.by_hand = true}}, [](Run& run, const WayIn& way) {
     Forecaster model(run, "report");
     Adam optimizer(model.named_parameters(), {.lr = kReportedRate, .max_grad_norm = 1.0});
-    trainer_for(run, model, optimizer, model.loss_function(), {.precision = at::kHalf, .detect_anomaly = true})
-        .fit(std::vector(200, model.batch));
+    Loop(run, way, model, optimizer, model.loss_function(), {.precision = at::kHalf, .detect_anomaly = true})
+        .train_epoch(std::vector(200, model.batch));
     Values losses;
     for (const auto& step : run.steps()) losses.push_back(step.loss.value_or(NAN));
     run.observe("least loss of steps 101 to 200", torch::tensor(losses).slice(0, 100).min());
-  };
+  });
   converges.runs_an_rnn = true;
 
   // The report's LayerNorm over one element erases the input, so only this entry gives the LSTM's matrices a gradient.
@@ -141,6 +146,16 @@ AMPGUARD_CASE(failure) {
     while (trainer.applied_steps() == 0) trainer.train_batch(model.batch);
     run.observe("applied gradient", movement_of(model, start));
   };
+  const auto until_a_step_is_applied = [](Run& run) {
+    Forecaster model(run, "sequence");
+    const NamedTensors start = state_of(model);
+    SGD optimizer(model.named_parameters(), {.lr = 1});
+    GradScaler scaler(run.device());
+    const torch::autograd::DetectAnomalyGuard anomaly_mode;
+    while (run.steps_applied() == 0) scaled_step(run, scaler, optimizer, model.loss_under_our_autocast());
+    run.observe("applied gradient", movement_of(model, start));
+  };
+  gradients_match.also.push_back({.name = "the report's own calls", .arm = until_a_step_is_applied});
   gradients_match.runs_an_rnn = true;
 
   // The usual way round the report is to switch anomaly mode off, and then a real fault is skipped in silence.
@@ -175,6 +190,18 @@ AMPGUARD_CASE(failure) {
                     {.precision = at::kHalf, .detect_anomaly = true, .callbacks = run.recorder()});
     observe_error(run, [&] { trainer.train_batch(model.batch); });
   };
+  // With anomaly mode off, the first such steps look like routine overflows. The run is stopped once they cannot be.
+  const auto with_no_anomaly_mode = [=](Run& run) {
+    Forecaster model(run, "report");
+    torch::optim::Adam optimizer(model.parameters(), kReportedRate);
+    GradScaler scaler(run.device());
+    for (int batch = 0; batch < 200; ++batch) {
+      scaled_step(run, scaler, optimizer, model.loss_under_our_autocast() + root_of_zero(model));
+    }
+  };
+  own_nan.also.push_back({.name = "the report's own calls",
+                          .arm = with_no_anomaly_mode,
+                          .refusal = "steps in a row had non-finite gradients"});
   own_nan.takes_steps = false;
 
   // https://github.com/Lightning-AI/pytorch-lightning/issues/9330, which the report mentions.
@@ -209,6 +236,19 @@ AMPGUARD_CASE(failure) {
       run.observe(norm_at(scale), norm_of(movement_of(model, start)));
     }
   });
+  const auto clip_with_no_unscale = [=](Run& run) {
+    for (const double scale : kScales) {
+      Forecaster model(run, "report");
+      const NamedTensors start = state_of(model);
+      torch::optim::SGD optimizer(model.parameters(), 1);
+      GradScaler scaler(run.device(), {.init_scale = scale});
+      scaler.scale(model.loss_under_our_autocast()).backward();
+      nn::utils::clip_grad_norm_(model.parameters(), 1.0);
+      scaler.step(optimizer);
+      run.observe(norm_at(scale), norm_of(movement_of(model, start)));
+    }
+  };
+  clipping.also.push_back({.name = "the report's own calls", .arm = clip_with_no_unscale});
 }
 
 }  // namespace ampguard::harness

@@ -72,9 +72,11 @@ AMPGUARD_CASE(failure) {
   };
   check.fixed = with_our_scaler(/*reads_the_result=*/true);
   check.also.push_back({.name = "the Trainer", .arm = in_the_trainer});
-  check.also.push_back({.name = "the report's own calls",
-                        .arm = with_our_scaler(/*reads_the_result=*/false),
-                        .warning = "the loss scale at its floor"});
+  check.also.push_back({.name = "the report's own calls", .arm = with_our_scaler(/*reads_the_result=*/false)});
+  const auto with_stock_sgd = [](Run& run) {
+    loop_of_ones_own<torch::optim::SGD>(run, GradScaler(run.device()), /*reads_the_result=*/false);
+  };
+  check.also.push_back({.name = "the same, with LibTorch's optimizer", .arm = with_stock_sgd});
 }
 
 }  // namespace ampguard::harness

@@ -31,6 +31,17 @@ AMPGUARD_CASE(failure) {
     train(run, model, optimizer, batches, {.precision = at::kHalf, .callbacks = {.before_step = hook}});
     run.observe("weights", model.w);
   };
+  const auto own_calls = [=](Run& run) {
+    const Scripted model(run, {0, 0});
+    torch::optim::SGD optimizer(model.parameters(), 1);
+    GradScaler scaler(run.device());
+    scaler.scale(model.loss({3, 4})).backward();
+    log_norm(run, model.w.grad());
+    scaler.step(optimizer);
+    scaler.update();
+    run.observe("weights", model.w);
+  };
+  check.also.push_back({.name = "the report's own calls", .arm = own_calls});
 }
 
 }  // namespace ampguard::harness

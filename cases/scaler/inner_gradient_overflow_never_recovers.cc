@@ -54,6 +54,25 @@ AMPGUARD_CASE(failure) {
     for (int batch = 0; batch < kBatches; ++batch) trainer.train_batch({});
     observe(run, layer);
   };
+  const auto in_a_loop = [=](Run& run, bool with_a_fixed_factor, int batches) {
+    const nn::Linear layer = scalar_layer(run, 2);
+    SGD optimizer(layer->named_parameters(), {.lr = 0.25});
+    GradScaler scaler(run.device());
+    const double factor = scaler.get_scale();
+    const auto scale = [&](const at::Tensor& y) { return with_a_fixed_factor ? y * factor : scaler.scale(y); };
+    const auto loss = [&] {
+      const Autocast fp16(run.device(), at::kHalf);
+      return penalty(run, layer, scale);
+    };
+    for (int batch = 0; batch < batches; ++batch) scaled_step(run, scaler, optimizer, loss());
+    observe(run, layer);
+  };
+  check.also.push_back({.name = "a loop of one's own",
+                        .arm = [=](Run& run) { in_a_loop(run, /*with_a_fixed_factor=*/false, kBatches); }});
+  // No scaler can lower a factor that the program keeps to itself, so such a run has to be stopped.
+  check.also.push_back({.name = "the report's own calls",
+                        .arm = [=](Run& run) { in_a_loop(run, /*with_a_fixed_factor=*/true, /*batches=*/200); },
+                        .refusal = "steps in a row had non-finite gradients"});
 }
 
 }  // namespace ampguard::harness

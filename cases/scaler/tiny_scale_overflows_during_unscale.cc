@@ -25,14 +25,19 @@ AMPGUARD_CASE(failure) {
   };
   check.symptom = {.violates = {"weight", "steps applied"},
                    .shows = [](Expect& shown) { shown.values("weight", {-HUGE_VAL}); }};
-  check.fixed = [](Run& run) {
+  const auto with_our_scaler = [](Run& run, const GradScalerOptions& options) {
     const Scripted model(run, {1});
     SGD optimizer(model.named_parameters(), {.lr = 0.1});
-    GradScaler scaler(run.device(), {.init_scale = kScale, .min_scale = kScale});  // the default floor is 1
+    GradScaler scaler(run.device(), options);
     scaled_step(run, scaler, optimizer, model.loss({kGradient}));
     run.observe("weight", model.w);
     run.observe("steps applied", run.steps_applied());
   };
+  check.fixed = [=](Run& run) { with_our_scaler(run, {.init_scale = kScale, .min_scale = kScale}); };
+  // The default floor is 1, so a scale this small has to be asked for.
+  check.also.push_back({.name = "the report's own calls",
+                        .arm = [=](Run& run) { with_our_scaler(run, {.init_scale = kScale}); },
+                        .refusal = "between min_scale"});
 }
 
 }  // namespace ampguard::harness
