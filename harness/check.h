@@ -47,8 +47,6 @@ struct Way {
   Arm arm;
   // If the library has to refuse these calls, the part of its message that names the cause.
   std::string refusal = {};
-  // Likewise for a warning. It takes the place of a refusal for calls that a release has accepted.
-  std::string warning = {};
 };
 
 struct Witness;

@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "ampguard/testing/rnn_watch.h"
-#include "ampguard/testing/warnings.h"
 #include "harness/golden.h"
 #include "harness/perform.h"
 #include "harness/witness.h"
@@ -104,15 +103,6 @@ std::string missing_launches(const Check& check, testing::BackendName backend, c
                   launches.decide_launches, ", commit ", launches.commit_launches);
 }
 
-Arm demanding_its_warning(const Way& way) {
-  return [way](Run& run) {
-    const testing::Warnings warnings;
-    way.arm(run);
-    const auto is_it = [&](const std::string& message) { return message.find(way.warning) != std::string::npos; };
-    TORCH_CHECK(std::ranges::any_of(warnings.messages, is_it), "expected a warning with '", way.warning, "'");
-  };
-}
-
 bool mended_in_this_libtorch(const Check& check) {
   return check.recipe == Recipe::kStock && check.fixed_upstream_in &&
          *check.fixed_upstream_in <= std::pair(TORCH_VERSION_MAJOR, TORCH_VERSION_MINOR);
@@ -161,10 +151,7 @@ Judgement judge(const Check& check, testing::BackendName backend) {
 
   std::string failures = failures_of(fixed) + missing_launches(check, backend, fixed.record.launches);
   for (const Way& way : check.also) {
-    const bool warns = !way.warning.empty();
-    const ArmResult result = run_fixed(warns ? demanding_its_warning(way) : way.arm);
-    const std::string lines = warns ? result.performance.fault + describe_error(result.record)
-                                    : departures_from({.error = way.refusal}, result);
+    const std::string lines = departures_from({.error = way.refusal}, run_fixed(way.arm));
     if (!lines.empty()) failures += "\n  by way of " + way.name + ":" + lines;
   }
   if (check.open.empty() && !failures.empty()) return conclude(Status::kRegressed, "the fixed arm fails:" + failures);

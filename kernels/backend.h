@@ -4,12 +4,14 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "kernels/step.h"
 #include "kernels/survey.h"
 #include "kernels/transfer.h"
+#include "kernels/unscale.h"
 
 namespace ampguard::kernels {
 
@@ -38,11 +40,14 @@ class Backend {
   virtual void measure(const Step& step, const Context& context) = 0;
   virtual void decide(const Step& step, const Context& context) = 0;
   virtual void commit(const Step& step, const Context& context) = 0;
+  virtual void unscale(const Unscale& unscale, const Context& context) = 0;
   virtual void transfer(const Transfer& transfer, const Context& context) = 0;
   virtual void survey(const Survey& survey, const Context& context) = 0;
 
   // A number for the CUDA graph that is being captured on the stream, or 0.
   virtual uint64_t capture_on(const Context& /*context*/) { return 0; }
+  // That graph holds `token` until it is destroyed, and lets go of it on a thread that must not call CUDA.
+  virtual void give_to_capture(const std::shared_ptr<void>& /*token*/, const Context& /*context*/) {}
   // Lets `work` allocate, and wait for other streams, while a graph is being captured.
   virtual void beside_capture(const std::function<void()>& work) { work(); }
 

@@ -6,6 +6,7 @@
 #include "kernels/decision.h"
 #include "kernels/portability.h"
 #include "kernels/step.h"
+#include "kernels/unscale.h"
 
 namespace ampguard::kernels {
 

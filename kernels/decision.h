@@ -20,6 +20,7 @@ struct Totals {
   double sum_of_squares = 0;
   int64_t non_finite = 0;
   int32_t first_non_finite = kNoTensor;
+  int32_t non_finite_loss = 0;
 };
 
 AMPGUARD_ANYWHERE Totals combine(const Totals& a, const Totals& b) {
@@ -27,19 +28,29 @@ AMPGUARD_ANYWHERE Totals combine(const Totals& a, const Totals& b) {
       .sum_of_squares = a.sum_of_squares + b.sum_of_squares,
       .non_finite = a.non_finite + b.non_finite,
       .first_non_finite = a.first_non_finite < b.first_non_finite ? a.first_non_finite : b.first_non_finite,
+      .non_finite_loss = a.non_finite_loss | b.non_finite_loss,
   };
+}
+
+AMPGUARD_ANYWHERE Overflow overflow_noted_in(const Step& step, const Chunk& chunk) {
+  if (!step.already_unscaled) return {};
+  const TensorSlot& slot = step.tensors[chunk.tensor];
+  return chunk.index < slot.overflow_count ? slot.overflows[chunk.index] : Overflow{};
 }
 
 AMPGUARD_ANYWHERE Totals totals_of_chunk(const Step& step, int64_t chunk) {
   const Partial partial = step.partials[chunk];
+  const Overflow noted = overflow_noted_in(step, step.chunks[chunk]);
+  const int64_t non_finite = partial.non_finite > noted.non_finite ? partial.non_finite : noted.non_finite;
   const int32_t tensor = step.chunks[chunk].tensor;
   const bool too_large =
       partial.sum_of_squares > kLargestFloat && (step.keeps_squares || step.tensors[tensor].second_moment != nullptr);
   const int32_t suspect = too_large ? kTooLarge + tensor : kNoTensor;
   return {
       .sum_of_squares = partial.sum_of_squares,
-      .non_finite = partial.non_finite,
-      .first_non_finite = partial.non_finite > 0 ? tensor : suspect,
+      .non_finite = non_finite,
+      .first_non_finite = non_finite > 0 ? tensor : suspect,
+      .non_finite_loss = noted.non_finite_loss,
   };
 }
 
@@ -50,9 +61,14 @@ AMPGUARD_ANYWHERE float unscale_factor(const Step& step) {
 }
 
 // PyTorch's rule, products in double included, held between a floor and a ceiling.
-AMPGUARD_ANYWHERE ScaleState next_scale(const ScaleState& now, const ScalePolicy& policy, bool overflowed) {
-  ScaleState next{.scale = now.scale, .overflowed = overflowed ? 1 : 0};
-  if (overflowed) {
+AMPGUARD_ANYWHERE ScaleState next_scale(const ScaleState& now, const ScalePolicy& policy, Setback setback) {
+  ScaleState next{.scale = now.scale, .setback = setback};
+  if (setback == Setback::kNonFiniteLoss) {
+    // It says nothing about the scale, but it counts towards a stall.
+    next.clean_streak = now.clean_streak;
+    next.overflow_streak = now.overflow_streak;
+    next.floor_streak = now.floor_streak + 1;
+  } else if (setback == Setback::kOverflow) {
     next.overflow_streak = now.overflow_streak + 1;
     next.floor_streak = now.scale <= policy.min_scale ? now.floor_streak + 1 : 0;
     if (next.overflow_streak >= policy.hysteresis) {
@@ -88,6 +104,7 @@ AMPGUARD_ANYWHERE Verdict judge(const Step& step, const Totals& own) {
       .non_finite = totals.non_finite,
       .first_non_finite = totals.non_finite > 0 ? totals.first_non_finite : -1,
       .scale = step.scale->scale,
+      .non_finite_loss = totals.non_finite_loss,
   };
   if (totals.non_finite == 0 && step.earlier != nullptr && !called_off) {
     verdict.non_finite = step.earlier->non_finite;
@@ -102,15 +119,28 @@ AMPGUARD_ANYWHERE Verdict judge(const Step& step, const Totals& own) {
     verdict.first_non_finite = totals.first_non_finite - kTooLarge;
   }
   const bool overflowed = verdict.non_finite > 0;
-  const bool another_overflowed = step.pending != nullptr && step.pending->overflowed != 0;
+  const Setback of_others = step.pending != nullptr ? step.pending->setback : Setback::kNone;
   if ((called_off || !step.has_gradient) && !overflowed) {
-    verdict.next.overflowed = another_overflowed ? 1 : 0;
+    verdict.next.setback = of_others;
     return verdict;
   }
   verdict.outcome = overflowed ? Outcome::kOverflow : Outcome::kApplied;
-  verdict.next = next_scale(*step.scale, step.policy, overflowed || another_overflowed);
+  const Setback cause = verdict.non_finite_loss != 0 ? Setback::kNonFiniteLoss : Setback::kOverflow;
+  verdict.next = next_scale(*step.scale, step.policy, overflowed && cause > of_others ? cause : of_others);
   if (!overflowed) verdict.clip = static_cast<float>(clip);
   return verdict;
+}
+
+// Writes the verdict, and gives its outcome.
+AMPGUARD_ANYWHERE Outcome pass_verdict(const Step& step, const Totals& own) {
+  Verdict verdict = judge(step, own);
+  if (step.latest != nullptr) {
+    verdict.steps = step.latest->steps + 1;
+    verdict.applied_steps = step.latest->applied_steps + (verdict.outcome == Outcome::kApplied ? 1 : 0);
+    *step.latest = verdict;
+  }
+  *step.verdict = verdict;
+  return verdict.outcome;
 }
 
 // By squaring rather than with pow(), whose last bit differs between a CPU's library and a GPU's.

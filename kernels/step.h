@@ -11,6 +11,13 @@ namespace ampguard::kernels {
 
 enum class DType : int32_t { kFloat32, kFloat16, kBFloat16 };
 
+// What the unscale kernel found in one chunk of a gradient. It is kept apart from the values, so that clamping those
+// cannot hide it.
+struct Overflow {
+  int32_t non_finite = 0;
+  int32_t non_finite_loss = 0;  // the loss was not finite either, so a lower scale would not have helped
+};
+
 // One parameter. All of its arrays have `size` elements in the same order; one that is not used is null.
 struct TensorSlot {
   const void* gradient = nullptr;
@@ -23,7 +30,9 @@ struct TensorSlot {
   int64_t size = 0;
   DType gradient_type = DType::kFloat32;
   DType narrow_type = DType::kFloat16;
-  int64_t group = 0;
+  int32_t group = 0;
+  int32_t overflow_count = 0;
+  const Overflow* overflows = nullptr;  // for the first `overflow_count` chunks of a gradient that is already unscaled
 };
 
 // The unit of work: a GPU block, or a piece of a CPU thread's share. It never spans two tensors.
@@ -82,9 +91,12 @@ struct ScalePolicy {
   int64_t hysteresis = 1;
 };
 
+// Of an iteration with several steps, the greatest counts.
+enum class Setback : int32_t { kNone, kNonFiniteLoss, kOverflow };
+
 struct ScaleState {
   float scale = 1;
-  int32_t overflowed = 0;  // in the iteration that led here
+  Setback setback = Setback::kNone;  // in the iteration that led here
   int64_t clean_streak = 0;
   int64_t overflow_streak = 0;
   int64_t floor_streak = 0;  // overflows in a row that no lower scale could answer
@@ -100,6 +112,10 @@ struct Verdict {
   int32_t first_non_finite = -1;  // a tensor's index
   float scale = 1;
   float clip = 1;
+  int64_t non_finite_loss = 0;  // as in Overflow
+  // How many steps there have been, and how many of them were applied, up to this one.
+  int64_t steps = 0;
+  int64_t applied_steps = 0;
 };
 
 // Every pointer is to the back end's memory.
@@ -114,6 +130,7 @@ struct Step {
   Progress* progress = nullptr;  // one a tensor; null to judge the gradients with no commit to follow
   Coefficients* coefficients = nullptr;
   Verdict* verdict = nullptr;
+  Verdict* latest = nullptr;  // if there is one, it supplies the counts of steps and gets a copy of the verdict
 
   const ScaleState* scale = nullptr;
   // The `next` of an earlier verdict in this iteration, if there is one. With it several optimizers move the

@@ -29,6 +29,7 @@ std::vector<Chunk> chunks_of(std::span<const Sized> tensors) {
 }  // namespace
 
 std::vector<Chunk> make_chunks(std::span<const TensorSlot> tensors) { return chunks_of(tensors); }
+std::vector<Chunk> make_chunks(std::span<const Addend> addends) { return chunks_of(addends); }
 std::vector<Chunk> make_chunks(std::span<const Move> moves) { return chunks_of(moves); }
 std::vector<Chunk> make_chunks(std::span<const Question> questions) { return chunks_of(questions); }
 

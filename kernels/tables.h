@@ -1,4 +1,4 @@
-// Builds the tables of a Step, a Transfer or a Survey on the host.
+// Builds the tables of a Step, an Unscale, a Transfer or a Survey on the host.
 #pragma once
 
 #include <span>
@@ -7,12 +7,14 @@
 #include "kernels/step.h"
 #include "kernels/survey.h"
 #include "kernels/transfer.h"
+#include "kernels/unscale.h"
 
 namespace ampguard::kernels {
 
 // Depends on the tensors' sizes alone, so it outlives gradients that move or go missing.
 // Throws std::length_error past 2^31 - 1 chunks, which is CUDA's largest grid.
 std::vector<Chunk> make_chunks(std::span<const TensorSlot> tensors);
+std::vector<Chunk> make_chunks(std::span<const Addend> addends);
 std::vector<Chunk> make_chunks(std::span<const Move> moves);
 std::vector<Chunk> make_chunks(std::span<const Question> questions);
 

@@ -3,10 +3,19 @@
 // It has no include guard, and each back end includes it inside a namespace of its own after chunk_work.h,
 // because CPU vector code has to be defined anew under each instruction set's compiler target.
 
-template <class Lanes>
-AMPGUARD_ANYWHERE typename Lanes::Value load_gradient(const TensorSlot& slot, int64_t at) {
+template <class Lanes, class Slot>
+AMPGUARD_ANYWHERE typename Lanes::Value load_gradient(const Slot& slot, int64_t at) {
   if (slot.gradient_type == DType::kFloat32) return Lanes::load(static_cast<const float*>(slot.gradient) + at);
   return Lanes::load_narrow(static_cast<const uint16_t*>(slot.gradient) + at, slot.gradient_type);
+}
+
+// Gives what it has stored.
+template <class Lanes>
+AMPGUARD_ANYWHERE typename Lanes::Value unscale_elements(const Addend& addend, float factor, int64_t at) {
+  auto sum = load_gradient<Lanes>(addend, at) * Lanes::splat(factor);
+  if (addend.adds != 0) sum = sum + Lanes::load(addend.sum + at);
+  Lanes::store(addend.sum + at, sum);
+  return sum;
 }
 
 template <class Lanes>

@@ -18,8 +18,8 @@ constexpr std::align_val_t kAlignment{64};
 
 enum class Direction : uint8_t { kFromTheFront, kFromTheBack };
 
-template <class Body>
-void for_each_chunk(const Step& step, const Context& context, Direction direction, const Body& body) {
+template <class Chunked, class Body>
+void for_each_chunk(const Chunked& step, const Context& context, Direction direction, const Body& body) {
   std::atomic<int64_t> next = 0;
   const auto take_turns = [&] {
     for (int64_t first = 0; (first = next.fetch_add(kChunksPerTurn, std::memory_order_relaxed)) < step.chunk_count;) {
@@ -57,8 +57,7 @@ class CpuBackend final : public Backend {
   void decide(const Step& step, const Context& /*context*/) override {
     Totals totals;
     for (int64_t chunk = 0; chunk < step.chunk_count; ++chunk) totals = combine(totals, totals_of_chunk(step, chunk));
-    *step.verdict = judge(step, totals);
-    if (step.verdict->outcome != Outcome::kApplied || step.progress == nullptr) return;
+    if (pass_verdict(step, totals) != Outcome::kApplied || step.progress == nullptr) return;
     for (int64_t tensor = 0; tensor < step.tensor_count; ++tensor) advance_tensor(step, tensor);
   }
 
@@ -68,6 +67,19 @@ class CpuBackend final : public Backend {
     for_each_chunk(step, context, Direction::kFromTheBack, [&](int64_t index) {
       const Chunk chunk = step.chunks[index];
       if (has_work(step.tensors[chunk.tensor])) loops_.commit(commit_work(step, chunk), tensor_after(step, chunk));
+    });
+  }
+
+  void unscale(const Unscale& unscale, const Context& context) override {
+    for_each_chunk(unscale, context, Direction::kFromTheFront, [&](int64_t index) {
+      const Chunk chunk = unscale.chunks[index];
+      const Addend& addend = unscale.addends[chunk.tensor];
+      const Span span = span_of(chunk, addend.size);
+      const Overflow earlier = earlier_overflow(addend, chunk);
+      const bool was_cleared = earlier.non_finite == 0 || std::all_of(addend.sum + span.begin, addend.sum + span.end,
+                                                                      [](float value) { return value == 0; });
+      addend.overflows[chunk.index] =
+          overflow_after(unscale, earlier, was_cleared, loops_.unscale(addend, span, unscale_factor(unscale)));
     });
   }
 

@@ -18,12 +18,21 @@ void commit_portably(const CommitWork& work) {
   for (int64_t at = work.span.begin; at < work.span.end; ++at) commit_elements<ScalarLanes>(work, at);
 }
 
+int64_t unscale_portably(const Addend& addend, Span span, float factor) {
+  int64_t non_finite = 0;
+  for (int64_t at = span.begin; at < span.end; ++at) {
+    non_finite += is_finite(unscale_elements<ScalarLanes>(addend, factor, at)) ? 0 : 1;
+  }
+  return non_finite;
+}
+
 std::vector<ChunkLoops> available_loops() {
   std::vector<ChunkLoops> loops = vector_loops();
   loops.push_back({.name = "portable",
                    .measure = [](const TensorSlot& slot, Span span, float unscale,
                                  const TensorSlot& /*next*/) { return measure_portably(slot, span, unscale); },
-                   .commit = [](const CommitWork& work, const TensorSlot& /*next*/) { commit_portably(work); }});
+                   .commit = [](const CommitWork& work, const TensorSlot& /*next*/) { commit_portably(work); },
+                   .unscale = unscale_portably});
   return loops;
 }
 

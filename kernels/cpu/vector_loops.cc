@@ -120,6 +120,19 @@ Partial measure(const TensorSlot& slot, Span span, float unscale, const TensorSl
                                                : measure_as<DType::kBFloat16>(slot, span, unscale, next);
 }
 
+int64_t unscale(const Addend& given, Span span, float factor) {
+  const Addend addend = given;
+  const VectorLanes::Tag tag;
+  int64_t non_finite = 0;
+  int64_t at = span.begin;
+  for (; at + kWidth <= span.end; at += kWidth) {
+    const auto is_finite = hn::IsFinite(unscale_elements<VectorLanes>(addend, factor, at));
+    if (HWY_UNLIKELY(!hn::AllTrue(tag, is_finite)))
+      non_finite += kWidth - static_cast<int64_t>(hn::CountTrue(tag, is_finite));
+  }
+  return non_finite + unscale_portably(addend, {.begin = at, .end = span.end}, factor);
+}
+
 HWY_INLINE void prefetch_arrays(const TensorSlot& slot, int64_t at) {
   if (slot.master != nullptr) prefetch_turn<float>(slot.master, at);
   if (slot.gradient != nullptr) prefetch_gradient(slot, at);
@@ -269,12 +282,13 @@ std::vector<ChunkLoops> vector_loops() {
   std::vector<ChunkLoops> loops;
 #if HWY_TARGETS & HWY_AVX3
   if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw")) {
-    loops.push_back({.name = "avx512", .measure = N_AVX3::measure, .commit = N_AVX3::commit});
+    loops.push_back(
+        {.name = "avx512", .measure = N_AVX3::measure, .commit = N_AVX3::commit, .unscale = N_AVX3::unscale});
   }
 #endif
 #if HWY_TARGETS & HWY_AVX2
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2")) {
-    loops.push_back({.name = "avx2", .measure = N_AVX2::measure, .commit = N_AVX2::commit});
+    loops.push_back({.name = "avx2", .measure = N_AVX2::measure, .commit = N_AVX2::commit, .unscale = N_AVX2::unscale});
   }
 #endif
   return loops;

@@ -94,6 +94,20 @@ inline uint64_t capture_on(void* stream) {
   return status == cudaStreamCaptureStatusNone ? 0 : id + 1;
 }
 
+// An executable graph inherits the user objects of the graph that it was made from.
+inline void give_to_capture(const std::shared_ptr<void>& token, void* stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  cudaGraph_t graph = nullptr;
+  check(cudaStreamGetCaptureInfo(static_cast<cudaStream_t>(stream), &status, nullptr, &graph),
+        "cudaStreamGetCaptureInfo");
+  using Token = std::shared_ptr<void>;
+  const cudaHostFn_t let_go = [](void* held) { delete static_cast<Token*>(held); };
+  cudaUserObject_t object = nullptr;
+  check(cudaUserObjectCreate(&object, new Token(token), let_go, 1, cudaUserObjectNoDestructorSync),
+        "cudaUserObjectCreate");
+  check(cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove), "cudaGraphRetainUserObject");
+}
+
 inline void beside_capture(const std::function<void()>& work) {
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
   check(cudaThreadExchangeStreamCaptureMode(&mode), "cudaThreadExchangeStreamCaptureMode");

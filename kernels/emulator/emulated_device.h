@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <memory>
 #include <new>
 
 #include "kernels/emulator/emulator.h"
@@ -66,6 +67,8 @@ inline void release(void* memory) { ::operator delete(memory, kMallocAlignment);
 inline void copy_and_wait(void* to, const void* from, size_t bytes, void* /*stream*/) { std::memcpy(to, from, bytes); }
 
 inline uint64_t capture_on(void* /*stream*/) { return 0; }
+
+inline void give_to_capture(const std::shared_ptr<void>& /*token*/, void* /*stream*/) {}
 
 inline void beside_capture(const std::function<void()>& work) { work(); }
 

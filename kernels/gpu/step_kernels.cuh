@@ -1,5 +1,5 @@
-// The three kernels of a step, and all launches. nvcc compiles this for a GPU, and the host's compiler for the
-// emulator.
+// The three kernels of a step, the one that unscales before it, and all launches. nvcc compiles this for a GPU, and the
+// host's compiler for the emulator.
 #pragma once
 
 #include <atomic>
@@ -34,7 +34,8 @@ AMPGUARD_DEVICE Totals sum_over_block(Totals mine, BlockMemory<kThreads>& memory
   for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
     mine = combine(mine, {.sum_of_squares = device::shuffle_down(mine.sum_of_squares, distance),
                           .non_finite = device::shuffle_down(mine.non_finite, distance),
-                          .first_non_finite = device::shuffle_down(mine.first_non_finite, distance)});
+                          .first_non_finite = device::shuffle_down(mine.first_non_finite, distance),
+                          .non_finite_loss = device::shuffle_down(mine.non_finite_loss, distance)});
   }
   const int thread = device::thread_index();
   if (thread % kWarpSize == 0) memory.warp_totals[thread / kWarpSize] = mine;
@@ -43,6 +44,37 @@ AMPGUARD_DEVICE Totals sum_over_block(Totals mine, BlockMemory<kThreads>& memory
     for (int warp = 1; warp < kThreads / kWarpSize; ++warp) mine = combine(mine, memory.warp_totals[warp]);
   }
   return mine;
+}
+
+AMPGUARD_KERNEL(kChunkThreads) unscale_kernel(const Unscale unscale) {
+  const int64_t thread = device::thread_index();
+  const Chunk chunk = unscale.chunks[device::block_index()];
+  const Addend addend = unscale.addends[chunk.tensor];
+  const Span span = span_of(chunk, addend.size);
+  const Overflow earlier = earlier_overflow(addend, chunk);
+  Totals mine;
+  if (earlier.non_finite > 0) {
+    for (int64_t at = span.begin + thread; at < span.end; at += kChunkThreads) {
+      if (addend.sum[at] != 0) mine.sum_of_squares = 1;
+    }
+    // Other threads are about to write the elements that this one has read.
+    device::sync_block();
+  }
+
+  const float factor = unscale_factor(unscale);
+  const int64_t packed_end = end_of_packs(span, address_of(addend.gradient) | address_of(addend.sum));
+  for (int64_t at = span.begin + (thread * kPackSize); at < packed_end; at += int64_t{kChunkThreads} * kPackSize) {
+    const Pack pack = unscale_elements<PackedLanes>(addend, factor, at);
+    for (const float item : pack.items) mine.non_finite += is_finite(item) ? 0 : 1;
+  }
+  for (int64_t at = packed_end + thread; at < span.end; at += kChunkThreads) {
+    mine.non_finite += is_finite(unscale_elements<ScalarLanes>(addend, factor, at)) ? 0 : 1;
+  }
+
+  const Totals sum = sum_over_block(mine, device::shared<BlockMemory<kChunkThreads>>());
+  if (thread != 0) return;
+  addend.overflows[chunk.index] =
+      overflow_after(unscale, earlier, /*was_cleared=*/sum.sum_of_squares == 0, sum.non_finite);
 }
 
 AMPGUARD_KERNEL(kChunkThreads) measure_kernel(const Step step) {
@@ -82,11 +114,7 @@ AMPGUARD_KERNEL(kDecideThreads) decide_kernel(const Step step) {
     mine = combine(mine, totals_of_chunk(step, chunk));
   }
   const Totals sum = sum_over_block(mine, memory);
-  if (thread == 0) {
-    const Verdict verdict = judge(step, sum);
-    *step.verdict = verdict;
-    memory.outcome = verdict.outcome;
-  }
+  if (thread == 0) memory.outcome = pass_verdict(step, sum);
   device::sync_block();
 
   if (memory.outcome != Outcome::kApplied || step.progress == nullptr) return;
@@ -129,6 +157,10 @@ class GpuBackend final : public Backend {
     ++commit_launches_;
   }
 
+  void unscale(const Unscale& unscale, const Context& context) override {
+    if (unscale.chunk_count == 0) return;
+    device::launch("unscale", unscale_kernel, unscale.chunk_count, kChunkThreads, context.stream, unscale);
+  }
   void transfer(const Transfer& transfer, const Context& context) override {
     if (transfer.chunk_count == 0) return;
     device::launch("transfer", transfer_kernel, transfer.chunk_count, kTransferThreads, context.stream, transfer);
@@ -139,6 +171,9 @@ class GpuBackend final : public Backend {
   }
 
   uint64_t capture_on(const Context& context) override { return device::capture_on(context.stream); }
+  void give_to_capture(const std::shared_ptr<void>& token, const Context& context) override {
+    device::give_to_capture(token, context.stream);
+  }
   void beside_capture(const std::function<void()>& work) override { device::beside_capture(work); }
 
   void* allocate(size_t bytes) override { return device::allocate(bytes); }

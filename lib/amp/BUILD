@@ -7,5 +7,6 @@ concept(
         "data",
         "optim",
         "step",
+        "weights",
     ],
 )

@@ -7,7 +7,6 @@
 #include "ampguard/base/internal/checks.h"
 #include "ampguard/base/internal/device.h"
 #include "ampguard/base/internal/precision.h"
-#include "ampguard/step/internal/unscaled_pass.h"
 
 namespace ampguard {
 namespace {
@@ -34,7 +33,7 @@ Autocast::Autocast(c10::Device device, c10::ScalarType dtype) : device_type_(int
   was_caching_ = at::autocast::is_autocast_cache_enabled();
   previous_dtype_ = at::autocast::get_autocast_dtype(device_type_);
 
-  if (dtype == at::kHalf && at::GradMode::is_enabled()) internal::fp16_pass_had_no_scaler() = true;
+  at_any_precision_ = internal::with_spare_dispatch_key();
   internal::enter_autocast_rules(device_type_, rules_);
   // LibTorch's cache goes stale after a step, is shared between threads, and ignores a change of dtype.
   at::autocast::set_autocast_cache_enabled(false);

@@ -6,8 +6,9 @@
 //   }
 //
 // Guards nest. Casts are never cached, so a guard may stay open across optimizer steps. On the CPU, RNNs run in the
-// narrow type, and sums, softmax, norms and losses in fp32, as they do on CUDA. Outside a guard LibTorch behaves as
-// it always does. A guard holds for its own thread, for DataParallel's, and for autograd's if backward is called
+// narrow type, and sums, softmax, norms and losses in fp32, as they do on CUDA. At any precision, gradients that sum
+// over rows are summed in fp32, and BatchNorm keeps no statistics that are not finite. Outside a guard LibTorch behaves
+// as it always does. A guard holds for its own thread, for DataParallel's, and for autograd's if backward is called
 // inside it. In a thread of yours, open another.
 #pragma once
 
@@ -16,6 +17,7 @@
 #include <c10/util/ThreadLocalDebugInfo.h>
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 
 namespace ampguard {
@@ -34,6 +36,7 @@ class Autocast {
   bool was_caching_ = false;
   c10::ScalarType previous_dtype_ = c10::kFloat;
   std::optional<c10::DebugInfoGuard> rules_;
+  std::shared_ptr<void> at_any_precision_;
   std::optional<uint64_t> cache_callback_;
 };
 

@@ -1,7 +1,7 @@
 // Casts a model's weights, and only those.
 //
-//   ampguard::cast_weights(*model, torch::kHalf);
-//   ampguard::AdamW optimizer(model->named_parameters());  // keeps fp32 masters on its own
+//   ampguard::AdamW optimizer(model->named_parameters());
+//   ampguard::cast_weights(*model, torch::kHalf);  // the optimizer's masters keep the bits that the weights lose
 //
 // Module::to(dtype) casts every buffer too, which ruins counters, indices and running statistics. This leaves
 // all buffers alone, and with them the weights of BatchNorm and of other layers that keep running statistics.

@@ -13,7 +13,6 @@
 namespace ampguard::testing {
 namespace {
 
-using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::IsEmpty;
 
@@ -207,7 +206,7 @@ TEST_P(Graphs, AStepWithNoScalerCanBeCapturedAndStillStalls) {
   EXPECT_TENSORS(weight, torch::full({2}, -3));
 }
 
-TEST_P(Graphs, AGradientThatWaitsForALaterStepFollowsTheScale) {
+TEST_P(Graphs, AGradientWaitsForALaterStepWhileReplaysMoveTheScale) {
   const auto options = at::device(device()).requires_grad(true);
   const at::Tensor often = torch::zeros({}, options);
   const at::Tensor rarely = torch::zeros({}, options);
@@ -221,52 +220,62 @@ TEST_P(Graphs, AGradientThatWaitsForALaterStepFollowsTheScale) {
     scaler.update();
   };
   iteration();
-  second.zero_grad(/*set_to_none=*/false);
   const auto replay = capture_graph(iteration);
-  for (int batch = 0; batch < 3; ++batch) replay();
+  replay();
+  scaler.scale(rarely * 3).backward();
+  replay();
   scaler.step(second);
-  EXPECT_EQ(often.item<double>(), -4);
-  EXPECT_EQ(rarely.item<double>(), -3);
+  EXPECT_TENSORS(torch::stack({often, rarely}), torch::tensor({-3, -6}));
 }
 
-TEST_P(Graphs, AWaitingGradientFollowsTheScaleWhereverItsBackwardPassRan) {
-  for (const bool before_the_capture : {false, true}) {
-    const auto options = at::device(device()).requires_grad(true);
-    const at::Tensor often = torch::zeros({}, options);
-    const at::Tensor rarely = torch::zeros({}, options);
-    SGD first({{"often", often}}, {.lr = 1});
-    SGD second({{"rarely", rarely}}, {.lr = 1});
-    GradScaler scaler(device(), {.init_scale = 1, .growth_interval = 1});
-    const auto iteration = [&] {
-      first.zero_grad();
-      scaler.scale(often.sum()).backward();
-      scaler.step(first);
-      scaler.update();
-    };
-    iteration();
-    if (before_the_capture) scaler.scale(rarely * 3).backward();
-    const auto replay = capture_graph(iteration);
-    if (!before_the_capture) scaler.scale(rarely * 3).backward();
-    for (int batch = 0; batch < 3; ++batch) before_the_capture ? replay() : iteration();
-    scaler.step(second);
-    EXPECT_EQ(rarely.item<double>(), -3) << before_the_capture;
+// In bf16, 256 + 1 is 256.
+TEST_P(Graphs, NarrowGradientsAreSummedInFp32OrRefused) {
+  for (const bool scales : {true, false}) {
+    const at::Tensor weight = torch::zeros({}, at::device(device()).dtype(at::kBFloat16).requires_grad(true));
+    SGD optimizer({{"weight", weight}}, {.lr = 1});
+    GradScaler scaler(device());
+    const auto pass = [&](double gradient) { (scales ? scaler.scale(weight * gradient) : weight * gradient).backward(); };
+    pass(0);
+    optimizer.step();
+    if (!scales) {
+      EXPECT_ERROR("cannot be summed or divided in fp32",
+                   capture_graph([&] { optimizer.zero_grad(/*set_to_none=*/false), pass(1); }));
+    }
+    capture_graph([&] { optimizer.zero_grad(), pass(256), pass(1), optimizer.step(); })();
+    EXPECT_EQ(optimizer.master_weights()["weight"].item<double>(), -257);
   }
 }
 
-TEST_P(Graphs, AGradientOfAnEarlierScaleIsRefusedInACaptureAndRightOutsideIt) {
-  const auto options = at::device(device()).requires_grad(true);
-  const at::Tensor often = torch::zeros({}, options);
-  const at::Tensor rarely = torch::zeros({}, options);
-  SGD first({{"often", often}}, {.lr = 1});
-  SGD second({{"rarely", rarely}}, {.lr = 1});
-  GradScaler scaler(device(), {.init_scale = 1, .growth_interval = 1});
-  scaler.scale(often + rarely).backward();
-  scaler.step(first);
-  scaler.update();
-  first.zero_grad();
-  EXPECT_ERROR("left over from an earlier loss scale", capture_graph([&] { scaler.scale(rarely * 2).backward(); }));
-  scaler.step(second);
-  EXPECT_EQ(rarely.item<double>(), -1);
+TEST_P(Graphs, AnOverflowThatAReplayClampsStillSkipsItsStep) {
+  const at::Tensor weight = torch::zeros({}, at::device(device()).dtype(at::kHalf).requires_grad(true));
+  SGD optimizer({{"weight", weight}}, {.lr = 1});
+  GradScaler scaler(device(), {.init_scale = 0x1p17});
+  const auto iteration = [&] {
+    optimizer.zero_grad();
+    scaler.scale(weight * 1).backward();
+    weight.grad().clamp_(-8, 8);
+    scaler.step(optimizer);
+    scaler.update();
+  };
+  iteration();
+  const auto replay = capture_graph(iteration);
+  replay();
+  replay();
+  EXPECT_EQ(weight.item<double>(), -1);
+}
+
+TEST_P(Graphs, TheLastStepAndAScheduleFollowReplaysAndOrdinaryStepsAlike) {
+  Loop loop(device(), at::kFloat);
+  ExponentialDecay schedule(*loop.optimizer, 0.5);
+  loop.iteration();
+  const auto replay = capture_graph([&] { loop.iteration(); });
+  for (int batch = 0; batch < 8; ++batch) {
+    loop.load_batch(batch);
+    batch % 3 == 2 ? (void)loop.iteration() : replay();
+    schedule.step();
+    EXPECT_EQ(loop.optimizer->last_step().applied(), batch % 4 != 3);
+  }
+  EXPECT_EQ(schedule.steps_taken(), 6);
 }
 
 TEST_P(Graphs, AGradientThatIsClearedBeforeUpdateStaysCleared) {
@@ -281,7 +290,6 @@ TEST_P(Graphs, AGradientThatIsClearedBeforeUpdateStaysCleared) {
     scaler.update();
   };
   iteration();
-  weight.mutable_grad() = torch::zeros_like(weight);
   const auto replay = capture_graph(iteration);
   replay();
   iteration();
@@ -299,6 +307,7 @@ TEST_P(Graphs, OptionsThatAreWrittenDirectlyReachAGraphWithTheNextCallThatCanSee
   optimizer.set_group_options(0, {});
   replay();
   optimizer.param_groups()[0].set_options(std::make_unique<torch::optim::SGDOptions>(100));
+  weight.grad().fill_(1);
   optimizer.step();
   replay();
   optimizer.param_groups()[0].options().set_lr(1000);
@@ -306,44 +315,48 @@ TEST_P(Graphs, OptionsThatAreWrittenDirectlyReachAGraphWithTheNextCallThatCanSee
   EXPECT_EQ(weight.item<double>(), -1211);
 }
 
-TEST_P(Graphs, AChangeThatAGraphCannotFollowStopsItsStepAndSaysSo) {
+TEST_P(Graphs, AChangeThatAGraphCannotFollowIsRefusedWhileThatLives) {
   const std::map<std::string, std::function<void(Loop&)>> changes = {
       {"a load", [](Loop& loop) { loop.optimizer->load_state_dict(loop.optimizer->state_dict()); }},
       {"parameter groups", [](Loop& loop) { loop.optimizer->add_group({{"new", torch::ones({2}, loop.device)}}); }},
       {"the clipping", [](Loop& loop) { loop.optimizer->set_max_grad_norm(2); }},
+      {"change of the clipping",
+       [](Loop& loop) {
+         Trainer(loop.model, *loop.optimizer, [](const Batch& batch) { return batch[0]; }, {.max_grad_value = 1});
+       }},
       {"the EMA", [](Loop& loop) { loop.optimizer->enable_ema(0.9); }},
       {"the moments", [](Loop& loop) { loop.optimizer->set_group_options(0, {.amsgrad = true}); }},
-      {"a reset", [](Loop& loop) { loop.optimizer->state().clear(), loop.iteration(); }},
+      {"a cast", [](Loop& loop) { cast_weights(*loop.model, at::kHalf); }},
   };
   for (const auto& [cause, change] : changes) {
     SCOPED_TRACE(cause);
-    Loop loop(device(), at::kFloat);
-    loop.iteration();
-    std::optional<StepResult> latest;
-    const auto replay = capture_graph([&] { latest = loop.iteration(); });
-    replay();
-    const Warnings warnings;
-    change(loop);
-    EXPECT_THAT(warnings.messages, ElementsAre(::testing::AllOf(HasSubstr(cause), HasSubstr("Capture them again"))));
-    const NamedTensors before = state_of(*loop.model);
-    replay();
-    EXPECT_FALSE(latest->applied());
-    EXPECT_TENSORS(state_of(*loop.model), before);
-    loop.iteration();
-    capture_graph([&] { latest = loop.iteration(); })();
-    EXPECT_TRUE(latest->applied());
+    Loop graphed(device(), at::kFloat);
+    Loop plain(device(), at::kFloat);
+    graphed.iteration();
+    plain.iteration();
+    {
+      const auto replay = capture_graph([&] { graphed.iteration(); });
+      EXPECT_THAT(error_from([&] { change(graphed); }), ::testing::AllOf(HasSubstr(cause), HasSubstr("Reset the graph")));
+      replay();
+      plain.iteration();
+      expect_the_same(graphed, plain);
+    }
+    for (Loop* loop : {&graphed, &plain}) change(*loop), loop->iteration();
+    capture_graph([&] { graphed.iteration(); })();
+    plain.iteration();
+    expect_the_same(graphed, plain);
   }
 }
 
-TEST_P(Graphs, APlainStepNoticesThatTheWeightsHaveMoved) {
-  Loop loop(device(), at::kFloat);
-  loop.iteration();
-  const auto replay = capture_graph([&] { loop.iteration(); });
-  for (const at::Tensor& weight : loop.model->parameters()) weight.set_data(weight.detach().to(at::kHalf));
-  loop.input = loop.input.to(at::kHalf);
-  const Warnings warnings;
-  loop.iteration();
-  EXPECT_THAT(warnings.messages, ElementsAre(HasSubstr("a move of the weights")));
+TEST_P(Graphs, APlainStepRefusesWhatWasChangedUnseen) {
+  for (const bool moves : {false, true}) {
+    Loop loop(device(), at::kFloat);
+    loop.iteration();
+    const auto replay = capture_graph([&] { loop.iteration(); });
+    for (const at::Tensor& weight : moves ? loop.model->parameters() : Tensors()) weight.set_data(weight.detach().clone());
+    if (!moves) loop.optimizer->state().clear();
+    EXPECT_ERROR(moves ? "a move of the weights" : "a reset of the optimizer's state", loop.iteration());
+  }
 }
 
 TEST_P(Graphs, WhatCannotBeCapturedSaysSo) {
@@ -368,6 +381,7 @@ TEST_P(Graphs, WhatCannotBeCapturedSaysSo) {
       {"a torch::optim optimizer", [&] { loop.scaler.step(stock); }},
       {"a Trainer's work", [&] { trainer.train_batch({loop.input}); }},
       {"saving an optimizer", [&] { loop.optimizer->state_dict(); }},
+      {"gradients that a step has used", [&] { loop.iteration(), loop.backward(); }},
       {"a sparse gradient", [&] { of_table.step(); }},
       {"a change of a rate", [&] { loop.iteration(), loop.optimizer->param_groups()[0].options().set_lr(1); }},
   };

@@ -4,7 +4,6 @@
 #include "ampguard/testing/expect.h"
 #include "ampguard/testing/on_backend.h"
 #include "ampguard/testing/slope.h"
-#include "ampguard/testing/warnings.h"
 
 namespace ampguard::testing {
 namespace {
@@ -12,7 +11,6 @@ namespace {
 class OddInput : public LibraryTest {
  protected:
   Slope model{device()};
-  Warnings warnings;
 };
 AMPGUARD_RUN_ON_EACH_BACKEND(OddInput);
 
@@ -25,27 +23,6 @@ TEST_P(OddInput, CountsOutOfPlaceAreRefused) {
   EXPECT_ERROR("the count goes to unscale()", scaler.step(model.optimizer, 2));
   scaler.step(model.optimizer);
   EXPECT_EQ(model.value(), -0.5);
-}
-
-TEST_P(OddInput, AFixedScaleMissesScaleUnlessItIsOne) {
-  for (const double scale : {1, 8}) {
-    GradScaler scaler(device(), {.init_scale = scale, .dynamic = false});
-    model.weight.sum().backward();
-    scaler.step(model.optimizer);
-    EXPECT_EQ(warnings.messages.size(), scale == 1 ? 0 : 1);
-  }
-}
-
-TEST_P(OddInput, AnAbandonedPassAsksNoLaterStepForAScaler) {
-  for (const bool abandoned : {true, false}) {
-    {
-      const Autocast fp16(device(), at::kHalf);
-      model.weight.sum();
-    }
-    if (abandoned) GradScaler(device()).abandon();
-    model.optimizer.step();
-    EXPECT_EQ(warnings.messages.size(), abandoned ? 0 : 1);
-  }
 }
 
 TEST_P(OddInput, ANarrowLossWithDimensionsIsScaledInFp32) {

@@ -8,6 +8,7 @@
 
 #include <mutex>
 
+#include "ampguard/base/internal/generator_turn.h"
 #include "ampguard/base/internal/modules.h"
 #include "ampguard/base/internal/parameters.h"
 #include "ampguard/base/internal/snapshots.h"
@@ -59,7 +60,17 @@ struct Block : torch::CustomClassHolder {
     const internal::OnExit modes_as_before = internal::keep_modes(module);
     internal::set_modes(module, modes);
     traces.restore();
-    return {forward, inputs};
+    Pass again(forward, inputs);
+    const Tensors at_start = traces.random.saved();
+    for (size_t index = 0; const at::Tensor& state : traces.random.states_now()) {
+      TORCH_CHECK(
+          state.equal(random_at_end[index]) || state.equal(at_start[index]),
+          "ampguard: recompute() cannot draw its block's random numbers again, because another thread drew from "
+          "the same generator during the first pass, or the block took another path. Give that thread a "
+          "generator of its own, or draw outside the block.");
+      ++index;
+    }
+    return again;
   }
 
   torch::nn::Module& module;
@@ -68,6 +79,7 @@ struct Block : torch::CustomClassHolder {
   internal::Traces traces;
   std::vector<bool> modes;
   at::ThreadLocalState thread_state;
+  Tensors random_at_end;  // of the first pass
 
   std::vector<bool> has_input;         // an optional one, such as a mask, may be undefined
   std::vector<size_t> changed_inputs;  // each counts as one more result
@@ -147,12 +159,14 @@ Tensors weights_behind(const Pass& pass, Tensors parameters) {
 
 Tensors recompute(torch::nn::Module& module, Forward forward, const Tensors& inputs) {
   if (!at::GradMode::is_enabled()) return forward(inputs);
+  const internal::OnExit alone = internal::GeneratorTurn::draw_alone();
   // Lengths or indices may be on the CPU while the block draws its random numbers on a GPU.
   const at::Device of_inputs = internal::device_among(inputs);
   const auto block = c10::make_intrusive<Block>(
       module, std::move(forward), of_inputs.is_cuda() ? of_inputs : internal::device_among(module.parameters()));
   // With a graph, which is dropped on return: only that says what the results depend on.
   Pass first(block->forward, inputs);
+  block->random_at_end = block->traces.random.states_now();
 
   Tensors sources = inputs;
   const size_t output_count = first.results.size();

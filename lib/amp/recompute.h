@@ -7,8 +7,7 @@
 // The second pass has the first one's autocast, modes, random numbers and buffers, and leaves no trace in them, so
 // BatchNorm is updated once. Gradients and hooks are as without it, also for weights that `module` does not own.
 // `module` and whatever `forward` refers to must live until backward. Pass a computed tensor as an input: the graph
-// behind one that `forward` captures is gone through once more. No second derivatives, and no dropout inside replicas
-// that share a device, whose draws have no order to repeat.
+// behind one that `forward` captures is gone through once more. It has no second derivatives.
 #pragma once
 
 #include <functional>

@@ -4,6 +4,7 @@
 
 #include "ampguard/base/internal/modules.h"
 #include "ampguard/base/internal/on_exit.h"
+#include "ampguard/base/internal/rollback_scope.h"
 #include "ampguard/base/internal/snapshots.h"
 
 namespace ampguard {
@@ -54,6 +55,7 @@ int64_t refresh_batch_norm(torch::nn::Module& model, const Batches& batches,
   int64_t counted = 0;
   batches.for_each([&](const Batch& batch) {
     const internal::BufferSnapshot before(model);
+    const internal::RollbackScope scope;
     if (forward(batch) && before.still_finite()) {
       ++counted;
     } else {

@@ -44,8 +44,10 @@ TEST_P(Private, NodesAndGradientsCanBeWatched) {
   graph[0].before([&] { seen += "before "; });
   graph[0].forget(graph[0].after([&](const auto&... /*tensors*/) { seen += "forgotten "; }));
   graph[0].after([&](const Tensors& out, const Tensors& /*in*/) { seen += c10::str(out[0].item<int>(), " "); });
-  const auto early = before_gradient_is_added(
-      leaf, [&](at::Tensor& sum, const at::Tensor& /*addend*/) { sum = torch::full({}, 5.0, device()); });
+  struct FromFive final : LeafWatcher {
+    void before_sum(at::Tensor& sum, const at::Tensor& addend) override { sum = torch::full_like(addend, 5); }
+  };
+  watcher_of(leaf, []() -> std::shared_ptr<LeafWatcher> { return std::make_shared<FromFive>(); });
   const auto late = when_gradient_arrives(leaf, [&] { seen += c10::str(leaf.grad().item<int>()); });
   root.register_hook([&](const at::Tensor& /*gradient*/) { at_end_of_backward([&] { seen += " end"; }); });
   root.backward();

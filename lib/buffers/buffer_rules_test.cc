@@ -2,18 +2,16 @@
 
 #include "ampguard/testing/rank_training.h"
 #include "ampguard/testing/scratch.h"
-#include "ampguard/testing/warnings.h"
 
 namespace ampguard::testing {
 namespace {
 
 using ::testing::ElementsAre;
-using ::testing::HasSubstr;
 
 // Each buffer is named for its rule, starts at 5, and takes in the first number of each batch.
 struct Tracker : torch::nn::Module {
   explicit Tracker(at::Device device) : weight(register_parameter("weight", torch::ones({1}))) {
-    for (const char* name : {"mean", "sum", "min", "max", "first", "local", "unruled", "agreed"})
+    for (const char* name : {"mean", "sum", "min", "max", "first", "local", "agreed"})
       register_buffer(name, torch::full({1}, 5.0));
     register_buffer("counter", torch::full({1}, 5));
     to(device);
@@ -21,7 +19,7 @@ struct Tracker : torch::nn::Module {
   at::Tensor forward(const at::Tensor& rows) {
     const NamedTensors own = named_buffers();
     const at::Tensor value = rows[0].to(weight.device());
-    for (const char* name : {"mean", "first", "unruled"}) own[name].fill_(value);
+    for (const char* name : {"mean", "first"}) own[name].fill_(value);
     for (const char* name : {"sum", "local"}) own[name].add_(value);
     own["min"].clamp_max_(value);
     own["max"].set_data(own["max"].maximum(value));
@@ -42,6 +40,12 @@ const BufferRules kRules = {{"mean", BufferRule::kMean},  {"sum", BufferRule::kS
                             {"max", BufferRule::kMax},    {"first", BufferRule::kFirst}, {"local", BufferRule::kLocal},
                             {"counter", BufferRule::kSum}};
 
+BufferRules without_max() {
+  BufferRules rules = kRules;
+  rules.erase("max");
+  return rules;
+}
+
 class RuledBuffers : public LibraryTest {
  protected:
   Scratch scratch;
@@ -56,11 +60,15 @@ TEST_P(RuledBuffers, AreMergedBetweenReplicas) {
     return Replica{replica, [replica](const Tensors& in) { return Tensors{replica->forward(in[0])}; }};
   };
   DataParallel parallel(model, factory, devices_in_turn(device(), 2), {.buffers = kRules});
-  const Warnings warnings;
   for (int pass = 0; pass < 2; ++pass) parallel.forward({torch::tensor({10.0, 0.0, 2.0, 0.0}, device())});
-  EXPECT_THAT(model.values(), ElementsAre(6, 5 + 24, 2, 10, 10, 5 + 20, 6, 7, 5 + 8));
+  EXPECT_THAT(model.values(), ElementsAre(6, 5 + 24, 2, 10, 10, 5 + 20, 7, 5 + 8));
   EXPECT_EQ(replicas[1]->named_buffers()["local"].item<double>(), 5 + 4);
-  EXPECT_THAT(warnings.messages, ElementsAre(HasSubstr("'unruled' differs between the replicas and has no rule")));
+
+  const std::vector<double> before = model.values();
+  EXPECT_ERROR("'max' differs between the replicas and has no rule",
+               DataParallel(model, factory, devices_in_turn(device(), 2), {.buffers = without_max()})
+                   .forward({torch::tensor({20.0, 30.0}, device())}));
+  EXPECT_EQ(model.values(), before);
 
   EXPECT_ERROR("rule for 'ax', but the model has no such buffer",
                DataParallel(model, factory, {device()}, {.buffers = {{"ax", BufferRule::kMax}}}));
@@ -80,16 +88,21 @@ TEST_P(RuledBuffers, AreMergedBetweenRanksAndLocalOnesAreSaved) {
       Trainer trainer(model, optimizer,
                       [&](const Batch& batch) { return Loss(model.forward(batch[0]).mean(), batch[0].size(0)); },
                       {.on_bad_batch = BadBatchPolicy::kSilent, .ranks = ranks, .buffers = kRules});
-      const Warnings warnings;
       if (resumes) trainer.load(scratch / "run");
       for (int step = 0; step < 2; ++step) trainer.train_batch(mine);
       trainer.save(scratch / "run");
       const int steps = resumes ? 4 : 2;
       EXPECT_THAT(model.values(),
-                  ElementsAre(4, 5 + (12 * steps), 2, 10, 10, rank + (steps * std::array{0, 10, 2}[rank]), 4, 5 + steps,
+                  ElementsAre(4, 5 + (12 * steps), 2, 10, 10, rank + (steps * std::array{0, 10, 2}[rank]), 5 + steps,
                               5 + (4 * steps)));
-      EXPECT_THAT(warnings.messages, ElementsAre(HasSubstr("'unruled' differs between the ranks and has no rule")));
     }
+
+    Tracker model(ranks->device());
+    SGD optimizer(model.parameters());
+    Trainer trainer(model, optimizer, [&](const Batch& batch) { return model.forward(batch[0]).mean(); },
+                    {.ranks = ranks, .buffers = without_max()});
+    EXPECT_ERROR("'max' differs between the ranks and has no rule", trainer.train_batch({torch::full({1}, 10.0 + rank)}));
+    EXPECT_EQ(std::pair(model.weight.item<double>(), model.values()[3]), std::pair(1.0, 5.0));
   });
 }
 

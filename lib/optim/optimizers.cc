@@ -54,6 +54,7 @@ void Optimizer::add_group(const NamedTensors& parameters, const GroupOptions& op
 }
 
 void Optimizer::add_param_group(const torch::optim::OptimizerParamGroup& group) {
+  fused_->refuse_while_in_graphs("a change of the parameter groups");
   // LibTorch refuses a parameter that has state, but ours follows a parameter from one group to another.
   auto marks = std::exchange(state(), {});
   const internal::OnExit put_back([&] { state() = std::move(marks); });
@@ -83,7 +84,7 @@ at::Tensor Optimizer::step(LossClosure closure) {
     const at::AutoGradMode with_grad(true);
     loss = closure();
   }
-  fused_->step_without_scaler();
+  fused_->step_by_itself();
   return loss;
 }
 

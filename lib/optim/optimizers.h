@@ -6,7 +6,7 @@
 // The options mean what PyTorch's do, and LibTorch's schedulers work on them. Parameters are fp32, fp16 or bf16
 // and on one device. Narrow ones get fp32 masters; moments are always fp32. Weights that are changed from outside
 // between steps, by loading or clamping, win over their masters. A narrow gradient becomes an fp32 one when a second
-// backward pass adds to it.
+// backward pass adds to it. A gradient that a step has used is spent, and counts as absent until it is written again.
 //
 // A group's options can be cast to those of torch::optim's class of the same name. The entries of state() hold nothing,
 // but erasing one, or clearing all, starts those parameters' moments and step counts afresh.
@@ -101,7 +101,8 @@ class Optimizer : public torch::optim::Optimizer {
   void set_max_grad_norm(std::optional<double> threshold);
   void set_max_grad_value(std::optional<double> threshold);
 
-  // A step without a scaler. Non-finite gradients still skip it; last_step() says whether they did.
+  // Non-finite gradients skip it, and last_step() says whether they did. If a GradScaler made them, this also moves its
+  // scale. Throws StalledError if training has stalled.
   at::Tensor step(LossClosure closure = nullptr) override;
   StepResult last_step() const;
 

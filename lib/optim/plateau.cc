@@ -1,7 +1,7 @@
 #include "ampguard/optim/plateau.h"
 
 #include "ampguard/base/internal/checks.h"
-#include "ampguard/checkpoint/internal/state.h"
+#include "ampguard/optim/internal/stepper.h"
 
 namespace ampguard {
 
@@ -18,8 +18,9 @@ ReduceOnPlateau::ReduceOnPlateau(torch::optim::Optimizer& optimizer, const Plate
 bool ReduceOnPlateau::improves(double metric) const {
   const double sign = options_.higher_is_better ? 1 : -1;
   if (!best_) return sign * metric > -INFINITY;
-  const double margin = sign * options_.threshold;
-  return sign * metric > sign * (options_.relative_threshold ? *best_ * (1 + margin) : *best_ + margin);
+  // PyTorch multiplies the best by 1 - threshold, which makes a negative one easier to beat.
+  const double margin = options_.threshold * (options_.relative_threshold ? std::abs(*best_) : 1);
+  return sign * metric > (sign * *best_) + margin;
 }
 
 void ReduceOnPlateau::step(double metric) {
@@ -34,10 +35,10 @@ void ReduceOnPlateau::step(double metric) {
     bad_results_ = 0;
   }
   if (bad_results_ <= options_.patience) return;
-  for (auto& group : scheduled_.param_groups()) {
-    const double rate = group.options().get_lr();
+  for (size_t group = 0; group < scheduled_.param_groups().size(); ++group) {
+    const double rate = scheduled_.param_groups()[group].options().get_lr();
     const double lower = std::max(rate * options_.factor, options_.min_lr);
-    if (rate - lower > options_.eps) group.options().set_lr(lower);
+    if (rate - lower > options_.eps) internal::adapter_of(scheduled_)->rates().cut(scheduled_, group, lower);
   }
   cooldown_left_ = options_.cooldown;
   bad_results_ = 0;

@@ -1,9 +1,9 @@
 // Lowers the learning rates when a metric has stopped improving, as PyTorch's ReduceLROnPlateau does.
 //
 //   ampguard::ReduceOnPlateau plateau(optimizer, {.factor = 0.5, .patience = 2});
-//   plateau.step(validation_loss);  // a Trainer that has it as .scheduler does this after each validation
+//   plateau.step(validation_loss);  // a Trainer that has it as .plateau does this after each validation
 //
-// Unlike LibTorch's own, it is a scheduler that a Trainer takes, and its state can be saved.
+// It lowers the optimizer's base rates, so it works beside a Schedule. Unlike LibTorch's own, its state can be saved.
 #pragma once
 
 #include <torch/optim/schedulers/lr_scheduler.h>

@@ -1,12 +1,10 @@
 #include "ampguard/optim/schedules.h"
 
-#include <torch/optim.h>
-
 #include <iomanip>
 #include <numbers>
 
 #include "ampguard/base/internal/checks.h"
-#include "ampguard/checkpoint/internal/state.h"
+#include "ampguard/optim/internal/stepper.h"
 #include "kernels/ieee.h"
 
 namespace ampguard {
@@ -65,59 +63,83 @@ Schedule::Curve one_cycle(const OneCycleOptions& options, double start, double p
   };
 }
 
-double* momentum_in(torch::optim::OptimizerOptions& options) {
-  namespace optim = torch::optim;
-  if (auto* its = dynamic_cast<optim::SGDOptions*>(&options)) return &its->momentum();
-  if (auto* its = dynamic_cast<optim::RMSpropOptions*>(&options)) return &its->momentum();
-  if (auto* its = dynamic_cast<optim::AdamOptions*>(&options)) return &std::get<0>(its->betas());
-  if (auto* its = dynamic_cast<optim::AdamWOptions*>(&options)) return &std::get<0>(its->betas());
-  TORCH_CHECK_VALUE(false, "ampguard: this optimizer has no momentum to cycle; set cycle_momentum = false");
-}
-
 }  // namespace
 
 Schedule::Schedule(torch::optim::Optimizer& optimizer, Curve factor)
     : Schedule({.description = "a function", .factor = std::move(factor)}, optimizer) {}
 
 Schedule::Schedule(Shape shape, torch::optim::Optimizer& optimizer)
-    : LRScheduler(optimizer), scheduled_(optimizer), shape_(std::move(shape)) {
+    : LRScheduler(optimizer),
+      scheduled_(optimizer),
+      shape_(std::move(shape)),
+      adapter_(internal::adapter_of(optimizer)),
+      factor_(std::make_shared<internal::RateFactor>(internal::RateFactor{.base = shape_.base})),
+      steps_seen_(steps_and_applied_steps()) {
   TORCH_CHECK_VALUE(shape_.factor, "ampguard: the schedule's function is empty");
-  go_to(0);
-  if (std::ranges::count(bases_, 0) == std::ssize(bases_)) {
-    TORCH_WARN("ampguard: the schedule's base rates are all 0; has another schedule already set them?");
-  }
+  set_factors(0);
+  adapter_->rates().add(optimizer, factor_, shape_.starts_afresh);
 }
 
-std::vector<double> Schedule::rates_at(int64_t step) {
+std::pair<int64_t, int64_t> Schedule::steps_and_applied_steps() const {
+  const kernels::Verdict last = adapter_->last_verdict() ? adapter_->last_verdict()->read() : kernels::Verdict{};
+  return {last.steps, last.applied_steps};
+}
+
+void Schedule::set_factors(int64_t step) {
+  TORCH_CHECK(factor_->replaced_by.expired(), "ampguard: the schedule ", shape_.description,
+              " has been replaced by a newer one of the same optimizer. To multiply them, call newer.chain(older) and "
+              "step only the newer.");
   const double factor = shape_.factor(step);
   AMPGUARD_CHECK_OPTION(factor >= 0 && is_finite(factor), c10::str("the schedule's factor at step ", step), factor,
                         "finite and at least 0");
-  std::vector<double> rates;
-  for (auto& group : scheduled_.param_groups()) {
-    if (shape_.momentum) *momentum_in(group.options()) = shape_.momentum(step);
-    if (rates.size() == bases_.size()) bases_.push_back(shape_.base.value_or(group.options().get_lr()));
-    rates.push_back(bases_[rates.size()] * factor);
+  for (Schedule* other : chained_) other->set_factors(step);
+  factor_->value = factor;
+  if (shape_.momentum) factor_->momentum = shape_.momentum(step);
+  step_count_ = step;
+}
+
+void Schedule::chain(Schedule& other) {
+  TORCH_CHECK_VALUE(&other != this && &other.scheduled_ == &scheduled_ && other.chained_.empty() &&
+                        std::ranges::count(chained_, &other) == 0,
+                    "ampguard: chain() takes another schedule of the same optimizer, once, and none that has a chain");
+  adapter_->rates().rebase(scheduled_);
+  factor_->replaced_by.reset();
+  other.factor_->replaced_by.reset();
+  chained_.push_back(&other);
+  shape_.description += " times " + other.shape_.description;
+  go_to(steps_taken());
+}
+
+void Schedule::advance() {
+  set_factors(steps_taken() + 1);
+  adapter_->rates().rebase(scheduled_);
+  adapter_->rates().apply(scheduled_);
+}
+
+// LibTorch's step() sets the rates that this gives, and then counts one step.
+std::vector<double> Schedule::get_lrs() {
+  const auto now = steps_and_applied_steps();
+  if (now.first == 0 && steps_taken() == 0) {
+    // A program may have loaded the optimizer, and be about to step the schedule up to where it was.
+    go_to(1);
+  } else if (now.first == steps_seen_.first || now.second != steps_seen_.second) {
+    advance();
   }
-  bases_.resize(rates.size());
-  return rates;
+  steps_seen_ = now;
+  --step_count_;
+  return get_current_lrs();
 }
 
-// LibTorch asks after a step and before it counts that step.
-std::vector<double> Schedule::get_lrs() { return rates_at(steps_taken() + 1); }
-
-void Schedule::follow_groups() {
-  const size_t known = bases_.size();
-  if (known == scheduled_.param_groups().size()) return;
-  const std::vector<double> rates = rates_at(steps_taken());
-  for (size_t group = known; group < rates.size(); ++group)
-    scheduled_.param_groups()[group].options().set_lr(rates[group]);
-}
+void Schedule::follow_groups() { adapter_->rates().follow_groups(scheduled_); }
 
 void Schedule::go_to(int64_t step, const std::vector<double>& bases) {
   internal::check_at_least("step", step, 0);
-  while (bases_.size() < bases.size()) bases_.push_back(bases[bases_.size()]);
-  for (size_t group = 0; const double rate : rates_at(step)) scheduled_.param_groups()[group++].options().set_lr(rate);
-  step_count_ = step;
+  set_factors(step);
+  std::vector<double> all = adapter_->rates().kept_bases();
+  while (all.size() < bases.size()) all.push_back(bases[all.size()]);
+  adapter_->rates().set_bases(scheduled_, all);
+  adapter_->rates().apply(scheduled_);
+  steps_seen_ = steps_and_applied_steps();
 }
 
 NamedTensors Schedule::state_dict() const {
@@ -126,7 +148,7 @@ NamedTensors Schedule::state_dict() const {
   int64_t steps = steps_taken();
   out.add(internal::Counts{{"steps", &steps}});
   out.add_text("shape", shape_.description);
-  out.add_numbers("bases", bases_);
+  out.add_numbers("bases", adapter_->rates().bases(scheduled_));
   out.add_numbers("rates", get_current_lrs());
   return state;
 }
@@ -142,13 +164,16 @@ void Schedule::load_state_dict(const NamedTensors& state) {
   auto& groups = scheduled_.param_groups();
   TORCH_CHECK_VALUE(rates.size() <= groups.size(), "ampguard: the schedule was saved with ", rates.size(),
                     " parameter groups, and the optimizer has ", groups.size());
-  // A group that had been added, but not yet seen by the schedule, was still at its base rate.
-  const size_t seen = bases.size();
-  for (size_t group = seen; group < rates.size(); ++group) bases.push_back(shape_.base.value_or(rates[group]));
-  go_to(steps, std::exchange(bases_, bases));
+  go_to(steps);
   // The program may have set them itself.
   for (size_t group = 0; group < rates.size(); ++group) groups[group].options().set_lr(rates[group]);
-  if (seen < rates.size() && rates.size() == groups.size()) bases_.resize(seen);
+  // A group that had been added, but not yet met by the schedule, was still at its base rate.
+  if (rates.size() < groups.size()) {
+    const std::vector<double> own = adapter_->rates().kept_bases();
+    while (bases.size() < rates.size()) bases.push_back(shape_.base.value_or(rates[bases.size()]));
+    while (bases.size() < own.size()) bases.push_back(own[bases.size()]);
+  }
+  adapter_->rates().set_bases(scheduled_, bases);
 }
 
 WarmupCosine::WarmupCosine(torch::optim::Optimizer& optimizer, const WarmupOptions& options)
@@ -162,6 +187,22 @@ WarmupLinear::WarmupLinear(torch::optim::Optimizer& optimizer, const WarmupOptio
 WarmupConstant::WarmupConstant(torch::optim::Optimizer& optimizer, const WarmupOptions& options)
     : Schedule({.description = describe("WarmupConstant", options), .factor = warm_up_and(nullptr, options)},
                optimizer) {}
+
+StepDecay::StepDecay(torch::optim::Optimizer& optimizer, const StepDecayOptions& options)
+    : Schedule(
+          [&] {
+            internal::check_at_least("step_size", options.step_size, 1);
+            internal::check_positive("gamma", options.gamma);
+            return Shape{
+                .description = in_full("StepDecay(step_size ", options.step_size, ", gamma ", options.gamma, ")"),
+                .factor =
+                    [options](int64_t step) {
+                      const int64_t decays = step / options.step_size;
+                      return std::pow(options.gamma, decays);
+                    },
+                .starts_afresh = false};
+          }(),
+          optimizer) {}
 
 OneCycle::OneCycle(torch::optim::Optimizer& optimizer, const OneCycleOptions& options)
     : Schedule(

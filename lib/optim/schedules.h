@@ -1,20 +1,31 @@
 // Learning rates as functions of the step. Each sets the rate of the first step as soon as it is built.
 //
 //   ampguard::WarmupCosine schedule(optimizer, {.warmup = 100, .steps = 10000});
-//   if (scaler.step(optimizer).applied()) schedule.step();  // or give it to a Trainer, as .scheduler = &schedule
+//   scaler.step(optimizer);
+//   schedule.step();  // or give it to a Trainer, as .scheduler = &schedule
 //
-// They take any optimizer, which must outlive them. A group's rate when the schedule first sees it is its base rate.
-// After its last step a schedule stays where it is.
+// They take any optimizer, which must outlive them and keeps the base rates. A rate is its base times the factor of
+// each schedule. A plateau's cut, or one by hand, lowers the base. step() counts applied steps: it does nothing if the
+// optimizer has only skipped steps since the last call, and to learn that it waits for the device.
+//
+// StepDecay and ExponentialDecay multiply with the schedules that are there. Any other starts from the base rates and
+// replaces them, unless it is chained to them. After its last step a schedule stays where it is.
 #pragma once
 
 #include <torch/optim/schedulers/lr_scheduler.h>
 
 #include <functional>
+#include <memory>
 #include <optional>
 
 #include "ampguard/checkpoint/stateful.h"
 
 namespace ampguard {
+
+namespace internal {
+class Stepper;
+struct RateFactor;
+}  // namespace internal
 
 // As PyTorch's LambdaLR: step number `step`, from 0, is taken at the base rate times factor(step).
 class Schedule : public torch::optim::LRScheduler, public Stateful {
@@ -23,8 +34,12 @@ class Schedule : public torch::optim::LRScheduler, public Stateful {
   Schedule(torch::optim::Optimizer& optimizer, Curve factor);
 
   int64_t steps_taken() const { return step_count_; }
-  // Puts a group that was just added on the schedule. A Trainer calls it before each step.
+  // Puts a group that was just added on the schedule. Any step that ampguard takes does so too.
   void follow_groups();
+  // As step(), whatever became of the optimizer's steps.
+  void advance();
+  // From now on both factors count, and this one steps, saves and loads `other`, which must outlive it.
+  void chain(Schedule& other);
 
   NamedTensors state_dict() const override;
   // Throws if `state` is from a schedule of another shape.
@@ -38,16 +53,21 @@ class Schedule : public torch::optim::LRScheduler, public Stateful {
     Curve factor;
     Curve momentum = nullptr;
     std::optional<double> base = std::nullopt;
+    bool starts_afresh = true;
   };
   Schedule(Shape shape, torch::optim::Optimizer& optimizer);
 
  private:
   std::vector<double> get_lrs() override;
-  std::vector<double> rates_at(int64_t step);
+  void set_factors(int64_t step);
+  std::pair<int64_t, int64_t> steps_and_applied_steps() const;
 
   torch::optim::Optimizer& scheduled_;
   Shape shape_;
-  std::vector<double> bases_;
+  std::shared_ptr<internal::Stepper> adapter_;
+  std::shared_ptr<internal::RateFactor> factor_;
+  std::vector<Schedule*> chained_;
+  std::pair<int64_t, int64_t> steps_seen_;
 };
 
 struct WarmupOptions {
@@ -71,6 +91,24 @@ class WarmupLinear : public Schedule {
 class WarmupConstant : public Schedule {
  public:
   WarmupConstant(torch::optim::Optimizer& optimizer, const WarmupOptions& options);
+};
+
+struct StepDecayOptions {
+  int64_t step_size = 0;
+  double gamma = 0.1;
+};
+
+// As PyTorch's StepLR: the rate is multiplied by `gamma` after every `step_size` steps.
+class StepDecay : public Schedule {
+ public:
+  StepDecay(torch::optim::Optimizer& optimizer, const StepDecayOptions& options);
+};
+
+// As PyTorch's ExponentialLR: the rate is multiplied by `gamma` after each step.
+class ExponentialDecay : public StepDecay {
+ public:
+  ExponentialDecay(torch::optim::Optimizer& optimizer, double gamma)
+      : StepDecay(optimizer, {.step_size = 1, .gamma = gamma}) {}
 };
 
 // Those of PyTorch's OneCycleLR, with its defaults.

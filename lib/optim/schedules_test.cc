@@ -6,7 +6,6 @@
 #include "ampguard/testing/reference.h"
 #include "ampguard/testing/scratch.h"
 #include "ampguard/testing/slope.h"
-#include "ampguard/testing/warnings.h"
 
 namespace ampguard::testing {
 namespace {
@@ -45,6 +44,8 @@ TEST(Schedules, GivePyTorchsRatesFromTheFirstStepAndAcrossALoad) {
       {"cosine_from_zero", building<WarmupCosine>({.warmup = 4, .steps = 20, .from_zero = true})},
       {"linear_from_zero", building<WarmupLinear>({.warmup = 4, .steps = 15, .from_zero = true})},
       {"function", building<Schedule>([](int64_t step) { return 1.0 / static_cast<double>(step + 2); })},
+      {"step", building<StepDecay>(StepDecayOptions{.step_size = 3, .gamma = 0.5})},
+      {"exponential", building<ExponentialDecay>(0.9)},
       {"one_cycle", building<OneCycle>(OneCycleOptions{.steps = 20})},
       {"three_phases", building<OneCycle>(OneCycleOptions{.steps = 20,
                                                           .max_lr = 2,
@@ -95,10 +96,92 @@ TEST(Schedules, RefuseOptionsThatMakeNoSchedule) {
   torch::optim::Adagrad adagrad({torch::ones({1})});
   EXPECT_ERROR("cycle_momentum = false", OneCycle(adagrad, {.steps = 5}));
   const WarmupLinear first(*optimizer, {.warmup = 2, .steps = 4, .from_zero = true});
-  const Warnings warnings;
   EXPECT_ERROR("the saved schedule is WarmupLinear(warmup 2, steps 4",
                WarmupLinear(*optimizer, {.warmup = 2, .steps = 5}).load_state_dict(first.state_dict()));
-  EXPECT_THAT(warnings.messages, ::testing::ElementsAre(::testing::HasSubstr("base rates are all 0")));
+  EXPECT_ERROR("step_size must be at least 1", StepDecay(*optimizer, {}));
+}
+
+double rate_of(const AnyOptimizer& optimizer) { return optimizer.param_groups()[0].options().get_lr(); }
+
+TEST(Schedules, ShareOneBaseRateThatOutlivesThemAndASave) {
+  for (const bool stock : {false, true}) {
+    const Scratch scratch;
+    const auto optimizer = two_groups(stock);
+    {
+      WarmupConstant first(*optimizer, {.warmup = 100});
+      const WarmupCosine second(*optimizer, {.warmup = 2, .steps = 1000});
+      EXPECT_EQ(rate_of(*optimizer), 0.25);
+      EXPECT_ERROR("has been replaced by a newer one", first.step());
+    }
+    const auto loaded = two_groups(stock);
+    Checkpoint().add("optimizer", *optimizer).save(scratch / "run");
+    Checkpoint().add("optimizer", *loaded).load(scratch / "run");
+    for (AnyOptimizer* each : {optimizer.get(), loaded.get()}) {
+      const WarmupConstant third(*each, {.warmup = 4});
+      EXPECT_EQ(rate_of(*each), 0.125);
+    }
+    // A rate that the program sets is the next schedule's base.
+    optimizer->param_groups()[0].options().set_lr(0.0625);
+    const ExponentialDecay fourth(*optimizer, 0.5);
+    EXPECT_EQ(rate_of(*optimizer), 0.0625);
+  }
+}
+
+TEST(Schedules, MultiplyWithEachOtherAndKeepEveryCut) {
+  const Json expected = load_reference("schedules.json", kFromPython);
+  for (const bool stock : {false, true}) {
+    for (const bool chains : {false, true}) {
+      const auto optimizer = two_groups(stock);
+      std::optional<ExponentialDecay> decay;
+      if (chains) decay.emplace(*optimizer, 0.9);
+      WarmupConstant warm_up(*optimizer, {.warmup = 4});
+      chains ? warm_up.chain(*decay) : (void)decay.emplace(*optimizer, 0.9);
+      for (const Json& row : expected["chained"]) {
+        expect_row(*optimizer, row);
+        warm_up.step();
+        if (!chains) decay->step();
+      }
+    }
+    const auto optimizer = two_groups(stock);
+    WarmupConstant warm_up(*optimizer, {.warmup = 4});
+    ReduceOnPlateau plateau(*optimizer, {.factor = 0.5, .patience = 0});
+    torch::optim::StepLR libtorchs(*optimizer, 1, 0.5);
+    // A metric that stays at -1 has not improved.
+    for (int step = 0; step < 2; ++step) warm_up.step(), plateau.step(-1), libtorchs.step();
+    warm_up.step();
+    EXPECT_EQ(rate_of(*optimizer), 0.5 * 0.5 * 0.5);
+  }
+}
+
+class SchedulesInALoop : public LibraryTest {};
+AMPGUARD_RUN_ON_EACH_BACKEND(SchedulesInALoop);
+
+TEST_P(SchedulesInALoop, CountAppliedStepsAndTakeInANewGroup) {
+  for (const bool stock : {false, true}) {
+    Slope model(device());
+    torch::optim::SGD theirs(model.parameters(), 1);
+    AnyOptimizer& optimizer = stock ? static_cast<AnyOptimizer&>(theirs) : model.optimizer;
+    const at::Tensor late = torch::zeros({1}, device()).requires_grad_();
+    ExponentialDecay decay(optimizer, 0.5);
+    torch::optim::LRScheduler& schedule = decay;
+    GradScaler scaler(device());
+    const auto epoch = [&](const std::vector<double>& gradients) {
+      for (const double gradient : gradients) {
+        scaler.scale((model.weight + late).sum() * gradient).backward();
+        scaler.step(optimizer);
+        scaler.update();
+      }
+      schedule.step();
+    };
+    epoch({INFINITY});
+    epoch({1, INFINITY});
+    epoch({NAN});
+    late.mutable_grad().reset();
+    optimizer.add_param_group(torch::optim::OptimizerParamGroup({late}));
+    epoch({1});
+    EXPECT_TENSORS(torch::cat({model.weight, late}), torch::tensor({-1.5, -0.5}));
+    EXPECT_EQ(decay.steps_taken(), 2);
+  }
 }
 
 class SchedulesInATrainer : public LibraryTest {
@@ -121,6 +204,22 @@ TEST_P(SchedulesInATrainer, WarmUpTheFirstStepAndAGroupThatJoinsLater) {
   trainer.fit(Slope::batches(2));
   EXPECT_EQ(model.value(), -(1 + 2 + 3) / 8.0);
   EXPECT_EQ(late.item<double>(), -4 * (2 + 3) / 8.0);
+}
+
+// The plateau halves the base after the second epoch and after the third.
+TEST_P(SchedulesInATrainer, AWarmUpAndAPlateauWorkTogetherAcrossAResume) {
+  for (const int64_t epochs : {2, 4}) {
+    Slope model(device());
+    WarmupConstant warm_up(model.optimizer, {.warmup = 4});
+    ReduceOnPlateau plateau(model.optimizer, {.factor = 0.5, .patience = 0});
+    Trainer trainer(model, model.optimizer, model.loss_function(), {.scheduler = &warm_up, .plateau = &plateau});
+    if (epochs == 4) trainer.load(scratch / "run");
+    trainer.fit(Slope::batches(1), {.epochs = epochs, .validation = std::vector<Batch>{{torch::zeros({1})}}});
+    trainer.save(scratch / "run");
+    EXPECT_EQ(model.value(), epochs == 2 ? -0.75 : -(0.75 + (0.75 / 2) + 0.25));
+    EXPECT_ERROR("saved with a plateau",
+                 Trainer(model, model.optimizer, model.loss_function(), {.scheduler = &warm_up}).load(scratch / "run"));
+  }
 }
 
 // With a constant loss the first result is the best, and the fourth is the third without an improvement.

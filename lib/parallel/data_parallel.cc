@@ -10,11 +10,13 @@
 #include <future>
 
 #include "ampguard/base/internal/device.h"
+#include "ampguard/base/internal/generator_turn.h"
 #include "ampguard/base/internal/modules.h"
 #include "ampguard/base/internal/on_exit.h"
 #include "ampguard/base/internal/snapshots.h"
 #include "ampguard/parallel/internal/replica_set.h"
 #include "ampguard/parallel/internal/scatter_gather.h"
+#include "ampguard/parallel/internal/time_axis_watch.h"
 
 namespace ampguard {
 
@@ -23,10 +25,19 @@ struct DataParallel::Impl {
       : model(original), replicas(original, given.buffers), options(std::move(given)) {}
 
   std::vector<Tensors> run_in_parallel(const std::vector<Tensors>& inputs,
-                                       std::vector<internal::WriteWatch::Memories>& written) const {
+                                       std::vector<internal::WriteWatch::Memories>& written) {
+    const bool checks_time_axis = options.inputs.empty() && inputs.size() > 1 && !has_checked_time_axis;
     const auto run = [&](size_t replica) {
       const internal::WriteWatch watch(written[replica]);
-      return forwards[replica](inputs[replica]);
+      const internal::GeneratorTurn turn(generator_turns.at(devices[replica]));
+      // The first split shows how the model reads its input. The first replica has the most rows.
+      if (replica > 0 || !checks_time_axis) return forwards[replica](inputs[replica]);
+      const internal::TimeAxisWatch time_axis(*first_replica,
+                                              std::ranges::find_if(inputs[0], &at::Tensor::defined)->size(0));
+      Tensors outputs = forwards[0](inputs[0]);
+      time_axis.refuse_a_split_along_time();
+      has_checked_time_axis = true;
+      return outputs;
     };
     const at::ThreadLocalState callers_state;
     const bool caching_casts = at::autocast::is_autocast_cache_enabled();  // which that state leaves out
@@ -69,6 +80,9 @@ struct DataParallel::Impl {
   DataParallelOptions options;
   std::vector<at::Device> devices;
   std::vector<std::function<Tensors(const Tensors&)>> forwards;
+  std::shared_ptr<torch::nn::Module> first_replica;
+  bool has_checked_time_axis = false;
+  std::unordered_map<at::Device, std::shared_mutex> generator_turns;
   // One lasting thread for each replica after the first: cuDNN's plans are cached by thread, and never freed.
   std::vector<std::unique_ptr<c10::ThreadPool>> workers;
 };
@@ -88,7 +102,11 @@ DataParallel::DataParallel(torch::nn::Module& model, const std::function<Replica
     TORCH_CHECK_VALUE(replica.module && replica.forward, "ampguard: the factory must return a module and its forward");
     impl_->replicas.add(replica.module, device);
     impl_->forwards.push_back(std::move(replica.forward));
-    if (impl_->forwards.size() == 1) continue;
+    impl_->generator_turns[device];
+    if (impl_->forwards.size() == 1) {
+      impl_->first_replica = replica.module;
+      continue;
+    }
     impl_->workers.push_back(std::make_unique<c10::ThreadPool>(1, /*numa_node_id=*/-1, at::init_num_threads));
   }
 }

@@ -10,9 +10,9 @@
 //   torch::Tensor output = parallel.forward({x, lengths})[0];
 //
 // A device may stand more than once. Each replica's thread gets the caller's autocast, grad mode and streams.
-// After a pass, floating buffers such as BatchNorm's statistics are the replicas' mean, weighted by their rows, and
-// other buffers are the first replica's, unless they have rules. What a forward pass writes to a weight reaches the
-// model. Replicas that share a device draw random numbers in no fixed order.
+// After a pass, BatchNorm's statistics are the replicas' mean, weighted by their rows, and any other buffer that
+// differs between them needs a rule. What a forward pass writes to a weight reaches the model. Replicas that share a
+// device draw random numbers in no fixed order.
 #pragma once
 
 #include <cstdint>

@@ -3,6 +3,7 @@
 #include <torch/torch.h>
 
 #include <latch>
+#include <thread>
 
 #include "ampguard/ampguard.h"
 #include "ampguard/testing/expect.h"
@@ -48,6 +49,50 @@ class Replicating : public LibraryTest {
   }
 };
 AMPGUARD_RUN_ON_EACH_BACKEND(Replicating);
+
+TEST_P(Replicating, RefusesToSplitALayerThatTakesTimeFirstAlongTime) {
+  const auto lstm = [] { return nn::LSTM(3, 2); };
+  const auto run = [](nn::LSTM& module, const Tensors& in) { return Tensors{std::get<0>(module->forward(in[0]))}; };
+  const auto transposed = [&](nn::LSTM& module, const Tensors& in) {
+    return Tensors{run(module, {in[0].transpose(0, 1)})[0].transpose(0, 1)};
+  };
+  nn::LSTM model = lstm();
+  const at::Tensor input = rows(24).view({6, 4, 3});
+  EXPECT_ERROR("would split the batch along time", parallel_of(*model, 2, lstm, run).forward({input}));
+  const DataParallelOptions time_first = {.inputs = {{.axis = 1}}, .outputs = {{.axis = 1}}};
+  EXPECT_TENSORS(parallel_of(*model, 2, lstm, run, time_first).forward({input})[0], run(model, {input})[0], kClose);
+  EXPECT_TENSORS(parallel_of(*model, 2, lstm, transposed).forward({input})[0], transposed(model, {input})[0], kClose);
+
+  const auto encoder = [] { return nn::TransformerEncoderLayer(nn::TransformerEncoderLayerOptions(3, 1).dim_feedforward(2)); };
+  EXPECT_ERROR("would split the batch along time", parallel_of(*encoder(), 2, encoder, kPlain).forward({input}));
+}
+
+// The output is the mask, and so must the input's gradient be.
+TEST_P(Replicating, RecomputesTheSameDropoutOnASharedDevice) {
+  const auto dropout = [] { return nn::Dropout(0.5); };
+  nn::Dropout model = dropout();
+  DataParallel parallel = parallel_of(*model, 4, dropout, [](nn::Dropout& module, const Tensors& in) {
+    const auto block = [&module](const Tensors& own) {
+      // This gives the other replicas every chance to draw in between.
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+      return Tensors{module->forward(own[0])};
+    };
+    return recompute(*module, block, in);
+  });
+  const at::Tensor input = torch::ones({4, 64}, device()).requires_grad_();
+  const at::Tensor output = parallel.forward({input})[0];
+  output.sum().backward();
+  EXPECT_TENSORS(input.grad(), output);
+
+  const at::Tensor disturbed = recompute(*model,
+                                         [&, is_first = true](const Tensors& own) mutable {
+                                           if (std::exchange(is_first, false))
+                                             std::jthread([] { torch::rand({9}, device()); });
+                                           return Tensors{model->forward(own[0])};
+                                         },
+                                         {input})[0];
+  EXPECT_ERROR("another thread drew from the same generator", disturbed.sum().backward());
+}
 
 TEST_P(Replicating, FollowsTheModelThroughStepsEditsAndUnevenBatches) {
   nn::Linear model = linear();

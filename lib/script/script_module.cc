@@ -5,6 +5,7 @@
 #include <map>
 
 #include "ampguard/base/internal/modules.h"
+#include "ampguard/script/internal/script_attributes.h"
 #include "ampguard/script/internal/script_batch_norm.h"
 
 namespace ampguard {
@@ -31,43 +32,12 @@ std::shared_ptr<ScriptModule> module_for(const torch::jit::Module& script) {
 }  // namespace
 
 struct ScriptModule::Impl {
-  // Enough to notice that the script has assigned an attribute, or written to it.
-  struct Attribute {
-    Attribute(std::string its_name, const c10::IValue& now)
-        : name(std::move(its_name)), value(now), changes(changes_of(now)) {}
-    static int64_t changes_of(const c10::IValue& value) {
-      if (value.isList()) return std::ssize(value.toListRef());
-      return value.isTensor() && !value.toTensor().is_inference() ? internal::version_of(value.toTensor()) : 0;
-    }
-    bool is_still(const c10::IValue& now) const { return value.isSameIdentity(now) && changes == changes_of(now); }
-
-    std::string name;
-    c10::IValue value;
-    int64_t changes;
-  };
-
   const internal::PlainMethod& method(const std::string& name) {
     if (const auto known = methods.find(name); known != methods.end()) return known->second;
     const internal::PlainMethod made(script, name);
     TORCH_CHECK_VALUE(!made.opens_autocast, "ampguard: the script's ", name,
                       "() opens an autocast of its own, which cannot be followed; cast in it with to() instead");
-    if (made.has_fixed_mode) {
-      TORCH_WARN("ampguard: the script's ", name,
-                 "() was traced or frozen, so its dropout and BatchNorm ignore train() and eval(). Save it with "
-                 "torch.jit.script().");
-    }
     return methods.emplace(name, made).first->second;
-  }
-
-  void note_attributes() {
-    attributes.clear();
-    const c10::ClassTypePtr type = script.type();
-    for (size_t slot = 0; slot < type->numAttributes(); ++slot) {
-      const std::string& name = type->getAttributeName(slot);
-      const c10::IValue value = script.attr(name);
-      const bool can_change = value.isTensor() || value.isScalar() || value.isList() || value.isNone();
-      if (can_change && !type->is_parameter(slot) && !type->is_buffer(slot)) attributes.emplace_back(name, value);
-    }
   }
 
   // `self.total = self.total + x` puts a new tensor into the script, while everything else knows the old one, and the
@@ -86,24 +56,19 @@ struct ScriptModule::Impl {
                                 values.storage_offset() == buffer->storage_offset();
       if (!is_the_alias) buffer->set_data(internal::fit_for(*buffer, values).clone());
     }
-    for (const Attribute& attribute : std::exchange(attributes, {})) {
-      if (attribute.is_still(script.attr(attribute.name)) || std::exchange(has_warned, true)) continue;
-      TORCH_WARN("ampguard: the script changes '", attribute.name, "' of ", owner.name(),
-                 ", which is not a buffer, so it is neither saved nor rolled back. Use register_buffer() for it.");
-    }
   }
 
   torch::jit::Module script;
+  std::optional<bool> fixed_mode = internal::fixed_mode_of(script);
   std::map<std::string, internal::PlainMethod> methods = {};
-  std::vector<Attribute> attributes = {};
-  bool has_warned = false;
 };
 
 ScriptModule::ScriptModule(const std::filesystem::path& path) : ScriptModule(load_script(path)) {}
 
 ScriptModule::ScriptModule(const torch::jit::Module& script)
     : torch::nn::Module(script.type()->name()->name()), impl_(std::make_shared<Impl>(Impl{.script = script})) {
-  torch::nn::Module::train(script.is_training());
+  // Freezing takes the attribute away, and works only in eval mode.
+  torch::nn::Module::train(script.hasattr("training") && script.is_training());
   for (const auto& [name, parameter] : script.named_parameters(/*recurse=*/false))
     register_parameter(name, parameter, parameter.requires_grad());
   for (const auto& [name, buffer] : script.named_buffers(/*recurse=*/false)) register_buffer(name, buffer);
@@ -117,21 +82,42 @@ void ScriptModule::train(bool on) {
 
 c10::IValue ScriptModule::run(const std::string& method, std::vector<c10::IValue> inputs) {
   const internal::PlainMethod& plain = impl_->method(method);
-  const std::vector<torch::nn::Module*> all = internal::all_modules(*this);
-  const internal::OnExit even_on_error([&] {
-    for (torch::nn::Module* module : all) {
-      if (auto* part = module->as<ScriptModule>()) part->impl_->take_in_assignments(*part);
-      if (auto* norm = module->as<internal::ScriptBatchNorm>()) norm->after_call();
-    }
-  });
-  for (torch::nn::Module* module : all) {
-    if (auto* norm = module->as<internal::ScriptBatchNorm>()) norm->before_call();
-    if (auto* part = module->as<ScriptModule>()) {
-      part->impl_->note_attributes();
-      part->impl_->lend_buffers(*part);
-    }
+  std::vector<ScriptModule*> parts;
+  std::vector<internal::ScriptBatchNorm*> norms;
+  std::unordered_set<const void*> seen;  // a module that has several names comes under each
+  for (torch::nn::Module* module : internal::all_modules(*this)) {
+    auto* part = module->as<ScriptModule>();
+    if (part == nullptr) continue;
+    const bool is_training = part->is_training();
+    TORCH_CHECK(part->impl_->fixed_mode.value_or(is_training) == is_training, "ampguard: the script's ", part->name(),
+                " was traced or frozen in ", is_training ? "eval" : "training",
+                " mode, so its dropout or BatchNorm cannot follow ", is_training ? "train()" : "eval()",
+                ". Save the model with torch.jit.script(), or leave that module in the mode in which it was traced.");
+    parts.push_back(part);
+    auto* norm = module->as<internal::ScriptBatchNorm>();
+    if (norm != nullptr && seen.insert(internal::identity_of(norm->named_buffers()["running_mean"])).second)
+      norms.push_back(norm);
   }
-  return plain.run(std::move(inputs));
+
+  std::vector<internal::ScriptAttributes> attributes;
+  const internal::OnExit even_on_error([&] {
+    for (const ScriptModule* part : parts) part->impl_->take_in_assignments(*part);
+    for (internal::ScriptBatchNorm* norm : norms) norm->after_call();
+  });
+  for (internal::ScriptBatchNorm* norm : norms) norm->before_call();
+  for (const ScriptModule* part : parts) {
+    attributes.emplace_back(part->impl_->script);
+    part->impl_->lend_buffers(*part);
+  }
+  c10::IValue result = plain.run(std::move(inputs));
+  std::string changed;
+  for (size_t index = 0; index < parts.size(); ++index) {
+    if (const auto name = attributes[index].undo_changes())
+      changed = c10::str("'", *name, "' of ", parts[index]->name());
+  }
+  TORCH_CHECK(changed.empty(), "ampguard: the script changes ", changed,
+              ", which is not a buffer, so it would be neither saved nor rolled back. Use register_buffer() for it.");
+  return result;
 }
 
 }  // namespace ampguard

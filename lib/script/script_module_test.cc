@@ -6,13 +6,9 @@
 #include "ampguard/testing/on_backend.h"
 #include "ampguard/testing/reference.h"
 #include "ampguard/testing/scratch.h"
-#include "ampguard/testing/warnings.h"
 
 namespace ampguard::testing {
 namespace {
-
-using ::testing::ElementsAre;
-using ::testing::HasSubstr;
 
 std::string file(const char* name) { return std::string(kFromPython) + name; }
 
@@ -102,32 +98,52 @@ TEST_P(Scripts, ABufferThatIsAssignedKeepsItsOldValuesForBackwardAndForOtherBuff
   EXPECT_TENSORS(torch::cat(model.buffers()), torch::tensor({12, 6}));
 }
 
-TEST_P(Scripts, SayWhatCannotBeFollowed) {
+TEST_P(Scripts, FollowTheAutocastOfEachCallEvenIfTheFirstHadOne) {
+  ScriptModule model(file("encoder.pt"));
+  ScriptModule untouched(file("encoder.pt"));
+  const at::Tensor rows = torch::randn({3, 2, 4}).to(device());
+  for (ScriptModule* each : {&model, &untouched}) each->to(device());
+  {
+    const Autocast bf16(device(), at::kBFloat16);
+    model.forward({rows}).toTensor().sum().backward();
+  }
+  for (ScriptModule* each : {&model, &untouched}) each->eval();
+  EXPECT_TENSORS(model.forward({rows}).toTensor(), untouched.forward({rows}).toTensor());
+}
+
+// One hook takes a tenth of the input, and the other adds that to the output.
+TEST_P(Scripts, RunTheirHooksAndRefreshABatchNormThatHasTwoNames) {
+  ScriptModule model(file("hooked.pt"));
+  model.to(device());
+  const at::Tensor rows = torch::tensor({{10.0, 10.0}, {30.0, 30.0}}, device());
+  EXPECT_TENSORS(model.forward({rows}).toTensor(), torch::tensor({{0.0, 0.0}, {4.0, 4.0}}), {.absolute = 1e-4});
+  refresh_batch_norm(model, std::vector<Batch>{{rows}, {rows + 20}},
+                     [&](const Batch& batch) { return model.forward({batch[0]}).isTensor(); });
+  EXPECT_TENSORS(model.named_buffers()["norm.running_mean"], torch::full({2}, 3.0), {.absolute = 1e-5});
+}
+
+TEST_P(Scripts, RefuseWhatCannotBeFollowed) {
   const at::Tensor rows = torch::ones({3, 3});
-  Warnings warnings;
-  ScriptModule(file("traced.pt")).forward({rows});
-  ScriptModule counting(file("scripted.pt"));
-  counting.forward({rows});
-  counting.run("count", {});
-  EXPECT_EQ(counting.run("count", {}).toInt(), 2);
-  EXPECT_THAT(std::exchange(warnings.messages, {}),
-              ElementsAre(HasSubstr("was traced"), HasSubstr("changes 'calls' of Scripted")));
+  ScriptModule traced(file("traced.pt"));
+  EXPECT_TRUE(traced.forward({rows}).isTensor());
+  traced.train();
+  EXPECT_ERROR("Dropout was traced or frozen in eval mode", traced.forward({rows}));
+  torch::jit::Module bare = torch::jit::load(file("scripted.pt"));
+  ScriptModule wrapped(bare);
+  EXPECT_ERROR("changes 'calls' of Scripted", wrapped.run("count", {}));
+  EXPECT_EQ(bare.attr("calls").toInt(), 0);
+  EXPECT_ERROR("changes 'seen' of Hooked", ScriptModule(file("hooked.pt")).run("note", {}));
   EXPECT_ERROR("opens an autocast of its own", ScriptModule(file("opens_autocast.pt")).forward({rows}));
   EXPECT_ERROR("is not a file that torch.jit.save() wrote", ScriptModule(file("types.safetensors")));
 
-  torch::jit::Module bare = torch::jit::load(file("scripted.pt"));
-  torch::nn::Module shell;
-  SGD optimizer(Tensors{*bare.parameters().begin()});
-  Trainer(shell, optimizer, [&](const Batch& batch) {
-    return bare.forward({batch[0]}).toTensor().sum();
-  }).train_batch({rows});
-  EXPECT_THAT(std::exchange(warnings.messages, {}),
-              ::testing::Contains(HasSubstr("Put it into an ampguard::ScriptModule")));
-  ScriptModule wrapped(bare);
-  Trainer(wrapped, optimizer, [&](const Batch& batch) {
-    return wrapped.forward({batch[0]}).toTensor().sum();
-  }).train_batch({rows});
-  EXPECT_THAT(warnings.messages, ElementsAre());
+  SGD optimizer(wrapped.named_parameters());
+  const auto train = [&](const std::function<c10::IValue()>& forward) {
+    return Trainer(wrapped, optimizer, [&](const Batch& /*batch*/) { return forward().toTensor().sum(); }).train_batch({});
+  };
+  EXPECT_ERROR("Put it into an ampguard::ScriptModule", train([&] { return bare.forward({rows}); }));
+  // A script that is not being trained, such as a teacher, may be called directly.
+  torch::jit::Module teacher = torch::jit::load(file("traced.pt"));
+  EXPECT_TRUE(train([&] { return teacher.forward({rows}), wrapped.forward({rows}); }).step->applied());
 }
 
 }  // namespace

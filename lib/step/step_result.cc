@@ -26,15 +26,24 @@ bool StepResult::stalled() const {
          verdict.next.floor_streak >= verdict_->max_overflows_at_floor();
 }
 
-StepOutcome StepResult::outcome() const {
+void StepResult::throw_if_stalled() const {
+  if (!stalled()) return;
   const kernels::Verdict verdict = verdict_->read();
-  if (stalled()) {
-    throw StalledError(c10::str("ampguard: ", verdict.next.floor_streak,
-                                " steps in a row had non-finite gradients with the loss scale at its floor of ",
-                                verdict.scale, ", the last in '", first_non_finite_parameter(),
-                                "'. Scaling is not the cause: look at the data and the model. None of those steps "
-                                "was applied."));
-  }
+  const std::string last = c10::str(", the last in '", first_non_finite_parameter(), "'. ");
+  const std::string cause =
+      verdict.non_finite_loss != 0
+          ? last + "Its loss was not finite either, so no loss scale would help: look at the data and the forward pass."
+          : c10::str(
+                " with the loss scale at its floor of ", verdict.scale, last,
+                "If they are too large for fp16 even at that scale, use bf16, or a dynamic scale with a lower "
+                "min_scale. Otherwise the backward pass makes an inf or a NaN of its own, which a Diagnoser finds.");
+  throw StalledError(c10::str("ampguard: ", verdict.next.floor_streak, " steps in a row had non-finite gradients",
+                              cause, " None of those steps was applied."));
+}
+
+StepOutcome StepResult::outcome() const {
+  throw_if_stalled();
+  const kernels::Verdict verdict = verdict_->read();
   if (verdict.outcome == kernels::Outcome::kApplied) return StepOutcome::kApplied;
   return verdict.outcome == kernels::Outcome::kOverflow ? StepOutcome::kOverflow : StepOutcome::kNoGradient;
 }

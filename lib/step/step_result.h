@@ -48,16 +48,17 @@ class StepResult {
   explicit StepResult(std::shared_ptr<const internal::VerdictCell> verdict);
   StepResult(const StepResult& step, StepProgress progress);
 
-  // These two throw StalledError if stalled(). Nothing else here does that.
+  // These three throw StalledError if stalled(). Nothing else here does that.
   StepOutcome outcome() const;
   bool applied() const;
+  void throw_if_stalled() const;
 
-  // Whether too many steps in a row have overflowed with the scale at its floor.
+  // Whether too many steps in a row have been skipped for a cause that no lower scale was left to answer.
   bool stalled() const;
 
   // The 2-norm of all gradients, unscaled and before clipping.
   double grad_norm() const;
-  // The scale that this step's gradients carried.
+  // The loss scale of this step's iteration.
   double scale() const;
   int64_t non_finite_elements() const;
   // Empty unless the step overflowed.

@@ -51,11 +51,11 @@ ValidationResult Trainer::validate(const Batches& batches, const ValidationOptio
 }
 
 void Trainer::set_max_grad_norm(std::optional<double> threshold) {
-  impl_->stepper->clipping().max_norm = internal::Clipping{.max_norm = threshold}.checked().max_norm;
+  impl_->stepper->set_clipping({.max_norm = threshold, .max_value = impl_->stepper->clipping().max_value});
 }
 
 void Trainer::set_max_grad_value(std::optional<double> threshold) {
-  impl_->stepper->clipping().max_value = internal::Clipping{.max_value = threshold}.checked().max_value;
+  impl_->stepper->set_clipping({.max_norm = impl_->stepper->clipping().max_norm, .max_value = threshold});
 }
 
 void Trainer::save(const std::filesystem::path& path) const { internal::save_file(path, impl_->meetings, *impl_); }

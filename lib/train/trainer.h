@@ -26,6 +26,7 @@
 #include "ampguard/buffers/buffer_rules.h"
 #include "ampguard/data/loss.h"
 #include "ampguard/diagnose/diagnoser.h"
+#include "ampguard/optim/plateau.h"
 #include "ampguard/state/checkpoint.h"
 #include "ampguard/validation/validation.h"
 
@@ -120,11 +121,13 @@ struct TrainerOptions {
   // next batch fails on those same numbers, it is tried once more on fresh ones. With false, no batch gives any back.
   bool give_back_random_numbers = true;
 
-  // Clipping for any optimizer. With one of ours, these set its own options of the same names.
+  // Clipping for any optimizer, which keeps it after the Trainer is gone.
   std::optional<double> max_grad_norm = std::nullopt;
   std::optional<double> max_grad_value = std::nullopt;
   BufferRules buffers = {};    // between ranks
   Checkpoint also_saved = {};  // state of your own, which goes into each of this Trainer's checkpoints
+  // fit() gives it the monitored metric after each validation. It works beside `scheduler`.
+  ReduceOnPlateau* plateau = nullptr;
 };
 
 // Until there is an average, the averaged ones are the live ones.

@@ -5,8 +5,8 @@
 //     output = model->forward(x);
 //   }
 //
-// Masters are left alone, and the live weights come back bit for bit. Meanwhile they wait in host memory, and a Trainer
-// or a Checkpoint refuses to train, save or load the model. If modules are wrapped, every rank has to open the guard.
+// Masters are left alone, and the live weights come back bit for bit. Meanwhile they wait in host memory, and a
+// step, a save or a load of the model is refused. If modules are wrapped, every rank has to open the guard.
 #pragma once
 
 #include <memory>

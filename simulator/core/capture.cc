@@ -72,6 +72,7 @@ struct Graph {
   uint64_t number;
   std::vector<Node> nodes;
   std::vector<void*> pool;
+  std::vector<std::shared_ptr<void>> user_objects;
   std::vector<std::pair<Allocation, std::vector<char>>> overwritten;  // latest first
   std::string error;
 };
@@ -106,6 +107,12 @@ void add_touch(const void* address, Use use) {
 void replay_with(std::function<void(const Work&)> work) {
   const auto lock = lock_machine();
   capturing->nodes.back().work = std::move(work);
+}
+
+void hold_in_graph(std::shared_ptr<void> object) {
+  const auto lock = lock_machine();
+  if (capturing == nullptr) throw std::runtime_error("invalid argument");
+  capturing->user_objects.push_back(std::move(object));
 }
 
 void add_to_pool(void* memory) {

@@ -39,6 +39,9 @@ void add_node(const char* name);
 void add_touch(const void* address, Use use);
 void replay_with(std::function<void(const Work&)> work);
 
+// The graph keeps `object` until it is destroyed.
+void hold_in_graph(std::shared_ptr<void> object);
+
 // Memory that is allocated in a capture belongs to the graph, and is released only when both are done with it. As
 // unluckily as LibTorch allows, it counts as having served the graph's earlier work too, so each replay spoils it
 // first.

@@ -10,7 +10,10 @@
 #include "simulator/core/capture.h"
 #include "simulator/core/memory.h"
 
-struct CUstream_st {};  // NOLINT(readability-identifier-naming)
+struct CUstream_st {};    // NOLINT(readability-identifier-naming)
+struct CUuserObject_st {  // NOLINT(readability-identifier-naming)
+  std::shared_ptr<void> held;
+};
 
 namespace ampguard::simulator {
 namespace {
@@ -33,7 +36,7 @@ cudaError_t status_of(const std::function<void()>& call) {
 void check_pointers(const kernels::Step& step, int device) {
   for (const void* table : std::initializer_list<const void*>{
            step.tensors, step.chunks, step.groups, step.partials, step.progress, step.coefficients, step.verdict,
-           step.scale, step.pending, step.earlier, step.shares, step.only_if_finite}) {
+           step.latest, step.scale, step.pending, step.earlier, step.shares, step.only_if_finite}) {
     check_on_device("a kernel's table", table, 0, device);
   }
   for (const auto& slot : std::span(static_cast<const kernels::TensorSlot*>(behind(step.tensors)), step.tensor_count)) {
@@ -44,6 +47,22 @@ void check_pointers(const kernels::Step& step, int device) {
     const size_t gradient_width = slot.gradient_type == kernels::DType::kFloat32 ? 4 : 2;
     check_on_device("a kernel's gradient", slot.gradient, slot.size * gradient_width, device);
     check_on_device("a kernel's narrow weight", slot.narrow, slot.size * 2, device);
+    check_on_device("a kernel's overflows", slot.overflows, slot.overflow_count * sizeof(kernels::Overflow), device);
+  }
+}
+
+void check_pointers(const kernels::Unscale& unscale, int device) {
+  for (const void* table :
+       std::initializer_list<const void*>{unscale.addends, unscale.chunks, unscale.scale, unscale.loss}) {
+    check_on_device("a kernel's table", table, 0, device);
+  }
+  for (const auto& addend :
+       std::span(static_cast<const kernels::Addend*>(behind(unscale.addends)), unscale.addend_count)) {
+    const size_t width = addend.gradient_type == kernels::DType::kFloat32 ? 4 : 2;
+    const int64_t chunks = (addend.size + kernels::kChunkSize - 1) / kernels::kChunkSize;
+    check_on_device("a kernel's gradient", addend.gradient, addend.size * width, device);
+    check_on_device("a kernel's fp32 array", addend.sum, addend.size * sizeof(float), device);
+    check_on_device("a kernel's overflows", addend.overflows, chunks * sizeof(kernels::Overflow), device);
   }
 }
 
@@ -111,6 +130,10 @@ cudaError_t launch(cudaStream_t stream, const kernels::Step& step, const std::fu
   return launch_checked(stream_of(stream), "a kernel of the step", step, kernel);
 }
 
+cudaError_t launch(cudaStream_t stream, const kernels::Unscale& unscale, const std::function<void()>& kernel) {
+  return launch_checked(stream_of(stream), "an unscale kernel", unscale, kernel);
+}
+
 cudaError_t launch(cudaStream_t stream, const kernels::Transfer& transfer, const std::function<void()>& kernel) {
   return launch_checked(stream_of(stream), "a transfer kernel", transfer, kernel);
 }
@@ -173,11 +196,25 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 }
 
 // NOLINTNEXTLINE(google-runtime-int)
-cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status, unsigned long long* id) {
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status, unsigned long long* id,
+                                     cudaGraph_t* /*graph*/) {
   return status_of([&] {
-    *id = capture_on(stream_of(stream));
-    *status = *id != 0 ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+    const uint64_t number = capture_on(stream_of(stream));
+    if (id != nullptr) *id = number;
+    *status = number != 0 ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
   });
+}
+
+cudaError_t cudaUserObjectCreate(cudaUserObject_t* object, void* pointer, cudaHostFn_t destroy, unsigned /*references*/,
+                                 unsigned /*flags*/) {
+  *object = new CUuserObject_st{.held = {pointer, destroy}};
+  return cudaSuccess;
+}
+
+// There is at most one capture, so that is the graph.
+cudaError_t cudaGraphRetainUserObject(cudaGraph_t /*graph*/, cudaUserObject_t object, unsigned /*references*/,
+                                      unsigned /*flags*/) {
+  return status_of([&] { hold_in_graph(std::unique_ptr<CUuserObject_st>(object)); });
 }
 
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {

@@ -6,8 +6,10 @@
 
 #include <memory>
 
-#include "ampguard/amp/internal/scaler_access.h"
+#include "ampguard/amp/grad_scaler.h"
+#include "ampguard/optim/internal/stepper.h"
 #include "ampguard/optim/optimizers.h"
+#include "ampguard/step/internal/unscaler.h"
 
 namespace ampguard::bench {
 namespace {
@@ -105,6 +107,58 @@ std::function<void(Peer&)> update_of(const std::string& name, Peer& state) {
   };
 }
 
+// Its gradients, once it is scaled, are `gradients`.
+at::Tensor loss_with(const Tensors& weights, const Tensors& gradients) {
+  Tensors terms;
+  for (size_t index = 0; index < weights.size(); ++index) terms.push_back(weights[index].dot(gradients[index]));
+  return at::stack(terms).sum() / kScale;
+}
+
+// The step itself divides by the scale.
+Contender as_in_a_trainer(const std::shared_ptr<Optimizer>& optimizer, const Tensors& weights, bool by_backward) {
+  const auto scale =
+      std::make_shared<internal::LossScale>(weights.front().device(), GradScalerOptions{.init_scale = kScale});
+  const auto loss = std::make_shared<at::Tensor>();
+  Contender contender = {.take_gradients = nullptr, .step = nullptr, .masters = nullptr};
+  if (by_backward) {
+    contender.take_gradients = [=](const Tensors& gradients) {
+      const at::AutoGradMode with_grad(true);
+      optimizer->zero_grad();
+      *loss = scale->times(loss_with(weights, gradients));
+    };
+  }
+  contender.step = [=] {
+    if (by_backward) loss->backward();
+    scale->note(internal::stepper_for(*optimizer)->step(scale->scaling()));
+    scale->update();
+  };
+  return contender;
+}
+
+// The end of the backward pass divides by the scale. With no such pass, that work is done on copies of the gradients.
+Contender as_in_a_loop(const std::shared_ptr<Optimizer>& optimizer, const Tensors& weights, bool by_backward) {
+  const at::Device device = weights.front().device();
+  const auto scaler = std::make_shared<GradScaler>(device, GradScalerOptions{.init_scale = kScale});
+  const auto unscaler = std::make_shared<internal::Unscaler>(nullptr);
+  const auto made = std::make_shared<std::vector<internal::ScaledGradient>>();
+  const auto loss = std::make_shared<at::Tensor>();
+  return {.take_gradients =
+              [=](const Tensors& gradients) {
+                optimizer->zero_grad();
+                const at::AutoGradMode with_grad(by_backward);
+                if (by_backward) *loss = scaler->scale(loss_with(weights, gradients));
+                for (size_t index = 0; index < weights.size() && !by_backward; ++index)
+                  made->push_back({weights[index], gradients[index].clone()});
+              },
+          .step =
+              [=, scale = torch::full({}, kScale, device)] {
+                by_backward ? loss->backward() : unscaler->add(std::exchange(*made, {}), scale, {});
+                scaler->step(*optimizer);
+                scaler->update();
+              },
+          .masters = nullptr};
+}
+
 }  // namespace
 
 Contender make_contender(const std::string& name, const Tensors& initial_weights, const Workload& workload) {
@@ -116,31 +170,15 @@ Contender make_contender(const std::string& name, const Tensors& initial_weights
   std::function<void(const Tensors&)> take_gradients = [all = weights.values()](const Tensors& gradients) {
     for (size_t index = 0; index < all.size(); ++index) all[index].grad().copy_(gradients[index]);
   };
-  if (name == "ours") {
+  if (name == "ours" || name == "scaler") {
     const auto optimizer = workload.sgd ? std::shared_ptr<Optimizer>(std::make_shared<SGD>(weights, kSgd))
                                         : std::make_shared<AdamW>(weights, kOptions);
-    auto scaler =
-        std::make_shared<GradScaler>(initial_weights.front().device(), GradScalerOptions{.init_scale = kScale});
     if (workload.ema) optimizer->enable_ema(0.999);
-    if (workload.by_backward) {
-      take_gradients = [=, all = weights.values()](const Tensors& gradients) {
-        const at::AutoGradMode with_grad(true);
-        optimizer->zero_grad();
-        Tensors terms;
-        for (size_t index = 0; index < all.size(); ++index) terms.push_back(all[index].dot(gradients[index]));
-        scaler->scale(at::stack(terms).sum() / kScale).backward();
-      };
-    } else {
-      // Or it would warn that they did not come through scale().
-      internal::ScalerAccess::trust_gradients(*scaler);
-    }
-    return {.take_gradients = take_gradients,
-            .step =
-                [=] {
-                  scaler->step(*optimizer);
-                  scaler->update();
-                },
-            .masters = [=] { return optimizer->master_weights().values(); }};
+    Contender contender = name == "ours" ? as_in_a_trainer(optimizer, weights.values(), workload.by_backward)
+                                         : as_in_a_loop(optimizer, weights.values(), workload.by_backward);
+    if (!contender.take_gradients) contender.take_gradients = take_gradients;
+    contender.masters = [optimizer] { return optimizer->master_weights().values(); };
+    return contender;
   }
   auto peer = std::make_shared<Peer>(weights.values(), workload.sgd);
   return {.take_gradients = take_gradients,

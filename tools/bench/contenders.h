@@ -1,4 +1,4 @@
-// Four ways to do the tail of a step: finite check, unscale, clipping by the norm, the update and write-back.
+// Five ways to do the tail of a step: finite check, unscale, clipping by the norm, the update and write-back.
 #pragma once
 
 #include <functional>
@@ -17,7 +17,7 @@ struct Contender {
   std::function<Tensors()> masters;
 };
 
-// `name` is ours, stock, chain or tuned.
+// `name` is ours (as a Trainer steps), scaler (as a loop with a GradScaler does), stock, chain or tuned.
 Contender make_contender(const std::string& name, const Tensors& initial_weights, const Workload& workload);
 
 }  // namespace ampguard::bench

@@ -22,7 +22,7 @@ namespace {
 
 constexpr const char* kUsage =
     "usage: bench [--json FILE] [--device cpu|cuda] [--threads N] [--rounds N] "
-    "[--workloads fp32,fp16,bf16,sgd,small,recorded,ema,large]";
+    "[--workloads fp32,fp16,bf16,sgd,small,backward,ema,large]";
 
 struct Request {
   std::filesystem::path json;
@@ -105,7 +105,7 @@ void run(const Request& request) {
   for (const Workload& workload : workloads) {
     const auto& result = all[workload.name] = measure(workload, request.device, request.rounds);
     std::cout << std::left << std::setw(9) << workload.name << result["milliseconds"]["ours"].get<double>() << " ms";
-    for (const char* ratio : {"vs_stock", "vs_chain", "vs_tuned", "of_floor"}) {
+    for (const char* ratio : {"vs_stock", "vs_chain", "vs_tuned", "of_floor", "scaler_takes"}) {
       if (result.contains(ratio)) std::cout << "  " << ratio << ' ' << result[ratio].get<double>();
     }
     std::cout << '\n' << std::flush;

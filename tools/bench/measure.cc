@@ -60,7 +60,7 @@ nlohmann::ordered_json measure(const Workload& workload, c10::Device device, int
     initial.push_back(torch::randn({size}, device).mul_(0.05).to(workload.type));
     gradients.push_back(torch::randn({size}, device).mul_(0.01 * kScale).to(workload.type));
   }
-  std::vector<std::string> names = {"ours"};
+  std::vector<std::string> names = {"ours", "scaler"};
   if (workload.with_peers) names.insert(names.end(), {"stock", "chain", "tuned"});
   std::map<std::string, Contender> contenders;
   for (const std::string& name : names) contenders[name] = make_contender(name, initial, workload);
@@ -94,7 +94,7 @@ nlohmann::ordered_json measure(const Workload& workload, c10::Device device, int
     // Round by round, so that a slow moment of the machine's falls on both sides of a ratio.
     std::vector<double> ratios(times.size());
     std::ranges::transform(times, seconds["ours"], ratios.begin(), std::divides());
-    result[name == "floor" ? "of_floor" : "vs_" + name] = median(ratios);
+    result[name == "floor" ? "of_floor" : name == "scaler" ? "scaler_takes" : "vs_" + name] = median(ratios);
     if (name != "floor") check_agreement(name, contenders[name].masters(), contenders["ours"].masters(), initial);
   }
   for (const auto& [loop, measured] : rates) result["gigabytes_a_second"][loop] = median(measured) / 1e9;

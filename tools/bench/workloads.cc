@@ -40,8 +40,9 @@ Workload workload_named(const std::string& name) {
     workload.type = c10::kBFloat16;
   } else if (name == "sgd") {
     workload.sgd = true;
-  } else if (name == "small" || name == "recorded") {
-    workload.by_backward = name == "recorded";
+  } else if (name == "small" || name == "backward") {
+    workload.by_backward = name == "backward";
+    workload.with_peers = !workload.by_backward;
     std::mt19937 random(1);
     workload.sizes.resize(5000);
     for (int64_t& size : workload.sizes) size = 900 + static_cast<int64_t>(random() % 201);
@@ -53,7 +54,7 @@ Workload workload_named(const std::string& name) {
     workload.with_peers = false;
   } else if (name != "fp32") {
     throw std::invalid_argument("there is no workload named '" + name +
-                                "'; choose from fp32, fp16, bf16, sgd, small, recorded, ema, large");
+                                "'; choose from fp32, fp16, bf16, sgd, small, backward, ema, large");
   }
   return workload;
 }

@@ -16,7 +16,7 @@ struct Workload {
   bool with_peers = true;
   bool sgd = false;  // with momentum and weight decay, in place of AdamW
 
-  bool by_backward = false;  // our gradients come from scale(loss).backward(), so the scaler keeps its record of them
+  bool by_backward = false;  // the backward pass that makes the gradients is timed too
 
   int64_t parameters() const;
   // Gradients are read twice; weights, masters, moments and the average are read and written once, except that
@@ -26,7 +26,7 @@ struct Workload {
   }
 };
 
-// fp32, fp16, bf16, sgd, small, recorded, ema or large. Throws on another name.
+// fp32, fp16, bf16, sgd, small, backward, ema or large. Throws on another name.
 Workload workload_named(const std::string& name);
 
 }  // namespace ampguard::bench

@@ -1,22 +1,13 @@
 #include "ampguard/amp/internal/autocast_rules.h"
 
 #include <ATen/autocast_mode.h>
-#include <ATen/core/dispatch/Dispatcher.h>
-#include <torch/library.h>
 
-#include <array>
-#include <span>
-
-#include "ampguard/base/internal/libtorch_private.h"
-#include "ampguard/base/internal/precision.h"
+#include "ampguard/amp/internal/operator_rules.h"
 
 namespace ampguard::internal {
 namespace {
 
 using c10::DispatchKey;
-
-constexpr std::array kRnns = {"lstm.input",     "lstm.data",     "gru.input",      "gru.data",
-                              "rnn_tanh.input", "rnn_tanh.data", "rnn_relu.input", "rnn_relu.data"};
 
 // LibTorch's own lists for CUDA, so that the CPU follows them in each release.
 #define AMPGUARD_OPERATOR(name, ...) #name __VA_OPT__("." #__VA_ARGS__),
@@ -27,8 +18,8 @@ constexpr std::array kInFp32 = {AT_FORALL_FP32(AMPGUARD_OPERATOR)
 constexpr std::array kInWidest = {AT_FORALL_PROMOTE(AMPGUARD_OPERATOR)};
 #undef AMPGUARD_OPERATOR
 
-// Older releases leave it out of that list.
-constexpr std::array kRmsNorm = {"rms_norm"};
+// That list lacks the sparse ones, and in older releases the first.
+constexpr std::array kAlsoInFp32 = {"rms_norm", "_sparse_softmax.int", "_sparse_log_softmax.int"};
 
 // These want one type too. They run under LibTorch's CPU autocast, which widens less, so they have to run under ours.
 constexpr std::array kAlsoInWidest = {
@@ -50,38 +41,6 @@ c10::DispatchKeySet guarded_keys() {
   return open != nullptr ? open->keys : c10::DispatchKeySet();
 }
 
-std::span<c10::IValue> top_of(torch::jit::Stack& stack, size_t count) { return std::span(stack).last(count); }
-
-bool is_eligible(const at::Tensor& tensor) {
-  return tensor.defined() && (tensor.scalar_type() == at::kFloat || is_narrow(tensor.scalar_type()));
-}
-
-void cast_all(std::span<c10::IValue> values, at::ScalarType type) {
-  const auto cast = [&](const at::Tensor& tensor) { return is_eligible(tensor) ? tensor.to(type) : tensor; };
-  for (c10::IValue& value : values) {
-    if (value.isTensor()) {
-      value = cast(value.toTensor());
-    } else if (value.isTensorList()) {
-      std::vector<at::Tensor> tensors = value.toTensorVector();
-      for (at::Tensor& tensor : tensors) tensor = cast(tensor);
-      value = tensors;
-    }
-  }
-}
-
-// Exactly what happens when no rule is registered.
-void pass_on(DispatchKey key, const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, key), stack);
-}
-
-void call_in(at::ScalarType type, DispatchKey key, const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  without_dispatch_key(key, [&] {
-    cast_all(top_of(*stack, op.schema().arguments().size()), type);
-    op.callBoxed(stack);
-  });
-}
-
-using Arguments = std::span<const c10::IValue>;
 // The type to run an operator in, or none to leave it alone.
 using Policy = std::optional<at::ScalarType> (*)(Arguments);
 
@@ -125,27 +84,17 @@ void cuda_rnn_rule(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torc
   cast_all(top_of(*stack, op.schema().returns().size()), at::kBFloat16);
 }
 
-template <c10::BoxedKernel::BoxedKernelFunction_withDispatchKeys* kRule>
-void add_rule(torch::Library& library, DispatchKey key, std::span<const char* const> names) {
-  for (const char* name : names) {
-    const std::string full = c10::str("aten::", name);
-    const size_t dot = std::min(full.find('.'), full.size());
-    const auto op =
-        c10::Dispatcher::singleton().findSchema({full.substr(0, dot), full.substr(std::min(dot + 1, full.size()))});
-    // A LibTorch that has a rule of its own keeps it.
-    if (op && !op->hasKernelForDispatchKey(key)) library.impl(name, torch::CppFunction::makeFromBoxedFunction<kRule>());
-  }
-}
-
 }  // namespace
 
 TORCH_LIBRARY_IMPL(aten, AutocastCPU, library) {
+  // This call also keeps that file in a program that links the library statically.
+  register_rules_for_any_precision();
   constexpr DispatchKey kCpu = DispatchKey::AutocastCPU;
   // Left alone, LibTorch picks oneDNN for an fp32 input and only then casts to a type that oneDNN may not have.
   add_rule<rule<kCpu, narrow>>(library, kCpu, kRnns);
   add_rule<rule<kCpu, narrow>>(library, kCpu, kInNarrow);
   add_rule<rule<kCpu, fp32>>(library, kCpu, kInFp32);
-  add_rule<rule<kCpu, fp32>>(library, kCpu, kRmsNorm);
+  add_rule<rule<kCpu, fp32>>(library, kCpu, kAlsoInFp32);
   add_rule<rule<kCpu, widest>>(library, kCpu, kInWidest);
   add_rule<rule<kCpu, widest>>(library, kCpu, kAlsoInWidest);
   add_rule<rule<kCpu, of_target>>(library, kCpu, kInTheirTargetsType);
@@ -153,7 +102,7 @@ TORCH_LIBRARY_IMPL(aten, AutocastCPU, library) {
 
 TORCH_LIBRARY_IMPL(aten, AutocastCUDA, library) {
   add_rule<cuda_rnn_rule>(library, DispatchKey::AutocastCUDA, kRnns);
-  add_rule<rule<DispatchKey::AutocastCUDA, fp32>>(library, DispatchKey::AutocastCUDA, kRmsNorm);
+  add_rule<rule<DispatchKey::AutocastCUDA, fp32>>(library, DispatchKey::AutocastCUDA, kAlsoInFp32);
 }
 
 void enter_autocast_rules(c10::DeviceType device, std::optional<c10::DebugInfoGuard>& guard) {

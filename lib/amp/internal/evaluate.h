@@ -2,6 +2,7 @@
 
 #include "ampguard/amp/autocast.h"
 #include "ampguard/base/internal/checks.h"
+#include "ampguard/base/internal/rollback_scope.h"
 #include "ampguard/data/loss.h"
 
 namespace ampguard::internal {
@@ -10,6 +11,7 @@ namespace ampguard::internal {
 inline std::optional<Loss> evaluate(const LossFunction& function, const Batch& batch, at::Device device,
                                     at::ScalarType precision) {
   const Autocast autocast(device, precision);
+  const RollbackScope scope;
   std::optional<Loss> loss = function(batch);
   if (!loss || !loss->mean.defined() || loss->count == 0) return std::nullopt;
   check_at_least("a loss's count", loss->count, 0);

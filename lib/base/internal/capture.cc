@@ -1,6 +1,12 @@
 #include "ampguard/base/internal/capture.h"
 
 #include <c10/core/StreamGuard.h>
+#include <torch/cuda.h>
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <thread>
 
 #include "ampguard/base/internal/device.h"
 
@@ -28,6 +34,33 @@ void beside_capture(at::Device device, const std::function<void()>& work) {
     work();
     side.synchronize();
   });
+}
+
+void Graphs::add_captured(at::Device device) {
+  static std::mutex mutex;
+  static std::map<uint64_t, std::weak_ptr<void>> by_capture;
+  const std::scoped_lock lock(mutex);
+  std::erase_if(by_capture, [](const auto& entry) { return entry.second.expired(); });
+  std::weak_ptr<void>& known = by_capture[capture_on(device)];
+  std::shared_ptr<void> token = known.lock();
+  if (!token) {
+    known = token = std::make_shared<char>();
+    backend_for(device).give_to_capture(token, context_for(current_stream(device)));
+  }
+  std::erase_if(tokens_, [&](const std::weak_ptr<void>& other) { return other.expired() || other.lock() == token; });
+  tokens_.push_back(token);
+  device_ = device.index();
+}
+
+bool Graphs::any_lives() const { return !std::ranges::all_of(tokens_, &std::weak_ptr<void>::expired); }
+
+bool Graphs::any_still_lives() const {
+  if (!any_lives() || capture_on({at::kCUDA, device_}) != 0) return any_lives();
+  torch::cuda::synchronize(device_);
+  constexpr int kMostMilliseconds = 200;
+  for (int waited = 0; waited < kMostMilliseconds && any_lives(); ++waited)
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  return any_lives();
 }
 
 }  // namespace ampguard::internal

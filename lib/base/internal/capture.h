@@ -5,6 +5,8 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
+#include <vector>
 
 namespace ampguard::internal {
 
@@ -17,5 +19,20 @@ void refuse_capture(at::Device device, const char* what, const char* advice);
 // During a capture, does `work` now and once, on another stream, and waits for that. What it allocates is not in the
 // graph's pool, where each replay may overwrite it.
 void beside_capture(at::Device device, const std::function<void()>& work);
+
+// Some CUDA graphs, each for as long as the program keeps it.
+class Graphs {
+ public:
+  // Adds the one that is being captured on the device's current stream.
+  void add_captured(at::Device device);
+  bool any_lives() const;
+  // CUDA tells of a graph's end a little late, so this waits for the device before it says yes. Call it before a
+  // refusal.
+  bool any_still_lives() const;
+
+ private:
+  std::vector<std::weak_ptr<void>> tokens_;
+  at::DeviceIndex device_ = 0;
+};
 
 }  // namespace ampguard::internal

@@ -9,6 +9,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <unordered_set>
 
 #include "ampguard/base/types.h"
 
@@ -20,7 +21,9 @@ struct Module;
 }
 namespace torch::optim {
 class LRScheduler;
-}
+class Optimizer;
+class OptimizerOptions;
+}  // namespace torch::optim
 
 namespace ampguard::internal {
 
@@ -45,6 +48,9 @@ class WeakTensor {
 inline int64_t version_of(const at::Tensor& tensor) { return tensor._version(); }
 inline void bump_version(const at::Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); }
 inline at::Tensor unversioned(const at::Tensor& tensor) { return tensor.variable_data(); }
+
+// Whether nothing else can see the tensor's memory, so that it may be overwritten.
+bool is_sole_owner(const at::Tensor& tensor);
 
 // A look at a tensor follows pointers to several places, which are rarely in the cache. For a loop over thousands of
 // tensors, these ask for them ahead: the first for the tensor's own description, the second for what that points to.
@@ -92,6 +98,19 @@ c10::Stream high_priority_stream(at::Device device);
 void on_each_libtorch_thread(const std::function<void()>& work);
 // What a kernel for autocast has to do, so that the operators which it calls do not come back to it.
 void without_dispatch_key(c10::DispatchKey key, const std::function<void()>& work);
+// A dispatch key above autocast's that LibTorch leaves unused, for rules that have to hold with autocast off too. It is
+// on for this thread, and for those that take over its state, for as long as the result lives.
+inline constexpr c10::DispatchKey kSpareDispatchKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
+std::shared_ptr<void> with_spare_dispatch_key();
+// The backward of the operator that made `result` gets its gradient in fp32. A public hook may not change the type.
+void give_backward_in_fp32(const at::Tensor& result);
+// `values`, in the graph's place of `source`, which is not a leaf. Autograd casts each gradient for it to `source`'s
+// type before it adds them up, which it would not do for a cast of `source`.
+at::Tensor standing_in_for(const at::Tensor& source, const at::Tensor& values);
+// Whether LibTorch would give this call of aten::convolution to oneDNN.
+bool convolves_in_onednn(c10::ArrayRef<c10::IValue> arguments);
+// An optimizer has no other place for anything that is to live exactly as long as it does.
+std::unique_ptr<torch::optim::OptimizerOptions>& defaults_of(torch::optim::Optimizer& optimizer);
 // LibTorch gives its schedulers no way to be saved.
 unsigned& step_count_of(torch::optim::LRScheduler& scheduler);
 // Nor does it say whose rates a scheduler sets.
@@ -99,15 +118,17 @@ std::vector<double> rates_seen_by(const torch::optim::LRScheduler& scheduler);
 // Checkpoints of version 1 were written with it.
 uint64_t crc64(uint64_t so_far, const void* data, size_t bytes);
 
-// A TorchScript method that runs operator by operator, as the Python that it was made from does. The public call
-// rewrites the graph after a few runs, which changes its results, and keeps the autocast type of its first run.
+// A TorchScript method that runs operator by operator, as the Python that it was made from does, and for `forward` with
+// the module's hooks. The public call rewrites the graph after a few runs, which changes its results, and keeps the
+// autocast type of its first run.
 struct PlainMethod {
   PlainMethod(const torch::jit::Module& module, const std::string& name);
 
   std::function<c10::IValue(std::vector<c10::IValue>)> run;
-  bool has_fixed_mode = false;  // it has dropout or BatchNorm, and never asks whether it is training
   bool opens_autocast = false;
 };
+// Whether the module's own dropout or BatchNorm is training, if tracing or freezing has made that a constant.
+std::optional<bool> fixed_mode_of(const torch::jit::Module& module);
 
 // Tensors have public hooks, but they do not see a whole node's work, nor the moment after a gradient is added up.
 struct GraphNode {
@@ -119,12 +140,22 @@ struct GraphNode {
   using Watcher = std::function<void(const Tensors& outputs, const Tensors& inputs)>;
   uintptr_t after(Watcher watcher) const;
   void forget(uintptr_t watcher) const;
+  bool has_watchers() const;  // that run after it
+  bool is_custom_function() const;
+  bool leads_to(const std::unordered_set<const void*>& nodes) const;  // by one edge
+  // For a leaf's node, in the backward pass that is under way: `divert` is given the gradient, and the node adds what
+  // that returns, if anything. It holds for as long as `divert` lives.
+  using Divert = std::function<at::Tensor(const GraphNode& node, const at::Tensor& gradient)>;
+  void divert(const std::shared_ptr<Divert>& divert) const;
 
   torch::autograd::Node* node;
   std::optional<size_t> reached_from;
 };
 // Breadth first, and valid while `roots` live. It leaves out how the tensors in `ends` were computed.
 std::vector<GraphNode> graph_behind(const Tensors& roots, const Tensors& ends = {});
+// Likewise, without `roots` unless one is behind another.
+std::vector<GraphNode> graph_behind_nodes(const std::vector<GraphNode>& roots);
+GraphNode node_of(const at::Tensor& result);
 Tensors leaves_of(const std::vector<GraphNode>& graph);
 uint64_t next_node_number();
 // From a hook: has `action` called once all gradients of that backward pass are written, on its caller's streams. If
@@ -135,11 +166,28 @@ void at_end_of_backward(std::function<void()> action);
 // if no graph leads to the parameter. A gradient that is written on another stream than the caller's is not
 // announced, because it is safe to read only once backward has returned.
 std::shared_ptr<void> when_gradient_arrives(const at::Tensor& parameter, std::function<void()> on_gradient);
-// Has `on_sum` called with `parameter`'s gradient so far, just before backward adds to it, for as long as the result
-// lives. A public hook could reach that gradient only by owning the parameter that owns the hook, and one that is
-// removed leaves a gap that every later pass goes through.
-using OnSum = std::function<void(at::Tensor& sum, const at::Tensor& addend)>;
-std::shared_ptr<void> before_gradient_is_added(const at::Tensor& parameter, OnSum on_sum);
+// These are about the backward pass that is under way on this thread.
+struct ThisPass {
+  static int id();
+  static size_t size();
+  static std::vector<GraphNode> nodes();  // all but its root
+  static bool has(const GraphNode& node);
+  static bool runs(const GraphNode& node);  // autograd::grad() runs no leaf's node
+  static bool has_fp16();
+  // From a hook before a node: has `action` called early in each pass that this node starts.
+  static void when_one_is_nested(std::function<void()> action);
+};
+
+// Something that lives as long as a leaf does. A public hook could reach the leaf's gradient only by owning the leaf
+// that owns the hook, and one that is removed leaves a gap that every later pass goes through.
+class LeafWatcher {
+ public:
+  virtual ~LeafWatcher() = default;
+  // Just before backward adds to the leaf's gradient, unless that pass has diverted it.
+  virtual void before_sum(at::Tensor& sum, const at::Tensor& addend) = 0;
+};
+// A leaf has one, which `make` makes at the first call.
+std::shared_ptr<LeafWatcher> watcher_of(const at::Tensor& leaf, std::shared_ptr<LeafWatcher> (*make)());
 // Takes the hooks off a leaf for as long as the result lives. autograd::grad() runs them, on a part of the gradient.
 std::shared_ptr<void> suspend_hooks(const at::Tensor& leaf);
 

@@ -134,6 +134,16 @@ Tensors RandomSnapshot::saved() const {
   return states;
 }
 
+Tensors RandomSnapshot::states_now() const {
+  Tensors states;
+  for (const auto& [shared, state] : generators_and_states_) {
+    at::Generator generator = shared;
+    const std::scoped_lock lock(generator.mutex());
+    states.push_back(generator.get_state());
+  }
+  return states;
+}
+
 void RandomSnapshot::restore() const {
   for (const auto& [shared, state] : generators_and_states_) {
     at::Generator generator = shared;

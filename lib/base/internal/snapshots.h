@@ -51,6 +51,7 @@ class RandomSnapshot {
   RandomSnapshot(at::Device device, const Tensors& saved);
 
   Tensors saved() const;
+  Tensors states_now() const;  // of the same generators
   void restore() const;
 
  private:

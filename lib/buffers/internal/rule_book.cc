@@ -39,7 +39,7 @@ std::vector<RuledBuffer> RuleBook::buffers() const {
                      .tensor = *item,
                      .index = index,
                      .rule = item->is_floating_point() ? BufferRule::kMean : BufferRule::kFirst,
-                     .is_guess = !is_statistic && !told_.contains(item.key())});
+                     .is_guess = !is_statistic});
     }
     for (size_t longest = 0; const auto& [key, rule] : rules_) {
       if (key.size() < longest || !ends_in(item.key(), key)) continue;
@@ -52,13 +52,12 @@ std::vector<RuledBuffer> RuleBook::buffers() const {
   return all;
 }
 
-void RuleBook::warn_of_difference(const RuledBuffer& buffer, const char* copies) {
-  if (!told_.insert(buffer.name).second) return;
-  TORCH_WARN("ampguard: buffer '", buffer.name, "' differs between the ", copies,
-             buffer.is_guess ? c10::str(" and has no rule, so it ",
-                                        buffer.rule == BufferRule::kMean ? "is averaged" : "becomes the first one's",
-                                        " while its sizes agree. Give it a BufferRule in the option `buffers`.")
-                             : " in its size, so it cannot follow its rule and each keeps its own.");
+void refuse_difference(const RuledBuffer& buffer, const char* copies) {
+  TORCH_CHECK(false, "ampguard: buffer '", buffer.name, "' differs between the ", copies,
+              buffer.is_guess
+                  ? " and has no rule. Give it a BufferRule in the option `buffers`: kMean, kSum, kMin, kMax, "
+                    "kFirst, or kLocal for a cache."
+                  : " in its size, so it cannot follow its rule. Give it the rule kLocal.");
 }
 
 at::Tensor combine(BufferRule rule, const Tensors& copies, const std::vector<double>& shares,

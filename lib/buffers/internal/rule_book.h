@@ -3,8 +3,6 @@
 
 #include <torch/nn/module.h>
 
-#include <set>
-
 #include "ampguard/base/types.h"
 #include "ampguard/buffers/buffer_rules.h"
 
@@ -15,7 +13,7 @@ struct RuledBuffer {
   at::Tensor tensor;
   size_t index;  // in buffers()
   BufferRule rule;
-  bool is_guess;  // nobody has chosen the rule, and nobody has been told
+  bool is_guess;  // nobody has chosen the rule, so it serves only while the copies agree
 };
 
 class RuleBook {
@@ -25,14 +23,14 @@ class RuleBook {
 
   // A buffer that has several names comes once.
   std::vector<RuledBuffer> buffers() const;
-  // Once for each buffer. `copies` is "replicas" or "ranks".
-  void warn_of_difference(const RuledBuffer& buffer, const char* copies);
 
  private:
   const torch::nn::Module& model_;
   BufferRules rules_;
-  std::set<std::string> told_;
 };
+
+// For a buffer whose copies cannot become one. `copies` is "replicas" or "ranks".
+[[noreturn]] void refuse_difference(const RuledBuffer& buffer, const char* copies);
 
 // The one value of `copies`, which are of one shape and on one device and all began as `before`. `shares` add up to 1.
 at::Tensor combine(BufferRule rule, const Tensors& copies, const std::vector<double>& shares, const at::Tensor& before);

@@ -9,7 +9,7 @@
 #include "ampguard/base/internal/checks.h"
 #include "ampguard/base/internal/device.h"
 #include "ampguard/base/internal/precision.h"
-#include "ampguard/step/internal/unscaled_pass.h"
+#include "ampguard/optim/internal/due_gradients.h"
 #include "ampguard/weights/internal/directory.h"
 
 namespace ampguard::internal {
@@ -32,24 +32,26 @@ void FusedOptimizer::Roster::check_newcomer(const ParameterState& parameter,
                     listed[same->second].name(), "'");
   TORCH_CHECK_VALUE(!by_name.contains(name), "ampguard: two parameters are named '", name,
                     "'; give add_group() a prefix");
-  const void* memory = parameter.weight().const_data_ptr();
-  const auto owner = parameter.weight().numel() > 0 ? by_memory.find(memory) : by_memory.end();
-  TORCH_CHECK_VALUE(owner == by_memory.end() || listed[owner->second].weight().const_data_ptr() != memory,
-                    "ampguard: parameters '", listed[owner->second].name(), "' and '", name,
-                    "' are two tensors over the same memory; tie them by using one tensor for both");
+  by_memory.check_apart(parameter.weight(), name);
 }
 
 void FusedOptimizer::Roster::enter(const ParameterState& parameter, size_t index) {
   by_identity[identity_of(parameter.parameter())] = index;
   by_name[parameter.name()] = index;
-  by_memory[parameter.weight().const_data_ptr()] = index;
+  by_memory.enter(parameter.weight(), parameter.name());
 }
 
 void FusedOptimizer::keep_master_of_parameter(size_t index) {
   // By its index, which outlasts a move of the vector.
-  master_entries_.push_back(keep_master_of(parameters_[index].parameter(), [this, index](const at::Tensor& values) {
-    parameters_[index].set_master(values, shards());
-  }));
+  const auto set = [this, index](const at::Tensor& values) { parameters_[index].set_master(values, shards()); };
+  const auto before_a_cast = [this, index] {
+    refuse_while_in_graphs("a cast of the weights");
+    const ParameterState& parameter = parameters_[index];
+    const bool has_master = parameter.array(ParameterState::kMaster).defined() && !shards().are_split();
+    return has_master ? parameter.precise_weight(shards()) : at::Tensor();
+  };
+  master_entries_.push_back(
+      keep_master_of(parameters_[index].parameter(), {.set = set, .before_a_cast = before_a_cast}));
 }
 
 // It looks at the new parameters alone, so that a group for each of many tensors takes time in proportion.
@@ -78,7 +80,7 @@ void FusedOptimizer::add_group(const NamedTensors& parameters, const GroupSettin
     check_newcomers();
   }
 
-  transaction_.retire_graphs("a change of the parameter groups");
+  refuse_while_in_graphs("a change of the parameter groups");
   optimizer().param_groups().emplace_back(std::move(members), options.held());
   for (ParameterState& parameter : added) {
     roster_.enter(parameter, parameters_.size());
@@ -115,7 +117,7 @@ void FusedOptimizer::forget_unmarked_state() {
   if (optimizer().state().size() == marked_) return;
   for (size_t index = 0; index < marked_; ++index) {
     if (optimizer().state().count(key_in_state(parameters_[index].parameter())) > 0) continue;
-    transaction_.retire_graphs("a reset of the optimizer's state");
+    refuse_while_in_graphs("a reset of the optimizer's state");
     for (const auto moment :
          {ParameterState::kFirstMoment, ParameterState::kSecondMoment, ParameterState::kMaxSecondMoment}) {
       parameters_[index].set_array(moment, {});
@@ -161,7 +163,7 @@ void FusedOptimizer::follow_groups() {
   // On the device, where the counts are, so that the step which follows has no copy to wait for.
   const at::Device device = parameters.empty() ? progress_.device() : parameters.front().weight().device();
   refuse_capture(device, kFirstStep, kWarmUp);
-  transaction_.retire_graphs("a change of the parameter groups");
+  refuse_while_in_graphs("a change of the parameter groups");
   const at::Tensor rows = at::empty({std::ssize(progress_rows)}, at::device(device).dtype(at::kLong));
   upload(rows, progress_rows.data(), rows.nbytes());
   progress_ = at::cat({progress_.to(device), rows.new_zeros({1, kCountsEach})}).index_select(0, rows);
@@ -189,8 +191,15 @@ Names FusedOptimizer::names() {
   return transaction_.names;
 }
 
+Tensors FusedOptimizer::listed_parameters() {
+  Tensors listed;
+  listed.reserve(parameters().size());
+  for (const ParameterState& parameter : parameters_) listed.push_back(parameter.parameter());
+  return listed;
+}
+
 void FusedOptimizer::shard(Sharding sharding) {
-  transaction_.retire_graphs("sharding");
+  refuse_while_in_graphs("sharding");
   // Before any look at the groups, because the parameters of wrapped modules have no memory any more.
   for (ParameterState& parameter : parameters_) parameter.shard(*sharding.shards);
   Stepper::shard(std::move(sharding));
@@ -222,20 +231,20 @@ SharedVerdict FusedOptimizer::step(const Scaling& scaling) {
   }
 
   ParameterState::Filling filling{.stream = current_stream(scaling.device),
-                                  .averaging = settings_.ema_decay.has_value(),
-                                  .is_captured = capture_on(scaling.device) != 0};
+                                  .averaging = settings_.ema_decay.has_value()};
+  const bool is_captured = capture_on(scaling.device) != 0;
   transaction_.tensors.resize(parameters_.size());
   for (size_t index = 0; index < parameters_.size(); ++index) {
     ParameterState::look_ahead(std::span(parameters_).subspan(index));
     kernels::TensorSlot& slot = transaction_.tensors[index];
-    slot = {.group = group_of_[index]};
+    slot = {.group = static_cast<int32_t>(group_of_[index])};
     parameters_[index].fill(slot, groups[slot.group], filling);
   }
-  if (filling.is_captured) plans_in_graphs_ = groups;
-  for (size_t group = 0; group < groups.size() && (filling.is_captured || transaction_.is_in_graphs()); ++group) {
+  if (is_captured) plans_in_graphs_ = groups;
+  for (size_t group = 0; group < groups.size() && (is_captured || transaction_.is_in_graphs()); ++group) {
     watch_rate_of(group);
     // The options may have been written in a way that nothing could notice.
-    if (!filling.is_captured) tell_graphs_of(group);
+    if (!is_captured) tell_graphs_of(group);
   }
 
   progress_ = progress_.to(scaling.device);
@@ -245,23 +254,19 @@ SharedVerdict FusedOptimizer::step(const Scaling& scaling) {
                 .average_take = 1 - settings_.ema_decay.value_or(0)};
   if (deciders_ != nullptr) update.share = [this](const at::Tensor& mine) { return share_verdict(mine); };
   mark_state();
-  last_verdict_ = transaction_.run(scaling, update);
-  return last_verdict_;
+  return transaction_.run(scaling, update);
 }
 
-SharedVerdict FusedOptimizer::step_without_scaler() {
-  if (std::exchange(fp16_pass_had_no_scaler(), false) && !std::exchange(has_asked_for_a_scaler_, true)) {
-    TORCH_WARN(
-        "ampguard: a step with no GradScaler follows a pass under fp16 autocast, in which gradients below 3e-8 "
-        "become zero. Use a GradScaler, a Trainer or bf16.");
+void FusedOptimizer::step_by_itself() {
+  DueGradients gradients(optimizer(), /*allows_unscaled_fp16=*/false);
+  const at::Device device = parameters_.empty() ? at::kCPU : resolve_device(parameters_.front().weight().device());
+  std::shared_ptr<LossScale> scale = gradients.scale();
+  if (!scale || scale->device() != device) {
+    if (!no_scaler_ || no_scaler_->device() != device)
+      no_scaler_ = std::make_shared<LossScale>(device, GradScalerOptions{.enabled = false});
+    scale = no_scaler_;
   }
-  const at::Device device = parameters().empty() ? at::kCPU : resolve_device(parameters_.front().weight().device());
-  if (!no_scaler_.scale || no_scaler_.device != device) {
-    no_scaler_ = {.device = device, .scale = std::make_shared<const VerdictCell>(device, kernels::Verdict{})};
-  }
-  if (capture_on(device) != 0) no_scaler_.hold_scale_for_graphs();
-  no_scaler_.move_scale_to(step(no_scaler_));
-  return last_verdict_;
+  scale->step_and_update([&](const Scaling& scaling) { return gradients.step(scaling); });
 }
 
 }  // namespace ampguard::internal

@@ -2,6 +2,7 @@
 // lets anyone change them.
 #pragma once
 
+#include "ampguard/optim/internal/memory_map.h"
 #include "ampguard/optim/internal/parameter_state.h"
 #include "ampguard/optim/internal/stepper.h"
 
@@ -26,7 +27,15 @@ class FusedOptimizer final : public Stepper {
   Names names() override;
   bool is_fused() const override { return true; }
   SharedVerdict step(const Scaling& scaling) override;
-  Clipping& clipping() override { return settings_.clipping; }
+  const SharedVerdict& last_verdict() const override { return transaction_.latest(); }
+  Tensors listed_parameters() override;
+  std::shared_ptr<GradientState> gradient_state(size_t index, const at::Tensor& /*parameter*/) override {
+    return parameters_[index].gradient_state();
+  }
+  const Clipping& clipping() const override { return settings_.clipping; }
+  void set_clipping(const Clipping& clipping) override {
+    change_settings({.clipping = clipping, .ema_decay = settings_.ema_decay});
+  }
   NamedTensors averaged_parameters(const torch::nn::Module& model) override;
   NamedTensors own_weights(const torch::nn::Module& /*model*/) override { return own_weights(); }
   void load_own_weights(const torch::nn::Module& model, const NamedTensors& own) override;
@@ -40,8 +49,9 @@ class FusedOptimizer final : public Stepper {
   void decide_with(Ranks* ranks) override { deciders_ = ranks; }
 
   void add_group(const NamedTensors& parameters, const GroupSettings& options, const std::string& prefix);
-  SharedVerdict step_without_scaler();
-  const SharedVerdict& last_verdict() const { return last_verdict_; }
+  // Optimizer::step(), which moves the scale of the scaler that made the gradients, if there is one.
+  void step_by_itself();
+  void refuse_while_in_graphs(const char* change) const { transaction_.refuse_while_in_graphs(change); }
   std::vector<ParameterState>& parameters();
   const Settings& settings() const { return settings_; }
   void change_settings(const Settings& settings);
@@ -59,7 +69,7 @@ class FusedOptimizer final : public Stepper {
   struct Roster {
     std::unordered_map<const void*, size_t> by_identity;
     std::unordered_map<std::string, size_t> by_name;
-    std::unordered_map<const void*, size_t> by_memory;
+    MemoryMap by_memory;
 
     // `listed` are those that have been entered.
     void check_newcomer(const ParameterState& parameter, const std::vector<ParameterState>& listed) const;
@@ -71,6 +81,7 @@ class FusedOptimizer final : public Stepper {
   void keep_master_of_parameter(size_t index);
   void watch_rate_of(size_t group);
   void tell_graphs_of(size_t group);
+  void refuse_other_moments(size_t group, const GroupPlan& plan) const;
   // Puts an entry for each parameter into the base class's state(), so that erasing it can be noticed.
   void mark_state();
   void forget_unmarked_state();
@@ -86,9 +97,7 @@ class FusedOptimizer final : public Stepper {
   at::Tensor progress_;          // a kernels::Progress for each parameter
   size_t marked_ = 0;            // how many of the parameters, from the first on
   Transaction transaction_;
-  SharedVerdict last_verdict_;
-  Scaling no_scaler_;
-  bool has_asked_for_a_scaler_ = false;
+  std::shared_ptr<LossScale> no_scaler_;
   Ranks* deciders_ = nullptr;
   std::vector<std::shared_ptr<void>> master_entries_;
   std::vector<GroupPlan> plans_in_graphs_;

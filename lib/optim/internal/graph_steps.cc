@@ -13,21 +13,24 @@ void FusedOptimizer::watch_rate_of(size_t group) {
   };
 }
 
+void FusedOptimizer::refuse_other_moments(size_t group, const GroupPlan& plan) const {
+  if (group < plans_in_graphs_.size() && !plan.has_same_arrays(plans_in_graphs_[group]))
+    refuse_while_in_graphs("a change of the moments that a group needs");
+}
+
 void FusedOptimizer::tell_graphs_of(size_t group) {
   if (!transaction_.is_in_graphs() || group >= std::min(plans_in_graphs_.size(), optimizer().param_groups().size()))
     return;
   refuse_capture(progress_.device(), "a change of a rate or another option", "Make it between two replays.");
   const GroupPlan plan = settings_of(group).plan();
-  if (!plan.has_same_arrays(plans_in_graphs_[group])) {
-    transaction_.retire_graphs("a change of the moments that a group needs");
-    return;
-  }
+  refuse_other_moments(group, plan);
   transaction_.send_to_graphs(group, plan.arithmetic);
 }
 
 void FusedOptimizer::set_group_settings(size_t group, const GroupSettings& settings) {
   if (transaction_.is_in_graphs())
     refuse_capture(progress_.device(), "set_group_options()", "Call it between two replays.");
+  refuse_other_moments(group, settings.plan());
   optimizer().param_groups()[group].set_options(settings.held());
   if (!transaction_.is_in_graphs()) return;
   watch_rate_of(group);
@@ -36,7 +39,7 @@ void FusedOptimizer::set_group_settings(size_t group, const GroupSettings& setti
 
 void FusedOptimizer::change_settings(const Settings& settings) {
   settings.check();
-  if (settings != settings_) transaction_.retire_graphs("a change of the clipping or the EMA");
+  if (settings != settings_) refuse_while_in_graphs("a change of the clipping or the EMA");
   settings_ = settings;
 }
 

@@ -45,9 +45,12 @@ NamedTensors FusedOptimizer::own_weights() {
 NamedTensors FusedOptimizer::own_ema() {
   TORCH_CHECK(settings_.ema_decay, "ampguard: ema_weights() without enable_ema()");
   NamedTensors weights = own_weights();
-  for (const ParameterState& parameter : parameters()) {
+  for (int64_t index = 0; const ParameterState& parameter : parameters()) {
     const at::Tensor& average = parameter.array(ParameterState::kAverage);
-    if (average.defined()) weights[parameter.name()].copy_(average);
+    // A skipped step makes the array too, but only an applied one begins the average.
+    const at::Tensor has_begun = progress_[index++][kAveraged].gt(0);
+    at::Tensor& weight = weights[parameter.name()];
+    if (average.defined()) weight = average.to(weight.device()).where(has_begun.to(weight.device()), weight);
   }
   return weights;
 }
@@ -94,6 +97,7 @@ NamedTensors FusedOptimizer::borrowed_state() {
     for (const auto& number : settings_of(group).numbers()) values.push_back(number.second);
     state.insert(group_key(group), at::tensor(values, at::kDouble));
   }
+  save_base_rates(StateWriter(state));
   const at::Tensor progress = progress_.cpu();
   for (int64_t index = 0; const ParameterState& parameter : parameters_) {
     const auto add_array = [&](const std::string& key, const at::Tensor& own) {
@@ -119,6 +123,7 @@ NamedTensors FusedOptimizer::borrowed_state() {
 
 Part::Restore FusedOptimizer::check_state(const StateReader& in) {
   refuse_capture(progress_.device(), "loading an optimizer", "Load it before the capture.");
+  refuse_while_in_graphs("a load");
   follow_groups();
   TORCH_CHECK_VALUE(!in.has("stock/layout"), "ampguard: the saved state is that of another kind of optimizer");
   const auto version = in.required("version", {1}, at::kLong).item<int64_t>();
@@ -166,21 +171,22 @@ Part::Restore FusedOptimizer::check_state(const StateReader& in) {
   }
   TORCH_CHECK_VALUE(progress.ge(0).all().item<bool>(), "ampguard: the optimizer's saved state has a negative count");
 
-  return [this, progress, settings, parameters, arrays, groups, as_they_are] {
-    transaction_.retire_graphs("a load");
-    progress_ = progress.to(progress_.device());
-    settings_ = settings;
-    parameters_ = parameters;
-    for (size_t index = 0; index < arrays.size(); ++index) {
-      for (uint8_t which = 0; const at::Tensor& whole : arrays[index]) {
-        parameters_[index].set_array(static_cast<ParameterState::Array>(which++),
-                                     whole.defined() ? shards().cut(whole) : whole);
-      }
-    }
-    mark_state();
-    for (size_t group = as_they_are; group < groups.size(); ++group)
-      optimizer().param_groups()[group].set_options(groups[group].held());
-  };
+  return
+      [this, progress, settings, parameters, arrays, groups, as_they_are, bases = check_base_rates(in, as_they_are)] {
+        progress_ = progress.to(progress_.device());
+        settings_ = settings;
+        parameters_ = parameters;
+        for (size_t index = 0; index < arrays.size(); ++index) {
+          for (uint8_t which = 0; const at::Tensor& whole : arrays[index]) {
+            parameters_[index].set_array(static_cast<ParameterState::Array>(which++),
+                                         whole.defined() ? shards().cut(whole) : whole);
+          }
+        }
+        mark_state();
+        for (size_t group = as_they_are; group < groups.size(); ++group)
+          optimizer().param_groups()[group].set_options(groups[group].held());
+        bases();
+      };
 }
 
 void FusedOptimizer::save_group(size_t group, const StateWriter& out) {

@@ -9,42 +9,16 @@
 #include "ampguard/base/internal/look_ahead.h"
 #include "ampguard/base/internal/precision.h"
 #include "ampguard/ranks/internal/shards.h"
-#include "ampguard/step/internal/transaction.h"
 
 namespace ampguard::internal {
-namespace {
-
-// Autograd adds to a gradient in that gradient's type, and in bf16 256 + 1 is 256. So a narrow one is widened before
-// a second backward pass adds to it.
-void keep_sum_wide(std::atomic<bool>& is_in_graphs, at::Tensor& sum, const at::Tensor& addend) {
-  if (addend.defined() && is_narrow(addend.scalar_type()) && capture_on(addend.device()) != 0) is_in_graphs = true;
-  if (!sum.defined() || !is_narrow(sum.scalar_type())) return;
-  if (is_in_graphs) {
-    TORCH_WARN_ONCE(
-        "ampguard: a CUDA graph needs an fp16 or bf16 gradient to stay where it is, so backward adds to it in that "
-        "type. "
-        "For sums in fp32, warm up with two backward passes and keep the gradients with zero_grad(false).");
-    return;
-  }
-  // The earlier pass may have run on another stream, whose pool the narrow one is about to go back to.
-  for (const at::Tensor& part : sum.is_sparse() ? Tensors{unmerged_indices(sum), unmerged_values(sum)} : Tensors{sum}) {
-    keep_for_stream(part, current_stream(sum.device()));
-  }
-  sum = widened(sum);
-}
-
-}  // namespace
 
 ParameterState::ParameterState(std::string name, at::Tensor weight)
     : name_(std::move(name)), parameter_(std::move(weight)), weight_(parameter_) {
   TORCH_CHECK_VALUE(weight_.defined(), "ampguard: parameter '", name_, "' is undefined");
   TORCH_CHECK_VALUE(weight_.is_leaf(), "ampguard: parameter '", name_, "' is not a leaf, so it gets no gradient");
   check_weight();
-  if (parameter_.is_inference()) return;
-  wide_sums_ =
-      before_gradient_is_added(parameter_, [is_in_graphs = is_in_graphs_](at::Tensor& sum, const at::Tensor& addend) {
-        keep_sum_wide(*is_in_graphs, sum, addend);
-      });
+  gradient_state_ = GradientState::of(parameter_);
+  wide_sums_ = gradient_state_->keep_sums_wide();
 }
 
 void ParameterState::shard(Shards& shards) {
@@ -203,7 +177,6 @@ void ParameterState::fill(kernels::TensorSlot& slot, const GroupPlan& group, Fil
   if (step.averaging) slot.average = address(kAverage, stream);
   if (!gradient.defined()) return;
 
-  if (step.is_captured) *is_in_graphs_ = true;
   at::Tensor converted = usable_gradient(gradient);
   const at::Tensor& source = converted.defined() ? step.temporaries.emplace_back(std::move(converted)) : gradient;
   keep_for_stream(source, stream);

@@ -4,12 +4,12 @@
 #include <c10/core/Stream.h>
 
 #include <array>
-#include <atomic>
 #include <memory>
 #include <span>
 #include <string>
 
 #include "ampguard/optim/internal/group_settings.h"
+#include "ampguard/step/internal/gradient_state.h"
 
 namespace ampguard::internal {
 
@@ -33,6 +33,7 @@ class ParameterState {
   const at::Tensor& parameter() const { return parameter_; }
   // What is stepped, and what the arrays are shaped like: the parameter, or once it is sharded this rank's piece.
   const at::Tensor& weight() const { return weight_; }
+  const std::shared_ptr<GradientState>& gradient_state() const { return gradient_state_; }
   void shard(Shards& shards);
 
   // Undefined until a step needs it: a parameter that never has a gradient costs nothing.
@@ -59,7 +60,6 @@ class ParameterState {
   struct Filling {
     c10::Stream stream;
     bool averaging = false;
-    bool is_captured = false;
     Tensors temporaries = {};  // gradients that had to be converted
   };
   // Describes the parameter to the kernels.
@@ -80,8 +80,8 @@ class ParameterState {
   std::array<at::Tensor, kArrayCount> arrays_;
   // Asking a tensor for its address costs two cache misses, which is much beside a small parameter's step.
   std::array<float*, kArrayCount> addresses_ = {};
-  std::shared_ptr<std::atomic<bool>> is_in_graphs_ = std::make_shared<std::atomic<bool>>(false);
-  std::shared_ptr<void> wide_sums_;  // the hook that widens gradients works for as long as this lives
+  std::shared_ptr<GradientState> gradient_state_;
+  std::shared_ptr<void> wide_sums_;
 
   // The weight as follow_weight() last saw it. to(), set_data() and flatten_parameters() change it under us.
   const void* seen_data_ = nullptr;

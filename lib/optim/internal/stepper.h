@@ -1,11 +1,13 @@
-// What the scaler and the Trainer ask of an optimizer, whether it is one of ours or one of torch::optim's.
+// What the scaler and the Trainer ask of an optimizer, whether it is one of ours or one of torch::optim's. Each
+// optimizer has one such adapter, which owns its masters, its clipping and its base rates.
 #pragma once
 
 #include "ampguard/base/internal/checks.h"
 #include "ampguard/base/internal/parameters.h"
 #include "ampguard/checkpoint/internal/state.h"
+#include "ampguard/optim/internal/rates.h"
 #include "ampguard/ranks/internal/wrapped_modules.h"
-#include "ampguard/step/internal/transaction.h"
+#include "ampguard/step/internal/gradient_state.h"
 
 namespace ampguard::internal {
 
@@ -35,16 +37,29 @@ struct Clipping {
 
 class Stepper {
  public:
-  explicit Stepper(torch::optim::Optimizer& optimizer) : optimizer_(optimizer) {}
+  explicit Stepper(torch::optim::Optimizer& optimizer) : optimizer_(&optimizer) {}
   virtual ~Stepper() = default;
 
-  torch::optim::Optimizer& optimizer() const { return optimizer_; }
+  torch::optim::Optimizer& optimizer() const { return *optimizer_; }
+  // No other adapter has it, not even a later one at the same address.
+  uint64_t number() const { return number_; }
+  Rates& rates() { return rates_; }
   // One for each of parameters_of(optimizer()).
   virtual Names names() = 0;
   // Only ours can unscale as they step, and be sharded.
   virtual bool is_fused() const = 0;
   virtual SharedVerdict step(const Scaling& scaling) = 0;
-  virtual Clipping& clipping() = 0;
+  // Of the last step, and null before the first.
+  virtual const SharedVerdict& last_verdict() const = 0;
+  // These two list the same parameters as names().
+  virtual Tensors listed_parameters() { return parameters_of(optimizer()); }
+  virtual std::shared_ptr<GradientState> gradient_state(size_t /*index*/, const at::Tensor& parameter) {
+    return GradientState::of(parameter);
+  }
+  virtual const Clipping& clipping() const = 0;
+  virtual void set_clipping(const Clipping& clipping) = 0;
+  // Set if a step threw after it had begun to write.
+  bool& step_was_torn() { return step_was_torn_; }
 
   // The parameters that an average of the run is over.
   virtual NamedTensors averaged_parameters(const torch::nn::Module& model) = 0;
@@ -88,6 +103,19 @@ class Stepper {
   virtual void decide_with(Ranks* /*ranks*/) {}
 
  protected:
+  void follow_move_to(torch::optim::Optimizer& optimizer) { optimizer_ = &optimizer; }
+  void save_base_rates(const StateWriter& out) const {
+    const std::vector<double> bases = rates_.bases_to_save(optimizer());
+    if (!bases.empty()) out.add_numbers("base_rates", bases);
+  }
+  // The result is for after the groups' options have been restored, of which the first `as_they_are` were not.
+  Part::Restore check_base_rates(const StateReader& in, size_t as_they_are) {
+    const std::vector<double> saved = in.has("base_rates") ? in.numbers("base_rates") : std::vector<double>();
+    for (const double base : saved) check_non_negative("a saved base rate", base);
+    return [this, saved, as_they_are] {
+      if (as_they_are == 0) rates_.load(optimizer(), saved);
+    };
+  }
   void describe_clipping(std::ostream& out) {
     out << "max_grad_norm = " << clipping().max_norm.value_or(Clipping::kUnset) << '\n'
         << "max_grad_value = " << clipping().max_value.value_or(Clipping::kUnset) << '\n';
@@ -96,10 +124,10 @@ class Stepper {
   size_t groups_that_keep_their_options(const StateReader& in) const {
     if (!in.allowed().other_rates) return 0;
     in.tell("the groups' options and the clipping are this program's; all other state is as saved");
-    return in.loading().own_groups.try_emplace(&optimizer_, optimizer_.param_groups().size()).first->second;
+    return in.loading().own_groups.try_emplace(optimizer_, optimizer_->param_groups().size()).first->second;
   }
   void note_newer_groups(const StateReader& in, size_t saved) const {
-    const size_t now = optimizer_.param_groups().size();
+    const size_t now = optimizer_->param_groups().size();
     if (saved >= now) return;
     in.differs(&LoadOptions::other_groups,
                c10::str("it was saved with ", saved, " parameter groups, and the optimizer has ", now),
@@ -107,9 +135,22 @@ class Stepper {
   }
 
  private:
-  torch::optim::Optimizer& optimizer_;
+  static uint64_t next_number() {
+    static std::atomic<uint64_t> count = 0;
+    return ++count;
+  }
+
+  torch::optim::Optimizer* optimizer_;
+  uint64_t number_ = next_number();
+  Rates rates_;
+  bool step_was_torn_ = false;
   Sharding sharding_;
 };
+
+// The optimizer's adapter. It must not be used once the optimizer is gone.
+std::shared_ptr<Stepper> adapter_of(torch::optim::Optimizer& optimizer);
+// The same, but it throws for an optimizer that can only be saved, loaded and scheduled.
+std::shared_ptr<Stepper> stepper_for(torch::optim::Optimizer& optimizer);
 
 // The name of a parameter that was given none.
 inline std::string positional_name(size_t group, size_t index) { return c10::str("group", group, ".parameter", index); }

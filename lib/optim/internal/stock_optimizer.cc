@@ -1,6 +1,8 @@
 #include "ampguard/optim/internal/stock_optimizer.h"
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/ones_like.h>
 #include <ATen/ops/view_as_real.h>
 #include <c10/core/GradMode.h>
 #include <torch/optim.h>
@@ -13,7 +15,8 @@
 #include "ampguard/base/internal/packs.h"
 #include "ampguard/base/internal/precision.h"
 #include "ampguard/base/internal/write_watch.h"
-#include "ampguard/optim/internal/fused_optimizer.h"
+#include "ampguard/optim/internal/due_gradients.h"
+#include "ampguard/optim/internal/memory_map.h"
 #include "ampguard/optim/internal/stock_state.h"
 
 namespace ampguard::internal {
@@ -64,239 +67,266 @@ void clip(const Tensors& parameters, const Clipping& clipping, double norm) {
   for (size_t index = 0; index < parameters.size(); ++index) parameters[index].mutable_grad() = clipped[index];
 }
 
-class StockOptimizer final : public Stepper {
- public:
-  StockOptimizer(torch::optim::Optimizer& optimizer, StockSupplies& supplies)
-      : Stepper(optimizer), supplies_(supplies) {}
-
-  bool is_fused() const override { return false; }
-  Clipping& clipping() override { return supplies_.clipping; }
-
-  Names names() override {
-    std::vector<std::string> names;
-    std::unordered_set<const void*> seen;
-    for (size_t group = 0; group < optimizer().param_groups().size(); ++group) {
-      const Tensors& parameters = optimizer().param_groups()[group].params();
-      for (size_t index = 0; index < parameters.size(); ++index) {
-        if (seen.insert(identity_of(parameters[index])).second) names.push_back(positional_name(group, index));
-      }
-    }
-    return std::make_shared<const std::vector<std::string>>(std::move(names));
+// Makes them true gradients in fp32 or wider, with each sparse row once.
+void make_true(const Tensors& parameters, const Scaling& scaling) {
+  const at::NoGradGuard no_grad;
+  const bool divides = !scaling.already_unscaled || scaling.divisor != 1;
+  Bulk bulk;
+  if (divides) {
+    const at::Tensor scale = scaling.scale->next_scale().to(at::kDouble);
+    at::Tensor factor =
+        ((scaling.already_unscaled ? at::ones_like(scale) : scale) * scaling.divisor).reciprocal().to(at::kFloat);
+    // A step that is called off leaves the gradients' values as they were.
+    if (scaling.only_if_finite.defined()) factor = factor.where(scaling.only_if_finite.isfinite(), 1);
+    bulk = Bulk(factor);
   }
-
-  SharedVerdict step(const Scaling& scaling) override {
-    const auto is_fp64 = [](const at::Tensor& parameter) { return parameter.scalar_type() == at::kDouble; };
-    Scaling strict = scaling;
-    const bool is_clipped = std::min(clipping().max_norm.value_or(INFINITY), clipping().max_value.value_or(INFINITY)) <
-                            std::sqrt(std::numeric_limits<float>::max());
-    strict.keeps_squares = dynamic_cast<torch::optim::SGD*>(&optimizer()) == nullptr && !is_clipped &&
-                           !std::ranges::all_of(parameters_of(optimizer()), is_fp64);
-    SharedVerdict verdict = judge_gradients(parameters_of(optimizer()), names(), supplies_.inspection, strict);
-    if (verdict->read().outcome != kernels::Outcome::kApplied) return verdict;
-    clip(parameters_of(optimizer()), clipping(), verdict->read().norm);
-    step_on_masters();
-    return verdict;
+  const OnExit launch([&] { bulk.launch(); });
+  for (const at::Tensor& parameter : parameters) {
+    at::Tensor& gradient = parameter.mutable_grad();
+    if (!gradient.defined()) continue;
+    TORCH_CHECK(gradient.device() == scaling.device, "ampguard: the scaler is on ", scaling.device,
+                ", but a gradient is on ", gradient.device());
+    if (divides || gradient.is_sparse() || is_narrow(gradient.scalar_type())) multiply_gradient(gradient, bulk);
   }
-
-  NamedTensors averaged_parameters(const torch::nn::Module& model) override {
-    NamedTensors weights;
-    for (const auto& item : model.named_parameters()) {
-      if (item->is_floating_point()) weights.insert(item.key(), item.value());
-    }
-    return weights;
-  }
-  NamedTensors own_weights(const torch::nn::Module& model) override { return averaged_parameters(model); }
-  void load_own_weights(const torch::nn::Module& model, const NamedTensors& own) override {
-    const NamedTensors weights = model.named_parameters();
-    for (const auto& item : own) shards().load(weights[item.key()], *item);
-  }
-
-  NamedTensors own_ema() override {
-    TORCH_CHECK_VALUE(false,
-                      "ampguard: only ampguard's optimizers keep an EMA; use a WeightAverage with SwappedWeights");
-  }
-
-  NamedTensors borrowed_state() override {
-    NamedTensors state;
-    const StateWriter out = StateWriter(state).in("stock");
-    std::vector<double> rates;
-    for (const auto& group : optimizer().param_groups()) rates.push_back(group.options().get_lr());
-    out.add_text("layout", layout(rates.size()));
-    if (has_known_state(optimizer())) {
-      save_known_state(optimizer(), out);
-    } else {
-      out.add_text("archive", archive_of([&](auto& archive) { optimizer().save(archive); }));
-    }
-    out.add_numbers("rates", rates);
-    out.add_numbers("clipping",
-                    {clipping().max_norm.value_or(Clipping::kUnset), clipping().max_value.value_or(Clipping::kUnset)});
-    supplies_.save_masters(parameters_of(optimizer()), out.in("master"));
-    return state;
-  }
-
-  Part::Restore check_state(const StateReader& outer) override {
-    const StateReader in = outer.in("stock");
-    const std::vector<double> rates = in.has("rates") ? in.numbers("rates") : std::vector<double>();
-    TORCH_CHECK_VALUE(in.has("layout") && rates.size() <= optimizer().param_groups().size() &&
-                          in.text("layout") == layout(rates.size()),
-                      "it was saved with another kind of optimizer, or with other parameter groups");
-    note_newer_groups(outer, rates.size());
-    const size_t as_they_are = groups_that_keep_their_options(outer);
-    Clipping thresholds = clipping();
-    if (const at::Tensor saved = in.optional("clipping", {2}, at::kDouble);
-        saved.defined() && !in.allowed().other_rates) {
-      thresholds = {.max_norm = Clipping::unless_unset(saved[0].item<double>()),
-                    .max_value = Clipping::unless_unset(saved[1].item<double>())};
-    }
-    const Tensors parameters = parameters_of(optimizer());
-    Part::Restore known = [] {};
-    if (in.has("archive")) {
-      // An archive can be checked only by loading it.
-      const auto archive = archive_in(in.text("archive"), parameters.empty() ? at::kCPU : parameters.front().device());
-      in.loading().attempts.push_back(
-          {.prepare_undo = [this] { return [this, state = borrowed_state()] { go_back_to(state); }; },
-           .run = [this, archive, rates, as_they_are] { load_whole(*archive, rates, as_they_are); }});
-    } else {
-      known = check_known_state(optimizer(), in, rates, as_they_are);
-    }
-    return [this, known, thresholds = thresholds.checked(),
-            masters = supplies_.check_masters(parameters, in.in("master"))] {
-      known();
-      clipping() = thresholds;
-      masters();
-    };
-  }
-
-  void save_group(size_t group, const StateWriter& out) override {
-    // A program's own class of options need not be able to.
-    error_of([&] {
-      out.add_text("options",
-                   archive_of([&](auto& archive) { optimizer().param_groups()[group].options().serialize(archive); }));
-    });
-  }
-  void add_saved_group(const Tensors& parameters, const StateReader& in) override {
-    std::unique_ptr<torch::optim::OptimizerOptions> options = optimizer().defaults().clone();
-    options->serialize(*archive_in(in.text("options"), at::kCPU));
-    optimizer().param_groups().emplace_back(parameters, std::move(options));
-  }
-
-  void describe(std::ostream& out) override {
-    describe_clipping(out);
-    for (int index = 0; const auto& group : optimizer().param_groups()) {
-      out << "group " << index++ << " with lr = " << group.options().get_lr() << '\n';
-    }
-  }
-
- private:
-  // LibTorch's own load checks neither the class nor the shapes.
-  std::string layout(size_t groups) const {
-    const torch::optim::Optimizer& stock = optimizer();
-    std::string layout = c10::demangle(typeid(stock).name());
-    for (const auto& group : std::span(stock.param_groups()).first(groups)) {
-      layout += " |";
-      for (const at::Tensor& parameter : group.params()) layout += c10::str(" ", parameter.sizes());
-    }
-    return layout;
-  }
-
-  void go_back_to(const NamedTensors& state) {
-    const StateReader reader(state, "the optimizer's earlier state");
-    const Part::Restore restore = check_state(reader);
-    for (const Loading::Attempt& attempt : reader.loading().attempts) attempt.run();
-    restore();
-  }
-
-  // There is a rate for each group that was saved. The first `as_they_are` keep their options.
-  void load_whole(torch::serialize::InputArchive& archive, const std::vector<double>& rates, size_t as_they_are) {
-    auto& groups = optimizer().param_groups();
-    auto previous_state = std::exchange(optimizer().state(), {});
-    std::vector<torch::optim::OptimizerParamGroup> previous_groups = groups;
-    OnExit on_error([&] {
-      optimizer().state() = std::move(previous_state);
-      groups = std::move(previous_groups);
-    });
-    while (groups.size() > rates.size()) groups.pop_back();
-    // LibTorch moves a tied parameter's state out of the archive once for each listing, and ends up with a null. So
-    // the later listings go to stand-ins.
-    std::unordered_set<const void*> seen;
-    for (auto& group : groups) {
-      for (at::Tensor& parameter : group.params()) {
-        if (!seen.insert(identity_of(parameter)).second) parameter = parameter.detach();
-      }
-    }
-    optimizer().load(archive);
-    on_error.release();
-    for (auto entry = optimizer().state().begin(); entry != optimizer().state().end();) {
-      entry = seen.contains(entry->first) ? std::next(entry) : optimizer().state().erase(entry);
-    }
-    for (size_t group = as_they_are; group < groups.size(); ++group) {
-      previous_groups[group].set_options(groups[group].options().clone());
-      // Some releases of LibTorch do not load a group's options.
-      previous_groups[group].options().set_lr(rates[group]);
-    }
-    groups = std::move(previous_groups);
-    // Adagrad cannot step a parameter of a newer group without the state that it was built with.
-    for (auto& [key, state] : previous_state) {
-      const bool is_adagrads = dynamic_cast<torch::optim::AdagradParamState*>(state.get()) != nullptr;
-      if (!seen.contains(key) && is_adagrads) optimizer().state()[key] = std::move(state);
-    }
-  }
-
-  // With the masters standing in for the parameters, so that the optimizer's state is fp32 too.
-  void step_on_masters() {
-    const at::NoGradGuard no_grad;
-    Tensors parameters;
-    Pairs masters;  // each with its parameter's narrow storage
-    for (const at::Tensor& parameter : parameters_of(optimizer())) {
-      if (!is_narrow(parameter.scalar_type()) || !parameter.grad().defined()) continue;
-      const auto master = supplies_.masters.find(identity_of(parameter));
-      const bool known = master != supplies_.masters.end() && master->second.values.sizes() == parameter.sizes();
-      at::Tensor values = known ? master->second.values.to(parameter.device()) : widened(parameter.detach());
-      if (!values.is_non_overlapping_and_dense()) values = values.clone();
-      supplies_.set_master(parameters.emplace_back(parameter), values);
-      masters.emplace_back(values, unversioned(parameter));
-      const auto state = optimizer().state().find(key_in_state(parameter));
-      if (state == optimizer().state().end()) continue;
-      // Adagrad makes its state when it is built, and any other may have been stepped or loaded before it met a master.
-      for (at::Tensor* array : arrays_in(state->second.get())) {
-        if (array->defined()) *array = widened(*array);
-      }
-    }
-    update_in_packs(
-        masters, [](const at::Tensor& master, const at::Tensor& narrow) { master.copy_(reconciled(master, narrow)); });
-    const OnExit swap_back([&] {
-      Pairs stepped;
-      for (size_t index = 0; index < parameters.size(); ++index) {
-        stepped.emplace_back(masters[index].second, unversioned(parameters[index]));
-        parameters[index].set_data(masters[index].second);
-      }
-      update_in_packs(stepped, [](const at::Tensor& narrow, const at::Tensor& master) {
-        narrow.copy_(narrowed(master, narrow.scalar_type()));
-      });
-    });
-    for (size_t index = 0; index < parameters.size(); ++index) parameters[index].set_data(masters[index].first);
-    WriteWatch::Memories written;
-    OnExit on_error([&] { supplies_.step_was_torn = supplies_.step_was_torn || !written.empty(); });
-    const WriteWatch watch(written);
-    optimizer().step();
-    on_error.release();
-  }
-
-  StockSupplies& supplies_;
-};
+}
 
 }  // namespace
 
-std::shared_ptr<Stepper> stepper_for(torch::optim::Optimizer& optimizer, StockSupplies& supplies) {
-  TORCH_CHECK_VALUE(dynamic_cast<torch::optim::LBFGS*>(&optimizer) == nullptr,
-                    "ampguard: LBFGS steps with a closure, which neither a GradScaler nor a Trainer takes");
-  return stepper_for_state_of(optimizer, supplies);
+void StockOptimizer::follow(torch::optim::Optimizer& moved) {
+  follow_move_to(moved);
+  masters_.follow(parameters_of(moved));
 }
 
-std::shared_ptr<Stepper> stepper_for_state_of(torch::optim::Optimizer& optimizer, StockSupplies& supplies) {
-  auto* ours = dynamic_cast<Optimizer*>(&optimizer);
-  if (ours == nullptr) return std::make_shared<StockOptimizer>(optimizer, supplies);
-  return {std::shared_ptr<void>(), &FusedOptimizer::behind(*ours)};
+// Each master would be stepped by itself, and the last would overwrite the others.
+void StockOptimizer::refuse_overlapping_masters(const Tensors& parameters) {
+  const auto gets_a_master = [&](const at::Tensor& parameter) {
+    return is_narrow(parameter.scalar_type()) && parameter.grad().defined() && !masters_.of(parameter).defined();
+  };
+  if (std::ranges::none_of(parameters, gets_a_master)) return;
+  const Names listed = names();
+  MemoryMap map;
+  for (size_t index = 0; index < parameters.size(); ++index) {
+    if (!is_narrow(parameters[index].scalar_type())) continue;
+    map.check_apart(parameters[index], listed->at(index));
+    map.enter(parameters[index], listed->at(index));
+  }
+}
+
+Names StockOptimizer::names() {
+  std::vector<std::string> names;
+  std::unordered_set<const void*> seen;
+  for (size_t group = 0; group < optimizer().param_groups().size(); ++group) {
+    const Tensors& parameters = optimizer().param_groups()[group].params();
+    for (size_t index = 0; index < parameters.size(); ++index) {
+      if (seen.insert(identity_of(parameters[index])).second) names.push_back(positional_name(group, index));
+    }
+  }
+  return std::make_shared<const std::vector<std::string>>(std::move(names));
+}
+
+SharedVerdict StockOptimizer::step(const Scaling& scaling) {
+  const auto is_fp64 = [](const at::Tensor& parameter) { return parameter.scalar_type() == at::kDouble; };
+  refuse_capture(scaling.device, "the step of a torch::optim optimizer",
+                 "The host decides whether to call it. Use ampguard's SGD, Adam or AdamW.");
+  const Tensors parameters = parameters_of(optimizer());
+  refuse_overlapping_masters(parameters);
+  make_true(parameters, scaling);
+  Scaling strict = scaling;
+  strict.already_unscaled = true;
+  strict.divisor = 1;
+  const bool is_clipped = std::min(clipping().max_norm.value_or(INFINITY), clipping().max_value.value_or(INFINITY)) <
+                          std::sqrt(std::numeric_limits<float>::max());
+  strict.keeps_squares = dynamic_cast<torch::optim::SGD*>(&optimizer()) == nullptr && !is_clipped &&
+                         !std::ranges::all_of(parameters, is_fp64);
+  SharedVerdict verdict = judge_gradients(parameters, names(), inspection_, strict);
+  if (verdict->read().outcome != kernels::Outcome::kApplied) return verdict;
+  clip(parameters, clipping(), verdict->read().norm);
+  step_on_masters();
+  return verdict;
+}
+
+NamedTensors StockOptimizer::averaged_parameters(const torch::nn::Module& model) {
+  NamedTensors weights;
+  for (const auto& item : model.named_parameters()) {
+    if (item->is_floating_point()) weights.insert(item.key(), item.value());
+  }
+  return weights;
+}
+
+void StockOptimizer::load_own_weights(const torch::nn::Module& model, const NamedTensors& own) {
+  const NamedTensors weights = model.named_parameters();
+  for (const auto& item : own) shards().load(weights[item.key()], *item);
+}
+
+NamedTensors StockOptimizer::own_ema() {
+  TORCH_CHECK_VALUE(false, "ampguard: only ampguard's optimizers keep an EMA; use a WeightAverage with SwappedWeights");
+}
+
+NamedTensors StockOptimizer::borrowed_state() {
+  NamedTensors state;
+  const StateWriter out = StateWriter(state).in("stock");
+  std::vector<double> rates;
+  for (const auto& group : optimizer().param_groups()) rates.push_back(group.options().get_lr());
+  out.add_text("layout", layout(rates.size()));
+  if (has_known_state(optimizer())) {
+    save_known_state(optimizer(), out);
+  } else {
+    out.add_text("archive", archive_of([&](auto& archive) { optimizer().save(archive); }));
+  }
+  out.add_numbers("rates", rates);
+  out.add_numbers("clipping",
+                  {clipping().max_norm.value_or(Clipping::kUnset), clipping().max_value.value_or(Clipping::kUnset)});
+  masters_.save(parameters_of(optimizer()), out.in("master"));
+  save_base_rates(out);
+  return state;
+}
+
+Part::Restore StockOptimizer::check_state(const StateReader& outer) {
+  const StateReader in = outer.in("stock");
+  const std::vector<double> rates = in.has("rates") ? in.numbers("rates") : std::vector<double>();
+  TORCH_CHECK_VALUE(in.has("layout") && rates.size() <= optimizer().param_groups().size() &&
+                        in.text("layout") == layout(rates.size()),
+                    "it was saved with another kind of optimizer, or with other parameter groups");
+  note_newer_groups(outer, rates.size());
+  const size_t as_they_are = groups_that_keep_their_options(outer);
+  Clipping thresholds = clipping();
+  if (const at::Tensor saved = in.optional("clipping", {2}, at::kDouble);
+      saved.defined() && !in.allowed().other_rates) {
+    thresholds = {.max_norm = Clipping::unless_unset(saved[0].item<double>()),
+                  .max_value = Clipping::unless_unset(saved[1].item<double>())};
+  }
+  const Tensors parameters = parameters_of(optimizer());
+  Part::Restore known = [] {};
+  if (in.has("archive")) {
+    // An archive can be checked only by loading it.
+    const auto archive = archive_in(in.text("archive"), parameters.empty() ? at::kCPU : parameters.front().device());
+    in.loading().attempts.push_back(
+        {.prepare_undo = [this] { return [this, state = borrowed_state()] { go_back_to(state); }; },
+         .run = [this, archive, rates, as_they_are] { load_whole(*archive, rates, as_they_are); }});
+  } else {
+    known = check_known_state(optimizer(), in, rates, as_they_are);
+  }
+  return [this, known, thresholds = thresholds.checked(), masters = masters_.check(parameters, in.in("master")),
+          bases = check_base_rates(in, as_they_are)] {
+    known();
+    bases();
+    clipping_ = thresholds;
+    masters();
+  };
+}
+
+void StockOptimizer::save_group(size_t group, const StateWriter& out) {
+  // A program's own class of options need not be able to.
+  error_of([&] {
+    out.add_text("options",
+                 archive_of([&](auto& archive) { optimizer().param_groups()[group].options().serialize(archive); }));
+  });
+}
+void StockOptimizer::add_saved_group(const Tensors& parameters, const StateReader& in) {
+  std::unique_ptr<torch::optim::OptimizerOptions> options = optimizer().defaults().clone();
+  options->serialize(*archive_in(in.text("options"), at::kCPU));
+  optimizer().param_groups().emplace_back(parameters, std::move(options));
+}
+
+void StockOptimizer::describe(std::ostream& out) {
+  describe_clipping(out);
+  for (int index = 0; const auto& group : optimizer().param_groups()) {
+    out << "group " << index++ << " with lr = " << group.options().get_lr() << '\n';
+  }
+}
+
+// LibTorch's own load checks neither the class nor the shapes.
+std::string StockOptimizer::layout(size_t groups) const {
+  const torch::optim::Optimizer& stock = optimizer();
+  std::string layout = c10::demangle(typeid(stock).name());
+  for (const auto& group : std::span(stock.param_groups()).first(groups)) {
+    layout += " |";
+    for (const at::Tensor& parameter : group.params()) layout += c10::str(" ", parameter.sizes());
+  }
+  return layout;
+}
+
+void StockOptimizer::go_back_to(const NamedTensors& state) {
+  const StateReader reader(state, "the optimizer's earlier state");
+  const Part::Restore restore = check_state(reader);
+  for (const Loading::Attempt& attempt : reader.loading().attempts) attempt.run();
+  restore();
+}
+
+// There is a rate for each group that was saved. The first `as_they_are` keep their options.
+void StockOptimizer::load_whole(torch::serialize::InputArchive& archive, const std::vector<double>& rates,
+                                size_t as_they_are) {
+  auto& groups = optimizer().param_groups();
+  auto previous_state = std::exchange(optimizer().state(), {});
+  std::vector<torch::optim::OptimizerParamGroup> previous_groups = groups;
+  OnExit on_error([&] {
+    optimizer().state() = std::move(previous_state);
+    groups = std::move(previous_groups);
+  });
+  while (groups.size() > rates.size()) groups.pop_back();
+  // LibTorch moves a tied parameter's state out of the archive once for each listing, and ends up with a null. So
+  // the later listings go to stand-ins.
+  std::unordered_set<const void*> seen;
+  for (auto& group : groups) {
+    for (at::Tensor& parameter : group.params()) {
+      if (!seen.insert(identity_of(parameter)).second) parameter = parameter.detach();
+    }
+  }
+  optimizer().load(archive);
+  on_error.release();
+  for (auto entry = optimizer().state().begin(); entry != optimizer().state().end();) {
+    entry = seen.contains(entry->first) ? std::next(entry) : optimizer().state().erase(entry);
+  }
+  for (size_t group = as_they_are; group < groups.size(); ++group) {
+    previous_groups[group].set_options(groups[group].options().clone());
+    // Some releases of LibTorch do not load a group's options.
+    previous_groups[group].options().set_lr(rates[group]);
+  }
+  groups = std::move(previous_groups);
+  // Adagrad cannot step a parameter of a newer group without the state that it was built with.
+  for (auto& [key, state] : previous_state) {
+    const bool is_adagrads = dynamic_cast<torch::optim::AdagradParamState*>(state.get()) != nullptr;
+    if (!seen.contains(key) && is_adagrads) optimizer().state()[key] = std::move(state);
+  }
+}
+
+// With the masters standing in for the parameters, so that the optimizer's state is fp32 too.
+void StockOptimizer::step_on_masters() {
+  const at::NoGradGuard no_grad;
+  Tensors parameters;
+  Pairs masters;  // each with its parameter's narrow storage
+  for (const at::Tensor& parameter : parameters_of(optimizer())) {
+    if (!is_narrow(parameter.scalar_type()) || !parameter.grad().defined()) continue;
+    const at::Tensor known = masters_.of(parameter);
+    at::Tensor values = known.defined() ? known.to(parameter.device()) : widened(parameter.detach());
+    if (!values.is_non_overlapping_and_dense()) values = values.clone();
+    masters_.set(parameters.emplace_back(parameter), values);
+    masters.emplace_back(values, unversioned(parameter));
+    const auto state = optimizer().state().find(key_in_state(parameter));
+    if (state == optimizer().state().end()) continue;
+    // Adagrad makes its state when it is built, and any other may have been stepped or loaded before it met a master.
+    for (at::Tensor* array : arrays_in(state->second.get())) {
+      if (array->defined()) *array = widened(*array);
+    }
+  }
+  update_in_packs(masters,
+                  [](const at::Tensor& master, const at::Tensor& narrow) { master.copy_(reconciled(master, narrow)); });
+  const OnExit swap_back([&] {
+    Pairs stepped;
+    for (size_t index = 0; index < parameters.size(); ++index) {
+      stepped.emplace_back(masters[index].second, unversioned(parameters[index]));
+      parameters[index].set_data(masters[index].second);
+    }
+    update_in_packs(stepped, [](const at::Tensor& narrow, const at::Tensor& master) {
+      narrow.copy_(narrowed(master, narrow.scalar_type()));
+    });
+  });
+  for (size_t index = 0; index < parameters.size(); ++index) parameters[index].set_data(masters[index].first);
+  WriteWatch::Memories written;
+  OnExit on_error([&] { step_was_torn() = step_was_torn() || !written.empty(); });
+  const WriteWatch watch(written);
+  optimizer().step();
+  on_error.release();
 }
 
 SharedVerdict judge_gradients(const Tensors& parameters, const Names& names, Transaction& transaction,

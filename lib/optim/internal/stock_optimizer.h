@@ -1,38 +1,50 @@
-// The parts of a step, one at a time, for any torch::optim optimizer.
+// The adapter of any torch::optim optimizer, which takes the parts of a step one at a time.
 #pragma once
 
-#include <unordered_map>
+#include <torch/serialize/archive.h>
 
 #include "ampguard/optim/internal/stepper.h"
+#include "ampguard/optim/internal/stock_masters.h"
 
 namespace ampguard::internal {
 
-// What a scaler keeps for the optimizers that keep nothing for it.
-struct StockSupplies {
-  // fp32 masters for narrow parameters. On the narrow values themselves, LibTorch's Adam gives NaN in fp16 and loses
-  // its updates in bf16.
-  struct Master {
-    at::Tensor parameter;
-    at::Tensor values;
-    std::shared_ptr<void> entry;  // in the directory through which load_weights() finds it
-  };
-  void set_master(const at::Tensor& parameter, const at::Tensor& values);
-  // Of `parameters`, by position.
-  void save_masters(const Tensors& parameters, const StateWriter& out) const;
-  Part::Restore check_masters(const Tensors& parameters, const StateReader& in);
+class StockOptimizer final : public Stepper {
+ public:
+  using Stepper::Stepper;
 
-  std::unordered_map<const void*, Master> masters;
-  Clipping clipping;  // only a Trainer sets it
-  Transaction inspection;
-  bool step_was_torn = false;  // an optimizer threw after it had begun to write
+  // The optimizer may have been moved, or given other parameters.
+  void follow(torch::optim::Optimizer& moved);
+  StockMasters& masters() { return masters_; }
+
+  Names names() override;
+  bool is_fused() const override { return false; }
+  SharedVerdict step(const Scaling& scaling) override;
+  const SharedVerdict& last_verdict() const override { return inspection_.latest(); }
+  const Clipping& clipping() const override { return clipping_; }
+  void set_clipping(const Clipping& clipping) override { clipping_ = clipping.checked(); }
+  NamedTensors averaged_parameters(const torch::nn::Module& model) override;
+  NamedTensors own_weights(const torch::nn::Module& model) override { return averaged_parameters(model); }
+  void load_own_weights(const torch::nn::Module& model, const NamedTensors& own) override;
+  NamedTensors own_ema() override;
+  NamedTensors borrowed_state() override;
+  Part::Restore check_state(const StateReader& outer) override;
+  void save_group(size_t group, const StateWriter& out) override;
+  void add_saved_group(const Tensors& parameters, const StateReader& in) override;
+  void describe(std::ostream& out) override;
+
+ private:
+  std::string layout(size_t groups) const;
+  void go_back_to(const NamedTensors& state);
+  void load_whole(torch::serialize::InputArchive& archive, const std::vector<double>& rates, size_t as_they_are);
+  void refuse_overlapping_masters(const Tensors& parameters);
+  void step_on_masters();
+
+  StockMasters masters_;
+  Clipping clipping_;
+  Transaction inspection_;
 };
 
-// The one place that asks whether an optimizer is ours. Both arguments must outlive the result.
-std::shared_ptr<Stepper> stepper_for(torch::optim::Optimizer& optimizer, StockSupplies& supplies);
-// The same, also for an optimizer that can only be saved and loaded.
-std::shared_ptr<Stepper> stepper_for_state_of(torch::optim::Optimizer& optimizer, StockSupplies& supplies);
-
-// Measure and decide, on gradients that have been unscaled.
+// Measure and decide, with no step.
 SharedVerdict judge_gradients(const Tensors& parameters, const Names& names, Transaction& transaction,
                               const Scaling& scaling);
 

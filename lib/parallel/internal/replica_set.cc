@@ -53,6 +53,16 @@ std::vector<std::string> options_of(torch::nn::Module& model) {
   return options;
 }
 
+// A cache that has grown further on one replica agrees with the others' as far as those go.
+bool disagree(at::Tensor a, at::Tensor b) {
+  for (int64_t axis = 0; axis < a.dim() && a.dim() == b.dim(); ++axis) {
+    const int64_t shared = std::min(a.size(axis), b.size(axis));
+    a = a.narrow(axis, 0, shared);
+    b = b.narrow(axis, 0, shared);
+  }
+  return differ(a, b);
+}
+
 bool adopt_types(const Tensors& model, const Tensors& replica) {
   bool changed = false;
   for (size_t index = 0; index < model.size(); ++index) {
@@ -204,8 +214,8 @@ void ReplicaSet::merge_buffers(const std::vector<double>& shares, const std::vec
                                                  !own.is_alias_of(members_[replica].buffers_as_given[buffer.index])));
     }
     if (buffer.is_guess && any_written &&
-        std::ranges::any_of(copies, [&](const at::Tensor& copy) { return differ(copy, copies.front()); })) {
-      rules_.warn_of_difference(buffer, "replicas");
+        std::ranges::any_of(copies, [&](const at::Tensor& copy) { return disagree(copy, copies.front()); })) {
+      refuse_difference(buffer, "replicas");
     }
     const at::Tensor& pattern = buffer.rule == BufferRule::kSum ? buffer.tensor : copies.front();
     const bool alike =

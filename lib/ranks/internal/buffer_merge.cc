@@ -36,12 +36,8 @@ bool is_a_weighted_sum(BufferRule rule) { return rule == BufferRule::kMean || ru
 
 }  // namespace
 
-BufferMerge::BufferMerge(Ranks& ranks, RuleBook& rules, Tensors before)
-    : ranks_(ranks),
-      rules_(rules),
-      before_(std::move(before)),
-      buffers_(shared_buffers(rules)),
-      changes_(look_for_changes()) {}
+BufferMerge::BufferMerge(Ranks& ranks, const RuleBook& rules, Tensors before)
+    : ranks_(ranks), before_(std::move(before)), buffers_(shared_buffers(rules)), changes_(look_for_changes()) {}
 
 // For each buffer, a number that is 0 unless it has changed, and a hash if its rule is a guess.
 at::Tensor BufferMerge::look_for_changes() const {
@@ -95,7 +91,7 @@ BufferMerge::Plan BufferMerge::make_plan(const std::vector<double>& weights) con
       if (weights.at(rank) > 0) hashes.insert(theirs.change != 0 ? theirs.hash : 0);
     }
     const RuledBuffer& buffer = buffers_[index];
-    if (sizes_differ || (buffer.is_guess && hashes.size() > 1)) plan.to_warn_of.push_back(buffer);
+    if (buffer.is_guess ? !sizes_differ && hashes.size() > 1 : sizes_differ) plan.to_refuse.push_back(buffer);
     if (!sizes_differ && has_changed && mine[index].size > 0) plan.to_merge[{buffer.rule, type}].push_back(buffer);
   }
   return plan;
@@ -149,17 +145,23 @@ void BufferMerge::merge_by_summing(const Plan& plan, bool floating, const std::v
     unpack(sum.narrow(0, offset, terms[index].numel()).to(targets[index].second), targets[index].first);
 }
 
+void BufferMerge::refuse_unruled_differences(const std::vector<double>& weights) const {
+  if (std::ranges::none_of(buffers_, &RuledBuffer::is_guess)) return;
+  const Plan plan = make_plan(weights);
+  if (!plan.to_refuse.empty()) refuse_difference(plan.to_refuse.front(), "ranks");
+}
+
 void BufferMerge::run(const std::vector<double>& weights) const {
   if (buffers_.empty() || std::ranges::all_of(weights, [](double weight) { return weight == 0; })) return;
   const at::NoGradGuard no_grad;
   const Plan plan = make_plan(weights);
+  if (!plan.to_refuse.empty()) refuse_difference(plan.to_refuse.front(), "ranks");
   or_end_job(ranks_.collectives(), [&] {
     for (const auto& [kind, alike] : plan.to_merge) {
       if (!is_a_weighted_sum(kind.first)) merge_by_gathering(alike, kind.second, weights);
     }
     for (const bool floating : {true, false}) merge_by_summing(plan, floating, weights);
   });
-  for (const RuledBuffer& buffer : plan.to_warn_of) rules_.warn_of_difference(buffer, "ranks");
 }
 
 }  // namespace ampguard::internal

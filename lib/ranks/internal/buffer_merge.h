@@ -1,5 +1,5 @@
 // Makes the buffers that any rank has changed the same on all ranks again, each by its rule. A buffer that is sparse or
-// complex, or whose size differs between ranks, is left alone.
+// complex, or that has no rule and whose size differs between ranks as a cache's does, is left alone.
 #pragma once
 
 #include <map>
@@ -14,8 +14,10 @@ namespace ampguard::internal {
 class BufferMerge {
  public:
   // Queues a look at which buffers are no longer as they were `before`. A rank that will have no weight needs none.
-  BufferMerge(Ranks& ranks, RuleBook& rules, Tensors before);
+  BufferMerge(Ranks& ranks, const RuleBook& rules, Tensors before);
 
+  // Collective, and for before a step: throws what run() would. It waits for that look if any buffer has no rule.
+  void refuse_unruled_differences(const std::vector<double>& weights) const;
   // Collective. `weights` has one for each rank, and a rank with no weight does not count. It waits for that look
   // unless something else has, and not for the merge.
   void run(const std::vector<double>& weights) const;
@@ -26,7 +28,7 @@ class BufferMerge {
   struct Plan {
     // By a type that holds every rank's values: a forward pass may have changed a buffer's on some.
     std::map<std::pair<BufferRule, at::ScalarType>, RuledBuffers> to_merge;
-    RuledBuffers to_warn_of;
+    RuledBuffers to_refuse;
   };
 
   at::Tensor look_for_changes() const;
@@ -35,7 +37,6 @@ class BufferMerge {
   void merge_by_summing(const Plan& plan, bool floating, const std::vector<double>& weights) const;
 
   Ranks& ranks_;
-  RuleBook& rules_;
   Tensors before_;
   RuledBuffers buffers_;
   HostCopy changes_;

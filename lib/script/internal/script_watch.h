@@ -1,27 +1,13 @@
-// Warns of a TorchScript module that is trained without a ScriptModule, which nothing else would show.
+// Finds a TorchScript module that is trained without a ScriptModule, whose modes and buffers a Trainer could not see.
 #pragma once
 
-#include <ATen/record_function.h>
-#include <c10/core/GradMode.h>
+#include <functional>
 
-#include <string_view>
-
-#include "ampguard/base/internal/on_exit.h"
+#include "ampguard/base/types.h"
 
 namespace ampguard::internal {
 
-// On this thread, while the result lives. A ScriptModule's own calls have no name.
-[[nodiscard]] inline OnExit watch_for_bare_scripts() {
-  const auto on_call = [](const at::RecordFunction& call) -> std::unique_ptr<at::ObserverContext> {
-    if (std::string_view(call.name()) == "forward" && at::GradMode::is_enabled()) {
-      TORCH_WARN(
-          "ampguard: the loss function calls a TorchScript module directly, so the Trainer cannot see its modes, "
-          "buffers or BatchNorm. Put it into an ampguard::ScriptModule, and call that.");
-    }
-    return nullptr;
-  };
-  return OnExit([handle = at::addThreadLocalCallback(at::RecordFunctionCallback(on_call).scopes(
-                     {at::RecordScope::TORCHSCRIPT_FUNCTION}))] { at::removeCallback(handle); });
-}
+// Runs `work`, and then throws if it has directly called a script that holds one of `trained`.
+void refuse_bare_scripts(const Tensors& trained, const std::function<void()>& work);
 
 }  // namespace ampguard::internal

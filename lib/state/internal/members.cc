@@ -1,6 +1,7 @@
 #include "ampguard/state/internal/members.h"
 
 #include "ampguard/base/internal/modules.h"
+#include "ampguard/optim/internal/stock_optimizer.h"
 #include "ampguard/state/internal/switches.h"
 #include "ampguard/weights/internal/directory.h"
 
@@ -27,7 +28,7 @@ void Members::join(Meetings& meetings) {
 }
 
 void Members::add_optimizer(const std::string& name, torch::optim::Optimizer& optimizer) {
-  Stepper& stepper = *steppers_.emplace_back(name, stepper_for_state_of(optimizer, no_masters_)).second;
+  Stepper& stepper = *steppers_.emplace_back(name, adapter_of(optimizer)).second;
   join(stepper.shards().meetings());
   const auto of_all_models = [this] {
     NamedTensors known;
@@ -43,14 +44,16 @@ void Members::add_optimizer(const std::string& name, torch::optim::Optimizer& op
 }
 
 void Members::add_scaler(const std::string& name, GradScaler& scaler) {
-  pieces_.push_back({.member = name, .key = name, .part = std::make_shared<ScalerState>(scaler)});
-  StockSupplies& supplies = ScalerAccess::supplies(scaler);
+  pieces_.push_back({.member = name, .key = name, .part = std::make_shared<ScalerState>(loss_scale_of(scaler))});
+  // A file may hold a torch::optim optimizer's masters under the scaler's name.
   for (const auto& [owner, stepper] : steppers_) {
-    if (stepper->is_fused()) continue;
-    const torch::optim::Optimizer& optimizer = stepper->optimizer();
-    const auto masters = std::make_shared<PartFrom>(
-        [&](const StateWriter& out) { supplies.save_masters(parameters_of(optimizer), out); },
-        [&](const StateReader& in) { return supplies.check_masters(parameters_of(optimizer), in); });
+    auto* stock = dynamic_cast<StockOptimizer*>(stepper.get());
+    if (stock == nullptr) continue;
+    const auto masters = std::make_shared<PartFrom>([](const StateWriter& /*out*/) {},
+                                                    [stock](const StateReader& in) -> Part::Restore {
+                                                      if (in.is_empty()) return [] {};
+                                                      return stock->masters().check(stock->listed_parameters(), in);
+                                                    });
     pieces_.push_back({.member = name, .key = c10::str(".masters/", name, "/", owner), .part = masters});
   }
 }
@@ -73,8 +76,8 @@ void Members::add_model(const std::string& name, torch::nn::Module& model) {
 void Members::check_ready_for(const char* call) const {
   for (const auto& [name, member] : members_) {
     if (member->model != nullptr) check_not_swapped(*member->model, call);
-    TORCH_CHECK(member->scaler == nullptr || !ScalerAccess::is_inside_an_iteration(*member->scaler), "ampguard: ", call,
-                "() in the middle of an iteration of '", name, "'; call its update() first");
+    TORCH_CHECK(member->scaler == nullptr || !loss_scale_of(*member->scaler).is_inside_an_iteration(),
+                "ampguard: ", call, "() in the middle of an iteration of '", name, "'; call its update() first");
   }
 }
 
@@ -83,7 +86,7 @@ at::Device Members::device() const {
     at::Device found = member->device.value_or(at::kCPU);
     if (member->model != nullptr) found = device_among(named_state(*member->model).values());
     if (member->optimizer != nullptr) found = device_among(parameters_of(*member->optimizer));
-    if (member->scaler != nullptr) found = ScalerAccess::device(*member->scaler);
+    if (member->scaler != nullptr) found = loss_scale_of(*member->scaler).device();
     if (found.is_cuda()) return found;
   }
   return at::kCPU;

@@ -60,7 +60,6 @@ class Members final : public Part {
 
   std::vector<std::pair<std::string, SharedMember>> members_;
   Meetings* meetings_;
-  StockSupplies no_masters_;  // those are the scalers'
   std::vector<std::pair<std::string, std::shared_ptr<Stepper>>> steppers_;
   std::vector<Piece> pieces_;  // optimizers first, because they may gain groups
 };

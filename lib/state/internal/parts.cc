@@ -158,19 +158,19 @@ Part::Restore ScalerState::check(const StateReader& in) {
   const bool is_enabled = scaler_.options().enabled;
   int64_t was_enabled = (in.allowed().other_precision ? state.scale != 1 : is_enabled) ? 1 : 0;
   in.read_if_there({{"enabled", &was_enabled}});
-  GradScaler trial(ScalerAccess::device(scaler_), scaler_.options());
+  LossScale trial(scaler_.device(), scaler_.options());
   if ((was_enabled != 0) != is_enabled || error_of([&] { trial.load_state(state); })) {
     check_positive("the loaded scale", state.scale);
     in.differs(&LoadOptions::other_precision,
                c10::str("its loss scale of ", state.scale, " is not for a scaler with these options"),
-               c10::str("the scale starts again at ", trial.get_scale()));
+               c10::str("the scale starts again at ", trial.state().scale));
   }
-  change_of_scale_ = trial.get_scale() / state.scale;
+  change_of_scale_ = trial.state().scale / state.scale;
   return [this, loaded = trial.state()] { scaler_.load_state(loaded); };
 }
 
 Part::Restore StatefulState::check(const StateReader& in) {
-  attempt_on(object_, in.loading(), [this, state = in.all()] { object_.load_state_dict(state); });
+  attempt_on(object_, in.loading(), [&object = object_, state = in.all()] { object.load_state_dict(state); });
   return [] {};
 }
 

@@ -3,9 +3,9 @@
 
 #include <torch/optim/schedulers/lr_scheduler.h>
 
-#include "ampguard/amp/internal/scaler_access.h"
 #include "ampguard/averaging/weight_average.h"
 #include "ampguard/checkpoint/stateful.h"
+#include "ampguard/optim/internal/stepper.h"
 
 namespace ampguard::internal {
 
@@ -65,14 +65,14 @@ std::function<void(WeightAverage&)> check_average(const StateReader& in, int64_t
 
 class ScalerState final : public Part {
  public:
-  explicit ScalerState(GradScaler& scaler) : scaler_(scaler) {}
+  explicit ScalerState(LossScale& scaler) : scaler_(scaler) {}
   void save(const StateWriter& out) override;
   Restore check(const StateReader& in) override;
   // After check(): what a gradient that was saved has to be multiplied by, to carry the scale that will hold.
   double change_of_scale() const { return change_of_scale_; }
 
  private:
-  GradScaler& scaler_;
+  LossScale& scaler_;
   double change_of_scale_ = 1;
 };
 

@@ -47,12 +47,6 @@ void Tables::send_group(size_t index, const kernels::GroupRule& rule) {
   groups_[index] = rule;
 }
 
-void Tables::forget_arrays() {
-  for (kernels::TensorSlot& slot : tensors_) slot = {.size = slot.size, .group = slot.group};
-  keep_for_stream(tensor_table_, current_stream(tensor_table_.device()));
-  upload(tensor_table_, tensors_.data(), std::span(tensors_).size_bytes());
-}
-
 kernels::Step Tables::step_on(c10::Stream stream) const {
   return {.tensors = address_for<kernels::TensorSlot>(tensor_table_, stream),
           .chunks = address_for<kernels::Chunk>(chunk_table_, stream),

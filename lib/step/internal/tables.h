@@ -19,8 +19,6 @@ class Tables {
             std::span<const kernels::GroupRule> groups);
   // In place. A group that the table does not have is passed over.
   void send_group(size_t index, const kernels::GroupRule& rule);
-  // In place: every tensor is left with no array, for a graph that may be replayed after those are freed.
-  void forget_arrays();
 
   // A step with its tables filled in, for kernels on `stream`.
   kernels::Step step_on(c10::Stream stream) const;

@@ -1,13 +1,9 @@
 #include "ampguard/step/internal/transaction.h"
 
-#include <ATen/ops/zeros.h>
 #include <c10/core/DeviceGuard.h>
 
 #include <algorithm>
-#include <cmath>
-#include <span>
 
-#include "ampguard/base/internal/capture.h"
 #include "ampguard/base/internal/device.h"
 
 namespace ampguard::internal {
@@ -17,34 +13,45 @@ const Transaction::Captured& Transaction::capture(const Scaling& scaling) {
   beside_capture(scaling.device, [&] {
     run.tables.send(scaling.device, tensors, groups);
     run.verdict = VerdictCell(scaling.device, kernels::Verdict{}, names, scaling.max_overflows_at_floor).for_graphs();
-    run.scaling.only_if_finite = at::zeros({}, at::device(scaling.device).dtype(at::kFloat));
   });
+  run.graph.add_captured(scaling.device);
+  std::erase_if(captured_, [](const Captured& earlier) { return !earlier.graph.any_lives(); });
   return captured_.emplace_back(std::move(run));
 }
 
+bool Transaction::is_in_graphs() const {
+  return std::ranges::any_of(captured_, [](const Captured& run) { return run.graph.any_lives(); });
+}
+
 void Transaction::send_to_graphs(size_t group, const kernels::GroupRule& rule) {
-  for (Captured& run : std::span(captured_).subspan(retired_)) run.tables.send_group(group, rule);
-}
-
-void Transaction::retire_graphs(const char* why) {
-  if (!is_in_graphs()) return;
-  refuse_capture(captured_.back().scaling.device, why, "Make such a change before the capture.");
-  for (; retired_ < captured_.size(); ++retired_) {
-    const at::Tensor& is_in_use = captured_[retired_].scaling.only_if_finite;
-    keep_for_stream(is_in_use, current_stream(is_in_use.device()));
-    is_in_use.fill_(NAN);
-    captured_[retired_].tables.forget_arrays();
+  for (Captured& run : captured_) {
+    if (run.graph.any_lives()) run.tables.send_group(group, rule);
   }
-  TORCH_WARN("ampguard: after ", why, ", the CUDA graphs that hold this optimizer's step skip it. Capture them again.");
 }
 
-void Transaction::retire_graphs_if_weights_moved() {
+void Transaction::refuse_while_in_graphs(const char* change) const {
+  TORCH_CHECK(std::ranges::none_of(captured_, [](const Captured& run) { return run.graph.any_still_lives(); }),
+              "ampguard: ", change,
+              " is refused while a CUDA graph holds this optimizer's step, because its replays could not follow. Reset "
+              "the graph first, and capture it again afterwards.");
+}
+
+void Transaction::refuse_moved_weights() const {
   const auto is_in_place = [](const kernels::TensorSlot& then, const kernels::TensorSlot& now) {
     return then.master == nullptr || now.master == nullptr || (then.master == now.master && then.narrow == now.narrow);
   };
-  if (!is_in_graphs() || captured_.back().tables.tensors().size() != tensors.size()) return;
-  if (!std::ranges::equal(captured_.back().tables.tensors(), tensors, is_in_place))
-    retire_graphs("a move of the weights");
+  for (const Captured& run : captured_) {
+    if (run.graph.any_lives() && run.tables.tensors().size() == tensors.size() &&
+        !std::ranges::equal(run.tables.tensors(), tensors, is_in_place)) {
+      refuse_while_in_graphs("a step after a move of the weights");
+    }
+  }
+}
+
+void Transaction::make_running_copy(const Scaling& scaling) {
+  if (running_copy_ && running_copy_->device() == scaling.device) return;
+  const auto make = [&] { running_copy_ = std::make_shared<const VerdictCell>(scaling.device, kernels::Verdict{}); };
+  capture_on(scaling.device) != 0 ? beside_capture(scaling.device, make) : make();
 }
 
 SharedVerdict Transaction::run(const Scaling& scaling, const std::optional<Update>& update) {
@@ -52,7 +59,13 @@ SharedVerdict Transaction::run(const Scaling& scaling, const std::optional<Updat
   kernels::Backend& backend = backend_for(scaling.device);
   const c10::Stream stream = current_stream(scaling.device);
 
-  retire_graphs_if_weights_moved();
+  refuse_moved_weights();
+  make_running_copy(scaling);
+  for (size_t index = 0; index < scaling.overflows.size(); ++index) {
+    if (tensors.at(index).gradient == nullptr) continue;
+    tensors[index].overflow_count = scaling.overflows[index].count;
+    tensors[index].overflows = address_for<kernels::Overflow>(scaling.overflows[index].bytes, stream);
+  }
   const Captured* captured = capture_on(scaling.device) != 0 ? &capture(scaling) : nullptr;
   if (captured == nullptr) tables_.send(scaling.device, tensors, groups);
   SharedVerdict verdict =
@@ -60,10 +73,11 @@ SharedVerdict Transaction::run(const Scaling& scaling, const std::optional<Updat
                           : std::make_shared<const VerdictCell>(scaling.device, names, scaling.max_overflows_at_floor);
   kernels::Step step = (captured != nullptr ? captured->tables : tables_).step_on(stream);
   step.verdict = verdict->address(stream);
+  step.latest = running_copy_->address(stream);
   step.scale = &scaling.scale->address(stream)->next;
   step.pending = scaling.pending ? &scaling.pending->address(stream)->next : nullptr;
   step.earlier = scaling.earlier ? scaling.earlier->address(stream) : nullptr;
-  step.only_if_finite = address_for<float>((captured != nullptr ? captured->scaling : scaling).only_if_finite, stream);
+  step.only_if_finite = address_for<float>(scaling.only_if_finite, stream);
   step.policy = scaling.policy;
   step.divisor = scaling.divisor;
   step.already_unscaled = scaling.already_unscaled;
@@ -83,6 +97,7 @@ SharedVerdict Transaction::run(const Scaling& scaling, const std::optional<Updat
     const at::Tensor mine = allocate_bytes(scaling.device, sizeof(kernels::Verdict));
     kernels::Step alone = step;
     alone.progress = nullptr;
+    alone.latest = nullptr;
     alone.verdict = address_for<kernels::Verdict>(mine, stream);
     backend.decide(alone, context);
     shares = update->share(mine);
@@ -91,6 +106,7 @@ SharedVerdict Transaction::run(const Scaling& scaling, const std::optional<Updat
   }
   backend.decide(step, context);
   if (update) backend.commit(step, context);
+  latest_ = is_in_graphs() ? running_copy_->for_graphs(*verdict) : verdict;
   return verdict;
 }
 

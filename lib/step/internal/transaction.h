@@ -7,13 +7,20 @@
 #include <optional>
 #include <vector>
 
+#include "ampguard/base/internal/capture.h"
 #include "ampguard/step/internal/tables.h"
 #include "ampguard/step/internal/verdict_cell.h"
 #include "kernels/step.h"
 
 namespace ampguard::internal {
 
-// What a scaler brings to a step. kernels::Step explains `pending`, `earlier` and `only_if_finite`.
+// The first `count` of a gradient's kernels::Overflow, as bytes on the device.
+struct NotedOverflows {
+  at::Tensor bytes = {};
+  int32_t count = 0;
+};
+
+// What a loss scale brings to a step. kernels::Step explains `pending`, `earlier` and `only_if_finite`.
 struct Scaling {
   at::Device device = at::kCPU;
   kernels::ScalePolicy policy = {};
@@ -25,18 +32,7 @@ struct Scaling {
   bool already_unscaled = false;
   bool keeps_squares = false;
   at::Tensor only_if_finite = {};
-
-  // A graph reads the scale at one address, so from the first capture on it stays where it is, and is overwritten.
-  void hold_scale_for_graphs() {
-    if (!scale->is_of_graphs()) scale = scale->for_graphs();
-  }
-  void move_scale_to(const SharedVerdict& next) {
-    if (scale && scale->is_of_graphs()) {
-      scale->take_next_from(*next);
-    } else {
-      scale = next;
-    }
-  }
+  std::vector<NotedOverflows> overflows = {};  // one for each tensor, or none
 };
 
 // What an optimizer brings.
@@ -59,26 +55,32 @@ class Transaction {
   // Queues the phases and returns without waiting. With no `update` it only judges the gradients.
   SharedVerdict run(const Scaling& scaling, const std::optional<Update>& update);
 
-  // Whether a run has been captured in a CUDA graph since the last were retired.
-  bool is_in_graphs() const { return retired_ < captured_.size(); }
+  // Of the last run or replay, and null before the first.
+  const SharedVerdict& latest() const { return latest_; }
+
+  // Whether a CUDA graph that holds a run is still alive.
+  bool is_in_graphs() const;
   void send_to_graphs(size_t group, const kernels::GroupRule& rule);
-  // For a change that those graphs cannot follow: warns, and their replays skip the step from now on.
-  void retire_graphs(const char* why);
+  // Throws if it is. `change` is one that those graphs could not follow.
+  void refuse_while_in_graphs(const char* change) const;
 
  private:
-  // All that a captured run points to. Nothing tells when a graph is gone, so this lives as long as the transaction.
+  // All that a captured run points to.
   struct Captured {
     Tables tables;
     Scaling scaling;
     SharedVerdict verdict;
+    Graphs graph = {};
   };
 
   const Captured& capture(const Scaling& scaling);
-  void retire_graphs_if_weights_moved();
+  void refuse_moved_weights() const;
+  void make_running_copy(const Scaling& scaling);
 
   Tables tables_;
   std::vector<Captured> captured_;
-  size_t retired_ = 0;  // how many of them, from the first on
+  SharedVerdict running_copy_;  // which every run and replay overwrites
+  SharedVerdict latest_;
 };
 
 }  // namespace ampguard::internal

@@ -26,8 +26,8 @@ VerdictCell::VerdictCell(at::Device device, const kernels::Verdict& known, Names
   upload(bytes_, &known, sizeof(known));
 }
 
-SharedVerdict VerdictCell::for_graphs() const {
-  const std::shared_ptr<VerdictCell> cell(new VerdictCell(bytes_, names_, max_overflows_at_floor_));
+SharedVerdict VerdictCell::for_graphs(const VerdictCell& like) const {
+  const std::shared_ptr<VerdictCell> cell(new VerdictCell(bytes_, like.names_, like.max_overflows_at_floor_));
   cell->is_of_graphs_ = true;
   return cell;
 }

@@ -27,7 +27,9 @@ class VerdictCell {
               int64_t max_overflows_at_floor = INT64_MAX);
 
   // A cell of graphs, over the same memory.
-  std::shared_ptr<const VerdictCell> for_graphs() const;
+  std::shared_ptr<const VerdictCell> for_graphs() const { return for_graphs(*this); }
+  // The same, with the names and the limit of `like`.
+  std::shared_ptr<const VerdictCell> for_graphs(const VerdictCell& like) const;
   bool is_of_graphs() const { return is_of_graphs_; }
   // Queues a copy of `other`'s next scale and streaks.
   void take_next_from(const VerdictCell& other) const;
@@ -42,6 +44,7 @@ class VerdictCell {
   // The first call waits for the device. In a cell of graphs each does, for the current stream.
   kernels::Verdict read() const;
 
+  at::Device device() const { return bytes_.device(); }
   const Names& names() const { return names_; }
   int64_t max_overflows_at_floor() const { return max_overflows_at_floor_; }
 

@@ -106,6 +106,40 @@ def write_scripts() -> None:
     write_json("scripted.json", {"inputs": inputs, "targets": targets, "trained": trained, "eval_loss": loss, "refreshed": refreshed})
 
 
+class Hooked(nn.Module):
+    """Its BatchNorm has two names."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm = nn.BatchNorm1d(2)
+        self.layers = nn.Sequential(self.norm)
+        self.seen: list[int] = [0]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layers(x)
+
+    @torch.jit.export
+    def note(self) -> None:
+        self.seen[0] += 1
+
+
+def tenth_of_input(module: Any, inputs: tuple[Tensor]) -> tuple[Tensor]:
+    return (inputs[0] * 0.1,)
+
+
+def output_plus_input(module: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    return output + inputs[0]
+
+
+def write_odd_scripts() -> None:
+    hooked = Hooked()
+    hooked.register_forward_pre_hook(tenth_of_input)
+    hooked.register_forward_hook(output_plus_input)
+    save_script(torch.jit.script(hooked), "hooked.pt")
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8), 1, enable_nested_tensor=False)
+    save_script(torch.jit.script(encoder), "encoder.pt")
+
+
 def course(build: Callable[[Any], Any], metrics: list[float] | None = None) -> list[list[float]]:
     """Both groups' rates and the first's momentum, at each of 20 steps."""
     groups = [{"params": [nn.Parameter(torch.ones(1))], "lr": rate} for rate in (0.5, 0.125)]
@@ -134,6 +168,9 @@ def write_schedules() -> None:
             "cosine_from_zero": course(lambda o: transformers.get_cosine_schedule_with_warmup(o, 4, 20)),
             "linear_from_zero": course(lambda o: transformers.get_linear_schedule_with_warmup(o, 4, 15)),
             "function": course(lambda o: schedules.LambdaLR(o, lambda step: 1 / (step + 2))),
+            "step": course(lambda o: schedules.StepLR(o, 3, 0.5)),
+            "exponential": course(lambda o: schedules.ExponentialLR(o, 0.9)),
+            "chained": course(lambda o: schedules.ChainedScheduler([schedules.LinearLR(o, 1 / 4, total_iters=3), schedules.ExponentialLR(o, 0.9)])),
             "one_cycle": course(lambda o: schedules.OneCycleLR(o, [0.5, 0.125], total_steps=20)),
             "three_phases": course(
                 lambda o: schedules.OneCycleLR(o, 2, 20, pct_start=0.22, anneal_strategy="linear", three_phase=True, cycle_momentum=False)
@@ -151,3 +188,4 @@ if __name__ == "__main__":
     write_bert()
     write_scripts()
     write_schedules()
+    write_odd_scripts()

@@ -1,7 +1,6 @@
 #include "ampguard/train/internal/batch_loop.h"
 
 #include "ampguard/amp/internal/anomaly_mode.h"
-#include "ampguard/script/internal/script_watch.h"
 
 namespace ampguard::internal {
 namespace {
@@ -18,13 +17,13 @@ Batch without_rows(const Batch& batch) {
 }  // namespace
 
 StepResult BatchLoop::step_on(const Window& closing) {
-  const OnExit even_on_error([&] { run_.scaler.abandon(); });
+  const OnExit even_on_error([&] { run_.loss_scale->abandon(); });
   const OnExit guard = run_.inside(kInStep);
   const StepAhead ahead = std::exchange(ahead_, std::nullopt).value_or(StepAhead());
   if (ahead.error) std::rethrow_exception(ahead.error);
   if (ahead.was_called_off) return *ahead.result;
   StepResult step = ahead.result ? *ahead.result : run_.peers->step(closing);
-  run_.scaler.update();
+  run_.loss_scale->update();
   return step;
 }
 
@@ -34,13 +33,13 @@ StepResult BatchLoop::retry(const Window& closing, const StepResult& overflow) {
   const OnExit guard = run_.inside(kInLoss);
   const OnExit give_back([random = RandomSnapshot(run_.device)] { random.restore(); });
   // A NaN of the model's own must not take the scale all the way down.
-  OnExit one_backoff([&, state = run_.scaler.state()] { run_.scaler.load_state(state); });
+  OnExit one_backoff([&, state = run_.loss_scale->state()] { run_.loss_scale->load_state(state); });
   const OnExit quiet = quieten_anomalies();
 
   struct Rerun {
     bool lost_a_loss = false;
   };
-  for (int retries = 0; retries < kMostRetries && run_.scaler.state().floor_streak == 0; ++retries) {
+  for (int retries = 0; retries < kMostRetries && run_.loss_scale->state().floor_streak == 0; ++retries) {
     if (closing.buffers_at_start) closing.buffers_at_start->restore();
     clear_gradients(parameters_of(run_.optimizer));
     Window again;
@@ -91,7 +90,7 @@ StepResult BatchLoop::close_window() {
     if (!applied && closing.buffers_at_start) closing.buffers_at_start->restore();
   });
 
-  const GradScalerState scale_before = run_.scaler.state();
+  const GradScalerState scale_before = run_.loss_scale->state();
   StepResult step = step_on(closing);
   if (run_.options.retry_overflow && step.non_finite_elements() > 0) step = retry(closing, step);
   run_.overflowed_scale = step.non_finite_elements() > 0 ? std::optional(step.scale()) : std::nullopt;
@@ -101,7 +100,7 @@ StepResult BatchLoop::close_window() {
   if (!step.stalled()) run_.untold.step = step;
   // Only now, because the window's gradients carried the old scale.
   if (closing.spoiled_by_scale > 0 && step.non_finite_elements() == 0 && step.scale() == scale_before.scale) {
-    ScalerAccess::back_off_from(run_.scaler, scale_before);
+    run_.loss_scale->back_off_from(scale_before);
   }
   return step;
 }
@@ -144,7 +143,7 @@ BatchResult BatchLoop::take_turn(const Batch* batch) {
     if (fates.size() > 1 && batch != nullptr) no_rows_ = without_rows(*batch);
     run_.options.callbacks.on_batch(batch != nullptr ? *batch : no_rows_, result);
   });
-  if (result.step) result.step->outcome();  // throws if training has stalled
+  if (result.step) result.step->throw_if_stalled();
   tell_of_step();
   complain_about(fates, result.index, anomalies);
   return result;
@@ -166,8 +165,6 @@ BatchResult BatchLoop::train_batch(const Batch& batch) {
   }
   catch_up();
   run_.peers->begin_batch(/*has_one=*/true);
-  if (!is_first) return take_turn(&batch);
-  const OnExit watch = watch_for_bare_scripts();
   return take_turn(&batch);
 }
 
@@ -187,7 +184,7 @@ std::optional<StepResult> BatchLoop::finish_window() {
   if (run_.window.batches == 0) return std::nullopt;
   StepResult step = close_window();
   after_step(step);
-  step.outcome();  // throws if training has stalled
+  step.throw_if_stalled();
   tell_of_step();
   return step;
 }

@@ -54,14 +54,32 @@ class LocalBuffers final : public Part {
   Setup& setup_;
 };
 
+// The option `plateau`, which may be null.
+class PlateauState final : public Part {
+ public:
+  explicit PlateauState(ReduceOnPlateau* plateau) : plateau_(plateau) {}
+
+  void save(const StateWriter& out) override {
+    if (plateau_ != nullptr) out.add(plateau_->state_dict());
+  }
+  Restore check(const StateReader& in) override {
+    if (plateau_ != nullptr && !in.is_empty()) return StatefulState(*plateau_).check(in);
+    if (plateau_ != nullptr)
+      in.differs(&LoadOptions::other_rates, "it was saved with no plateau", "this one starts afresh");
+    if (!in.all_unread().is_empty())
+      in.differs(&LoadOptions::other_rates, "it was saved with a plateau", "that is passed over");
+    return [] {};
+  }
+
+ private:
+  ReduceOnPlateau* plateau_;
+};
+
 class Scheduling final : public Part {
  public:
   explicit Scheduling(Setup& setup) : setup_(setup), scheduler_(setup.options.scheduler) {}
 
-  void follow_groups() {
-    auto* ours = dynamic_cast<Schedule*>(scheduler_);
-    if (ours != nullptr) ours->follow_groups();
-  }
+  void follow_groups() { setup_.stepper->rates().follow_groups(setup_.optimizer); }
   void owe_a_step(ScheduleBy unit) {
     if (scheduler_ != nullptr && setup_.options.schedule_by == unit) owed_here_ = owed_anywhere_ = true;
   }
@@ -75,7 +93,9 @@ class Scheduling final : public Part {
         for (size_t group = 0; group < rates.size(); ++group)
           setup_.optimizer.param_groups()[group].options().set_lr(rates[group]);
       });
-      scheduler_->step();
+      // The Trainer knows that the step is due, also when a load has come between.
+      auto* ours = dynamic_cast<Schedule*>(scheduler_);
+      ours != nullptr ? ours->advance() : scheduler_->step();
       on_error.release();
       owed_here_ = false;
     });

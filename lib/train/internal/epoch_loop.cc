@@ -21,7 +21,8 @@ EpochLoop::EpochLoop(Run& run, BatchLoop& loop, const Batches& batches, const Fi
       batches_(batches),
       options_(options),
       epochs_(options.max_steps && options.epochs == 1 ? std::nullopt : std::optional(options.epochs)),
-      plateau_(dynamic_cast<ReduceOnPlateau*>(run.options.scheduler)) {
+      plateau_(run.options.plateau != nullptr ? run.options.plateau
+                                              : dynamic_cast<ReduceOnPlateau*>(run.options.scheduler)) {
   run.check_ready_for("fit");
   TORCH_CHECK(!run.fitting, "ampguard: fit() from inside fit()");
   const std::exception_ptr error = error_of([&] { check_options(); });

@@ -2,9 +2,21 @@
 
 #include "ampguard/amp/internal/anomaly_mode.h"
 #include "ampguard/diagnose/internal/anomaly.h"
+#include "ampguard/script/internal/script_watch.h"
 #include "kernels/ieee.h"
 
 namespace ampguard::internal {
+namespace {
+
+void refuse_fp16() {
+  TORCH_CHECK(
+      !ThisPass::has_fp16(),
+      "ampguard: the loss came through fp16 with no loss scale, where gradients below 3e-8 become zero. Set the "
+      "Trainer's option `scaler` to GradScalerOptions{}, or to {.enabled = false} to train with no scale all the "
+      "same.");
+}
+
+}  // namespace
 
 Batch copy_of(const Batch& batch) {
   Batch copy;
@@ -18,7 +30,9 @@ void run_backward(Run& run, const Loss& loss, bool watched, const at::Tensor& wi
               "that requires a gradient, or was computed under a NoGradGuard. Return no loss to leave a batch out.");
   run.peers->before_backward(loss, /*undecided=*/watched, witness);
   // On the mean, and weighted afterwards: backward on a sum over many tokens would overflow fp16.
-  run.scaler.scale(loss.mean).backward({}, /*retain_graph=*/watched);
+  const at::Tensor scaled = run.loss_scale->times(loss.mean);
+  if (!run.options.scaler && !run.loss_scale->options().enabled) node_of(scaled).before(refuse_fp16);
+  scaled.backward({}, /*retain_graph=*/watched);
 }
 
 void prepare_step(Run& run) {
@@ -50,7 +64,7 @@ Fate MicroBatch::judged(Fate fate) const {
   if (!is_finite(fate.loss)) {
     fate.status = BatchStatus::kNonFiniteLoss;
     // As a gradient penalty does, for its inner gradient.
-    fate.spoiled_by_scale = used_the_scale_ && ScalerAccess::can_back_off(run_.scaler);
+    fate.spoiled_by_scale = used_the_scale_ && run_.loss_scale->can_back_off();
   }
   return fate;
 }
@@ -62,10 +76,16 @@ Fate MicroBatch::attempt(const Batch& batch, bool may_run_ahead) {
     if (fate.is_used()) run_.peers->keep_gradients(fate.weight);
     return fate;
   };
-  const int64_t calls_of_scale = ScalerAccess::calls_of_scale(run_.scaler);
-  const std::optional<Loss> loss = run_.evaluate(batch);
+  const int64_t calls_of_scale = run_.loss_scale->losses_scaled();
+  std::optional<Loss> loss;
+  if (run_.has_checked_scripts) {
+    loss = run_.evaluate(batch);
+  } else {
+    refuse_bare_scripts(parameters_, [&] { loss = run_.evaluate(batch); });
+    run_.has_checked_scripts = loss.has_value();
+  }
   if (!loss) return fate;
-  used_the_scale_ = ScalerAccess::calls_of_scale(run_.scaler) > calls_of_scale;
+  used_the_scale_ = run_.loss_scale->losses_scaled() > calls_of_scale;
   check_.emplace(loss->mean, run_.model, traces_.buffers);
   fate.count = loss->count;
   fate.weight = loss->weight();
@@ -126,7 +146,6 @@ StepAhead MicroBatch::queue_step(const Fate& mine) {
   if (mine.is_used() && !closing.buffers_at_start) closing.buffers_at_start = traces_.buffers;
   closing.only_if_finite = run_.peers->joint_witness(mine.is_presumed ? check_->witness() : at::Tensor());
   add_to(closing, mine);
-  ScalerAccess::step_only_if_finite(run_.scaler, closing.only_if_finite);
   StepAhead step;
   step.error = error_of([&] {
     const OnExit guard = run_.inside(kInStep);
@@ -142,7 +161,7 @@ Fates MicroBatch::settle(const Fates& presumed) {
   Tensors gradients;
   for (const at::Tensor& parameter : parameters_) gradients.push_back(parameter.grad());
   const auto call_off = [&] {
-    run_.scaler.abandon();
+    run_.loss_scale->abandon();
     for (size_t index = 0; index < parameters_.size(); ++index) parameters_[index].mutable_grad() = gradients[index];
   };
   OnExit on_error(call_off);

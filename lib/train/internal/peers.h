@@ -54,12 +54,12 @@ class Peers {
   // Adds this rank's pieces of what the ranks have given to wrapped modules since forget_pieces().
   virtual void add_pieces_to(Window& /*window*/) {}
   virtual void forget_pieces() {}
-  // The same verdict, weights and buffers on every rank. The scaler is left to be updated.
+  // The same verdict, weights and buffers on every rank. The scale is left to be updated.
   virtual StepResult step(const Window& closing) {
     closing.hand_over(parameters_of(setup_.optimizer));
     const double count = closing.total_count > 0 ? closing.total_count : 1;
     setup_.show_gradients(parameters_of(setup_.optimizer), count, closing.only_if_finite);
-    return step_on(count);
+    return setup_.step(count, closing.only_if_finite);
   }
   // Makes the buffers the same on all ranks again. `weights` has one for each rank.
   virtual void merge_buffers(const Tensors& /*before*/, const std::vector<double>& /*weights*/) {}
@@ -72,11 +72,6 @@ class Peers {
  protected:
   using Meet = std::function<void(const std::exception_ptr&)>;
   virtual void run_pass(const std::function<void()>& work, const Meet& /*meet*/, const Window* /*closing*/) { work(); }
-  // After show_gradients().
-  StepResult step_on(double count) {
-    return setup_.options.callbacks.before_step ? ScalerAccess::step_unscaled(setup_.scaler, setup_.optimizer)
-                                                : setup_.scaler.step(setup_.optimizer, count);
-  }
   Setup& setup() const { return setup_; }
 
  private:

@@ -28,7 +28,7 @@ void Run::check_ready_for(const char* call) const {
   refuse_capture(device, "a Trainer's work",
                  "The host decides each batch's fate. Capture a loop of your own, with a GradScaler.");
   TORCH_CHECK(running == nullptr, "ampguard: ", call, "() from ", running, "; call it from on_batch instead");
-  TORCH_CHECK(!ScalerAccess::supplies(scaler).step_was_torn && !load_was_torn, "ampguard: ", call, "() after ",
+  TORCH_CHECK(!stepper->step_was_torn() && !load_was_torn, "ampguard: ", call, "() after ",
               load_was_torn ? "load()" : "the optimizer's step()",
               " failed halfway, so that some weights may have changed and others not. "
               "The Trainer goes no further until it has loaded a checkpoint.");
@@ -60,7 +60,7 @@ Part::Restore Run::check(const StateReader& in) {
   const StateReader mine = in.instead(state);
   const Restore restore = check_each(parts(), mine);
   mine.check_all_used();
-  in.loading().torn.insert(in.loading().torn.end(), {&load_was_torn, &ScalerAccess::supplies(scaler).step_was_torn});
+  in.loading().torn.insert(in.loading().torn.end(), {&load_was_torn, &stepper->step_was_torn()});
   return [this, restore, is_new_rank = meetings.rank() >= ranks_that_saved(file)] {
     restore();
     overflowed_scale.reset();

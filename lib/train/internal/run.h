@@ -22,7 +22,7 @@ struct Run : Setup, Part {
         {"extra", &other_weights}, {"local", &local},        {"switches", &switches}, {"untold", &untold},
         {"scaler", &scale},        {"scheduler", &schedule}, {"swa", &averages},      {"position", &position},
         {"epoch", &epoch},         {"best", &best_state},    {"window", &window},     {"user", &users_state},
-        {"random", &random}};
+        {"random", &random},       {"plateau", &plateau}};
   }
   // Collective.
   void save(const StateWriter& out) override;
@@ -48,8 +48,9 @@ struct Run : Setup, Part {
   WeightsState other_weights{[this] { return numbered_parameters_outside(); }, [] { return NamedTensors(); },
                              stepper.get()};
   LocalBuffers local{*this};
-  ScalerState scale{scaler};
+  ScalerState scale{*loss_scale};
   Scheduling schedule{*this};
+  PlateauState plateau{options.plateau};
   Averages averages{model, *stepper, device, options.swa};
   Position position;
   Epoch epoch{device, 0};
@@ -66,6 +67,7 @@ struct Run : Setup, Part {
   bool best_is_unsaved = false;
   bool load_was_torn = false;
 
+  bool has_checked_scripts = false;
   bool fitting = false;
   std::atomic<bool> stop_requested = false;
 

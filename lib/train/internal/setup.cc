@@ -8,6 +8,7 @@
 #include "ampguard/base/internal/bulk.h"
 #include "ampguard/base/internal/modules.h"
 #include "ampguard/base/internal/precision.h"
+#include "ampguard/optim/internal/stock_optimizer.h"
 #include "ampguard/ranks/sync_batch_norm.h"
 #include "ampguard/train/internal/heap.h"
 
@@ -57,19 +58,24 @@ Setup::Setup(torch::nn::Module& trained, torch::optim::Optimizer& stepped, LossF
       loss_function(std::move(loss)),
       options(checked(given)),
       device(device_of(stepped)),
-      scaler(device, scaler_options(trained, given)),
-      stepper(stepper_for(stepped, ScalerAccess::supplies(scaler))),
+      loss_scale(std::make_shared<LossScale>(device, scaler_options(trained, given))),
+      stepper(stepper_for(stepped)),
       buffer_rules(trained, given.buffers),
       meetings(given.ranks ? given.ranks->meetings() : alone) {
   TORCH_CHECK_VALUE(loss_function, "ampguard: the Trainer's loss function is empty");
-  ScalerAccess::trust_gradients(scaler);
+  stepper->step_was_torn() = false;
   if (device.is_cpu()) keep_heap_between_steps();
   if (!model.parameters().empty() && parameters_outside(model, optimizer).size() == parameters_of(optimizer).size()) {
     TORCH_WARN("ampguard: none of the optimizer's parameters is the model's; was it built for another model?");
   }
-  if (options.scheduler != nullptr && !schedules(*options.scheduler, optimizer)) {
-    TORCH_WARN("ampguard: the scheduler was built for another optimizer, so it does not change this one's rates");
+  for (const torch::optim::LRScheduler* each :
+       {options.scheduler, static_cast<torch::optim::LRScheduler*>(options.plateau)}) {
+    TORCH_CHECK_VALUE(
+        each == nullptr || schedules(*each, optimizer),
+        "ampguard: the scheduler was built for another optimizer, so it would not change this one's rates");
   }
+  TORCH_CHECK_VALUE(options.plateau == nullptr || dynamic_cast<ReduceOnPlateau*>(options.scheduler) == nullptr,
+                    "ampguard: a Trainer takes one ReduceOnPlateau, but has one as `plateau` and one as `scheduler`");
   for (int64_t number = 0; torch::nn::Module* module : all_modules(model)) {
     auto* norm = module->as<SyncBatchNorm>();
     if (norm == nullptr) continue;
@@ -77,10 +83,19 @@ Setup::Setup(torch::nn::Module& trained, torch::optim::Optimizer& stepped, LossF
     norm->set_number(number++);
     shares_statistics = true;
   }
-  Clipping& clipping = stepper->clipping();
-  clipping = Clipping{.max_norm = options.max_grad_norm ? options.max_grad_norm : clipping.max_norm,
-                      .max_value = options.max_grad_value ? options.max_grad_value : clipping.max_value}
-                 .checked();
+  const Clipping clipping = stepper->clipping();
+  stepper->set_clipping({.max_norm = options.max_grad_norm ? options.max_grad_norm : clipping.max_norm,
+                         .max_value = options.max_grad_value ? options.max_grad_value : clipping.max_value});
+}
+
+StepResult Setup::step(double count, const at::Tensor& only_if_finite) {
+  Scaling scaling = loss_scale->scaling();
+  scaling.already_unscaled = options.callbacks.before_step != nullptr;
+  scaling.divisor = scaling.already_unscaled ? 1 : count;
+  scaling.only_if_finite = only_if_finite;
+  const SharedVerdict verdict = stepper->step(scaling);
+  loss_scale->note(verdict);
+  return StepResult(verdict);
 }
 
 void Setup::show_gradients(const Tensors& holders, double count, const at::Tensor& only_if_finite) {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "ampguard/amp/internal/evaluate.h"
-#include "ampguard/amp/internal/scaler_access.h"
 #include "ampguard/base/internal/on_exit.h"
 #include "ampguard/buffers/internal/rule_book.h"
 #include "ampguard/optim/internal/stepper.h"
@@ -17,6 +16,8 @@ struct Setup {
   // Throws for options that are out of range.
   Setup(torch::nn::Module& trained, torch::optim::Optimizer& stepped, LossFunction loss, const TrainerOptions& given);
 
+  // On gradients that carry the scale and are a sum over `count`, unless show_gradients() has divided them.
+  StepResult step(double count, const at::Tensor& only_if_finite);
   std::optional<Loss> evaluate(const Batch& batch) const {
     return internal::evaluate(loss_function, batch, device, options.precision);
   }
@@ -46,7 +47,8 @@ struct Setup {
   LossFunction loss_function;
   TrainerOptions options;
   at::Device device;
-  GradScaler scaler;
+  std::shared_ptr<LossScale> loss_scale;
+  GradScaler scaler{loss_scale};  // the program's view of it
   std::shared_ptr<Stepper> stepper;
   Transaction inspection;  // of the gradients that before_step is to see
   RuleBook buffer_rules;

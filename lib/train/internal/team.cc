@@ -205,7 +205,8 @@ class Team final : public Peers {
       // Before the step, so that one wait serves both.
       merge.emplace(ranks_, setup().buffer_rules,
                     closing.buffers_at_start ? closing.buffers_at_start->saved() : Tensors());
-      return step_on(count);
+      merge->refuse_unruled_differences(counts);
+      return setup().step(count, closing.only_if_finite);
     });
     if (step.non_finite_elements() > 0 || !step.applied()) return step;
     shards.spread(to_spread);
@@ -288,7 +289,7 @@ class Team final : public Peers {
     try {
       ranks_.meetings().together(Call::kStep, [&] { step.push_back(take_step()); });
     } catch (...) {
-      bool& torn = ScalerAccess::supplies(setup().scaler).step_was_torn;
+      bool& torn = stepper_.step_was_torn();
       torn = torn || !step.empty();
       error_of([&] { torn = ranks_.meetings().on_any_rank(Call::kStep, torn); });
       throw;

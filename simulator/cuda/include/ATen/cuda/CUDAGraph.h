@@ -12,6 +12,10 @@ class CUDAGraph {
   void capture_begin() { capture_.emplace(); }
   void capture_end() { replay_ = capture_.value().end(); }
   void replay() { replay_(); }
+  void reset() {
+    capture_.reset();
+    replay_ = nullptr;
+  }
 
  private:
   std::optional<ampguard::simulator::Capture> capture_;

@@ -1,0 +1,122 @@
+// The rules that hold in an Autocast of any type, fp32 included: gradients that sum over rows are summed in fp32, and
+// BatchNorm keeps no statistics that are not finite. They see an operator's arguments once autocast has cast them.
+#include <ATen/autocast_mode.h>
+#include <ATen/ops/stack.h>
+
+#include "ampguard/amp/internal/operator_rules.h"
+#include "ampguard/base/internal/rollback_scope.h"
+
+namespace ampguard::internal {
+namespace {
+
+// The backward of each of these takes nothing but the gradient, and sums in that gradient's type.
+constexpr std::array kLookups = {"embedding", "index.Tensor", "_unsafe_index.Tensor", "index_select", "gather",
+                                 "unfold",    "im2col"};
+// The others run in fp32 as a whole, where their narrow kernels would sum in the narrow type.
+constexpr std::array kOnAnyDevice = {"take", "grid_sampler_2d", "grid_sampler_3d", "index_reduce"};
+constexpr std::array kOnTheCpu = {"native_layer_norm",    "_trilinear",          "replication_pad1d",
+                                  "replication_pad2d",    "replication_pad3d",   "_adaptive_avg_pool2d",
+                                  "_adaptive_avg_pool3d", "adaptive_max_pool2d", "adaptive_max_pool3d"};
+
+bool always(Arguments /*arguments*/) { return true; }
+bool on_the_cpu(Arguments arguments) { return arguments[0].toTensor().is_cpu(); }
+bool outside_onednn(Arguments arguments) {
+  return on_the_cpu(arguments) && !convolves_in_onednn({arguments.data(), arguments.size()});
+}
+bool on_the_cpu_or_by_maximum(Arguments arguments) { return on_the_cpu(arguments) || arguments[4].toInt() == 2; }
+
+// A key's gradient takes one narrow addition for each head that shares it and each block of queries.
+bool has_many_queries(Arguments arguments) {
+  constexpr int64_t kBlock = 256;
+  constexpr int64_t kHarmlessAdditions = 4;
+  const at::Tensor& query = arguments[0].toTensor();
+  return query.size(1) * ((query.size(2) + kBlock - 1) / kBlock) > kHarmlessAdditions * arguments[1].toTensor().size(1);
+}
+
+// False too if autocast has yet to see the call, because it then makes the call again.
+bool gives_narrow_gradients(const c10::OperatorHandle& op, Arguments arguments) {
+  const at::Tensor& first = arguments[0].toTensor();
+  if (!at::GradMode::is_enabled() || !first.defined() || first.layout() != at::kStrided || first.is_nested())
+    return false;
+  const c10::DeviceType device = first.device().type();
+  if (!(first.is_cpu() || first.is_cuda()) ||
+      (at::autocast::is_autocast_enabled(device) &&
+       op.hasKernelForDispatchKey(at::autocast::get_autocast_dispatch_key_from_device_type(device)))) {
+    return false;
+  }
+  const auto is_tracked = [](const c10::IValue& value) { return value.isTensor() && value.toTensor().requires_grad(); };
+  return is_narrow(first.scalar_type()) && std::ranges::any_of(arguments, is_tracked);
+}
+
+template <bool (*kIsNeeded)(Arguments)>
+void run_in_fp32(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  const Arguments arguments = top_of(*stack, op.schema().arguments().size());
+  if (!gives_narrow_gradients(op, arguments) || !kIsNeeded(arguments)) {
+    pass_on(kSpareDispatchKey, op, keys, stack);
+    return;
+  }
+  const at::ScalarType type = arguments[0].toTensor().scalar_type();
+  call_in(at::kFloat, kSpareDispatchKey, op, stack);
+  cast_all(top_of(*stack, op.schema().returns().size()).first(1), type);
+}
+
+void run_backward_in_fp32(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  const bool is_needed = gives_narrow_gradients(op, top_of(*stack, op.schema().arguments().size()));
+  pass_on(kSpareDispatchKey, op, keys, stack);
+  if (is_needed && stack->back().toTensor().grad_fn()) give_backward_in_fp32(stack->back().toTensor());
+}
+
+// On the CPU each time step may use the weights once more, and autograd adds up those gradients.
+void sum_over_time_in_fp32(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  const std::span<c10::IValue> arguments = top_of(*stack, op.schema().arguments().size());
+  if (at::GradMode::is_enabled() && on_the_cpu(arguments) && !at::autocast::is_autocast_enabled(at::kCPU)) {
+    c10::IValue& given = arguments[op.schema().argumentIndexWithName("params").value_or(0)];
+    Tensors weights = given.toTensorVector();
+    for (at::Tensor& weight : weights) {
+      if (is_narrow(weight.scalar_type()) && weight.requires_grad()) weight = standing_in_for(widened(weight), weight);
+    }
+    given = weights;
+  }
+  pass_on(kSpareDispatchKey, op, keys, stack);
+}
+
+void keep_statistics_finite(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  const Arguments arguments = top_of(*stack, op.schema().arguments().size());
+  Tensors statistics;
+  for (const c10::IValue& each : arguments.subspan(3, 2)) {
+    // The graph saves them, so these writes must not count as such.
+    if (each.isTensor() && each.toTensor().defined()) statistics.push_back(unversioned(each.toTensor()));
+  }
+  const bool is_needed = arguments[5].toBool() && statistics.size() == 2 && !RollbackScope::is_open();
+  const at::Tensor before = is_needed ? at::stack(statistics) : at::Tensor();
+  pass_on(kSpareDispatchKey, op, keys, stack);
+  if (!is_needed) return;
+  const at::Tensor after = at::stack(statistics);
+  const at::Tensor kept = after.where(after.mul(0).sum().eq(0), before);
+  statistics[0].copy_(kept[0]);
+  statistics[1].copy_(kept[1]);
+}
+
+struct AnyPrecisionRules {
+  AnyPrecisionRules() {
+    constexpr c10::DispatchKey kKey = kSpareDispatchKey;
+    others.fallback(torch::CppFunction::makeFallthrough());
+    add_rule<run_backward_in_fp32>(aten, kKey, kLookups);
+    add_rule<run_in_fp32<always>>(aten, kKey, kOnAnyDevice);
+    add_rule<run_in_fp32<on_the_cpu>>(aten, kKey, kOnTheCpu);
+    add_rule<run_in_fp32<outside_onednn>>(aten, kKey, std::array{"convolution", "_convolution"});
+    add_rule<run_in_fp32<on_the_cpu_or_by_maximum>>(aten, kKey, std::array{"_embedding_bag"});
+    add_rule<run_in_fp32<has_many_queries>>(aten, kKey, std::array{"_scaled_dot_product_flash_attention_for_cpu"});
+    add_rule<sum_over_time_in_fp32>(aten, kKey, kRnns);
+    add_rule<keep_statistics_finite>(aten, kKey, std::array{"batch_norm"});
+  }
+
+  torch::Library others{torch::Library::IMPL, "_", kSpareDispatchKey, __FILE__, __LINE__};
+  torch::Library aten{torch::Library::IMPL, "aten", kSpareDispatchKey, __FILE__, __LINE__};
+};
+
+}  // namespace
+
+void register_rules_for_any_precision() { static const AnyPrecisionRules rules; }
+
+}  // namespace ampguard::internal

@@ -1,0 +1,37 @@
+// Backward passes through a scaled loss. Each keeps what it makes away from the leaves, and as it ends adds that to
+// their gradients in true units. So no gradient ever carries the scale, and a pass that throws has changed none.
+#pragma once
+
+#include "ampguard/step/internal/unscaler.h"
+
+namespace ampguard::internal {
+
+class ScaledBackward : public std::enable_shared_from_this<ScaledBackward> {
+ public:
+  // `before_each` may refuse a pass.
+  ScaledBackward(const std::shared_ptr<LossScale>& scale, std::function<void()> before_each)
+      : scale_(scale), unscaler_(scale), before_each_(std::move(before_each)) {}
+
+  at::Tensor scale(const at::Tensor& loss);
+  // The program has unscaled what autograd::grad() gave it.
+  void forget_scaled_copies();
+
+ private:
+  struct ScaledLoss;
+  class Pass;
+
+  // Those of the same scale as `first` that are in the pass under way, or none if that pass has already begun.
+  std::vector<std::shared_ptr<ScaledLoss>> claim_losses(const std::shared_ptr<ScaledLoss>& first);
+  void begin_pass(const std::shared_ptr<ScaledLoss>& first);
+
+  std::shared_ptr<LossScale> scale_;
+  Unscaler unscaler_;
+  std::function<void()> before_each_;
+  std::mutex mutex_;
+  std::vector<std::weak_ptr<ScaledLoss>> losses_;
+  std::shared_ptr<void> scaled_copies_ = std::make_shared<char>();
+  // An iteration in which the scale has reached the program, as it does for a gradient penalty.
+  std::weak_ptr<void> scale_was_used_in_;
+};
+
+}  // namespace ampguard::internal

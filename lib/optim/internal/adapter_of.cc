@@ -1,0 +1,63 @@
+// Where an optimizer keeps its adapter. LibTorch's class has no room for one.
+#include <torch/optim.h>
+
+#include "ampguard/optim/internal/fused_optimizer.h"
+#include "ampguard/optim/internal/stock_optimizer.h"
+
+namespace ampguard::internal {
+namespace {
+
+struct AdapterSlot {
+  std::shared_ptr<StockOptimizer> adapter = nullptr;
+};
+
+// The optimizer's defaults, which it owns and never replaces. A clone of them is a plain `Options`.
+template <class Options>
+struct DefaultsWithSlot final : Options, AdapterSlot {
+  explicit DefaultsWithSlot(const Options& options) : Options(options) {}
+};
+
+template <class... Known>
+AdapterSlot* slot_in_defaults(torch::optim::Optimizer& optimizer) {
+  std::unique_ptr<torch::optim::OptimizerOptions>& defaults = defaults_of(optimizer);
+  const auto give_slot = [&]<class Options>(const torch::optim::OptimizerOptions* now) {
+    if (now != nullptr && typeid(*now) == typeid(Options))
+      defaults = std::make_unique<DefaultsWithSlot<Options>>(dynamic_cast<const Options&>(*now));
+  };
+  (give_slot.template operator()<Known>(defaults.get()), ...);
+  return dynamic_cast<AdapterSlot*>(defaults.get());
+}
+
+// A program's own class of options cannot be derived from here, so such an optimizer's first parameter holds the slot.
+AdapterSlot& slot_in_first_parameter(const at::Tensor& parameter, torch::optim::Optimizer& optimizer) {
+  using Slots = std::map<std::pair<const void*, const void*>, AdapterSlot>;
+  std::shared_ptr<void>& held = GradientState::of(parameter)->adapter;
+  if (!held) held = std::make_shared<Slots>();
+  return (*std::static_pointer_cast<Slots>(held))[{&optimizer, defaults_of(optimizer).get()}];
+}
+
+}  // namespace
+
+std::shared_ptr<Stepper> adapter_of(torch::optim::Optimizer& optimizer) {
+  namespace optim = torch::optim;
+  if (auto* ours = dynamic_cast<Optimizer*>(&optimizer))
+    return {std::shared_ptr<void>(), &FusedOptimizer::behind(*ours)};
+  AdapterSlot unkept;
+  AdapterSlot* slot = slot_in_defaults<optim::SGDOptions, optim::AdamOptions, optim::AdamWOptions,
+                                       optim::AdagradOptions, optim::RMSpropOptions, optim::LBFGSOptions>(optimizer);
+  if (slot == nullptr) {
+    const Tensors parameters = parameters_of(optimizer);
+    slot = parameters.empty() ? &unkept : &slot_in_first_parameter(parameters.front(), optimizer);
+  }
+  if (!slot->adapter) slot->adapter = std::make_shared<StockOptimizer>(optimizer);
+  slot->adapter->follow(optimizer);
+  return slot->adapter;
+}
+
+std::shared_ptr<Stepper> stepper_for(torch::optim::Optimizer& optimizer) {
+  TORCH_CHECK_VALUE(dynamic_cast<torch::optim::LBFGS*>(&optimizer) == nullptr,
+                    "ampguard: LBFGS steps with a closure, which neither a GradScaler nor a Trainer takes");
+  return adapter_of(optimizer);
+}
+
+}  // namespace ampguard::internal

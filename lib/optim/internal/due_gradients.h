@@ -1,0 +1,40 @@
+// An optimizer's gradients as a step outside a Trainer finds them: in true units, and absent if that optimizer has
+// spent them. The program has them back as they were when this ends, but for a division by a count.
+//
+//   DueGradients gradients(optimizer, /*allows_unscaled_fp16=*/false);
+//   scale.note(gradients.step(scale.scaling()));
+#pragma once
+
+#include "ampguard/base/internal/bulk.h"
+#include "ampguard/optim/internal/stepper.h"
+
+namespace ampguard::internal {
+
+class DueGradients {
+ public:
+  // Throws, with nothing changed, if a step on them could not be right.
+  DueGradients(torch::optim::Optimizer& optimizer, bool allows_unscaled_fp16);
+  ~DueGradients();
+  DueGradients(const DueGradients&) = delete;
+  DueGradients& operator=(const DueGradients&) = delete;
+
+  // That of the scaler whose backward pass made them, if any.
+  std::shared_ptr<LossScale> scale() const;
+  // Each is divided once, whichever optimizers share it.
+  void divide_by(double count, const LossScale& scale);
+  SharedVerdict judge(Transaction& transaction, const Scaling& scaling) const;
+  SharedVerdict step(const Scaling& scaling);
+
+ private:
+  Scaling in_true_units(Scaling scaling) const;
+
+  std::shared_ptr<Stepper> stepper_;
+  Tensors parameters_;
+  std::vector<std::shared_ptr<GradientState>> due_;  // null for a parameter whose gradient is absent
+  std::vector<std::pair<size_t, at::Tensor>> to_put_back_;
+};
+
+// By the factor of `bulk`, once that is launched. A narrow gradient is replaced by an fp32 one.
+void multiply_gradient(at::Tensor& gradient, Bulk& bulk);
+
+}  // namespace ampguard::internal

@@ -1,0 +1,34 @@
+// Adds what a scaled backward pass has made to the leaves' gradients, in true units and in fp32 or wider, and notes
+// what overflowed. Dense fp32 and narrow gradients take one launch for each device.
+#pragma once
+
+#include <mutex>
+
+#include "ampguard/step/internal/loss_scale.h"
+
+namespace ampguard::internal {
+
+struct ScaledGradient {
+  at::Tensor leaf;
+  at::Tensor values;
+};
+
+class Unscaler {
+ public:
+  explicit Unscaler(std::shared_ptr<LossScale> owner) : owner_(std::move(owner)) {}
+
+  // `scale` and `loss` are fp32 scalars, which kernels::Unscale explains. A leaf comes at most once.
+  void add(std::vector<ScaledGradient> gradients, const at::Tensor& scale, const at::Tensor& loss);
+
+ private:
+  struct Captured {
+    Graphs graph;
+    Tensors in_use;
+  };
+
+  std::shared_ptr<LossScale> owner_;
+  std::mutex mutex_;
+  std::vector<Captured> captured_;
+};
+
+}  // namespace ampguard::internal
