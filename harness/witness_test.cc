@@ -117,14 +117,12 @@ TEST_F(Witnessed, HoldsEveryOtherWayToTheExpectationOrToItsRefusal) {
     TORCH_WARN("not in that order");
     observing(40)(run);
   };
-  check.also = {{.name = "right", .arm = observing(42)},
-                {.name = "refused", .arm = refusing, .refusal = "order"}};
+  check.also = {{.name = "right", .arm = observing(42)}, {.name = "refused", .arm = refusing, .refusal = "order"}};
   EXPECT_EQ(judged().status, Status::kVerified);
   for (const Way& way : {Way{.name = "this", .arm = observing(40)}, Way{.name = "this", .arm = refusing},
                          Way{.name = "this", .arm = refusing, .refusal = "another cause"},
                          Way{.name = "this", .arm = observing(42), .refusal = "order"},
-                         Way{.name = "this", .arm = warning},
-                         Way{.name = "this", .arm = warning, .refusal = "order"},
+                         Way{.name = "this", .arm = warning}, Way{.name = "this", .arm = warning, .refusal = "order"},
                          Way{.name = "this", .arm = [](harness::Run& /*run*/) {}}}) {
     check.also = {way};
     expect_red(Status::kRegressed, "by way of this:");

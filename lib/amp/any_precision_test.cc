@@ -40,6 +40,10 @@ TEST_P(AnyPrecision, GradientsThatSumOverRowsAreSummedInFp32) {
          [&](const at::Tensor& w) { return torch::bilinear(w.view({1, 1}), ones({1, 1}), ones({kRows, 1, 1})); }},
         {"replication_pad1d",
          [&](const at::Tensor& w) { return torch::replication_pad1d(w.view({1, 1, 1}), {0, kRows - 1}); }},
+        {"max_pool2d",
+         [&](const at::Tensor& w) {
+           return torch::max_pool2d(torch::constant_pad_nd(w.view({1, 1, 1, 1}), {63, 63, 63, 63}), 64, 1);
+         }},
         {"attention",
          [&](const at::Tensor& w) {
            return torch::scaled_dot_product_attention(ones({1, kRows, 1, 1}), ones({1, 1, 1, 1}), w.view({1, 1, 1, 1}),

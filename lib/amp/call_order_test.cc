@@ -4,9 +4,9 @@
 #include <torch/torch.h>
 
 #include "ampguard/ampguard.h"
+#include "ampguard/testing/dice.h"
 #include "ampguard/testing/expect.h"
 #include "ampguard/testing/on_backend.h"
-#include "ampguard/testing/dice.h"
 
 namespace ampguard::testing {
 namespace {

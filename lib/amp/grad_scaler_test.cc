@@ -18,11 +18,18 @@ class Scaling : public LibraryTest {
     return torch::zeros({2}, torch::device(device()).dtype(type).requires_grad(true));
   }
 
+  // A finite loss, for which every element of `weight` has this gradient.
+  static at::Tensor loss_with(const at::Tensor& weight, double gradient) {
+    const at::Tensor wide = weight.to(at::kDouble);
+    wide.register_hook([gradient](const at::Tensor& incoming) { return incoming * gradient; });
+    return wide.sum();
+  }
+
   // One iteration in which every element of `weight` has this gradient.
   static StepResult iterate(GradScaler& scaler, torch::optim::Optimizer& optimizer, const at::Tensor& weight,
                             double gradient) {
     optimizer.zero_grad();
-    scaler.scale((weight.to(at::kDouble) * gradient).sum()).backward();
+    scaler.scale(loss_with(weight, gradient)).backward();
     const StepResult step = scaler.step(optimizer);
     scaler.update();
     return step;
@@ -71,9 +78,9 @@ TEST_P(Scaling, SeveralOptimizersMoveTheScaleOnce) {
     SGD ours({{"a", a}}, {.lr = 1});
     torch::optim::SGD stock({b}, 1);
     GradScaler scaler(device(), {.init_scale = 8, .growth_interval = 1});
-    scaler.scale((a * first).sum()).backward();
+    scaler.scale(loss_with(a, first)).backward();
     EXPECT_EQ(scaler.step(ours).applied(), first == 1);
-    scaler.scale((b * second).sum()).backward();
+    scaler.scale(loss_with(b, second)).backward();
     EXPECT_EQ(scaler.step(stock).applied(), second == 1);
     scaler.update();
     EXPECT_EQ(scaler.get_scale(), first == second ? 16 : 4);
@@ -152,7 +159,7 @@ TEST_P(Scaling, AnOverflowStandsEvenIfItIsClampedAwayAfterUnscaling) {
   const at::Tensor weight = zeros();
   SGD optimizer({{"weight", weight}});
   GradScaler scaler(device());
-  scaler.scale((weight * INFINITY).sum()).backward();
+  scaler.scale(loss_with(weight, INFINITY)).backward();
   scaler.unscale(optimizer);
   weight.grad().clamp_(-1, 1);
   EXPECT_EQ(scaler.step(optimizer).first_non_finite_parameter(), "weight");

@@ -234,7 +234,9 @@ TEST_P(Graphs, NarrowGradientsAreSummedInFp32OrRefused) {
     const at::Tensor weight = torch::zeros({}, at::device(device()).dtype(at::kBFloat16).requires_grad(true));
     SGD optimizer({{"weight", weight}}, {.lr = 1});
     GradScaler scaler(device());
-    const auto pass = [&](double gradient) { (scales ? scaler.scale(weight * gradient) : weight * gradient).backward(); };
+    const auto pass = [&](double gradient) {
+      (scales ? scaler.scale(weight * gradient) : weight * gradient).backward();
+    };
     pass(0);
     optimizer.step();
     if (!scales) {
@@ -262,6 +264,44 @@ TEST_P(Graphs, AnOverflowThatAReplayClampsStillSkipsItsStep) {
   replay();
   replay();
   EXPECT_EQ(weight.item<double>(), -1);
+}
+
+TEST_P(Graphs, AGraphOfBackwardAloneKeepsNotingOverflows) {
+  const at::Tensor weight = torch::zeros({}, at::device(device()).dtype(at::kHalf).requires_grad(true));
+  SGD optimizer({{"weight", weight}}, {.lr = 1});
+  GradScaler scaler(device(), {.init_scale = 0x1p17});
+  const auto replay = capture_graph([&] { scaler.scale(weight * 1).backward(); });
+  for (int step = 0; step < 3; ++step) {
+    optimizer.zero_grad(/*set_to_none=*/false);
+    replay();
+    weight.grad().clamp_(-8, 8);
+    optimizer.step();
+  }
+  EXPECT_EQ(weight.item<double>(), -1);
+}
+
+// As in a GAN, the second pass also reaches the weight that has just been stepped.
+TEST_P(Graphs, AGraphSpendsTheGradientsThatItStepsOn) {
+  const auto options = at::device(device()).requires_grad(true);
+  const at::Tensor critic = torch::zeros({}, options);
+  const at::Tensor maker = torch::zeros({}, options);
+  SGD first({{"critic", critic}}, {.lr = 1});
+  SGD second({{"maker", maker}}, {.lr = 1});
+  GradScaler scaler(device());
+  const auto iteration = [&] {
+    first.zero_grad();
+    scaler.scale(critic * 1).backward();
+    scaler.step(first);
+    second.zero_grad();
+    scaler.scale((critic + maker) * 2).backward();
+    scaler.step(second);
+    scaler.update();
+  };
+  iteration();
+  const auto replay = capture_graph(iteration);
+  replay();
+  EXPECT_EQ(scaler.step(second).outcome(), StepOutcome::kNoGradient);
+  EXPECT_TENSORS(torch::stack({critic, maker}), torch::tensor({-2, -4}));
 }
 
 TEST_P(Graphs, TheLastStepAndAScheduleFollowReplaysAndOrdinaryStepsAlike) {
@@ -336,7 +376,8 @@ TEST_P(Graphs, AChangeThatAGraphCannotFollowIsRefusedWhileThatLives) {
     plain.iteration();
     {
       const auto replay = capture_graph([&] { graphed.iteration(); });
-      EXPECT_THAT(error_from([&] { change(graphed); }), ::testing::AllOf(HasSubstr(cause), HasSubstr("Reset the graph")));
+      EXPECT_THAT(error_from([&] { change(graphed); }),
+                  ::testing::AllOf(HasSubstr(cause), HasSubstr("Reset the graph")));
       replay();
       plain.iteration();
       expect_the_same(graphed, plain);
@@ -353,7 +394,8 @@ TEST_P(Graphs, APlainStepRefusesWhatWasChangedUnseen) {
     Loop loop(device(), at::kFloat);
     loop.iteration();
     const auto replay = capture_graph([&] { loop.iteration(); });
-    for (const at::Tensor& weight : moves ? loop.model->parameters() : Tensors()) weight.set_data(weight.detach().clone());
+    for (const at::Tensor& weight : moves ? loop.model->parameters() : Tensors())
+      weight.set_data(weight.detach().clone());
     if (!moves) loop.optimizer->state().clear();
     EXPECT_ERROR(moves ? "a move of the weights" : "a reset of the optimizer's state", loop.iteration());
   }
@@ -381,7 +423,6 @@ TEST_P(Graphs, WhatCannotBeCapturedSaysSo) {
       {"a torch::optim optimizer", [&] { loop.scaler.step(stock); }},
       {"a Trainer's work", [&] { trainer.train_batch({loop.input}); }},
       {"saving an optimizer", [&] { loop.optimizer->state_dict(); }},
-      {"gradients that a step has used", [&] { loop.iteration(), loop.backward(); }},
       {"a sparse gradient", [&] { of_table.step(); }},
       {"a change of a rate", [&] { loop.iteration(), loop.optimizer->param_groups()[0].options().set_lr(1); }},
   };
@@ -390,6 +431,8 @@ TEST_P(Graphs, WhatCannotBeCapturedSaysSo) {
                 ::testing::AllOf(HasSubstr(what), HasSubstr("cannot be captured in a CUDA graph")));
   EXPECT_EQ(loop.optimizer->param_groups()[0].options().get_lr(), 0.01);
 
+  loop.iteration();
+  EXPECT_THAT(error_in_capture([&] { loop.backward(); }), HasSubstr("gradients that a step has used"));
   const auto without_update =
       capture_graph([&] { loop.optimizer->zero_grad(), loop.backward(), loop.scaler.step(*loop.optimizer); });
   EXPECT_ERROR("must be captured in one CUDA graph", loop.scaler.update());

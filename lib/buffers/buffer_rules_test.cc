@@ -92,16 +92,16 @@ TEST_P(RuledBuffers, AreMergedBetweenRanksAndLocalOnesAreSaved) {
       for (int step = 0; step < 2; ++step) trainer.train_batch(mine);
       trainer.save(scratch / "run");
       const int steps = resumes ? 4 : 2;
-      EXPECT_THAT(model.values(),
-                  ElementsAre(4, 5 + (12 * steps), 2, 10, 10, rank + (steps * std::array{0, 10, 2}[rank]), 5 + steps,
-                              5 + (4 * steps)));
+      EXPECT_THAT(model.values(), ElementsAre(4, 5 + (12 * steps), 2, 10, 10,
+                                              rank + (steps * std::array{0, 10, 2}[rank]), 5 + steps, 5 + (4 * steps)));
     }
 
     Tracker model(ranks->device());
     SGD optimizer(model.parameters());
     Trainer trainer(model, optimizer, [&](const Batch& batch) { return model.forward(batch[0]).mean(); },
                     {.ranks = ranks, .buffers = without_max()});
-    EXPECT_ERROR("'max' differs between the ranks and has no rule", trainer.train_batch({torch::full({1}, 10.0 + rank)}));
+    EXPECT_ERROR("'max' differs between the ranks and has no rule",
+                 trainer.train_batch({torch::full({1}, 10.0 + rank)}));
     EXPECT_EQ(std::pair(model.weight.item<double>(), model.values()[3]), std::pair(1.0, 5.0));
   });
 }

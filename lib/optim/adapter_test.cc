@@ -126,7 +126,8 @@ TEST_P(Adapters, AScalerKeepsNoFinishedModelAlive) {
 TEST_P(Adapters, RefuseAStepThatWouldBeLost) {
   for (const int kind : {0, 1}) {
     const at::Tensor memory = torch::zeros({3}, at::device(device()).dtype(at::kHalf));
-    const Tensors both = {memory.slice(0, 1, 3).detach().requires_grad_(), memory.slice(0, 0, 2).detach().requires_grad_()};
+    const Tensors both = {memory.slice(0, 1, 3).detach().requires_grad_(),
+                          memory.slice(0, 0, 2).detach().requires_grad_()};
     EXPECT_ERROR("over the same memory", take_step(*sgd(kind, both, 1), (both[0] + both[1]).sum()));
     EXPECT_TENSORS(memory, torch::zeros({3}));
 

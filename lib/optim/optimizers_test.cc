@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "ampguard/amp/cast_weights.h"
+#include "ampguard/amp/grad_scaler.h"
 #include "ampguard/testing/expect.h"
 #include "ampguard/testing/on_backend.h"
 
@@ -108,7 +109,7 @@ TEST_P(Optimizing, SeveralBackwardPassesAreSummedInFp32) {
         SGD optimizer({{"weight", weight}}, {.lr = 1});
         weight.set_data(weight.detach().to(type));
         EXPECT_EQ(sum_of_two_passes(), first + second);
-        optimizer.step();
+        GradScaler(device(), {.enabled = false}).step(optimizer);
         EXPECT_EQ(optimizer.master_weights()["weight"][0][0].item<double>(), -(first + second));
       }
       if (sparse_passes > 0) continue;

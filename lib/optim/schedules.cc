@@ -111,7 +111,13 @@ void Schedule::chain(Schedule& other) {
 }
 
 void Schedule::advance() {
+  const bool was_changed = adapter_->rates().was_changed(scheduled_);
+  // Each such change would multiply the base again, where the program most likely means it for one step.
+  TORCH_CHECK(!was_changed || !took_in_a_change_,
+              "ampguard: something else has changed the rates before two steps of this schedule in a row. One change "
+              "lowers the base rate for good. For a factor that varies, chain() a second Schedule to this one.");
   set_factors(steps_taken() + 1);
+  took_in_a_change_ = was_changed;
   adapter_->rates().rebase(scheduled_);
   adapter_->rates().apply(scheduled_);
 }
@@ -135,6 +141,7 @@ void Schedule::follow_groups() { adapter_->rates().follow_groups(scheduled_); }
 void Schedule::go_to(int64_t step, const std::vector<double>& bases) {
   internal::check_at_least("step", step, 0);
   set_factors(step);
+  took_in_a_change_ = false;
   std::vector<double> all = adapter_->rates().kept_bases();
   while (all.size() < bases.size()) all.push_back(bases[all.size()]);
   adapter_->rates().set_bases(scheduled_, all);

@@ -68,6 +68,7 @@ class Schedule : public torch::optim::LRScheduler, public Stateful {
   std::shared_ptr<internal::RateFactor> factor_;
   std::vector<Schedule*> chained_;
   std::pair<int64_t, int64_t> steps_seen_;
+  bool took_in_a_change_ = false;  // of the rates, at its last step
 };
 
 struct WarmupOptions {

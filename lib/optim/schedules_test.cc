@@ -150,6 +150,17 @@ TEST(Schedules, MultiplyWithEachOtherAndKeepEveryCut) {
     for (int step = 0; step < 2; ++step) warm_up.step(), plateau.step(-1), libtorchs.step();
     warm_up.step();
     EXPECT_EQ(rate_of(*optimizer), 0.5 * 0.5 * 0.5);
+
+    const Scratch scratch;
+    Checkpoint().add("optimizer", *optimizer).save(scratch / "run");
+    const auto loaded = two_groups(stock);
+    WarmupConstant again(*loaded, {.warmup = 4});
+    Checkpoint().add("optimizer", *loaded).load(scratch / "run");
+    again.go_to(9);
+    EXPECT_EQ(rate_of(*loaded), 0.5 * 0.5 * 0.5);
+
+    libtorchs.step();
+    EXPECT_ERROR("before two steps of this schedule in a row", warm_up.step());
   }
 }
 

@@ -57,13 +57,15 @@ TEST_P(Replicating, RefusesToSplitALayerThatTakesTimeFirstAlongTime) {
     return Tensors{run(module, {in[0].transpose(0, 1)})[0].transpose(0, 1)};
   };
   nn::LSTM model = lstm();
-  const at::Tensor input = rows(24).view({6, 4, 3});
+  const at::Tensor input = rows(18).view({6, 3, 3});
   EXPECT_ERROR("would split the batch along time", parallel_of(*model, 2, lstm, run).forward({input}));
   const DataParallelOptions time_first = {.inputs = {{.axis = 1}}, .outputs = {{.axis = 1}}};
   EXPECT_TENSORS(parallel_of(*model, 2, lstm, run, time_first).forward({input})[0], run(model, {input})[0], kClose);
   EXPECT_TENSORS(parallel_of(*model, 2, lstm, transposed).forward({input})[0], transposed(model, {input})[0], kClose);
 
-  const auto encoder = [] { return nn::TransformerEncoderLayer(nn::TransformerEncoderLayerOptions(3, 1).dim_feedforward(2)); };
+  const auto encoder = [] {
+    return nn::TransformerEncoderLayer(nn::TransformerEncoderLayerOptions(3, 1).dim_feedforward(2));
+  };
   EXPECT_ERROR("would split the batch along time", parallel_of(*encoder(), 2, encoder, kPlain).forward({input}));
 }
 

@@ -138,7 +138,8 @@ TEST_P(Scripts, RefuseWhatCannotBeFollowed) {
 
   SGD optimizer(wrapped.named_parameters());
   const auto train = [&](const std::function<c10::IValue()>& forward) {
-    return Trainer(wrapped, optimizer, [&](const Batch& /*batch*/) { return forward().toTensor().sum(); }).train_batch({});
+    return Trainer(wrapped, optimizer, [&](const Batch& /*batch*/) { return forward().toTensor().sum(); })
+        .train_batch({});
   };
   EXPECT_ERROR("Put it into an ampguard::ScriptModule", train([&] { return bare.forward({rows}); }));
   // A script that is not being trained, such as a teacher, may be called directly.

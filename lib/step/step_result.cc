@@ -32,7 +32,9 @@ void StepResult::throw_if_stalled() const {
   const std::string last = c10::str(", the last in '", first_non_finite_parameter(), "'. ");
   const std::string cause =
       verdict.non_finite_loss != 0
-          ? last + "Its loss was not finite either, so no loss scale would help: look at the data and the forward pass."
+          ? last +
+                "Its loss was not finite either, which does not move the loss scale: look at the data, and for an "
+                "overflow in the forward pass."
           : c10::str(
                 " with the loss scale at its floor of ", verdict.scale, last,
                 "If they are too large for fp16 even at that scale, use bf16, or a dynamic scale with a lower "

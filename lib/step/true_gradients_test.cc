@@ -2,10 +2,10 @@
 #include <torch/torch.h>
 
 #include "ampguard/ampguard.h"
-#include "ampguard/testing/expect.h"
-#include "ampguard/testing/on_backend.h"
 #include "ampguard/base/internal/libtorch_private.h"
 #include "ampguard/testing/device_cost.h"
+#include "ampguard/testing/expect.h"
+#include "ampguard/testing/on_backend.h"
 
 namespace ampguard::testing {
 namespace {
@@ -90,6 +90,25 @@ TEST_P(TrueGradients, AnOverflowOutlivesAnyWriteButNotAFreshStart) {
   }
 }
 
+TEST_P(TrueGradients, AreWhatAHookOnALeafClipsAndItCannotHideAnOverflow) {
+  const at::Tensor weight = ones(at::kHalf);
+  SGD optimizer({{"weight", weight}}, {.lr = 1});
+  weight.register_hook([](const at::Tensor& gradient) { return gradient.clamp(-2, 2); });
+  for (const double gradient : {0.5, 8.0, 4096.0}) {
+    scaler.scale(weight.sum() * gradient).backward();
+    EXPECT_EQ(scaler.step(optimizer).applied(), gradient < 64);
+    scaler.update();
+  }
+  EXPECT_EQ(weight.item<double>(), 1 - 0.5 - 2);
+}
+
+TEST_P(TrueGradients, OneThatNoLongerFitsItsLeafIsRefused) {
+  const at::Tensor weight = ones();
+  scaler.scale(weight.sum()).backward();
+  weight.set_data(ones(at::kFloat, 64).detach());
+  EXPECT_ERROR("its gradient so far is [1]", scaler.scale((weight * 2).sum()).backward());
+}
+
 TEST_P(TrueGradients, APassThatThrowsOrIsRefusedChangesNone) {
   const at::Tensor weight = ones();
   const at::Tensor late = ones();
@@ -115,8 +134,13 @@ TEST_P(TrueGradients, AScaledOneThatIsSetByHandIsRefusedUntilItIsUnscaled) {
   EXPECT_ERROR("still carries the loss scale", scaler.step(optimizer));
   scaler.scale(weight.sum()).backward();
   EXPECT_ERROR("still carries the loss scale", optimizer.step());
+  optimizer.zero_grad();
   weight.mutable_grad() = scaler.unscaled(scaled_gradient())[0];
   scaler.step(optimizer);
+  scaler.update();
+  optimizer.zero_grad(/*set_to_none=*/false);
+  weight.grad().data().copy_(scaled_gradient()[0]);
+  EXPECT_ERROR("still carries the loss scale", scaler.step(optimizer));
   EXPECT_EQ(weight.item<double>(), -2);
 }
 

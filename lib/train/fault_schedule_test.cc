@@ -132,7 +132,8 @@ struct Subject : torch::nn::Module {
                     .scaler = config.scaler,
                     .scheduler = &schedule.emplace(*optimizer),
                     .callbacks = {.veto = [](const Batch& /*batch*/, double value) { return value == kVetoedLoss; }},
-                    .retry_overflow = config.retry},
+                    .retry_overflow = config.retry,
+                    .buffers = {{"passes", BufferRule::kMean}}},
                    ranks, split, {this}));
   }
 

@@ -96,10 +96,10 @@ TEST_P(Progress, LikelyMistakesAreNamed) {
   Slope other(device());
   torch::optim::StepLR foreign(model.optimizer, 1);
   model.eval();
-  Trainer(model, other.optimizer, model.loss_function(), {.scheduler = &foreign}).fit(Slope::batches(1));
-  EXPECT_THAT(warnings.messages,
-              ElementsAre(HasSubstr("another model"), HasSubstr("another optimizer"), HasSubstr("eval mode"),
-                          HasSubstr("gives none of the optimizer's parameters a gradient")));
+  EXPECT_ERROR("another optimizer", Trainer(other, other.optimizer, other.loss_function(), {.scheduler = &foreign}));
+  Trainer(model, other.optimizer, model.loss_function()).fit(Slope::batches(1));
+  EXPECT_THAT(warnings.messages, ElementsAre(HasSubstr("another model"), HasSubstr("eval mode"),
+                                             HasSubstr("gives none of the optimizer's parameters a gradient")));
   EXPECT_EQ(other.optimizer.param_groups()[0].options().get_lr(), 1);
   Trainer detached(model, model.optimizer, [&](const Batch& batch) { return model.loss(batch).detach(); });
   EXPECT_ERROR("the loss has no graph", detached.train_batch(Slope::batches(1)[0]));

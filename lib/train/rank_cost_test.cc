@@ -15,7 +15,7 @@ struct Counting : Blocks {
     for (int block = 0; block < count; ++block) {
       const auto holder = register_module(c10::str("holder", block), std::make_shared<torch::nn::Module>());
       tallies.push_back(holder->register_buffer("seen", torch::zeros({2}, at::device(device).dtype(at::kLong))));
-      tallies.push_back(holder->register_buffer("unruled", torch::zeros({2}, device)));
+      tallies.push_back(holder->register_buffer("averaged", torch::zeros({2}, device)));
       holder->register_buffer("mask", torch::ones({4}, device));
     }
   }
@@ -24,7 +24,7 @@ struct Counting : Blocks {
     return loss(batch);
   }
   Trainer trainer(torch::optim::Optimizer& optimizer, TrainerOptions options, const SharedRanks& ranks, Split split) {
-    options.buffers = {{"seen", BufferRule::kSum}};
+    options.buffers = {{"seen", BufferRule::kSum}, {"averaged", BufferRule::kMean}};
     return {*this, optimizer, [this](const Batch& batch) { return counted_loss(batch); },
             with_ranks(options, ranks, split, {layers.get()})};
   }

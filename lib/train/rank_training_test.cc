@@ -194,8 +194,8 @@ TEST_P(RankTraining, ReducesOnceAWindowAndDuringBackward) {
     EXPECT_EQ(traffic.bytes, before);
     trainer.train_batch(batch);
     EXPECT_EQ(halfway - before, kLayerInFp32);
-    // The rest is the verdict.
-    EXPECT_NEAR(traffic.bytes - before, 2 * kLayerInFp32, 100);
+    // The rest is the verdict and, on a GPU, two int64 from each rank that say whether its batch counts.
+    EXPECT_EQ(traffic.bytes - before, (2 * kLayerInFp32) + sizeof(kernels::Verdict) + (device().is_cuda() ? 32 : 0));
   });
 }
 

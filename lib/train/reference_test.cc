@@ -92,7 +92,8 @@ TEST_P(Reference, Optimizers) {
         SCOPED_TRACE(c10::str(entry["name"], " step ", step));
         const Json& expected = entry["steps"][step];
         for (size_t index = 0; index < weights.size(); ++index) {
-          weights[index]->mutable_grad() = to_tensor(file["scaled_grads"][step][index]).to(device());
+          weights[index]->mutable_grad() =
+              to_tensor(file["scaled_grads"][step][index]).to(device()) / expected["scale_before"].get<double>();
         }
         if (unscale_first) scaler.unscale(*optimizer);
         const StepResult result = scaler.step(*optimizer);

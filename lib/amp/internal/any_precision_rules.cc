@@ -10,8 +10,7 @@ namespace ampguard::internal {
 namespace {
 
 // The backward of each of these takes nothing but the gradient, and sums in that gradient's type.
-constexpr std::array kLookups = {"embedding", "index.Tensor", "_unsafe_index.Tensor", "index_select", "gather",
-                                 "unfold",    "im2col"};
+constexpr std::array kLookups = {"embedding", "index_select", "gather", "unfold", "im2col"};
 // The others run in fp32 as a whole, where their narrow kernels would sum in the narrow type.
 constexpr std::array kOnAnyDevice = {"take", "grid_sampler_2d", "grid_sampler_3d", "index_reduce"};
 constexpr std::array kOnTheCpu = {"native_layer_norm",    "_trilinear",          "replication_pad1d",
@@ -21,7 +20,20 @@ constexpr std::array kOnTheCpu = {"native_layer_norm",    "_trilinear",         
 bool always(Arguments /*arguments*/) { return true; }
 bool on_the_cpu(Arguments arguments) { return arguments[0].toTensor().is_cpu(); }
 bool outside_onednn(Arguments arguments) {
-  return on_the_cpu(arguments) && !convolves_in_onednn({arguments.data(), arguments.size()});
+  return on_the_cpu(arguments) && !convolves_in_onednn(c10::ArrayRef(arguments.data(), arguments.size()));
+}
+// A mask picks no element twice.
+bool may_repeat_rows(Arguments arguments) {
+  return std::ranges::any_of(arguments[1].toListRef(), [](const c10::IValue& index) {
+    return index.isTensor() && index.toTensor().defined() && index.toTensor().scalar_type() != at::kBool;
+  });
+}
+bool has_many_overlaps(Arguments arguments) {
+  const std::vector<int64_t> window = arguments[1].toIntVector();
+  const std::vector<int64_t> stride = arguments[2].toIntVector();
+  constexpr int64_t kHarmlessOverlapsAnAxis = 3;
+  return on_the_cpu(arguments) && !window.empty() && !stride.empty() &&
+         std::ranges::max(window) > kHarmlessOverlapsAnAxis * std::ranges::min(stride);
 }
 bool on_the_cpu_or_by_maximum(Arguments arguments) { return on_the_cpu(arguments) || arguments[4].toInt() == 2; }
 
@@ -107,6 +119,9 @@ struct AnyPrecisionRules {
     add_rule<run_in_fp32<outside_onednn>>(aten, kKey, std::array{"convolution", "_convolution"});
     add_rule<run_in_fp32<on_the_cpu_or_by_maximum>>(aten, kKey, std::array{"_embedding_bag"});
     add_rule<run_in_fp32<has_many_queries>>(aten, kKey, std::array{"_scaled_dot_product_flash_attention_for_cpu"});
+    add_rule<run_in_fp32<may_repeat_rows>>(aten, kKey, std::array{"index.Tensor", "_unsafe_index.Tensor"});
+    add_rule<run_in_fp32<has_many_overlaps>>(
+        aten, kKey, std::array{"avg_pool2d", "max_pool2d_with_indices", "max_pool3d_with_indices"});
     add_rule<sum_over_time_in_fp32>(aten, kKey, kRnns);
     add_rule<keep_statistics_finite>(aten, kKey, std::array{"batch_norm"});
   }

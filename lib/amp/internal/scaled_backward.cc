@@ -1,6 +1,7 @@
 #include "ampguard/amp/internal/scaled_backward.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 
 #include <unordered_map>
@@ -45,7 +46,7 @@ class ScaledBackward::Pass : public std::enable_shared_from_this<Pass> {
 
   void watch(const std::vector<GraphNode>& graph) {
     for (const GraphNode& node : graph) {
-      if (node.leaf().defined()) node.divert(divert_);
+      if (node.leaf().defined()) node.divert(diversion_);
       if (node.is_custom_function()) watch_nested_passes(node);
     }
   }
@@ -57,13 +58,14 @@ class ScaledBackward::Pass : public std::enable_shared_from_this<Pass> {
   struct Nested {
     std::mutex mutex;
     std::unordered_map<const void*, ScaledGradient> earlier;
-    std::shared_ptr<GraphNode::Divert> set_aside =
-        std::make_shared<GraphNode::Divert>([this](const GraphNode& node, const at::Tensor& gradient) {
+    std::shared_ptr<GraphNode::Diversion> set_aside = std::make_shared<GraphNode::Diversion>(
+        GraphNode::Diversion{.before_node = [this](const GraphNode& node, const at::Tensor& gradient) {
           const std::scoped_lock lock(mutex);
           const at::Tensor leaf = node.leaf();
-          if (earlier.try_emplace(identity_of(leaf), leaf, leaf.grad()).second) leaf.mutable_grad().reset();
+          if (earlier.try_emplace(identity_of(leaf), ScaledGradient{leaf, leaf.grad()}).second)
+            leaf.mutable_grad().reset();
           return gradient;
-        });
+        }});
 
     Nested() = default;
     Nested(const Nested&) = delete;
@@ -97,6 +99,29 @@ class ScaledBackward::Pass : public std::enable_shared_from_this<Pass> {
     });
   }
 
+  // A hook may clip, so it gets true units, and an inf that it clips away still counts. It may mend a NaN on purpose.
+  at::Tensor show_to_hooks(const GraphNode& node, const at::Tensor& gradient) {
+    if (gradient.layout() != at::kStrided) return gradient;
+    const at::Tensor zero = at::zeros({}, gradient.options().dtype(at::kFloat));
+    const std::scoped_lock lock(mutex_);
+    infinities_[node.node] = zero.masked_fill(gradient.detach().isinf().any(), NAN);
+    return widened(gradient) / scale_.to(gradient.device());
+  }
+
+  at::Tensor take(const GraphNode& node, at::Tensor gradient) {
+    std::unique_lock lock(mutex_);
+    if (const auto shown = infinities_.extract(node.node))
+      gradient = (gradient * scale_.to(gradient.device())) + shown.mapped();
+    lock.unlock();
+    // A hook after the node, such as a gradient reducer's, reads the leaf's gradient at once.
+    if (node.has_watchers()) {
+      owner_->unscaler_.add({{node.leaf(), std::move(gradient)}}, scale_, loss_);
+    } else {
+      keep({node.leaf(), std::move(gradient)});
+    }
+    return {};
+  }
+
   void keep(ScaledGradient gradient) {
     const std::scoped_lock lock(mutex_);
     const auto [place, is_new] = places_.try_emplace(identity_of(gradient.leaf), gradients_.size());
@@ -115,16 +140,9 @@ class ScaledBackward::Pass : public std::enable_shared_from_this<Pass> {
   std::vector<ScaledGradient> gradients_;
   std::unordered_map<const void*, size_t> places_;
   std::vector<std::shared_ptr<Nested>> nested_;
-  std::shared_ptr<GraphNode::Divert> divert_ =
-      std::make_shared<GraphNode::Divert>([this](const GraphNode& node, const at::Tensor& gradient) {
-        // A hook after the node, such as a gradient reducer's, reads the leaf's gradient at once.
-        if (node.has_watchers()) {
-          owner_->unscaler_.add({{node.leaf(), gradient}}, scale_, loss_);
-        } else {
-          keep({node.leaf(), gradient});
-        }
-        return at::Tensor();
-      });
+  std::unordered_map<const void*, at::Tensor> infinities_;  // for each hooked leaf: NaN if it had any, and otherwise 0
+  std::shared_ptr<GraphNode::Diversion> diversion_ = std::make_shared<GraphNode::Diversion>(GraphNode::Diversion{
+      .before_node = std::bind_front(&Pass::take, this), .before_hooks = std::bind_front(&Pass::show_to_hooks, this)});
 };
 
 at::Tensor ScaledBackward::scale(const at::Tensor& loss) {

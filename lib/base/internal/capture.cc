@@ -52,6 +52,11 @@ void Graphs::add_captured(at::Device device) {
   device_ = device.index();
 }
 
+void Graphs::remove_captured(at::Device device) {
+  add_captured(device);
+  tokens_.pop_back();
+}
+
 bool Graphs::any_lives() const { return !std::ranges::all_of(tokens_, &std::weak_ptr<void>::expired); }
 
 bool Graphs::any_still_lives() const {

@@ -25,6 +25,7 @@ class Graphs {
  public:
   // Adds the one that is being captured on the device's current stream.
   void add_captured(at::Device device);
+  void remove_captured(at::Device device);
   bool any_lives() const;
   // CUDA tells of a graph's end a little late, so this waits for the device before it says yes. Call it before a
   // refusal.

@@ -143,10 +143,15 @@ struct GraphNode {
   bool has_watchers() const;  // that run after it
   bool is_custom_function() const;
   bool leads_to(const std::unordered_set<const void*>& nodes) const;  // by one edge
-  // For a leaf's node, in the backward pass that is under way: `divert` is given the gradient, and the node adds what
-  // that returns, if anything. It holds for as long as `divert` lives.
-  using Divert = std::function<at::Tensor(const GraphNode& node, const at::Tensor& gradient)>;
-  void divert(const std::shared_ptr<Divert>& divert) const;
+  // For a leaf's node, in the backward pass that is under way, and for as long as `diversion` lives.
+  struct Diversion {
+    using Hook = std::function<at::Tensor(const GraphNode& node, const at::Tensor& gradient)>;
+    // It is given the gradient, and the node adds what it returns, if anything.
+    Hook before_node;
+    // If the program has hooks on the leaf, they are given what this returns, which may be of another type.
+    Hook before_hooks = nullptr;
+  };
+  void divert(const std::shared_ptr<Diversion>& diversion) const;
 
   torch::autograd::Node* node;
   std::optional<size_t> reached_from;

@@ -45,7 +45,7 @@ struct DivertHook final : autograd::FunctionPreHook {
     }
     return nullptr;
   }
-  static std::shared_ptr<GraphNode::Divert> in_this_pass(autograd::Node& node) {
+  static std::shared_ptr<GraphNode::Diversion> in_this_pass(autograd::Node& node) {
     const std::scoped_lock lock(hooks_mutex);
     const DivertHook* hook = of(node);
     if (hook == nullptr) return nullptr;
@@ -55,10 +55,11 @@ struct DivertHook final : autograd::FunctionPreHook {
 
   Tensors operator()(const Tensors& gradients) override {
     const auto divert = gradients.front().defined() ? in_this_pass(*node) : nullptr;
-    return divert ? Tensors{(*divert)({.node = node, .reached_from = std::nullopt}, gradients.front())} : gradients;
+    return divert ? Tensors{divert->before_node({.node = node, .reached_from = std::nullopt}, gradients.front())}
+                  : gradients;
   }
 
-  using Pass = std::pair<int, std::weak_ptr<GraphNode::Divert>>;
+  using Pass = std::pair<int, std::weak_ptr<GraphNode::Diversion>>;
   autograd::Node* node;
   std::vector<Pass> passes;
 };
@@ -76,6 +77,22 @@ struct WatcherHook {
   c10::TensorImpl* leaf;
   std::shared_ptr<LeafWatcher> watcher;
 };
+
+struct FirstHook final : autograd::FunctionPreHook {
+  Tensors operator()(const Tensors& gradients) override {
+    const auto node = autograd::get_current_node();
+    const auto diversion = gradients.front().defined() ? DivertHook::in_this_pass(*node) : nullptr;
+    if (!diversion || !diversion->before_hooks) return gradients;
+    return {diversion->before_hooks({.node = node.get(), .reached_from = std::nullopt}, gradients.front())};
+  }
+};
+
+bool has_programs_hooks(const at::Tensor& leaf) {
+  const auto& hooks = autograd::impl::get_autograd_meta(leaf)->cpp_hooks_list_;
+  return hooks && !autograd::impl::hooks(leaf).empty() && std::ranges::any_of(*hooks, [](const auto& hook) {
+           return hook && hook.template target<WatcherHook>() == nullptr;
+         });
+}
 
 struct NestedWatch final : c10::DebugInfoBase {
   static std::unique_ptr<at::ObserverContext> before_node(const at::RecordFunction& /*node*/) {
@@ -138,12 +155,15 @@ bool GraphNode::leads_to(const std::unordered_set<const void*>& nodes) const {
   return std::ranges::any_of(node->next_edges(), [&](const auto& edge) { return nodes.contains(edge.function.get()); });
 }
 
-void GraphNode::divert(const std::shared_ptr<Divert>& divert) const {
+void GraphNode::divert(const std::shared_ptr<Diversion>& diversion) const {
   const std::scoped_lock lock(hooks_mutex);
   if (DivertHook::of(*node) == nullptr) node->add_pre_hook(std::make_unique<DivertHook>(node));
   auto& passes = DivertHook::of(*node)->passes;
   std::erase_if(passes, [](const auto& pass) { return pass.second.expired(); });
-  passes.emplace_back(ThisPass::id(), divert);
+  passes.emplace_back(ThisPass::id(), diversion);
+  auto& hooks = autograd::impl::hooks(leaf());
+  if (diversion->before_hooks && has_programs_hooks(leaf()) && dynamic_cast<FirstHook*>(hooks.front().get()) == nullptr)
+    hooks.insert(hooks.begin(), std::make_unique<FirstHook>());
 }
 
 int ThisPass::id() { return autograd::get_current_graph_task_id(); }
@@ -232,7 +252,8 @@ std::shared_ptr<void> when_gradient_arrives(const at::Tensor& parameter, std::fu
 }
 
 std::shared_ptr<LeafWatcher> watcher_of(const at::Tensor& leaf, std::shared_ptr<LeafWatcher> (*make)()) {
-  if (leaf.is_inference() || !(leaf.is_floating_point() || leaf.is_complex())) return make();
+  // No backward pass reaches such a tensor, and it takes no hook.
+  if (leaf.is_inference() || !leaf.is_leaf() || !(leaf.is_floating_point() || leaf.is_complex())) return make();
   const std::scoped_lock lock(hooks_mutex);
   const autograd::AutogradMeta* meta = autograd::impl::get_autograd_meta(leaf);
   if (meta != nullptr && meta->cpp_hooks_list_) {

@@ -14,7 +14,10 @@ struct AdapterSlot {
 // The optimizer's defaults, which it owns and never replaces. A clone of them is a plain `Options`.
 template <class Options>
 struct DefaultsWithSlot final : Options, AdapterSlot {
-  explicit DefaultsWithSlot(const Options& options) : Options(options) {}
+  explicit DefaultsWithSlot(std::unique_ptr<torch::optim::OptimizerOptions> given)
+      : Options(dynamic_cast<const Options&>(*given)), replaced(std::move(given)) {}
+
+  std::unique_ptr<torch::optim::OptimizerOptions> replaced;  // the program may hold a reference to it
 };
 
 template <class... Known>
@@ -22,7 +25,7 @@ AdapterSlot* slot_in_defaults(torch::optim::Optimizer& optimizer) {
   std::unique_ptr<torch::optim::OptimizerOptions>& defaults = defaults_of(optimizer);
   const auto give_slot = [&]<class Options>(const torch::optim::OptimizerOptions* now) {
     if (now != nullptr && typeid(*now) == typeid(Options))
-      defaults = std::make_unique<DefaultsWithSlot<Options>>(dynamic_cast<const Options&>(*now));
+      defaults = std::make_unique<DefaultsWithSlot<Options>>(std::move(defaults));
   };
   (give_slot.template operator()<Known>(defaults.get()), ...);
   return dynamic_cast<AdapterSlot*>(defaults.get());

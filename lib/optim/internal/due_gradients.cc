@@ -3,7 +3,6 @@
 #include <c10/core/GradMode.h>
 
 #include "ampguard/base/internal/look_ahead.h"
-#include "ampguard/base/internal/on_exit.h"
 #include "ampguard/base/internal/precision.h"
 #include "ampguard/optim/internal/stock_optimizer.h"
 #include "ampguard/weights/internal/directory.h"
@@ -24,37 +23,37 @@ void multiply_gradient(at::Tensor& gradient, Bulk& bulk) {
 }
 
 DueGradients::DueGradients(torch::optim::Optimizer& optimizer, bool allows_unscaled_fp16)
-    : stepper_(stepper_for(optimizer)), parameters_(stepper_->listed_parameters()), due_(parameters_.size()) {
+    : stepper_(stepper_for(optimizer)),
+      parameters_(stepper_->listing().parameters),
+      due_(stepper_->listing().states),
+      put_back_([this] {
+        for (auto& [index, gradient] : spent_) parameters_[index].mutable_grad() = std::move(gradient);
+        parameters_.clear();
+        due_.clear();
+      }) {
+  stepper_->fill_listing();
   const Names names = stepper_->names();
   check_not_swapped(parameters_, *names, "step");
   for (size_t index = 0; index < parameters_.size(); ++index) {
     look_ahead(parameters_[index], parameters_);
-    const at::Tensor& gradient = parameters_[index].grad();
-    if (!gradient.defined()) continue;
-    std::shared_ptr<GradientState> state = stepper_->gradient_state(index, parameters_[index]);
-    if (state->is_due(gradient, stepper_->number(), (*names)[index], allows_unscaled_fp16)) {
-      due_[index] = std::move(state);
-    } else {
-      to_put_back_.emplace_back(index, gradient);
-    }
+    at::Tensor& gradient = parameters_[index].mutable_grad();
+    if (gradient.defined() && due_[index]->is_due(gradient, stepper_->number(), (*names)[index], allows_unscaled_fp16))
+      continue;
+    due_[index] = nullptr;
+    if (gradient.defined()) spent_.emplace_back(index, std::exchange(gradient, {}));
   }
-  for (const auto& [index, spent] : to_put_back_) parameters_[index].mutable_grad().reset();
-}
-
-DueGradients::~DueGradients() {
-  for (auto& [index, gradient] : to_put_back_) parameters_[index].mutable_grad() = std::move(gradient);
 }
 
 std::shared_ptr<LossScale> DueGradients::scale() const {
-  for (const std::shared_ptr<GradientState>& state : due_) {
-    if (std::shared_ptr<LossScale> scale = state ? state->scale() : nullptr) return scale;
+  for (const GradientState* state : due_) {
+    if (std::shared_ptr<LossScale> scale = state != nullptr ? state->scale() : nullptr) return scale;
   }
   return nullptr;
 }
 
 void DueGradients::divide_by(double count, const LossScale& scale) {
   for (size_t index = 0; index < due_.size(); ++index) {
-    if (!due_[index]) continue;
+    if (due_[index] == nullptr) continue;
     TORCH_CHECK(parameters_[index].grad().device() == scale.device(), "ampguard: the scaler is on ", scale.device(),
                 ", but a gradient is on ", parameters_[index].grad().device());
     TORCH_CHECK(due_[index]->count() == 1 || due_[index]->count() == count,
@@ -67,7 +66,7 @@ void DueGradients::divide_by(double count, const LossScale& scale) {
   // After an error too, for the gradients that are by then recorded as divided.
   const OnExit launch([&] { bulk.launch(); });
   for (size_t index = 0; index < due_.size(); ++index) {
-    if (!due_[index] || due_[index]->count() == count) continue;
+    if (due_[index] == nullptr || due_[index]->count() == count) continue;
     at::Tensor& gradient = parameters_[index].mutable_grad();
     due_[index]->refuse_widening_if_pinned(gradient);
     multiply_gradient(gradient, bulk);
@@ -77,11 +76,13 @@ void DueGradients::divide_by(double count, const LossScale& scale) {
 
 Scaling DueGradients::in_true_units(Scaling scaling) const {
   scaling.already_unscaled = true;
-  scaling.overflows.resize(due_.size());
+  std::vector<const NotedOverflows*>& overflows = stepper_->listing().overflows;
+  overflows.assign(due_.size(), nullptr);
+  scaling.overflows = overflows;
   for (size_t index = 0; index < due_.size(); ++index) {
-    if (!due_[index]) continue;
+    if (due_[index] == nullptr) continue;
     const NotedOverflows& noted = due_[index]->overflows();
-    if (noted.count > 0 && noted.bytes.device() == scaling.device) scaling.overflows[index] = noted;
+    if (noted.count > 0 && noted.bytes.device() == scaling.device) overflows[index] = &noted;
   }
   return scaling;
 }
@@ -104,7 +105,7 @@ SharedVerdict DueGradients::step(const Scaling& scaling) {
     verdict = stepper_->step(in_true_units(scaling));
   }
   for (size_t index = 0; index < due_.size(); ++index) {
-    if (due_[index]) due_[index]->spend(parameters_[index].grad(), stepper_->number());
+    if (due_[index] != nullptr) due_[index]->spend(parameters_[index].grad(), stepper_->number());
   }
   return verdict;
 }

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "ampguard/base/internal/bulk.h"
+#include "ampguard/base/internal/on_exit.h"
 #include "ampguard/optim/internal/stepper.h"
 
 namespace ampguard::internal {
@@ -14,9 +15,6 @@ class DueGradients {
  public:
   // Throws, with nothing changed, if a step on them could not be right.
   DueGradients(torch::optim::Optimizer& optimizer, bool allows_unscaled_fp16);
-  ~DueGradients();
-  DueGradients(const DueGradients&) = delete;
-  DueGradients& operator=(const DueGradients&) = delete;
 
   // That of the scaler whose backward pass made them, if any.
   std::shared_ptr<LossScale> scale() const;
@@ -29,9 +27,10 @@ class DueGradients {
   Scaling in_true_units(Scaling scaling) const;
 
   std::shared_ptr<Stepper> stepper_;
-  Tensors parameters_;
-  std::vector<std::shared_ptr<GradientState>> due_;  // null for a parameter whose gradient is absent
-  std::vector<std::pair<size_t, at::Tensor>> to_put_back_;
+  Tensors& parameters_;
+  std::vector<GradientState*>& due_;  // null for a parameter whose gradient is absent
+  std::vector<std::pair<size_t, at::Tensor>> spent_;
+  OnExit put_back_;
 };
 
 // By the factor of `bulk`, once that is launched. A narrow gradient is replaced by an fp32 one.

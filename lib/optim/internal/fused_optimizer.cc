@@ -191,11 +191,13 @@ Names FusedOptimizer::names() {
   return transaction_.names;
 }
 
-Tensors FusedOptimizer::listed_parameters() {
-  Tensors listed;
-  listed.reserve(parameters().size());
-  for (const ParameterState& parameter : parameters_) listed.push_back(parameter.parameter());
-  return listed;
+void FusedOptimizer::fill_listing() {
+  follow_groups();
+  for (size_t index = 0; index < parameters_.size(); ++index) {
+    ParameterState::look_ahead(std::span(parameters_).subspan(index));
+    listing().parameters.push_back(parameters_[index].parameter());
+    listing().states.push_back(parameters_[index].gradient_state().get());
+  }
 }
 
 void FusedOptimizer::shard(Sharding sharding) {

@@ -28,10 +28,7 @@ class FusedOptimizer final : public Stepper {
   bool is_fused() const override { return true; }
   SharedVerdict step(const Scaling& scaling) override;
   const SharedVerdict& last_verdict() const override { return transaction_.latest(); }
-  Tensors listed_parameters() override;
-  std::shared_ptr<GradientState> gradient_state(size_t index, const at::Tensor& /*parameter*/) override {
-    return parameters_[index].gradient_state();
-  }
+  void fill_listing() override;
   const Clipping& clipping() const override { return settings_.clipping; }
   void set_clipping(const Clipping& clipping) override {
     change_settings({.clipping = clipping, .ema_decay = settings_.ema_decay});

@@ -35,7 +35,8 @@ void Rates::add(torch::optim::Optimizer& optimizer, const std::shared_ptr<RateFa
     for (auto& group : optimizer.param_groups()) momentum_in(group.options());
   }
   std::erase_if(factors_, [](const std::weak_ptr<RateFactor>& other) { return other.expired(); });
-  if (starts_afresh) {
+  // A rate that the program has just set is meant as the new base.
+  if (starts_afresh || was_changed(optimizer)) {
     for (const std::weak_ptr<RateFactor>& other : factors_) other.lock()->replaced_by = factor;
   }
   rebase(optimizer);
@@ -70,6 +71,13 @@ void Rates::follow_groups(torch::optim::Optimizer& optimizer) {
     apply_from(optimizer, groups_.size());
 }
 
+bool Rates::was_changed(const torch::optim::Optimizer& optimizer) const {
+  for (size_t index = 0; index < std::min(groups_.size(), optimizer.param_groups().size()); ++index) {
+    if (rate_in_force(optimizer, index) != groups_[index].rate) return true;
+  }
+  return false;
+}
+
 std::vector<double> Rates::kept_bases() const {
   std::vector<double> bases;
   for (const Group& group : groups_) bases.push_back(group.base);
@@ -102,14 +110,6 @@ void Rates::cut(torch::optim::Optimizer& optimizer, size_t group, double rate) {
   const double before = rate_in_force(optimizer, group);
   optimizer.param_groups()[group].options().set_lr(rate);
   if (group < groups_.size()) groups_[group] = {.base = groups_[group].base * (rate / before), .rate = rate};
-}
-
-std::vector<double> Rates::bases_to_save(const torch::optim::Optimizer& optimizer) const {
-  std::vector<double> all = bases(optimizer);
-  for (size_t index = 0; index < all.size(); ++index) {
-    if (all[index] != rate_in_force(optimizer, index)) return all;
-  }
-  return {};
 }
 
 void Rates::load(const torch::optim::Optimizer& optimizer, const std::vector<double>& saved) {

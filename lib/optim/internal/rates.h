@@ -32,6 +32,8 @@ class Rates {
   // Puts the groups that have been added on the schedules, and leaves the others.
   void follow_groups(torch::optim::Optimizer& optimizer);
 
+  // Whether anything else has changed a rate since it was set here.
+  bool was_changed(const torch::optim::Optimizer& optimizer) const;
   // Of the groups that a schedule has met, with any change of their rates taken in.
   std::vector<double> bases(const torch::optim::Optimizer& optimizer) const;
   // The same without such changes.
@@ -43,8 +45,6 @@ class Rates {
   // Lowers one group's rate, and its base in proportion.
   void cut(torch::optim::Optimizer& optimizer, size_t group, double rate);
 
-  // For the optimizer's saved state: none if each is the rate in force.
-  std::vector<double> bases_to_save(const torch::optim::Optimizer& optimizer) const;
   // After the rates have been loaded. With no saved bases, a live schedule keeps its own.
   void load(const torch::optim::Optimizer& optimizer, const std::vector<double>& saved);
 

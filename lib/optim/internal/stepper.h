@@ -51,11 +51,14 @@ class Stepper {
   virtual SharedVerdict step(const Scaling& scaling) = 0;
   // Of the last step, and null before the first.
   virtual const SharedVerdict& last_verdict() const = 0;
-  // These two list the same parameters as names().
-  virtual Tensors listed_parameters() { return parameters_of(optimizer()); }
-  virtual std::shared_ptr<GradientState> gradient_state(size_t /*index*/, const at::Tensor& parameter) {
-    return GradientState::of(parameter);
-  }
+  // The parameters of names(), each with its gradient's state. The lists keep their memory from step to step.
+  struct Listing {
+    Tensors parameters;
+    std::vector<GradientState*> states;
+    std::vector<const NotedOverflows*> overflows;
+  };
+  Listing& listing() { return listing_; }
+  virtual void fill_listing() = 0;
   virtual const Clipping& clipping() const = 0;
   virtual void set_clipping(const Clipping& clipping) = 0;
   // Set if a step threw after it had begun to write.
@@ -105,7 +108,7 @@ class Stepper {
  protected:
   void follow_move_to(torch::optim::Optimizer& optimizer) { optimizer_ = &optimizer; }
   void save_base_rates(const StateWriter& out) const {
-    const std::vector<double> bases = rates_.bases_to_save(optimizer());
+    const std::vector<double> bases = rates_.bases(optimizer());
     if (!bases.empty()) out.add_numbers("base_rates", bases);
   }
   // The result is for after the groups' options have been restored, of which the first `as_they_are` were not.
@@ -143,6 +146,7 @@ class Stepper {
   torch::optim::Optimizer* optimizer_;
   uint64_t number_ = next_number();
   Rates rates_;
+  Listing listing_;
   bool step_was_torn_ = false;
   Sharding sharding_;
 };

@@ -97,6 +97,16 @@ void StockOptimizer::follow(torch::optim::Optimizer& moved) {
   masters_.follow(parameters_of(moved));
 }
 
+void StockOptimizer::fill_listing() {
+  listing().parameters = parameters_of(optimizer());
+  for (const at::Tensor& parameter : listing().parameters) {
+    const std::shared_ptr<GradientState> state = parameter.grad().defined() ? GradientState::of(parameter) : nullptr;
+    TORCH_CHECK_VALUE(state.use_count() != 1, "ampguard: a parameter of the optimizer has a gradient, but is ",
+                      "not a floating leaf that autograd could give one");
+    listing().states.push_back(state.get());
+  }
+}
+
 // Each master would be stepped by itself, and the last would overwrite the others.
 void StockOptimizer::refuse_overlapping_masters(const Tensors& parameters) {
   const auto gets_a_master = [&](const at::Tensor& parameter) {

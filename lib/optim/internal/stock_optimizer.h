@@ -20,6 +20,7 @@ class StockOptimizer final : public Stepper {
   bool is_fused() const override { return false; }
   SharedVerdict step(const Scaling& scaling) override;
   const SharedVerdict& last_verdict() const override { return inspection_.latest(); }
+  void fill_listing() override;
   const Clipping& clipping() const override { return clipping_; }
   void set_clipping(const Clipping& clipping) override { clipping_ = clipping.checked(); }
   NamedTensors averaged_parameters(const torch::nn::Module& model) override;

@@ -220,8 +220,8 @@ void ReplicaSet::merge_buffers(const std::vector<double>& shares, const std::vec
     const at::Tensor& pattern = buffer.rule == BufferRule::kSum ? buffer.tensor : copies.front();
     const bool alike =
         std::ranges::all_of(copies, [&](const at::Tensor& copy) { return copy.sizes() == pattern.sizes(); });
-    TORCH_CHECK(alike || buffer.rule == BufferRule::kMean || buffer.rule == BufferRule::kFirst, "ampguard: buffer '",
-                buffer.name, "' has changed its shape, so it cannot follow its rule");
+    TORCH_CHECK(alike || buffer.is_guess || buffer.rule == BufferRule::kFirst, "ampguard: buffer '", buffer.name,
+                "' has changed its shape, so it cannot follow its rule");
     merged.emplace_back(buffer.tensor,
                         alike && combines ? combine(buffer.rule, copies, shares, buffer.tensor) : copies.front());
   }

@@ -34,14 +34,16 @@ TimeAxisWatch::~TimeAxisWatch() {
 
 void TimeAxisWatch::note(std::string_view op, c10::ArrayRef<const c10::IValue> inputs) {
   const bool is_rnn = op == "aten::lstm" || op == "aten::gru" || op == "aten::rnn_tanh" || op == "aten::rnn_relu";
-  if (!is_rnn && op != "aten::linear") return;
+  if (!is_rnn && op != "aten::linear" && op != "aten::matmul") return;
   // Packed sequences have two axes, and their lengths say which rows are whose.
   const at::Tensor& sequences = inputs[0].toTensor();
   if (sequences.dim() != 3) return;
   const bool takes_time_first = is_rnn ? !inputs.back().toBool()
                                        : inputs[1].toTensor().has_storage() &&
                                              attention_weights_.contains(identity_of_memory(inputs[1].toTensor()));
-  if (takes_time_first && sequences.size(0) == rows_) suspect_ = sequences.sizes().vec();
+  // Where both axes are that long, a model that has swapped them shows it in the strides.
+  const bool is_swapped = sequences.size(1) == rows_ && sequences.stride(0) < sequences.stride(1);
+  if (takes_time_first && sequences.size(0) == rows_ && !is_swapped) suspect_ = sequences.sizes().vec();
 }
 
 void TimeAxisWatch::refuse_a_split_along_time() const {

@@ -145,8 +145,7 @@ void BufferMerge::merge_by_summing(const Plan& plan, bool floating, const std::v
     unpack(sum.narrow(0, offset, terms[index].numel()).to(targets[index].second), targets[index].first);
 }
 
-void BufferMerge::refuse_unruled_differences(const std::vector<double>& weights) const {
-  if (std::ranges::none_of(buffers_, &RuledBuffer::is_guess)) return;
+void BufferMerge::refuse_differences(const std::vector<double>& weights) const {
   const Plan plan = make_plan(weights);
   if (!plan.to_refuse.empty()) refuse_difference(plan.to_refuse.front(), "ranks");
 }

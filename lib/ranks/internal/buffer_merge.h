@@ -16,8 +16,8 @@ class BufferMerge {
   // Queues a look at which buffers are no longer as they were `before`. A rank that will have no weight needs none.
   BufferMerge(Ranks& ranks, const RuleBook& rules, Tensors before);
 
-  // Collective, and for before a step: throws what run() would. It waits for that look if any buffer has no rule.
-  void refuse_unruled_differences(const std::vector<double>& weights) const;
+  // Collective, and for before a step: waits for that look, and throws what run() would.
+  void refuse_differences(const std::vector<double>& weights) const;
   // Collective. `weights` has one for each rank, and a rank with no weight does not count. It waits for that look
   // unless something else has, and not for the merge.
   void run(const std::vector<double>& weights) const;

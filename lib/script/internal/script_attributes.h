@@ -33,7 +33,8 @@ class ScriptAttributes {
       Contents now;
       flatten(script_.attr(attribute.name), now);
       const auto is_same = [](const auto& a, const auto& b) {
-        return a.second == b.second && (a.first.isSameIdentity(b.first) || (a.first.isString() && a.first == b.first));
+        return a.second == b.second &&
+               (a.first.isSameIdentity(b.first) || ((a.first.isString() || a.first.isDevice()) && a.first == b.first));
       };
       if (std::ranges::equal(now, attribute.contents, is_same)) continue;
       script_.setattr(attribute.name, attribute.value);

@@ -49,11 +49,12 @@ void Members::add_scaler(const std::string& name, GradScaler& scaler) {
   for (const auto& [owner, stepper] : steppers_) {
     auto* stock = dynamic_cast<StockOptimizer*>(stepper.get());
     if (stock == nullptr) continue;
-    const auto masters = std::make_shared<PartFrom>([](const StateWriter& /*out*/) {},
-                                                    [stock](const StateReader& in) -> Part::Restore {
-                                                      if (in.is_empty()) return [] {};
-                                                      return stock->masters().check(stock->listed_parameters(), in);
-                                                    });
+    const auto masters =
+        std::make_shared<PartFrom>([](const StateWriter& /*out*/) {},
+                                   [stock](const StateReader& in) -> Part::Restore {
+                                     if (in.is_empty()) return [] {};
+                                     return stock->masters().check(parameters_of(stock->optimizer()), in);
+                                   });
     pieces_.push_back({.member = name, .key = c10::str(".masters/", name, "/", owner), .part = masters});
   }
 }

@@ -28,10 +28,12 @@ void GradientState::remember(const at::Tensor& gradient) {
 
 void GradientState::forget_origin() {
   spent_by_.clear();
+  count_ = 1;
+  // A replay makes the gradient again in the same way, unseen.
+  if (writers_.any_lives()) return;
   overflows_.count = 0;
   scale_.reset();
   lacks_scale_ = false;
-  count_ = 1;
 }
 
 bool GradientState::look_at(const at::Tensor& gradient) {
@@ -58,11 +60,11 @@ bool GradientState::look_at(const at::Tensor& gradient) {
 
 bool GradientState::begin_sum(const at::Tensor& sum, at::Device device) {
   const uint64_t capture = capture_on(device);
-  TORCH_CHECK(capture == 0 || spent_by_.empty(),
+  TORCH_CHECK(capture == 0 || spent_by_.empty() || capture == spent_in_capture_,
               "ampguard: a backward pass onto gradients that a step has used cannot be captured in a CUDA graph. Call "
               "zero_grad() before it.");
   // A replay may have written it since that step.
-  const bool adds = sum.defined() && (spent_by_.empty() || writers_.any_lives());
+  const bool adds = sum.defined() && (spent_by_.empty() || (capture == 0 && writers_.any_lives()));
   if (!adds) forget_origin();
   spent_by_.clear();
   count_ = 1;
@@ -159,7 +161,9 @@ bool GradientState::is_due(const at::Tensor& gradient, uint64_t optimizer, const
                 "`weight.mutable_grad() = weight.grad().detach()`.");
     return false;
   }
-  TORCH_CHECK(!may_be_scaled_copy_ || scaled_copy_.expired(), "ampguard: the gradient of '", name,
+  // A write through data() does not show, so only a scaled pass vouches for the gradient.
+  TORCH_CHECK(scaled_copy_.expired() || (!may_be_scaled_copy_ && !scale_.expired()), "ampguard: the gradient of '",
+              name,
               "' was written after autograd::grad() went through scale(), whose result still carries the loss scale. "
               "Pass that result through the scaler's unscaled() first.");
   TORCH_CHECK(!lacks_scale_ || allows_unscaled_fp16, "ampguard: the gradient of '", name,
@@ -179,9 +183,17 @@ void GradientState::note_count(const at::Tensor& gradient, double count, const s
 void GradientState::spend(const at::Tensor& gradient, uint64_t optimizer) {
   const std::scoped_lock lock(mutex_);
   remember(gradient);
-  if (std::ranges::count(spent_by_, optimizer) == 0) spent_by_.push_back(optimizer);
   scaled_copy_.reset();
-  if (capture_on(gradient.device()) != 0) readers_.add_captured(gradient.device());
+  spent_in_capture_ = capture_on(gradient.device());
+  if (spent_in_capture_ != 0) {
+    // This graph spends whatever it writes.
+    writers_.remove_captured(gradient.device());
+    readers_.add_captured(gradient.device());
+    optimizer_in_graphs_ = optimizer;
+  }
+  // For another optimizer, each replay of such a graph still makes a new gradient.
+  if (readers_.any_lives() && optimizer != optimizer_in_graphs_) return;
+  if (std::ranges::count(spent_by_, optimizer) == 0) spent_by_.push_back(optimizer);
 }
 
 }  // namespace ampguard::internal

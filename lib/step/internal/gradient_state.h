@@ -67,6 +67,8 @@ class GradientState final : public LeafWatcher {
   Graphs writers_;
   Graphs readers_;
   uint64_t made_in_capture_ = 0;
+  uint64_t spent_in_capture_ = 0;
+  uint64_t optimizer_in_graphs_ = 0;
 };
 
 }  // namespace ampguard::internal

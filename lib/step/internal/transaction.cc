@@ -62,9 +62,10 @@ SharedVerdict Transaction::run(const Scaling& scaling, const std::optional<Updat
   refuse_moved_weights();
   make_running_copy(scaling);
   for (size_t index = 0; index < scaling.overflows.size(); ++index) {
-    if (tensors.at(index).gradient == nullptr) continue;
-    tensors[index].overflow_count = scaling.overflows[index].count;
-    tensors[index].overflows = address_for<kernels::Overflow>(scaling.overflows[index].bytes, stream);
+    const NotedOverflows* noted = scaling.overflows[index];
+    if (noted == nullptr || tensors.at(index).gradient == nullptr) continue;
+    tensors[index].overflow_count = noted->count;
+    tensors[index].overflows = address_for<kernels::Overflow>(noted->bytes, stream);
   }
   const Captured* captured = capture_on(scaling.device) != 0 ? &capture(scaling) : nullptr;
   if (captured == nullptr) tables_.send(scaling.device, tensors, groups);

@@ -5,6 +5,7 @@
 
 #include <functional>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "ampguard/base/internal/capture.h"
@@ -32,7 +33,7 @@ struct Scaling {
   bool already_unscaled = false;
   bool keeps_squares = false;
   at::Tensor only_if_finite = {};
-  std::vector<NotedOverflows> overflows = {};  // one for each tensor, or none
+  std::span<const NotedOverflows* const> overflows = {};  // one or a null for each tensor, or none at all
 };
 
 // What an optimizer brings.

@@ -41,7 +41,10 @@ class Launch {
     if (gradient.values.layout() != at::kStrided)
       refuse_capture(stream_.device(), "a sparse gradient", "Its number of rows changes from step to step.");
     const bool adds = state->begin_scaled_sum(sum, stream_.device(), owner);
-    const bool can_write = sum.defined() && is_one_block(sum) && !sum.requires_grad();
+    const bool fits = sum.defined() && sum.sizes() == gradient.values.sizes() && sum.device() == stream_.device();
+    TORCH_CHECK(fits || !adds, "ampguard: a leaf is ", gradient.values.sizes(), " on ", stream_.device(),
+                ", but its gradient so far is ", sum.sizes(), " on ", sum.device(), "; clear that with zero_grad()");
+    const bool can_write = fits && is_one_block(sum) && !sum.requires_grad();
     if (!adds && !can_write) sum.reset();
     const bool fits_kernel = gradient.values.layout() == at::kStrided && has_kernel(gradient.values.scalar_type()) &&
                              (can_write || !adds) && !at::GradMode::is_enabled();

@@ -113,7 +113,9 @@ class Hooked(nn.Module):
         super().__init__()
         self.norm = nn.BatchNorm1d(2)
         self.layers = nn.Sequential(self.norm)
-        self.seen: list[int] = [0]
+        self.seen = [0]
+        self.device = torch.device("cpu")
+        self.label = "hooked"
 
     def forward(self, x: Tensor) -> Tensor:
         return self.layers(x)

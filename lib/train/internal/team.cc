@@ -62,8 +62,9 @@ class Team final : public Peers {
     ranks_.meetings().together(Call::kStart, [&] { check_rank_options(setup()); });
     check_agreement(ranks_.meetings(), setup().description());
     const Tensors newcomers = meet_new_tensors();
+    if (!stepper_.shards().are_split()) copy_from_first_rank(ranks_, newcomers);
+    unruled_when_merged_ = unruled_buffers();
     if (stepper_.shards().are_split()) return;
-    copy_from_first_rank(ranks_, newcomers);
     if (!options.sharded) return;
     Sharding sharding{.shards = std::make_shared<Shards>(options.ranks, options.bucket_bytes),
                       .modules = options.wrapped};
@@ -205,12 +206,17 @@ class Team final : public Peers {
       // Before the step, so that one wait serves both.
       merge.emplace(ranks_, setup().buffer_rules,
                     closing.buffers_at_start ? closing.buffers_at_start->saved() : Tensors());
-      merge->refuse_unruled_differences(counts);
+      if (ranks_.meetings().on_any_rank(Call::kStep, unruled_buffers() != unruled_when_merged_))
+        merge->refuse_differences(counts);
       return setup().step(count, closing.only_if_finite);
     });
     if (step.non_finite_elements() > 0 || !step.applied()) return step;
     shards.spread(to_spread);
+    // A write that the host could not see is refused only now, when the step has been taken.
+    OnExit on_error([&] { stepper_.step_was_torn() = true; });
     merge->run(counts);
+    on_error.release();
+    unruled_when_merged_ = unruled_buffers();
     return step;
   }
 
@@ -305,6 +311,17 @@ class Team final : public Peers {
     return distinct(distinct(all, std::exchange(known_, all)), setup().local_buffers().values());
   }
 
+  // The memory of each buffer that has no rule, and its count of writes.
+  using Writes = std::vector<std::pair<const void*, int64_t>>;
+  Writes unruled_buffers() const {
+    Writes writes;
+    for (const RuledBuffer& buffer : setup().buffer_rules.buffers()) {
+      if (buffer.is_guess && buffer.tensor.has_storage() && !buffer.tensor.is_inference())
+        writes.emplace_back(identity_of_memory(buffer.tensor), version_of(buffer.tensor));
+    }
+    return writes;
+  }
+
   Tensors parameters() const { return parameters_of(setup().optimizer); }
   WrappedModules* wrapped() const { return stepper_.sharding().wrapped.get(); }
   bool takes_requests() const { return wrapped() != nullptr || setup().shares_statistics; }
@@ -327,6 +344,7 @@ class Team final : public Peers {
   size_t known_parameters_ = 0;
   int64_t work_since_comparison_ = 0;
   std::optional<WeightCheck> unconfirmed_;
+  Writes unruled_when_merged_;
 };
 
 }  // namespace
