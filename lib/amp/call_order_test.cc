@@ -59,7 +59,7 @@ class Orders {
 
   void add(size_t side, double addend) {
     for (PlainGradient& plain : std::span(plain_).subspan(side, 2)) {
-      if (plain.is_spent()) plain = {};
+      if (plain.is_spent() || !plain.value) plain = {};
       // An overflow whose gradient has been cleared since is over.
       plain.has_overflowed = std::isinf(addend) || (plain.has_overflowed && plain.value != 0);
       plain.value = plain.value.value_or(0) + addend;
@@ -82,7 +82,7 @@ class Orders {
 
   bool has_overflow(size_t side) const {
     return std::ranges::any_of(std::span(plain_).subspan(side, 2), [&](const PlainGradient& plain) {
-      return plain.has_overflowed && !plain.is_spent_by[side];
+      return plain.value && plain.has_overflowed && !plain.is_spent_by[side];
     });
   }
 
@@ -127,7 +127,7 @@ class Orders {
       optimizer.zero_grad(to_none);
       for (size_t index = side; index < side + 2; ++index) {
         if (plain_[index].value) write(index, 0);
-        if (to_none) plain_[index] = {};
+        if (to_none) plain_[index] = {.has_overflowed = plain_[index].has_overflowed};
       }
     }
     if (call == "clip") {
@@ -137,6 +137,7 @@ class Orders {
         if (plain.value) plain.value = std::min(*plain.value, 2.0);
       }
     }
+    // A tensor that takes the place of one that overflowed may be its clamped copy, so that overflow would stand.
     if (call == "set" && !plain_[side + 1].has_overflowed) {
       weights_[side + 1].mutable_grad() = torch::full({1}, 3.0, weights_[0].device());
       write(side + 1, 3);

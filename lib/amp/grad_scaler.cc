@@ -92,6 +92,11 @@ StepResult GradScaler::step(torch::optim::Optimizer& optimizer, double count) {
               "ampguard: after unscale(), the count goes to unscale(), not step()");
 
   internal::DueGradients gradients(optimizer, /*allows_unscaled_fp16=*/!options().enabled);
+  TORCH_CHECK(
+      !impl_->backward || !impl_->backward->has_scaled_a_constant() || gradients.are_all_absent() || gradients.scale(),
+      "ampguard: scale() was given a tensor with no graph, and none of these gradients came from a loss that it "
+      "scaled. A gradient that is made from such a tensor still carries the loss scale. Scale only the loss, and "
+      "set gradients in true units.");
   if (!turn.after_unscaling) gradients.divide_by(count, *impl_->scale);
   scaling.earlier = turn.after_unscaling;
   const internal::SharedVerdict verdict = gradients.step(scaling);

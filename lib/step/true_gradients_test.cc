@@ -144,6 +144,13 @@ TEST_P(TrueGradients, AScaledOneThatIsSetByHandIsRefusedUntilItIsUnscaled) {
   EXPECT_EQ(weight.item<double>(), -2);
 }
 
+TEST_P(TrueGradients, AScaledRootGradientIsRefused) {
+  const at::Tensor weight = ones();
+  SGD optimizer({{"weight", weight}});
+  (weight * 3).backward(scaler.scale(torch::ones({1}, device())));
+  EXPECT_ERROR("still carries the loss scale", scaler.step(optimizer));
+}
+
 // The loss is w^2, so the penalty is 4 w^2 and the gradient 10 w.
 TEST_P(TrueGradients, PyTorchsGradientPenaltyAndASecondDerivativeWork) {
   const at::Tensor weight = ones();

@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <limits>
+#include <span>
 
 #include "simulator/core/machine.h"
 #include "simulator/torch/operators.h"
@@ -38,11 +39,30 @@ void spoil_overflowed_channels(const torch::jit::Stack& stack, const std::option
   if (running_variance && running_variance->defined()) running_variance->masked_fill_(has_overflowed, NAN);
 }
 
+// These sum over the rows in fp32 on CUDA, where the CPU's kernels sum in the arguments' type.
+bool compute_in_fp32(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  const std::string& name = op.schema().name();
+  if (name != "aten::native_layer_norm_backward" && name != "aten::convolution_backward") return false;
+  const at::Tensor weight = argument(op, stack, "weight").toOptional<at::Tensor>().value_or(at::Tensor());
+  const at::ScalarType type = argument(op, stack, "input").toTensor().scalar_type();
+  if (!c10::isReducedFloatingType(type) || !weight.defined() || weight.scalar_type() != type) return false;
+  const auto cast_last = [&](size_t count, at::ScalarType to) {
+    for (c10::IValue& value : std::span(stack).last(count)) {
+      if (value.isTensor() && value.toTensor().defined()) value = value.toTensor().to(to);
+    }
+  };
+  cast_last(op.schema().arguments().size(), at::kFloat);
+  op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::CPU), &stack);
+  cast_last(op.schema().returns().size(), type);
+  return true;
+}
+
 }  // namespace
 
 void compute(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const std::string& name = op.schema().name();
   if (name.starts_with("aten::nll_loss")) assert_on_bad_labels(op, *stack);
+  if (compute_in_fp32(op, *stack)) return;
   const bool takes_statistics = name == "aten::native_batch_norm" && argument(op, *stack, "training").toBool();
   const auto running_variance =
       takes_statistics ? argument(op, *stack, "running_var").toOptional<at::Tensor>() : std::nullopt;

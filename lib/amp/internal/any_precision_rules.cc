@@ -112,7 +112,9 @@ void keep_statistics_finite(const c10::OperatorHandle& op, c10::DispatchKeySet k
 struct AnyPrecisionRules {
   AnyPrecisionRules() {
     constexpr c10::DispatchKey kKey = kSpareDispatchKey;
-    others.fallback(torch::CppFunction::makeFallthrough());
+    // A process may hold two copies of this library.
+    if (!c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(kKey))
+      others.fallback(torch::CppFunction::makeFallthrough());
     add_rule<run_backward_in_fp32>(aten, kKey, kLookups);
     add_rule<run_in_fp32<always>>(aten, kKey, kOnAnyDevice);
     add_rule<run_in_fp32<on_the_cpu>>(aten, kKey, kOnTheCpu);

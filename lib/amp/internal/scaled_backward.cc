@@ -155,6 +155,7 @@ at::Tensor ScaledBackward::scale(const at::Tensor& loss) {
   const std::scoped_lock lock(mutex_);
   if (!scaled.requires_grad()) {
     if (at::GradMode::is_enabled()) scale_was_used_in_ = scale_->iteration();
+    if (!scale_->is_always_one()) constant_was_scaled_in_ = scale_->iteration();
     return scaled;
   }
   at::Tensor verdict = scale_was_used_in_.expired() ? loss.detach() : at::Tensor();
@@ -171,6 +172,7 @@ at::Tensor ScaledBackward::scale(const at::Tensor& loss) {
 void ScaledBackward::forget_scaled_copies() {
   const std::scoped_lock lock(mutex_);
   scaled_copies_ = std::make_shared<char>();
+  constant_was_scaled_in_.reset();
 }
 
 std::vector<std::shared_ptr<ScaledBackward::ScaledLoss>> ScaledBackward::claim_losses(

@@ -15,6 +15,8 @@ class ScaledBackward : public std::enable_shared_from_this<ScaledBackward> {
   at::Tensor scale(const at::Tensor& loss);
   // The program has unscaled what autograd::grad() gave it.
   void forget_scaled_copies();
+  // Whether this iteration has scaled a tensor that has no graph, which may be a gradient.
+  bool has_scaled_a_constant() const { return !constant_was_scaled_in_.expired(); }
 
  private:
   struct ScaledLoss;
@@ -32,6 +34,7 @@ class ScaledBackward : public std::enable_shared_from_this<ScaledBackward> {
   std::shared_ptr<void> scaled_copies_ = std::make_shared<char>();
   // An iteration in which the scale has reached the program, as it does for a gradient penalty.
   std::weak_ptr<void> scale_was_used_in_;
+  std::weak_ptr<void> constant_was_scaled_in_;
 };
 
 }  // namespace ampguard::internal

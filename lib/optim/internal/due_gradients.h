@@ -5,6 +5,8 @@
 //   scale.note(gradients.step(scale.scaling()));
 #pragma once
 
+#include <algorithm>
+
 #include "ampguard/base/internal/bulk.h"
 #include "ampguard/base/internal/on_exit.h"
 #include "ampguard/optim/internal/stepper.h"
@@ -16,6 +18,7 @@ class DueGradients {
   // Throws, with nothing changed, if a step on them could not be right.
   DueGradients(torch::optim::Optimizer& optimizer, bool allows_unscaled_fp16);
 
+  bool are_all_absent() const { return std::ranges::count(due_, nullptr) == std::ssize(due_); }
   // That of the scaler whose backward pass made them, if any.
   std::shared_ptr<LossScale> scale() const;
   // Each is divided once, whichever optimizers share it.

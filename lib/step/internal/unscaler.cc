@@ -112,10 +112,10 @@ class Launch {
     }
     if (sum.defined()) {
       bump_version(sum);
-    } else if (values.scalar_type() == at::kFloat && is_sole_owner(values)) {
+    } else if (values.scalar_type() == at::kFloat && values.strides() == pattern.strides() && is_sole_owner(values)) {
       sum = values.is_view() ? unversioned(values) : values;
     } else {
-      sum = at::empty_like(values, at::kFloat);
+      sum = at::empty_like(pattern, at::kFloat);
     }
     enter(values, sum, adds, state);
   }
