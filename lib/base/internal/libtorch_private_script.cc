@@ -54,12 +54,12 @@ std::shared_ptr<jit::Graph> inlined_graph(jit::Function& function) {
   return graph;
 }
 
-using Call = std::function<c10::IValue(std::vector<c10::IValue>)>;
+using PlainCall = std::function<c10::IValue(std::vector<c10::IValue>)>;
 
 }  // namespace
 
 PlainMethod::PlainMethod(const jit::Module& module, const std::string& name) {
-  const auto plain = [&](jit::Function* function) -> Call {
+  const auto plain = [&](jit::Function* function) -> PlainCall {
     const std::shared_ptr<jit::Graph> graph = inlined_graph(*function);
     opens_autocast = opens_autocast || any_node_in(*graph->block(), makes_an_autocast);
     return [module, function, code = jit::Code(graph, "")](std::vector<c10::IValue> stack) {
@@ -69,19 +69,19 @@ PlainMethod::PlainMethod(const jit::Module& module, const std::string& name) {
       return stack.front();
     };
   };
-  std::vector<Call> before;
-  std::vector<Call> after;
+  std::vector<PlainCall> before;
+  std::vector<PlainCall> after;
   if (name == "forward") {
     std::ranges::transform(module.type()->getForwardPreHooks(), std::back_inserter(before), plain);
     std::ranges::transform(module.type()->getForwardHooks(), std::back_inserter(after), plain);
   }
   run = [before, method = plain(&module.get_method(name).function()), after](std::vector<c10::IValue> inputs) {
-    for (const Call& hook : before) {
+    for (const PlainCall& hook : before) {
       const c10::IValue changed = hook({c10::ivalue::Tuple::create(inputs)});
       if (!changed.isNone()) inputs = changed.isTuple() ? changed.toTupleRef().elements().vec() : std::vector{changed};
     }
     c10::IValue output = method(inputs);
-    for (const Call& hook : after) {
+    for (const PlainCall& hook : after) {
       if (c10::IValue changed = hook({c10::ivalue::Tuple::create(inputs), output}); !changed.isNone())
         output = std::move(changed);
     }
