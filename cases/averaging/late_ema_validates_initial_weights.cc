@@ -37,7 +37,7 @@ AMPGUARD_CASE(failure) {
   const auto late_swa = [](Run& run, nn::Module& model, const LossFunction& loss, const std::vector<Batch>& batches) {
     SGD optimizer(model.named_parameters(), {.lr = 1});
     return trainer_for(run, model, optimizer, loss, {.swa = SwaOptions{.start_epoch = 1}})
-        .fit(batches, {.epochs = 2, .validation = batches, .validate_with = {.weights = Weights::kSwa}})
+        .fit(batches, {.epochs = 2, .validation = batches})
         .front()
         .validation_loss.value();
   };

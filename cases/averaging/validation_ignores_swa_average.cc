@@ -41,7 +41,7 @@ AMPGUARD_CASE(failure) {
     SGD optimizer(model.named_parameters(), {.lr = 1});
     const std::vector<Batch> batches = {batch};
     return trainer_for(run, model, optimizer, loss, {.swa = SwaOptions{}})
-        .fit(batches, {.epochs = kEpochs, .validation = batches, .validate_with = {.weights = Weights::kSwa}})
+        .fit(batches, {.epochs = kEpochs, .validation = batches})
         .back()
         .validation_loss.value();
   });

@@ -7,6 +7,7 @@
 namespace ampguard::internal {
 
 NamedTensors Run::weights_of(Weights kind) {
+  if (kind == Weights::kFinal) kind = options.swa ? Weights::kSwa : Weights::kLive;
   if (kind == Weights::kEma) return stepper->as_weights_of(model, stepper->own_ema());
   TORCH_CHECK_VALUE(kind == Weights::kLive || options.swa, "ampguard: there are no SWA weights without the option swa");
   const bool averaged = kind == Weights::kSwa && averages.average().count() > 0;
@@ -32,7 +33,7 @@ ValidationResult Run::validate(const Batches& batches, const ValidationOptions& 
   const OnExit guard = inside("validate()");
   meetings.meet(Call::kValidate);
   std::optional<SwappedWeights> averaged;
-  if (how.weights != Weights::kLive) averaged.emplace(model, weights_of(how.weights));
+  if (how.weights == Weights::kEma || how.weights == Weights::kSwa) averaged.emplace(model, weights_of(how.weights));
   std::optional<OnExit> live_statistics;
   if (how.refresh_batch_norm_on) {
     live_statistics.emplace([before = BufferSnapshot(model)] { before.restore(); });

@@ -130,15 +130,16 @@ struct TrainerOptions {
   ReduceOnPlateau* plateau = nullptr;
 };
 
-// Until there is an average, the averaged ones are the live ones.
-enum class Weights { kLive, kEma, kSwa };
+// Until there is an average, the averaged ones are the live ones. kFinal are those that fit() leaves in the model: kSwa
+// with the option `swa`, and otherwise kLive.
+enum class Weights { kLive, kEma, kSwa, kFinal };
 
 struct ValidationOptions {
   // Runs under the Trainer's autocast. Unset, the loss function gives the metric "loss".
   ValidationFunction function = nullptr;
   // Gets the means over all batches, and may add metrics that are not means, such as a perplexity or an F1.
   std::function<void(Metrics&)> summarize = nullptr;
-  Weights weights = Weights::kLive;
+  Weights weights = Weights::kFinal;  // outside fit(), that is the model as it is
   // BatchNorm's statistics are made anew from these, for this validation alone. For kSwa, fit() takes its own batches.
   std::optional<Batches> refresh_batch_norm_on = std::nullopt;
 };

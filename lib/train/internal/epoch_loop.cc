@@ -51,10 +51,10 @@ void EpochLoop::check_options() {
                           c10::str("below epochs (", *epochs_, ")"));
   }
   const ValidationOptions& how = options_.validate_with;
-  TORCH_CHECK_VALUE(
-      options_.validation || (options_.validate_every == 0 && !options_.monitor.patience &&
-                              options_.save_best_to.empty() && !how.function && how.weights == Weights::kLive),
-      "ampguard: validate_every, validate_with, patience and save_best_to need batches in `validation`");
+  const bool is_an_average = how.weights == Weights::kEma || how.weights == Weights::kSwa;
+  TORCH_CHECK_VALUE(options_.validation || (options_.validate_every == 0 && !options_.monitor.patience &&
+                                            options_.save_best_to.empty() && !how.function && !is_an_average),
+                    "ampguard: validate_every, validate_with, patience and save_best_to need batches in `validation`");
   TORCH_CHECK_VALUE(options_.save_every == 0 || !options_.save_to.empty(), "ampguard: save_every needs save_to");
   TORCH_CHECK_VALUE(
       options_.save_to.empty() || options_.save_to.lexically_normal() != options_.save_best_to.lexically_normal(),
@@ -71,10 +71,10 @@ void EpochLoop::check_options() {
   TORCH_CHECK_VALUE(how.weights != Weights::kSwa || run_.options.swa,
                     "ampguard: there are no SWA weights without the option swa");
   const auto is_batch_norm = [](torch::nn::Module* module) { return batch_norm_options(*module) != nullptr; };
-  TORCH_CHECK_VALUE(
-      how.weights != Weights::kSwa || options_.validate_every == 0 || how.refresh_batch_norm_on ||
-          std::ranges::none_of(all_modules(run_.model), is_batch_norm),
-      "ampguard: to validate SWA weights inside an epoch, BatchNorm needs batches of its own in refresh_batch_norm_on");
+  TORCH_CHECK_VALUE(weights_to_validate(INT64_MAX) != Weights::kSwa || options_.validate_every == 0 ||
+                        how.refresh_batch_norm_on || std::ranges::none_of(all_modules(run_.model), is_batch_norm),
+                    "ampguard: to validate SWA weights inside an epoch, BatchNorm needs batches of its own in "
+                    "refresh_batch_norm_on. To validate the live ones, set validate_with.weights to kLive.");
   run_.best.set_options(options_.monitor);
 }
 
@@ -168,8 +168,15 @@ bool EpochLoop::go_through() {
   return !is_ending_ || (!run_.meetings.on_any_rank(Call::kData, has_more) && run_.window.batches == 0);
 }
 
+Weights EpochLoop::weights_to_validate(int64_t epoch) const {
+  const Weights given = options_.validate_with.weights;
+  if (given != Weights::kFinal) return given;
+  return run_.averages.covers(epoch) ? Weights::kSwa : Weights::kLive;
+}
+
 void EpochLoop::validate() {
   ValidationOptions how = options_.validate_with;
+  how.weights = weights_to_validate(run_.epoch.so_far.epoch);
   const bool on_the_average = how.weights == Weights::kSwa && run_.averages.average().count() > 0;
   if (on_the_average && !how.refresh_batch_norm_on) {
     how.refresh_batch_norm_on = Batches([this](const Batches::Visitor& visit) { batches_.for_each(visit); });
@@ -238,7 +245,7 @@ EpochResult EpochLoop::end_epoch() {
     finish_validation();
   };
   // A scheduler of the user's may read the validation's results.
-  if (options_.validate_with.weights != Weights::kSwa) validate_once();
+  if (weights_to_validate(epoch.so_far.epoch) != Weights::kSwa) validate_once();
   if (epoch.so_far.steps_applied > 0) {
     if (std::exchange(epoch.scheduled, 1) == 0 && run_.follows_the_schedule())
       run_.schedule.owe_a_step(ScheduleBy::kEpoch);

@@ -20,6 +20,7 @@ class EpochLoop {
   EpochResult end_epoch();
   // Does what is due, and finds out whether the run ends here.
   void after_batch();
+  Weights weights_to_validate(int64_t epoch) const;
   void validate();
   void finish_validation();
   void save();
