@@ -80,6 +80,7 @@ bool Rates::was_changed(const torch::optim::Optimizer& optimizer) const {
 
 std::vector<double> Rates::kept_bases() const {
   std::vector<double> bases;
+  bases.reserve(groups_.size());
   for (const Group& group : groups_) bases.push_back(group.base);
   return bases;
 }
