@@ -13,6 +13,8 @@
 #include "kernels/gpu/packet.h"
 
 #define AMPGUARD_KERNEL(threads) __global__ void __launch_bounds__(threads)
+// This one runs as a single block, so ptxas need not spill registers to make room for others.
+#define AMPGUARD_ONE_BLOCK_KERNEL(threads) __global__ void __launch_bounds__(threads, 1)
 #define AMPGUARD_DEVICE __device__ __forceinline__
 #define AMPGUARD_DEVICE_NAMESPACE on_cuda
 

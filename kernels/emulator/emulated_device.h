@@ -11,6 +11,7 @@
 #include "kernels/gpu/packet.h"
 
 #define AMPGUARD_KERNEL(threads) inline void
+#define AMPGUARD_ONE_BLOCK_KERNEL(threads) inline void
 #define AMPGUARD_DEVICE inline
 #define AMPGUARD_DEVICE_NAMESPACE on_emulator
 

@@ -51,30 +51,29 @@ AMPGUARD_KERNEL(kChunkThreads) unscale_kernel(const Unscale unscale) {
   const Chunk chunk = unscale.chunks[device::block_index()];
   const Addend addend = unscale.addends[chunk.tensor];
   const Span span = span_of(chunk, addend.size);
-  const Overflow earlier = earlier_overflow(addend, chunk);
-  Totals mine;
-  if (earlier.non_finite > 0) {
-    for (int64_t at = span.begin + thread; at < span.end; at += kChunkThreads) {
-      if (addend.sum[at] != 0) mine.sum_of_squares = 1;
-    }
+  bool holds_values = false;
+  if (earlier_overflow(addend, chunk).non_finite > 0) {
+    for (int64_t at = span.begin + thread; at < span.end; at += kChunkThreads) holds_values |= addend.sum[at] != 0;
     // Other threads are about to write the elements that this one has read.
     device::sync_block();
   }
 
   const float factor = unscale_factor(unscale);
+  int32_t non_finite = 0;
   const int64_t packed_end = end_of_packs(span, address_of(addend.gradient) | address_of(addend.sum));
   for (int64_t at = span.begin + (thread * kPackSize); at < packed_end; at += int64_t{kChunkThreads} * kPackSize) {
     const Pack pack = unscale_elements<PackedLanes>(addend, factor, at);
-    for (const float item : pack.items) mine.non_finite += is_finite(item) ? 0 : 1;
+    for (const float item : pack.items) non_finite += is_finite(item) ? 0 : 1;
   }
   for (int64_t at = packed_end + thread; at < span.end; at += kChunkThreads) {
-    mine.non_finite += is_finite(unscale_elements<ScalarLanes>(addend, factor, at)) ? 0 : 1;
+    non_finite += is_finite(unscale_elements<ScalarLanes>(addend, factor, at)) ? 0 : 1;
   }
 
-  const Totals sum = sum_over_block(mine, device::shared<BlockMemory<kChunkThreads>>());
+  const Totals sum = sum_over_block({.sum_of_squares = holds_values ? 1.0 : 0.0, .non_finite = non_finite},
+                                    device::shared<BlockMemory<kChunkThreads>>());
   if (thread != 0) return;
   addend.overflows[chunk.index] =
-      overflow_after(unscale, earlier, /*was_cleared=*/sum.sum_of_squares == 0, sum.non_finite);
+      overflow_after(unscale, earlier_overflow(addend, chunk), /*was_cleared=*/sum.sum_of_squares == 0, sum.non_finite);
 }
 
 AMPGUARD_KERNEL(kChunkThreads) measure_kernel(const Step step) {
@@ -105,7 +104,7 @@ AMPGUARD_KERNEL(kChunkThreads) measure_kernel(const Step step) {
 }
 
 // One block, because the verdict needs every partial and a barrier reaches no further than a block.
-AMPGUARD_KERNEL(kDecideThreads) decide_kernel(const Step step) {
+AMPGUARD_ONE_BLOCK_KERNEL(kDecideThreads) decide_kernel(const Step step) {
   const int64_t thread = device::thread_index();
   auto& memory = device::shared<BlockMemory<kDecideThreads>>();
 

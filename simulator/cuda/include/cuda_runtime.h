@@ -15,7 +15,7 @@
 #define __device__
 #define __global__ inline
 #define __forceinline__ inline __attribute__((always_inline))
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 // The emulator runs one block at a time.
 #define __shared__ static
 #define __align__(bytes) __attribute__((aligned(bytes)))
