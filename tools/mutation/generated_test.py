@@ -40,6 +40,10 @@ class Generating(unittest.TestCase):
         fates = dict.fromkeys(hunt.reached, "survived") | hunt.caught_by
         return {site.text: fates.get(number, "unreached") for number, site in enumerate(sites)}
 
+    def test_every_listed_file_exists(self):
+        root = generated.HERE.resolve().parents[1]
+        self.assertEqual([file for file in generated.FILES if not (root / file).is_file()], [])
+
     def test_tells_caught_faults_from_survivors(self) -> None:
         self.assertEqual(
             self.hunt(expected=3),
