@@ -96,8 +96,7 @@ AMPGUARD_ANYWHERE Totals totals_of_shares(const Step& step) {
 }
 
 AMPGUARD_ANYWHERE Verdict judge(const Step& step, const Totals& own) {
-  const bool called_off = is_called_off(step.only_if_finite);
-  const Totals totals = called_off ? Totals{} : step.share_count > 0 ? totals_of_shares(step) : own;
+  const Totals totals = step.share_count > 0 ? totals_of_shares(step) : own;
   Verdict verdict{
       .next = step.pending != nullptr ? *step.pending : *step.scale,
       .norm = sqrt(totals.sum_of_squares),
@@ -106,7 +105,7 @@ AMPGUARD_ANYWHERE Verdict judge(const Step& step, const Totals& own) {
       .scale = step.scale->scale,
       .non_finite_loss = totals.non_finite_loss,
   };
-  if (totals.non_finite == 0 && step.earlier != nullptr && !called_off) {
+  if (totals.non_finite == 0 && step.earlier != nullptr) {
     verdict.non_finite = step.earlier->non_finite;
     verdict.first_non_finite = step.earlier->first_non_finite;
   }
@@ -120,7 +119,7 @@ AMPGUARD_ANYWHERE Verdict judge(const Step& step, const Totals& own) {
   }
   const bool overflowed = verdict.non_finite > 0;
   const Setback of_others = step.pending != nullptr ? step.pending->setback : Setback::kNone;
-  if ((called_off || !step.has_gradient) && !overflowed) {
+  if (!step.has_gradient && !overflowed) {
     verdict.next.setback = of_others;
     return verdict;
   }

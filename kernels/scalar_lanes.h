@@ -34,10 +34,6 @@ inline constexpr float kLargestFloat = 0x1.fffffep127F;
 // False for NaN too. Spelled as a comparison because it has to compile for a GPU as well.
 AMPGUARD_ANYWHERE bool is_finite(float value) { return fabsf(value) <= kLargestFloat; }
 
-AMPGUARD_ANYWHERE bool is_called_off(const float* only_if_finite) {
-  return only_if_finite != nullptr && !is_finite(*only_if_finite);
-}
-
 // Squares are summed in double, so that finite gradients of any size have a finite norm.
 AMPGUARD_ANYWHERE void add_element(Partial& partial, float unscaled) {
   partial.sum_of_squares += static_cast<double>(unscaled) * static_cast<double>(unscaled);

@@ -141,8 +141,6 @@ struct Step {
   // With several ranks: a verdict on each one's share of the gradients. They stand in for this step's own partials.
   const Verdict* shares = nullptr;
   int64_t share_count = 0;
-  // If what this points to is not finite, the step is called off: it goes as one that has no gradient.
-  const float* only_if_finite = nullptr;
   ScalePolicy policy;
 
   double divisor = 1;   // the count that the gradients were summed over

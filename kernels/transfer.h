@@ -65,8 +65,7 @@ struct Transfer {
   int32_t move_count = 0;
   int32_t chunk_count = 0;
   double factor = 1;
-  const float* only_if_finite = nullptr;  // as in Step
-  const float* held_factor = nullptr;     // if there is one, it stands for `factor`
+  const float* held_factor = nullptr;  // if there is one, it stands for `factor`
 };
 
 AMPGUARD_ANYWHERE double factor_of(const Transfer& transfer) {

@@ -19,14 +19,13 @@ using kernels::MoveKind;
 class Transfer : public OnEachBackend {
  protected:
   static void run(DeviceMemory& memory, const std::vector<Move>& moves, double factor,
-                  const float* only_if_finite = nullptr, const float* held_factor = nullptr) {
+                  const float* held_factor = nullptr) {
     const std::vector<kernels::Chunk> chunks = kernels::make_chunks(moves);
     backend().transfer({.moves = memory.hold(moves),
                         .chunks = memory.hold(chunks),
                         .move_count = static_cast<int32_t>(moves.size()),
                         .chunk_count = static_cast<int32_t>(chunks.size()),
                         .factor = factor,
-                        .only_if_finite = only_if_finite,
                         .held_factor = held_factor},
                        {});
   }
@@ -158,16 +157,6 @@ TEST_P(Transfer, FollowsTheLayoutsOfBothSides) {
       }
     }
   }
-}
-
-TEST_P(Transfer, IsCalledOffByANumberThatIsNotFinite) {
-  DeviceMemory memory(backend());
-  float* sum = memory.hold(std::vector<float>{1});
-  for (const float witness : {NAN, 5.0F, INFINITY, -INFINITY}) {
-    run(memory, {{.from = memory.hold(std::vector<float>{1}), .to = sum, .size = 1, .kind = MoveKind::kAdd}}, 1,
-        memory.hold(std::vector{witness}));
-  }
-  EXPECT_THAT(memory.read(sum, 1), ::testing::ElementsAre(2));
 }
 
 }  // namespace

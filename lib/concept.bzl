@@ -11,8 +11,8 @@ LAYERS = [
     ["optim", "engines"],
     ["weights"],
     ["ranks", "averaging"],
-    ["data", "step", "checkpoint", "parallel", "script"],
-    ["buffers"],
+    ["data", "step", "parallel", "script"],
+    ["buffers", "checkpoint"],
     ["base"],
 ]
 

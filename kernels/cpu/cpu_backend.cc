@@ -85,7 +85,6 @@ class CpuBackend final : public Backend {
 
   // Plain, because the library leaves such work on CPU tensors to ATen, where it costs no launch.
   void transfer(const Transfer& transfer, const Context& /*context*/) override {
-    if (is_called_off(transfer.only_if_finite)) return;
     for (const Move& move : std::span(transfer.moves, transfer.move_count)) {
       for (int64_t at = 0; at < move.size; ++at) move_element(move, factor_of(transfer), at);
     }

@@ -33,7 +33,6 @@ AMPGUARD_DEVICE void move_pack(const Move& move, float factor, const uint8_t* so
 }
 
 AMPGUARD_KERNEL(kTransferThreads) transfer_kernel(const Transfer transfer) {
-  if (is_called_off(transfer.only_if_finite)) return;
   const int64_t thread = device::thread_index();
   const Chunk chunk = transfer.chunks[device::block_index()];
   const Move move = transfer.moves[chunk.tensor];

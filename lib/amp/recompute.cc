@@ -11,6 +11,7 @@
 #include "ampguard/base/internal/generator_turn.h"
 #include "ampguard/base/internal/modules.h"
 #include "ampguard/base/internal/parameters.h"
+#include "ampguard/base/internal/random_scope.h"
 #include "ampguard/base/internal/snapshots.h"
 
 namespace ampguard {
@@ -46,8 +47,12 @@ struct Block : torch::CustomClassHolder {
       : module(its_module),
         forward(std::move(function)),
         device(where),
-        traces(its_module, where, internal::RnnMasks::kAlways),
+        buffers(its_module),
+        random(where, internal::RnnMasks::kAlways),
         modes(internal::modes_of(its_module)) {}
+
+  // A data loader's workers may be drawing from the CPU's generator.
+  void set_generators(const internal::RandomSnapshot& to) const { draws_on_cpu ? to.restore() : to.restore_on_gpus(); }
 
   Pass run_again(const Tensors& inputs) const {
     const at::ThreadLocalStateGuard as_at_first(thread_state);
@@ -56,15 +61,16 @@ struct Block : torch::CustomClassHolder {
     });
     at::autocast::set_autocast_cache_enabled(false);
     const internal::RandomSnapshot now(device, internal::RnnMasks::kAlways);
-    const internal::OnExit give_back([&] { now.restore(); });
+    const internal::OnExit give_back([&] { set_generators(now); });
     const internal::OnExit modes_as_before = internal::keep_modes(module);
     internal::set_modes(module, modes);
-    traces.restore();
+    buffers.restore();
+    set_generators(random);
     Pass again(forward, inputs);
-    const Tensors at_start = traces.random.saved();
-    for (size_t index = 0; const at::Tensor& state : traces.random.states_now()) {
+    const Tensors at_start = random.saved();
+    for (size_t index = 0; const at::Tensor& state : random.states_now()) {
       TORCH_CHECK(
-          state.equal(random_at_end[index]) || state.equal(at_start[index]),
+          (index == 0 && !draws_on_cpu) || state.equal(random_at_end[index]) || state.equal(at_start[index]),
           "ampguard: recompute() cannot draw its block's random numbers again, because another thread drew from "
           "the same generator during the first pass, or the block took another path. Give that thread a "
           "generator of its own, or draw outside the block.");
@@ -76,7 +82,9 @@ struct Block : torch::CustomClassHolder {
   torch::nn::Module& module;
   Forward forward;
   at::Device device;
-  internal::Traces traces;
+  internal::BufferSnapshot buffers;
+  internal::RandomSnapshot random;
+  bool draws_on_cpu = true;
   std::vector<bool> modes;
   at::ThreadLocalState thread_state;
   Tensors random_at_end;  // of the first pass
@@ -105,8 +113,9 @@ struct Recomputation : torch::autograd::Function<Recomputation> {
     // Each GPU's backward has a thread of its own, and a replay sets the generators of them all.
     static std::recursive_mutex one_replay_at_a_time;
     std::unique_lock lock(one_replay_at_a_time);
-    const internal::OnExit restore_buffers(
-        [buffers = internal::BufferSnapshot(block.module)] { buffers.restore(/*exactly=*/true); });
+    const internal::OnExit restore_buffers([buffers = internal::BufferSnapshot(block.module)] {
+      buffers.restore([](const at::Tensor& /*any*/) { return true; });
+    });
     Tensors inputs;
     for (size_t next = 0; const bool has : block.has_input) inputs.push_back(has ? sources[next++] : at::Tensor());
     Pass again = block.run_again(inputs);
@@ -165,8 +174,11 @@ Tensors recompute(torch::nn::Module& module, Forward forward, const Tensors& inp
   const auto block = c10::make_intrusive<Block>(
       module, std::move(forward), of_inputs.is_cuda() ? of_inputs : internal::device_among(module.parameters()));
   // With a graph, which is dropped on return: only that says what the results depend on.
+  internal::RandomScope draws(at::kCPU);
   Pass first(block->forward, inputs);
-  block->random_at_end = block->traces.random.states_now();
+  block->random_at_end = block->random.states_now();
+  // A block on the CPU may also draw on threads of its own.
+  block->draws_on_cpu = draws.has_drawn_on_cpu() || (block->device.is_cpu() && !draws.is_alone());
 
   Tensors sources = inputs;
   const size_t output_count = first.results.size();

@@ -3,6 +3,7 @@
 #include <c10/core/GradMode.h>
 
 #include "ampguard/base/internal/modules.h"
+#include "ampguard/base/internal/no_traces.h"
 #include "ampguard/base/internal/on_exit.h"
 #include "ampguard/base/internal/rollback_scope.h"
 #include "ampguard/base/internal/snapshots.h"
@@ -39,12 +40,11 @@ int64_t refresh_batch_norm(torch::nn::Module& model, const Batches& batches,
 
   // Everything is put back, on an exception too; then the fresh statistics, if any, are written over it.
   std::vector<internal::BufferSnapshot> fresh;
-  const internal::Traces traces(model, layers.front().module->buffers().front().device());
   const internal::OnExit put_back([&] {
     for (const Layer& layer : layers) layer.options->momentum(layer.momentum);
-    traces.restore();
     for (const internal::BufferSnapshot& statistics : fresh) statistics.restore();
   });
+  internal::NoTraces no_traces(model, layers.front().module->buffers().front().device());
 
   for (const Layer& layer : layers) {
     layer.options->momentum(std::nullopt);  // LibTorch's spelling of a plain mean
@@ -53,7 +53,8 @@ int64_t refresh_batch_norm(torch::nn::Module& model, const Batches& batches,
     }
   }
   int64_t counted = 0;
-  batches.for_each([&](const Batch& batch) {
+  batches.for_each_in_epoch(0, [&](const Batch& batch) {
+    no_traces.follow(batch);
     const internal::BufferSnapshot before(model);
     const internal::RollbackScope scope;
     if (forward(batch) && before.still_finite()) {

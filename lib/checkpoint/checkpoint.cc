@@ -12,7 +12,7 @@
 namespace ampguard {
 namespace {
 
-constexpr const char* kCheckpointVersion = "1";
+constexpr const char* kCheckpointVersion = "2";
 constexpr const char* kBlankChecksum = "0000000000000000";
 
 std::string in_hex(uint64_t checksum) {
@@ -53,8 +53,8 @@ internal::OpenCheckpoint internal::open_checkpoint(const std::filesystem::path& 
     auto metadata = file.header().metadata;
     refuse_unless(metadata.contains("ampguard"),
                   "it was not written by ampguard as a checkpoint; read_safetensors() reads other files");
-    refuse_unless(metadata["ampguard"] == kCheckpointVersion,
-                  c10::str("it has format version ", metadata["ampguard"], ", and this release reads version ",
+    refuse_unless(metadata["ampguard"] == "1" || metadata["ampguard"] == kCheckpointVersion,
+                  c10::str("it has format version ", metadata["ampguard"], ", and this release reads up to version ",
                            kCheckpointVersion));
     std::string text = file.header_text();
     const std::string& stored = metadata["crc64"];

@@ -6,6 +6,9 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include <strings.h>
+#include <climits>
+#include <regex>
 #include "ampguard/base/internal/deferred.h"
 #include "ampguard/checkpoint/internal/safetensors_file.h"
 
@@ -19,7 +22,29 @@ fs::path file_in(const fs::path& folder) {
   const fs::path index = folder / "model.safetensors.index.json";
   internal::refuse_unless(fs::exists(single) || fs::exists(index),
                           "it holds neither model.safetensors nor model.safetensors.index.json");
+  internal::refuse_unless(
+      !fs::exists(single) || !fs::exists(index),
+      "it holds both model.safetensors and model.safetensors.index.json, so one of them may be stale. "
+      "Name the one to read, or remove the other");
   return fs::exists(single) ? single : index;
+}
+
+// Hugging Face numbers a model's files, as in model-00002-of-00003.safetensors.
+void check_all_shards_are_listed(const std::set<fs::path>& files) {
+  const std::regex numbered(R"((.*-)\d{1,9}(-of-(\d{1,9})\.safetensors))", std::regex::icase);
+  std::map<std::string, std::pair<int, int>> listed_and_all;
+  for (const fs::path& file : files) {
+    const std::string name = file.filename().string();
+    std::smatch parts;
+    if (name.size() > NAME_MAX || !std::regex_match(name, parts, numbered)) continue;
+    auto& [listed, all] = listed_and_all[parts.str(1) + "*" + parts.str(2)];
+    ++listed;
+    all = std::stoi(parts.str(3));
+  }
+  for (const auto& [pattern, counts] : listed_and_all) {
+    internal::refuse_unless(counts.first >= counts.second, c10::str("it lists only ", counts.first, " of the files ",
+                                                                    pattern, ", so the model would not be whole"));
+  }
 }
 
 // From each tensor's name to its file.
@@ -72,12 +97,14 @@ NamedTensors read_safetensors(const fs::path& path, const ReadOptions& options) 
     const fs::path first = fs::is_directory(path) ? file_in(path) : path;
     std::map<std::string, fs::path> index;
     std::set<fs::path> files;
-    if (first.extension() == ".json") {
+    if (strcasecmp(first.extension().c_str(), ".json") == 0) {
       index = read_index(first);
+      internal::refuse_unless(!index.empty(), "its weight_map is empty");
+      for (const auto& entry : index) files.insert(entry.second);
+      check_all_shards_are_listed(files);
     } else {
       files = {first};
     }
-    for (const auto& entry : index) files.insert(entry.second);
     tensors = read_all(files, index, options.max_bytes.value_or(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)));
   });
   return tensors;
@@ -91,6 +118,10 @@ Metadata read_safetensors_metadata(const fs::path& path) {
 
 void write_safetensors(const fs::path& path, const NamedTensors& tensors, const Metadata& metadata) {
   internal::naming_the_file("write", path, [&] {
+    for (const std::string& name : tensors.keys())
+      internal::refuse_unless(
+          internal::is_utf8(name),
+          "the name '" + name + "' is not UTF-8, so other programs would read another. Rename that tensor");
     internal::SafetensorsWriter file(tensors);
     file.header.metadata = metadata;
     file.header.metadata.emplace("format", "pt");

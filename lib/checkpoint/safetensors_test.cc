@@ -143,5 +143,18 @@ TEST_F(Safetensors, ReadsAModelThatIsSplitByAnIndex) {
   EXPECT_ERROR("neither model.safetensors nor", read_safetensors(from_python));
 }
 
+TEST_F(Safetensors, AModelThatIsSplitOverFilesComesWholeOrNotAtAll) {
+  write_safetensors(scratch / "model-00001-of-00002.safetensors", {{"a", torch::ones({1})}});
+  write_safetensors(scratch / "model-00002-of-00002.safetensors", {{"b", torch::ones({1})}});
+  const std::string first = R"({"weight_map": {"a": "model-00001-of-00002.safetensors")";
+  EXPECT_ERROR("only 1 of the files model-*-of-00002", read_safetensors(index_of(first + "}}")));
+  EXPECT_ERROR("weight_map is empty", read_safetensors(index_of(R"({"weight_map": {}})")));
+  fs::copy_file(index_of(first + R"(, "b": "model-00002-of-00002.safetensors"}})"), scratch / "INDEX.JSON");
+  EXPECT_EQ(read_safetensors(scratch / "INDEX.JSON").size(), 2);
+  EXPECT_EQ(read_safetensors(scratch / "").size(), 2);
+  write_safetensors(scratch / "model.safetensors", {{"a", torch::zeros({1})}});
+  EXPECT_ERROR("may be stale", read_safetensors(scratch / ""));
+}
+
 }  // namespace
 }  // namespace ampguard::testing

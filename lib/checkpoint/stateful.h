@@ -13,4 +13,13 @@ class Stateful {
   virtual void load_state_dict(const NamedTensors& state) = 0;
 };
 
+namespace internal {
+// A state_dict() may hand out the very tensors that its object goes on to change.
+inline NamedTensors copy_of_state(const Stateful& object) {
+  NamedTensors state = object.state_dict();
+  for (auto& item : state) *item = item->detach().cpu().clone();
+  return state;
+}
+}  // namespace internal
+
 }  // namespace ampguard

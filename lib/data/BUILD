@@ -2,5 +2,8 @@ load("//lib:concept.bzl", "concept")
 
 concept(
     name = "data",
-    uses = ["base"],
+    uses = [
+        "base",
+        "checkpoint",
+    ],
 )

@@ -15,6 +15,7 @@
 
 #include "ampguard/base/libtorch_private_loader.h"
 #include "ampguard/base/types.h"
+#include "ampguard/checkpoint/stateful.h"
 
 namespace ampguard {
 
@@ -26,6 +27,8 @@ template <class Range>
 concept DataLoader = requires(Range& loader) { loader.options().workers; };
 // Throws if an earlier result for `loader` still lives. A loader has one position, which a second pass would reset.
 std::shared_ptr<void> take_loader(const void* loader);
+// The size of the first axis of the batch's first tensor that has one, or else 0.
+int64_t rows_of(const Batch& batch);
 }  // namespace internal
 
 class Batches {
@@ -50,10 +53,22 @@ class Batches {
   // `order` stands for whatever decides which rows are in which batch, so that a resume can notice a change. 0 is
   // unknown.
   using SeekableSource = std::function<void(int64_t epoch, int64_t first, const Visitor&)>;
-  static Batches seekable(const SeekableSource& source, int64_t size, int64_t order = 0) {
-    Batches batches([source](const Visitor& visit) { source(0, 0, visit); }, size);
+  // Each for_each() goes through the next epoch, and `next_epoch` may be given to count those in.
+  static Batches seekable(const SeekableSource& source, int64_t size, int64_t order = 0,
+                          const std::shared_ptr<int64_t>& next_epoch = std::make_shared<int64_t>()) {
+    Batches batches([source, next_epoch](const Visitor& visit) { source((*next_epoch)++, 0, visit); }, size);
     batches.seek_ = source;
     batches.order_ = order;
+    return batches;
+  }
+
+  // For a source that keeps its own place, such as a stream of tokens. `source` goes on from that place to the end of
+  // the epoch. When it hands a batch over, the place must already be past that batch. A Trainer saves and loads
+  // `place`.
+  static Batches stateful(Stateful& place, std::function<void(const Visitor&)> source,
+                          std::optional<int64_t> size = std::nullopt) {
+    Batches batches(std::move(source), size);
+    batches.place_ = &place;
     return batches;
   }
 
@@ -63,7 +78,7 @@ class Batches {
     if constexpr (!requires { std::begin(range); } && requires { range->begin(); }) {
       return from(*range, convert);
     } else {
-      return Batches([&range, convert](const Visitor& visit) {
+      Batches batches([&range, convert](const Visitor& visit) {
         std::shared_ptr<void> in_use;
         if constexpr (internal::DataLoader<Range>) {
           in_use = internal::take_loader(&range);
@@ -71,6 +86,12 @@ class Batches {
         }
         for (auto&& element : range) visit(convert(element));
       });
+      // A data set with a state of its own chooses the rows itself, so there the values have to be compared.
+      if constexpr (internal::DataLoader<Range>) {
+        batches.draws_on_other_threads_ = range.options().workers > 0 && range.options().enforce_ordering &&
+                                          !std::is_arithmetic_v<typename Range::BatchRequest>;
+      }
+      return batches;
     }
   }
 
@@ -82,6 +103,12 @@ class Batches {
   }
 
   void for_each(const Visitor& visit) const { source_(visit); }
+  // A seekable source gives that epoch. Any other gives what it has, and one with a place is then put back to it.
+  void for_each_in_epoch(int64_t epoch, const Visitor& visit) const;
+  // Null unless it is stateful.
+  Stateful* place() const { return place_; }
+  // Whether it is a loader with workers, whose rows come in an order that repeats, but whose augmentations do not.
+  bool draws_on_other_threads() const { return draws_on_other_threads_; }
   // Empty unless it is seekable.
   const SeekableSource& seek() const { return seek_; }
   std::optional<int64_t> size() const { return size_; }
@@ -115,6 +142,8 @@ class Batches {
   std::function<void(const Visitor&)> source_;
   SeekableSource seek_;
   int64_t order_ = 0;
+  Stateful* place_ = nullptr;
+  bool draws_on_other_threads_ = false;
 };
 
 }  // namespace ampguard

@@ -13,8 +13,10 @@ namespace ampguard {
 
 // A mean over `count` rows or tokens. Within a window, each micro-batch weighs as much as its count.
 struct Loss {
+  // A bare tensor is taken for a mean over the rows of the batch's first tensor.
   // NOLINTNEXTLINE(google-explicit-constructor): a loss function may return a bare tensor
-  Loss(at::Tensor mean_loss, int64_t items = 1) : mean(std::move(mean_loss)), count(items) {}
+  Loss(at::Tensor mean_loss) : mean(std::move(mean_loss)), count(1), is_bare(true) {}
+  Loss(at::Tensor mean_loss, int64_t items) : mean(std::move(mean_loss)), count(items) {}
 
   // For a mean over a sum of weights, such as class weights, that need not be whole.
   template <std::floating_point Real>
@@ -30,6 +32,7 @@ struct Loss {
   at::Tensor mean;
   int64_t count;  // rounded up
   double weight_of_each = 1;
+  bool is_bare = false;
 };
 
 // Runs under its caller's autocast. No loss, an undefined tensor and a count of 0 all leave the batch out.

@@ -65,9 +65,6 @@ inline std::optional<ampguard::ValidationResult> fine_tune(const Recipe& recipe)
       ampguard::export_weights(model, recipe.out / "model.safetensors", {.weights = optimizer.ema_weights(model)});
   };
 
-  const std::filesystem::path saved = recipe.out / "run.safetensors";
-  TORCH_CHECK(recipe.resume || !std::filesystem::exists(saved), saved.string(),
-              " exists; resume from it, or remove it");
   std::filesystem::create_directories(recipe.out);
   const ampguard::Repeatable repeatable;
   ampguard::Trainer trainer(model, optimizer, loss,
@@ -75,15 +72,15 @@ inline std::optional<ampguard::ValidationResult> fine_tune(const Recipe& recipe)
                              .scheduler = &schedule,
                              .callbacks = {.on_validation = export_if_best},
                              .log = recipe.out / "log.jsonl"});
-  if (recipe.resume) trainer.load(saved);
   trainer.fit(batches_of(training, recipe.shuffle),
               {.validation = batches_of(ampguard::read_safetensors(recipe.validation), /*shuffle=*/false),
                .max_steps = std::min(recipe.steps, recipe.pause_at.value_or(recipe.steps)),
                .validate_every = std::min(recipe.validate_every, recipe.steps),
                .validate_with = {.function = score, .weights = ampguard::Weights::kEma},
                .monitor = {.patience = 5},
-               .save_to = saved,
-               .save_every = recipe.validate_every});
+               .save_to = recipe.out / "run.safetensors",
+               .save_every = recipe.validate_every,
+               .resume = recipe.resume});
   return trainer.best();
 }
 

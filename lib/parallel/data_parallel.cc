@@ -13,6 +13,7 @@
 #include "ampguard/base/internal/generator_turn.h"
 #include "ampguard/base/internal/modules.h"
 #include "ampguard/base/internal/on_exit.h"
+#include "ampguard/base/internal/random_scope.h"
 #include "ampguard/base/internal/snapshots.h"
 #include "ampguard/parallel/internal/replica_set.h"
 #include "ampguard/parallel/internal/scatter_gather.h"
@@ -96,8 +97,8 @@ DataParallel::DataParallel(torch::nn::Module& model, const std::function<Replica
   impl_->options.output_device = internal::resolve_device(options.output_device.value_or(devices.front()));
 
   for (const at::Device device : impl_->devices) {
-    const internal::RandomSnapshot random(device);
-    const internal::OnExit give_back([&] { random.restore(); });
+    internal::RandomScope random(device);
+    const internal::OnExit give_back([&] { random.rewind(); });
     Replica replica = factory();
     TORCH_CHECK_VALUE(replica.module && replica.forward, "ampguard: the factory must return a module and its forward");
     impl_->replicas.add(replica.module, device);

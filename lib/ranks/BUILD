@@ -5,6 +5,7 @@ concept(
     uses = [
         "base",
         "buffers",
+        "checkpoint",
         "data",
     ],
 )

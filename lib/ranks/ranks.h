@@ -45,10 +45,9 @@ class Ranks {
   void barrier();
   void set_timeout(Seconds timeout);
 
-  // Seeds LibTorch's default generators, from `seed` and this rank's number, so that the ranks draw different dropout
-  // masks and noise. A rank that is new after a resume then gets a stream of its own too.
-  void seed_each_rank(uint64_t seed);
-  bool has_own_random_stream() const { return has_own_random_stream_; }
+  // Seeds LibTorch's default generators from `seed` and this rank's number, so that whatever the ranks draw differs.
+  // A Trainer's loss function draws its own numbers on each rank even without this.
+  void seed_each_rank(uint64_t seed) const;
 
   internal::Meetings& meetings() const { return *meetings_; }
   internal::Requests& requests() const { return *requests_; }
@@ -58,7 +57,6 @@ class Ranks {
   std::unique_ptr<Collectives> data_;
   at::Device device_;
   std::unique_ptr<internal::Requests> requests_;
-  bool has_own_random_stream_ = false;
 };
 
 enum class Engine {

@@ -9,6 +9,7 @@
 
 #include "ampguard/base/internal/checks.h"
 #include "ampguard/base/internal/libtorch_private.h"
+#include "ampguard/checkpoint/internal/state.h"
 #include "ampguard/ranks/ranks.h"
 
 namespace ampguard {
@@ -28,34 +29,50 @@ Sampler::Sampler(int64_t rows, const SamplerOptions& options)
                         c10::str("at most the ", rows, " rows with drop_last"));
 }
 
-Tensors Sampler::rows_of_epoch(int64_t epoch) const {
+void Sampler::for_each_batch(int64_t epoch, int64_t first, const std::function<void(const at::Tensor&)>& visit) const {
   internal::check_at_least("epoch", epoch, 0);
   // Mixed rather than added, or the next seed would give the same orders one epoch later.
   std::array<uint32_t, 1> mixed = {};
   std::seed_seq({seed_, seed_ >> 32, static_cast<uint64_t>(epoch)}).generate(mixed.begin(), mixed.end());
   const at::Tensor order =
-      shuffle_ ? at::randperm(rows_, at::make_generator<at::CPUGeneratorImpl>(mixed[0]), at::kLong) : at::arange(rows_);
-  Tensors mine;
-  for (const at::Tensor& batch : order.narrow(0, 0, used_rows_).split(batch_size_)) {
-    const int64_t each = batch.size(0) / rank_count_;
-    const int64_t left_over = batch.size(0) % rank_count_;
+      shuffle_ ? at::randperm(rows_, at::make_generator<at::CPUGeneratorImpl>(mixed[0]), at::kLong) : at::Tensor();
+  for (int64_t start = first * batch_size_; start < used_rows_; start += batch_size_) {
+    const int64_t size = std::min(batch_size_, used_rows_ - start);
+    const int64_t each = size / rank_count_;
+    const int64_t left_over = size % rank_count_;
+    const int64_t mine = start + (rank_ * each) + std::min(rank_, left_over);
     const int64_t length = each + (rank_ < left_over ? 1 : 0);
-    if (length > 0) mine.push_back(batch.narrow(0, (rank_ * each) + std::min(rank_, left_over), length));
+    if (length > 0) visit(shuffle_ ? order.narrow(0, mine, length) : at::arange(mine, mine + length, at::kLong));
   }
+}
+
+Tensors Sampler::rows_of_epoch(int64_t epoch) const {
+  Tensors mine;
+  for_each_batch(epoch, 0, [&](const at::Tensor& rows) { mine.push_back(rows); });
   return mine;
+}
+
+NamedTensors Sampler::state_dict() const {
+  NamedTensors state;
+  internal::StateWriter(state).add(internal::Counts{{"next_epoch", next_epoch_.get()}});
+  return state;
+}
+
+void Sampler::load_state_dict(const NamedTensors& state) {
+  internal::StateReader(state, "ampguard: the Sampler's saved state").read({{"next_epoch", next_epoch_.get()}});
 }
 
 Batches Sampler::batches(std::function<Batch(const at::Tensor& rows)> load) const {
   TORCH_CHECK_VALUE(load, "ampguard: the Sampler's function for loading rows is empty");
   const auto source = [sampler = *this, load = std::move(load)](int64_t epoch, int64_t first,
                                                                 const Batches::Visitor& visit) {
-    const Tensors rows = sampler.rows_of_epoch(epoch);
-    for (int64_t batch = first; batch < std::ssize(rows); ++batch) visit(load(rows[batch]));
+    sampler.for_each_batch(epoch, first, [&](const at::Tensor& rows) { visit(load(rows)); });
   };
   const std::array<uint64_t, 3> settings = {static_cast<uint64_t>(rows_), static_cast<uint64_t>(batch_size_),
                                             shuffle_ ? seed_ + 1 : 0};
   const auto order = static_cast<int64_t>(internal::crc64(0, settings.data(), sizeof(settings)) >> 1);
-  return Batches::seekable(source, (rows_ / batch_size_) + (rank_ < used_rows_ % batch_size_ ? 1 : 0), order);
+  return Batches::seekable(source, (rows_ / batch_size_) + (rank_ < used_rows_ % batch_size_ ? 1 : 0), order,
+                           next_epoch_);
 }
 
 }  // namespace ampguard

@@ -27,17 +27,25 @@ struct SamplerOptions {
   bool drop_last = false;                  // leaves out the rows that do not fill a batch
 };
 
-class Sampler {
+class Sampler : public Stateful {
  public:
   Sampler(int64_t rows, const SamplerOptions& options);
 
   // This rank's rows in each batch, as int64 on the CPU. A last batch that is too short to reach it is left out.
   Tensors rows_of_epoch(int64_t epoch) const;
 
-  // For Trainer::fit(), which on a resume goes straight to its place. `load` turns rows into a batch.
+  // For Trainer::fit(), which on a resume goes straight to its place. `load` turns rows into a batch. In a loop
+  // of your own, each for_each() gives this Sampler's next epoch. An epoch holds 8 bytes a row if it is shuffled.
   Batches batches(std::function<Batch(const at::Tensor& rows)> load) const;
 
+  // The state is the number of epochs that for_each() has begun.
+  NamedTensors state_dict() const override;
+  void load_state_dict(const NamedTensors& state) override;
+
  private:
+  void for_each_batch(int64_t epoch, int64_t first, const std::function<void(const at::Tensor&)>& visit) const;
+
+  std::shared_ptr<int64_t> next_epoch_ = std::make_shared<int64_t>();
   int64_t rows_;
   int64_t used_rows_;
   int64_t batch_size_;

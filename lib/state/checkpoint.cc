@@ -1,54 +1,80 @@
 #include "ampguard/state/checkpoint.h"
 
 #include "ampguard/base/internal/snapshots.h"
-#include "ampguard/state/internal/file.h"
+#include "ampguard/buffers/internal/rule_book.h"
+#include "ampguard/state/internal/generators.h"
 #include "ampguard/state/internal/members.h"
 
 namespace ampguard {
 namespace internal {
 namespace {
 
-SharedMember member_of(const char* kind, PartFrom::Save save, PartFrom::Check check) {
-  return std::make_shared<Member>(
-      Member{.kind = kind, .part = std::make_shared<PartFrom>(std::move(save), std::move(check))});
+uint64_t checksum_of(const NamedTensors& state) {
+  uint64_t sum = 0;
+  for (const auto& item : state) {
+    const at::Tensor values = item->detach().to_dense().cpu().contiguous();
+    sum = crc64(crc64(sum, item.key().data(), item.key().size()), values.const_data_ptr(), values.nbytes());
+  }
+  return sum;
 }
 
-// The default generators come first, so that a Trainer's own state of each rank wins over them.
-PartFrom with_generators(Members& members) {
-  return {[&members](const StateWriter& out) {
-            out.in(".random").add(RandomSnapshot(members.device()).saved());
-            members.save(out);
-          },
-          [&members](const StateReader& in) -> Part::Restore {
-            TORCH_CHECK_VALUE(in.has(".random/0"),
-                              "it was not saved by a Checkpoint; load a Trainer's file with Trainer::load()");
-            return [random = RandomSnapshot(members.device(), in.in(".random").numbered()), rest = members.check(in)] {
-              random.restore();
-              rest();
-            };
-          }};
+// The program's own state may differ from rank to rank, as a place in its data does. A rank saves its own only if so.
+SharedMember member_of(const char* kind, const PartFrom::Save& save, const PartFrom::Check& check) {
+  const auto part_for = [=](Meetings& meetings) {
+    const auto save_mine = [=, &meetings](const StateWriter& out) {
+      NamedTensors mine;
+      save(StateWriter(mine));
+      out.add(mine);
+      if (meetings.size() == 1) return;
+      const std::vector<uint64_t> each = meetings.meet(Call::kSave, checksum_of(mine));
+      if (each[meetings.rank()] != each[0]) out.own().add(mine);
+    };
+    const auto check_mine = [=](const StateReader& in) {
+      in.all_unread();
+      const bool differs = std::ranges::any_of(in.ranks(), [](const StateReader& rank) { return !rank.is_empty(); });
+      if (differs && !in.has_same_ranks())
+        in.differs(&LoadOptions::other_parts,
+                   "its '" + in.name() + "' differed between the ranks, and now there is another number of them",
+                   "all get rank 0's");
+      return check(in.has_same_ranks() && !in.own().is_empty() ? in.own() : in);
+    };
+    return std::make_shared<PartFrom>(save_mine, check_mine);
+  };
+  return std::make_shared<Member>(Member{.kind = kind, .part_for = part_for});
 }
 
 }  // namespace
 
 SharedMember member_for(torch::nn::Module& model) {
-  return std::make_shared<Member>(Member{.kind = "a model", .model = &model});
+  return std::make_shared<Member>(
+      Member{.kind = "a model", .model = &model, .switches = std::make_shared<Switches>(model, nullptr)});
 }
 
 SharedMember member_for(torch::optim::Optimizer& optimizer) {
+  adapter_of(optimizer);  // It notes the options that the optimizer was built with.
   return std::make_shared<Member>(Member{.kind = "an optimizer", .optimizer = &optimizer});
 }
 
 SharedMember member_for(GradScaler& scaler) {
-  return std::make_shared<Member>(Member{.kind = "a scaler", .scaler = &scaler});
+  const auto check_ready = [&scaler](const char* call) {
+    TORCH_CHECK(!loss_scale_of(scaler).is_inside_an_iteration(), "ampguard: ", call,
+                "() in the middle of a scaler's iteration; call its update() first");
+  };
+  return std::make_shared<Member>(Member{.kind = "a scaler",
+                                         .part_for = always(std::make_shared<ScalerState>(loss_scale_of(scaler))),
+                                         .prepare = check_ready,
+                                         .device = loss_scale_of(scaler).device()});
 }
 
 SharedMember member_for(torch::optim::LRScheduler& scheduler) {
-  return std::make_shared<Member>(Member{.kind = "a scheduler", .part = std::make_shared<SchedulerState>(&scheduler)});
+  return std::make_shared<Member>(
+      Member{.kind = "a scheduler", .part_for = always(std::make_shared<SchedulerState>(&scheduler))});
 }
 
 SharedMember member_for(Stateful& object) {
-  return std::make_shared<Member>(Member{.kind = "a Stateful", .part = std::make_shared<StatefulState>(object)});
+  return member_of(
+      "a Stateful", [&object](const StateWriter& out) { out.add(object.state_dict()); },
+      [&object](const StateReader& in) { return StatefulState(object).check(in); });
 }
 
 SharedMember member_for(WeightAverage& average) {
@@ -85,7 +111,16 @@ SharedMember member_for(at::Tensor& tensor) {
           return [&tensor, saved = in.has("0") ? in.any("0") : at::Tensor()] { tensor = saved; };
         const at::Tensor saved =
             in.unread("0", tensor.requires_grad() ? tensor.sizes() : in.unread("0").sizes(), tensor.scalar_type());
-        return [&tensor, fitted = fit_for(tensor, saved)] { overwrite_buffer(tensor, fitted); };
+        const at::Tensor fitted = fit_for(tensor, saved);
+        // Two variables may begin as one tensor, as an LSTM's states often do, and then the second has overwritten the
+        // first.
+        const auto part_ways = [&tensor, fitted] {
+          if (tensor.layout() != at::kStrided || is_sole_owner(tensor)) return;
+          const at::Tensor values = fetched(fitted).to(tensor.device());
+          if (differ(tensor.detach(), values)) tensor = values.clone().set_requires_grad(tensor.requires_grad());
+        };
+        in.loading().last.emplace_back(part_ways);
+        return [&tensor, fitted] { overwrite_buffer(tensor, fitted); };
       });
 }
 
@@ -106,6 +141,8 @@ SharedMember member_for(std::function<at::Scalar()> get, std::function<void(cons
 
 }  // namespace internal
 
+Checkpoint::Checkpoint() : generators_(std::make_shared<internal::Generators>()) {}
+
 Checkpoint& Checkpoint::add_member(const std::string& name, internal::SharedMember member) {
   TORCH_CHECK_VALUE(!name.empty() && !name.starts_with('.') && name.find('/') == std::string::npos && name != "sparse",
                     "ampguard: a checkpoint's part cannot be named '", name,
@@ -116,18 +153,10 @@ Checkpoint& Checkpoint::add_member(const std::string& name, internal::SharedMemb
   return *this;
 }
 
-void Checkpoint::save(const std::filesystem::path& path) const {
-  internal::Meetings alone;
-  internal::Members members(*this, alone);
-  internal::PartFrom whole = internal::with_generators(members);
-  internal::save_file(path, members.meetings(), whole);
-}
+void Checkpoint::save(const std::filesystem::path& path) const { internal::Members(*this).save_to(path); }
 
 LoadReport Checkpoint::load(const std::filesystem::path& path, const LoadOptions& options) const {
-  internal::Meetings alone;
-  internal::Members members(*this, alone);
-  internal::PartFrom whole = internal::with_generators(members);
-  return internal::load_file(path, members.meetings(), whole, options);
+  return internal::Members(*this).load_from(path, options);
 }
 
 }  // namespace ampguard

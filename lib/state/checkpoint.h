@@ -7,7 +7,7 @@
 //   std::cout << checkpoint.load("loop.safetensors", {.other_rates = true}) << '\n';  // what was kept
 //
 // LibTorch's default generators are always in it. If it holds a Trainer that has ranks, or a sharded optimizer, every
-// rank calls save() and load(), and of the other parts rank 0's are saved.
+// rank calls save() and load(). A Trainer's own files are those of a Checkpoint too.
 #pragma once
 
 #include <ATen/core/Generator.h>
@@ -25,10 +25,12 @@
 namespace ampguard {
 
 namespace internal {
+class Generators;
 struct Member;
 class Members;
 using SharedMember = std::shared_ptr<const Member>;
 
+inline SharedMember member_for(const SharedMember& member) { return member; }
 SharedMember member_for(torch::nn::Module& model);
 SharedMember member_for(torch::optim::Optimizer& optimizer);
 SharedMember member_for(torch::optim::LRScheduler& scheduler);
@@ -43,6 +45,8 @@ SharedMember member_for(std::function<at::Scalar()> get, std::function<void(cons
 
 class Checkpoint {
  public:
+  Checkpoint();
+
   // `thing` is a model, optimizer, scheduler, GradScaler, Trainer, WeightAverage, Stateful, generator, tensor, number
   // or string, and has to outlive this. `name` has no slash, and does not begin with a dot.
   template <class Thing>
@@ -67,7 +71,7 @@ class Checkpoint {
     }
   }
 
-  // Gradients are not saved, so call it when none are waiting for a step.
+  // Gradients that wait for the step of one of its optimizers are saved too.
   void save(const std::filesystem::path& path) const;
   // Throws CheckpointError, and then has changed nothing. It sets the generators, so build any data loader before it.
   LoadReport load(const std::filesystem::path& path, const LoadOptions& options = {}) const;
@@ -77,6 +81,7 @@ class Checkpoint {
   Checkpoint& add_member(const std::string& name, internal::SharedMember member);
 
   std::vector<std::pair<std::string, internal::SharedMember>> members_;
+  std::shared_ptr<internal::Generators> generators_;
 };
 
 }  // namespace ampguard

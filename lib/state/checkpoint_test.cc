@@ -165,7 +165,7 @@ TEST_P(OneCheckpoint, HoldsTwoTrainersThatTakeTurnsOnSeveralRanks) {
       }
       --round;
       both.save(scratch / "both");
-      EXPECT_ERROR("has to be loaded by one", one.load(scratch / "both"));
+      EXPECT_ERROR("it has no part 'options'", one.load(scratch / "both"));
       return std::pair(first.value(), second.value());
     };
     const auto unbroken = course(3, /*resumes=*/false);
@@ -262,10 +262,11 @@ TEST_P(OneCheckpoint, ResumesEachOfLibTorchsOptimizersAndAClassDerivedFromOne) {
   for (size_t kind = 0; kind < makers.size(); ++kind) {
     const auto end_of_run = [&](bool resumes) {
       Slope model(device());
-      const Made optimizer = makers[kind](model.parameters(), resumes ? 0.9 : 0.1);
+      const Made optimizer = makers[kind](model.parameters(), 0.1);
       Trainer trainer(model, *optimizer, model.loss_function());
       for (const float gradient : {9.0F, resumes ? 5.0F : -2.0F}) trainer.train_batch({torch::full({1}, gradient)});
-      resumes ? trainer.load(scratch / "run") : trainer.save(scratch / "run");
+      if (resumes) optimizer->param_groups()[0].options().set_lr(0.9);
+      resumes ? static_cast<void>(trainer.load(scratch / "run")) : trainer.save(scratch / "run");
       trainer.train_batch({torch::full({1}, 0.5)});
       return model.value();
     };
@@ -343,7 +344,7 @@ TEST_P(OneCheckpoint, ATrainerSavesStateOfTheUsersWithItsOwn) {
     trainer.fit(Slope::batches(3), {.max_steps = steps, .save_to = scratch / "run"});
     EXPECT_EQ(told, steps);
   }
-  EXPECT_ERROR("load a Trainer's file with Trainer::load()", Checkpoint().load(scratch / "run"));
+  EXPECT_ERROR("load it with other_parts", Checkpoint().load(scratch / "run"));
 }
 
 }  // namespace

@@ -10,7 +10,6 @@ namespace ampguard::testing {
 namespace {
 
 using ::testing::ElementsAre;
-using ::testing::HasSubstr;
 
 Batch batch_of(double gradient, int64_t rows = 1) { return {torch::full({rows}, gradient)}; }
 
@@ -154,25 +153,17 @@ TEST_P(Bookkeeping, AnEpochIsValidatedBeforeItsSchedulerSteps) {
   EXPECT_THAT(seen, ElementsAre(0, 1));
 }
 
-TEST_P(Bookkeeping, APlateauThatGetsNoMetricIsPointedOut) {
-  ReduceOnPlateau plateau(model.optimizer);
-  trainer_with({.scheduler = &plateau}).fit(Slope::batches(1));
-  EXPECT_EQ(warnings.messages.size(), 1);
-  plateau.step(1.0);
-  trainer_with({.scheduler = &plateau}).fit(Slope::batches(1));
-  EXPECT_THAT(warnings.messages, ElementsAre(HasSubstr("has had no metric")));
-}
-
 TEST_P(Bookkeeping, AnEpochJoinsTheAverageOnceAndAFinishedRunKeepsItsFile) {
   Trainer trainer = trainer_with({.swa = SwaOptions{}, .callbacks = {.on_validation = failing_at(1)}});
-  const FitOptions options = {.epochs = 2,
-                              .validation = Slope::batches(1),
-                              .validate_with = {.weights = Weights::kSwa},
-                              .save_to = scratch / "run"};
+  FitOptions options = {.epochs = 2,
+                        .validation = Slope::batches(1),
+                        .validate_with = {.weights = Weights::kSwa},
+                        .save_to = scratch / "run"};
   EXPECT_ERROR("once", trainer.fit(Slope::batches(1), options));
   trainer.fit(Slope::batches(1), options);
   EXPECT_EQ(model.value(), -1.5);
   const std::string with_live_weights = contents_of(scratch / "run");
+  options.resume = true;
   trainer.fit(Slope::batches(1), options);
   EXPECT_TRUE(contents_of(scratch / "run") == with_live_weights);
 }

@@ -186,7 +186,7 @@ void disturb_a_run(int seed, at::Device device, const SharedRanks& ranks, const 
     if (!program->has_saved && dice.one_in(2)) continue;
     if (!program->has_saved) program->trainer->save(file);
     program = std::make_unique<Program>(course, device, ranks, split, file);
-    torch::manual_seed(99);
+    torch::rand({99});
     program->trainer->load(file);
   }
   EXPECT_EQ(program->fit(), "no error");

@@ -1,4 +1,4 @@
-// What the Trainer asks of a GPU: how often it waits, what it launches, and that running ahead changes no result.
+// What the Trainer asks of a GPU: how often it waits, what it launches, and what a bad batch leaves there.
 #include <torch/torch.h>
 
 #include "ampguard/ampguard.h"
@@ -14,7 +14,7 @@ namespace nn = torch::nn;
 class DeviceCost : public SimulatedTest {};
 AMPGUARD_RUN_ON_EACH_BACKEND(DeviceCost);
 
-TEST_P(DeviceCost, AMicroBatchWaitsOnce) {
+TEST_P(DeviceCost, AMicroBatchAndAStepEachWaitOnce) {
   for (const bool stock : {false, true}) {
     for (const int64_t accumulate : {1, 3}) {
       Blocks model(2, device());
@@ -25,7 +25,8 @@ TEST_P(DeviceCost, AMicroBatchWaitsOnce) {
           {.precision = at::kHalf, .accumulate = accumulate, .scaler = {{.init_scale = 4}}, .scheduler = &schedule});
       for (int index = 0; index < 9; ++index) {
         const Batch batch = batch_of(device(), 3, 1, 1, index == 4 ? INFINITY : 1);
-        EXPECT_EQ(count_of(simulator::waits, [&] { trainer.train_batch(batch); }), 1)
+        EXPECT_EQ(count_of(simulator::waits, [&] { trainer.train_batch(batch); }),
+                  (index + 1) % accumulate == 0 ? 2 : 1)
             << "batch " << index << " of windows of " << accumulate << (stock ? ", stock" : "");
       }
       EXPECT_EQ(trainer.applied_steps(), (9 / accumulate) - 1);
@@ -33,7 +34,7 @@ TEST_P(DeviceCost, AMicroBatchWaitsOnce) {
   }
 }
 
-TEST_P(DeviceCost, ABadBatchWaitsAgainOnlyIfTheRestOfItsWindowIsStepped) {
+TEST_P(DeviceCost, ABadBatchWaitsNoMoreThanAGoodOne) {
   for (const bool stock : {false, true}) {
     for (const int64_t accumulate : {1, 2}) {
       Blocks model(2, device());
@@ -42,24 +43,14 @@ TEST_P(DeviceCost, ABadBatchWaitsAgainOnlyIfTheRestOfItsWindowIsStepped) {
                       {.accumulate = accumulate, .on_bad_batch = BadBatchPolicy::kSilent});
       for (const Batch& bad : {batch_of(device(), 3, 1, NAN), batch_of(device(), 3, 1e20)}) {
         if (accumulate == 2) trainer.train_batch(batch_of(device()));
-        EXPECT_EQ(count_of(simulator::waits, [&] { trainer.train_batch(bad); }), accumulate) << stock;
+        EXPECT_EQ(count_of(simulator::waits, [&] { trainer.train_batch(bad); }), 2) << stock;
       }
       EXPECT_EQ(trainer.applied_steps(), accumulate == 2 ? 2 : 0);
     }
   }
 }
 
-TEST_P(DeviceCost, AnInputThatNeedsAGradientAddsNoWait) {
-  Blocks model(2, device());
-  const auto optimizer = optimizer_for(model, false);
-  Trainer trainer(model, *optimizer, model.loss_function());
-  const Batch batch = batch_of(device());
-  batch[0].requires_grad_();
-  for (int index = 0; index < 2; ++index) EXPECT_EQ(count_of(simulator::waits, [&] { trainer.train_batch(batch); }), 1);
-  EXPECT_TRUE(batch[0].grad().defined());
-}
-
-TEST_P(DeviceCost, ACallbackThatNeedsNumbersInTheMiddleOfAStepAddsItsWaits) {
+TEST_P(DeviceCost, OfTheCallbacksOnlyBeforeStepAddsAWait) {
   const auto waits_with = [](const Callbacks& callbacks) {
     Blocks model(2, device());
     const auto optimizer = optimizer_for(model, false);
@@ -67,9 +58,9 @@ TEST_P(DeviceCost, ACallbackThatNeedsNumbersInTheMiddleOfAStepAddsItsWaits) {
     const Batch batch = batch_of(device());
     return count_of(simulator::waits, [&] { trainer.train_batch(batch); });
   };
-  EXPECT_EQ(waits_with({.on_step = [](const StepResult& step) { EXPECT_GT(step.grad_norm(), 0); }}), 1);
+  EXPECT_EQ(waits_with({.on_step = [](const StepResult& step) { EXPECT_GT(step.grad_norm(), 0); }}), 2);
   EXPECT_EQ(waits_with({.veto = [](const Batch&, double) { return false; }}), 2);
-  EXPECT_EQ(waits_with({.before_step = [](const NamedTensors&) {}}), 2);
+  EXPECT_EQ(waits_with({.before_step = [](const NamedTensors&) {}}), 3);
 }
 
 TEST_P(DeviceCost, AveragesMastersAndKeptBatchesAddNoWait) {
@@ -81,7 +72,7 @@ TEST_P(DeviceCost, AveragesMastersAndKeptBatchesAddNoWait) {
                   {.accumulate = 2, .swa = SwaOptions{}, .retry_overflow = true, .max_grad_norm = 1});
   for (int index = 0; index < 6; ++index) {
     const Batch batch = batch_of(device());
-    EXPECT_EQ(count_of(simulator::waits, [&] { trainer.train_batch(batch); }), 1) << index;
+    EXPECT_EQ(count_of(simulator::waits, [&] { trainer.train_batch(batch); }), 1 + (index % 2)) << index;
   }
   EXPECT_EQ(trainer.applied_steps(), 3);
 }
@@ -159,89 +150,10 @@ TEST_P(DeviceCost, NorDoThoseAroundAStockOptimizersStep) {
     EXPECT_LE(launches_with(12, type), launches_with(2, type) + 1) << type;
 }
 
-class RunningAhead : public CudaTest {};
-AMPGUARD_RUN_ON_EACH_BACKEND(RunningAhead);
+class BadBatchOnAGpu : public CudaTest {};
+AMPGUARD_RUN_ON_EACH_BACKEND(BadBatchOnAGpu);
 
-// A veto makes the Trainer see each loss before backward.
-TEST_P(RunningAhead, GivesWhatWaitingForEachLossGives) {
-  const auto run = [](bool waits, bool stock, int64_t accumulate, bool starts_infinite) {
-    Blocks model(2, device());
-    if (starts_infinite) model.named_buffers()["layers.3.running_var"].fill_(INFINITY);
-    const auto optimizer = optimizer_for(model, stock);
-    TrainerOptions options{.accumulate = accumulate,
-                           .scaler = {{.init_scale = 4, .growth_interval = 2}},
-                           .on_bad_batch = BadBatchPolicy::kSilent};
-    if (waits) options.callbacks.veto = [](const Batch&, double) { return false; };
-    Trainer trainer(model, *optimizer, model.loss_function(), options);
-    std::string story;
-    // Seven kinds, so that each comes at every place in a window.
-    for (int64_t index = 0; index < 7 * accumulate; ++index) {
-      const int64_t kind = index % 7;
-      const BatchResult result = trainer.train_batch(
-          batch_of(device(), 3 + (index % 2), kind == 1 ? 1e20 : 1, kind == 3 ? NAN : 1, kind == 5 ? INFINITY : 1));
-      story += c10::str(static_cast<int>(result.status), " ", *result.loss, " ", trainer.scaler().get_scale(), "\n");
-      if (result.step) story += c10::str(*result.step, "\n");
-      if (kind == 1) {
-        EXPECT_EQ(result.status, BatchStatus::kNonFiniteStatistics);
-      }
-    }
-    EXPECT_GT(trainer.applied_steps(), 0);
-    return std::pair(story, state_of(model));
-  };
-  for (const bool stock : {false, true}) {
-    for (const auto& [accumulate, starts_infinite] : {std::pair(1, false), {3, false}, {1, true}, {2, true}}) {
-      SCOPED_TRACE(c10::str(stock, " ", accumulate, " ", starts_infinite));
-      const auto [story, state] = run(false, stock, accumulate, starts_infinite);
-      const auto [expected_story, expected_state] = run(true, stock, accumulate, starts_infinite);
-      EXPECT_EQ(story, expected_story);
-      EXPECT_TENSORS(state, expected_state);
-    }
-  }
-}
-
-TEST_P(RunningAhead, AStepThatIsCalledOffLeavesMastersAveragesSchedulesAndRetriesAlone) {
-  const auto run = [](bool waits, at::ScalarType type, int64_t accumulate) {
-    Blocks model(2, device());
-    model.to(type);
-    Adam optimizer(model.named_parameters(), {.lr = 0.01});
-    optimizer.enable_ema(0.5);
-    torch::optim::StepLR schedule(optimizer, 1, 0.9);
-    TrainerOptions options{.accumulate = accumulate,
-                           .scaler = {{.init_scale = 4, .growth_interval = 2}},
-                           .scheduler = &schedule,
-                           .on_bad_batch = BadBatchPolicy::kSilent,
-                           .retry_overflow = true};
-    if (waits) options.callbacks.veto = [](const Batch&, double) { return false; };
-    // The gradient overflows the first time that a batch asks for it, so that its retry succeeds.
-    bool overflows = false;
-    const auto loss = [&](const Batch& batch) {
-      const at::Tensor factor = torch::full({}, std::exchange(overflows, false) ? INFINITY : 1, device());
-      return model.loss({batch[0], batch[1], factor});
-    };
-    Trainer trainer(model, optimizer, loss, options);
-    for (int64_t index = 0; index < 5 * accumulate; ++index) {
-      overflows = index % 5 == 3;
-      trainer.train_batch(batch_of(device(), 3, 1, index % 5 == 1 ? NAN : 1));
-    }
-    // Only a window whose every batch is left out goes without a step.
-    EXPECT_EQ(trainer.applied_steps(), accumulate == 1 ? 4 : 5);
-    return std::tuple(trainer.scaler().get_scale(), state_of(model), optimizer.master_weights(),
-                      optimizer.ema_weights());
-  };
-  for (const at::ScalarType type : {at::kFloat, at::kHalf, at::kBFloat16}) {
-    for (const int64_t accumulate : {1, 2}) {
-      SCOPED_TRACE(c10::str(type, " ", accumulate));
-      const auto [scale, state, masters, average] = run(false, type, accumulate);
-      const auto [expected_scale, expected_state, expected_masters, expected_average] = run(true, type, accumulate);
-      EXPECT_EQ(scale, expected_scale);
-      EXPECT_TENSORS(state, expected_state);
-      EXPECT_TENSORS(masters, expected_masters);
-      EXPECT_TENSORS(average, expected_average);
-    }
-  }
-}
-
-TEST_P(RunningAhead, LeavesTheSumsOfOtherTypesAndLayoutsAsTheyWere) {
+TEST_P(BadBatchOnAGpu, LeavesTheSumsOfOtherTypesAndLayoutsAsTheyWere) {
   for (const bool sparse : {false, true}) {
     nn::Embedding table(nn::EmbeddingOptions(2, 1).sparse(sparse)._weight(torch::zeros({2, 1}, at::kDouble)));
     table->to(device());
@@ -254,7 +166,7 @@ TEST_P(RunningAhead, LeavesTheSumsOfOtherTypesAndLayoutsAsTheyWere) {
   }
 }
 
-TEST_P(RunningAhead, LeavesNothingOfABadBatchInAGradientThatIsNotItsOwn) {
+TEST_P(BadBatchOnAGpu, LeavesNothingInAGradientThatIsNotItsOwn) {
   const auto options = at::device(device()).requires_grad(true);
   const at::Tensor weight = torch::ones({}, options);
   const at::Tensor temperature = torch::ones({}, options);
@@ -272,7 +184,7 @@ TEST_P(RunningAhead, LeavesNothingOfABadBatchInAGradientThatIsNotItsOwn) {
   EXPECT_TRUE(held.is_same(temperature.grad()));
 }
 
-TEST_P(RunningAhead, BeforeStepSeesOnlyWhatCounts) {
+TEST_P(BadBatchOnAGpu, IsNotInWhatBeforeStepSees) {
   const at::Tensor weight = torch::ones({}, at::device(device()).requires_grad(true));
   nn::Module model;
   SGD optimizer({{"weight", weight}}, {.lr = 0});
@@ -286,7 +198,7 @@ TEST_P(RunningAhead, BeforeStepSeesOnlyWhatCounts) {
   EXPECT_THAT(seen, ::testing::ElementsAre(2, 5));
 }
 
-TEST_P(RunningAhead, AnErrorInBackwardCountsOnlyIfTheLossIsFinite) {
+TEST_P(BadBatchOnAGpu, GetsNoBackwardPass) {
   const at::Tensor weight = torch::ones({}, at::device(device()).requires_grad(true));
   weight.register_hook([](const at::Tensor&) { throw std::runtime_error("from the hook"); });
   nn::Module model;

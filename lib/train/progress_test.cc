@@ -84,22 +84,19 @@ TEST_P(Progress, RetriesAreBounded) {
 }
 
 TEST_P(Progress, ALongRunOfNoStepsSaysWhy) {
-  Trainer(model, model.optimizer, [](const Batch& /*batch*/) { return std::nullopt; }, {.on_bad_batch = kSilent})
-      .fit(Slope::batches(100));
+  Trainer trainer(model, model.optimizer, [](const Batch& /*batch*/) { return std::nullopt; },
+                  {.on_bad_batch = kSilent});
+  EXPECT_ERROR("fit() has applied no step", trainer.fit(Slope::batches(100)));
   EXPECT_THAT(
       warnings.messages,
       ElementsAre(HasSubstr("50 windows in a row have applied no step. The last batch was left out: it has no loss"),
-                  HasSubstr("100 windows"), HasSubstr("fit() has applied no step")));
+                  HasSubstr("100 windows")));
 }
 
 TEST_P(Progress, LikelyMistakesAreNamed) {
   Slope other(device());
   torch::optim::StepLR foreign(model.optimizer, 1);
-  model.eval();
   EXPECT_ERROR("another optimizer", Trainer(other, other.optimizer, other.loss_function(), {.scheduler = &foreign}));
-  Trainer(model, other.optimizer, model.loss_function()).fit(Slope::batches(1));
-  EXPECT_THAT(warnings.messages, ElementsAre(HasSubstr("another model"), HasSubstr("eval mode"),
-                                             HasSubstr("gives none of the optimizer's parameters a gradient")));
   EXPECT_EQ(other.optimizer.param_groups()[0].options().get_lr(), 1);
   Trainer detached(model, model.optimizer, [&](const Batch& batch) { return model.loss(batch).detach(); });
   EXPECT_ERROR("the loss has no graph", detached.train_batch(Slope::batches(1)[0]));

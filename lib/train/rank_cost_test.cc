@@ -46,7 +46,7 @@ void on_each_setup(at::Device device, const std::function<void(const SharedRanks
 class RankCost : public SimulatedTest {};
 AMPGUARD_RUN_ON_EACH_BACKEND(RankCost);
 
-TEST_P(RankCost, AMicroBatchWaitsOnce) {
+TEST_P(RankCost, AMicroBatchWaitsOnceAndAStepTwice) {
   on_each_setup(device(), [](const SharedRanks& ranks, Split split, bool stock) {
     ASSERT_EQ(ranks->collectives().engine(), "NCCL");
     for (const int64_t accumulate : {1, 2}) {
@@ -56,7 +56,10 @@ TEST_P(RankCost, AMicroBatchWaitsOnce) {
           model.trainer(*optimizer, {.accumulate = accumulate, .scaler = {{.init_scale = 4}}}, ranks, split);
       for (int index = 0; index < 6; ++index) {
         const Batch batch = batch_of(ranks->device(), 3, 1, 1, index == 3 && ranks->rank() == 1 ? INFINITY : 1);
-        EXPECT_EQ(count_of(simulator::waits, [&] { trainer.train_batch(batch); }), 1) << index << " " << accumulate;
+        // A model this small has its weights compared before each step.
+        EXPECT_EQ(count_of(simulator::waits, [&] { trainer.train_batch(batch); }),
+                  (index + 1) % accumulate == 0 ? 3 : 1)
+            << index << " " << accumulate;
       }
       EXPECT_EQ(trainer.applied_steps(), (6 / accumulate) - 1);
       EXPECT_TENSORS(model.tallies[0], torch::full({2}, 2 * (6 - accumulate)));
@@ -83,8 +86,8 @@ TEST_P(RankCost, ItsLaunchesDoNotGrowWithTheModel) {
   });
 }
 
-class RanksRunningAhead : public CudaTest {};
-AMPGUARD_RUN_ON_EACH_BACKEND(RanksRunningAhead);
+class RanksOnGpus : public CudaTest {};
+AMPGUARD_RUN_ON_EACH_BACKEND(RanksOnGpus);
 
 // `rare` has a gradient only from bad batches, so weight decay would show if it were stepped on their account.
 struct WithRarePart : Blocks {
@@ -100,25 +103,22 @@ struct WithRarePart : Blocks {
   torch::nn::Linear rare = register_module("rare", torch::nn::Linear(3, 1));
 };
 
-// A veto makes a rank see each loss before backward.
-TEST_P(RanksRunningAhead, GivesWhatWaitingForEachLossGives) {
+TEST_P(RanksOnGpus, LeaveOutEachKindOfBadBatchOnAnyRank) {
   on_each_setup(device(), [](const SharedRanks& ranks, Split split, bool stock) {
-    const auto run = [&](int ranks_that_wait, int64_t accumulate) {
+    for (const int64_t accumulate : {1, 2}) {
       torch::manual_seed(1);
       WithRarePart model(ranks->device());
       const at::Tensor rare_at_first = model.rare->weight.detach().clone();
       const std::unique_ptr<torch::optim::Optimizer> optimizer =
           stock ? optimizer_for(model, true)
                 : std::make_unique<AdamW>(model.named_parameters(), AdamWOptions{.lr = 0.1});
-      TrainerOptions options{.accumulate = accumulate, .scaler = {{.init_scale = 4, .growth_interval = 2}}};
-      if (ranks->rank() < ranks_that_wait) options.callbacks.veto = [](const Batch&, double) { return false; };
+      const TrainerOptions options{.accumulate = accumulate, .scaler = {{.init_scale = 4, .growth_interval = 2}}};
       Trainer trainer(
           model, *optimizer, [&](const Batch& batch) { return model.noisy_loss(batch); },
           with_ranks(options, ranks, split, {model.layers.get(), model.rare.get()}));
       torch::manual_seed(ranks->rank());
       // Good, a NaN for a loss, an infinite variance, an overflow in backward, and no loss.
       const std::vector<std::string> turns = {"gg", "gn", "gn", "vg", "nv", "go", "-n", "-g", "ng"};
-      std::string story;
       for (int64_t index = 0; index < std::ssize(turns) * accumulate; ++index) {
         const char kind = turns[index % turns.size()][ranks->rank()];
         Batch batch = batch_of(ranks->device(), 3 + ranks->rank(), kind == 'v' ? 1e20 : 1, kind == 'n' ? NAN : 1,
@@ -126,28 +126,16 @@ TEST_P(RanksRunningAhead, GivesWhatWaitingForEachLossGives) {
         if (kind == 'n') batch.emplace_back();
         const BatchResult result = trainer.train_batch(kind == '-' ? Batch() : batch);
         EXPECT_EQ(result.status == BatchStatus::kUsed, kind == 'g' || kind == 'o') << index;
-        story += c10::str(static_cast<int>(result.status), " ", result.loss.value_or(0), " ",
-                          trainer.scaler().get_scale(), "\n");
-        if (result.step) story += c10::str(*result.step, "\n");
       }
       EXPECT_GT(trainer.applied_steps(), 4);
       const Gathered weights(model);
       EXPECT_TENSORS(model.rare->weight, rare_at_first);
-      return std::pair(story, state_of(model));
-    };
-    for (const int64_t accumulate : {1, 2}) {
-      const auto [expected_story, expected_state] = run(2, accumulate);
-      for (const int ranks_that_wait : {0, 1}) {
-        SCOPED_TRACE(c10::str(accumulate, " ", ranks_that_wait));
-        const auto [story, state] = run(ranks_that_wait, accumulate);
-        EXPECT_EQ(story, expected_story);
-        EXPECT_TENSORS(state, expected_state);
-      }
+      expect_same_on_all(*ranks, state_of(model));
     }
   });
 }
 
-TEST_P(RanksRunningAhead, WeightsThatDifferCallTheStepOff) {
+TEST_P(RanksOnGpus, TakeNoStepOnWeightsThatDiffer) {
   on_each_setup(device(), [](const SharedRanks& ranks, Split split, bool stock) {
     WithRarePart model(ranks->device());
     const auto optimizer = optimizer_for(model, stock);
@@ -170,14 +158,12 @@ TEST_P(RanksRunningAhead, WeightsThatDifferCallTheStepOff) {
   });
 }
 
-TEST_P(RanksRunningAhead, ABatchThatEndsWithNoStepLeavesNoCollectiveToTimeOut) {
+TEST_P(RanksOnGpus, ABatchThatEndsWithNoStepLeavesNoCollectiveToTimeOut) {
   on_ranks(2, device(), [](const SharedRanks& ranks) {
     for (const bool weights_differ : {false, true}) {
       Blocks model(1, ranks->device());
       const auto optimizer = optimizer_for(model, false);
-      TrainerOptions options;
-      if (weights_differ) options.callbacks.veto = [](const Batch&, double) { return false; };
-      Trainer trainer(model, *optimizer, model.loss_function(), with_ranks(options, ranks, Split::kNothing, {}));
+      Trainer trainer(model, *optimizer, model.loss_function(), with_ranks({}, ranks, Split::kNothing, {}));
       if (weights_differ) {
         model.parameters().front().detach().add_(ranks->rank());
         EXPECT_ERROR("is no longer rank 0's", trainer.train_batch(batch_of(ranks->device())));

@@ -1,26 +1,125 @@
 // internal/epoch_loop.cc has the order of a run from one epoch to the next, and internal/batch_loop.cc that within one.
 #include "ampguard/train/trainer.h"
 
-#include "ampguard/checkpoint/internal/safetensors_file.h"
-#include "ampguard/state/internal/file.h"
+#include "ampguard/ranks/ranks.h"
+#include "ampguard/state/internal/generators.h"
+#include "ampguard/state/internal/members.h"
 #include "ampguard/train/internal/epoch_loop.h"
+#include "ampguard/train/internal/fixed_options.h"
 
 namespace ampguard {
+namespace {
 
-struct Trainer::Impl : internal::Run {
-  using Run::Run;
-  internal::BatchLoop loop{*this};
+using internal::Member;
+using internal::Part;
+
+// An option that only one rank refuses has to stop the others too.
+template <class Thing, class... Arguments>
+std::unique_ptr<Thing> made_on_all_ranks(const TrainerOptions& options, Arguments&&... arguments) {
+  std::unique_ptr<Thing> made;
+  internal::Meetings alone;
+  (options.ranks ? options.ranks->meetings() : alone).together(internal::Call::kStart, [&] {
+    made = std::make_unique<Thing>(std::forward<Arguments>(arguments)..., options);
+  });
+  return made;
+}
+
+// The option `plateau` may be null, in the file's run or in this one.
+std::shared_ptr<Part> plateau_state(ReduceOnPlateau* plateau) {
+  return std::make_shared<internal::PartFrom>(
+      [plateau](const internal::StateWriter& out) {
+        out.add(plateau != nullptr ? plateau->state_dict() : NamedTensors());
+      },
+      [plateau](const internal::StateReader& in) -> Part::Restore {
+        if (plateau != nullptr && !in.is_empty()) return internal::StatefulState(*plateau).check(in);
+        if (plateau != nullptr)
+          in.differs(&LoadOptions::other_rates, "it was saved with no plateau", "this one starts afresh");
+        if (!in.all_unread().is_empty())
+          in.differs(&LoadOptions::other_rates, "it was saved with a plateau", "that is passed over");
+        return [] {};
+      });
+}
+
+}  // namespace
+
+struct Trainer::Impl {
+  Impl(torch::nn::Module& model, torch::optim::Optimizer& optimizer, LossFunction loss, const TrainerOptions& options)
+      : held_setup(made_on_all_ranks<internal::Setup>(options, model, optimizer, std::move(loss))),
+        reporter(made_on_all_ranks<internal::Reporter>(options)) {
+    list_state();
+  }
+
+  // Whatever shapes a run is listed here, and is saved and loaded by being listed. The names are part of the format.
+  void list_state() {
+    using internal::always;
+    using internal::borrowed;
+    const auto add = [&](const char* name, const Member& member) {
+      const internal::SharedMember shared = std::make_shared<Member>(member);
+      checkpoint.add(name, shared);
+    };
+    const auto add_own = [&](const char* name, const std::shared_ptr<Part>& part) {
+      add(name, {.kind = "a part of a Trainer", .part_for = always(part)});
+    };
+    const auto outside = [this] {
+      NamedTensors numbered;
+      internal::StateWriter(numbered).add(internal::parameters_outside(setup.model, setup.optimizer));
+      return numbered;
+    };
+    add("options", {.kind = "a part of a Trainer",
+                    .part_for = always(std::make_shared<internal::FixedOptions>(setup)),
+                    .prepare =
+                        [this](const char* call) {
+                          std::string_view(call) == "save" ? prepare_to_save() : setup.check_ready_for_a_load();
+                        },
+                    .meetings = &setup.meetings});
+    add("model", {.kind = "a model", .model = &setup.model, .switches = switches});
+    checkpoint.add("optimizer", setup.optimizer).add("scaler", setup.scaler);
+    add("scheduler", {.kind = "a scheduler",
+                      .part_for = always(std::make_shared<internal::SchedulerState>(setup.options.scheduler))});
+    add_own("plateau", plateau_state(setup.options.plateau));
+    add_own("extra",
+            std::make_shared<internal::WeightsState>(outside, [] { return NamedTensors(); }, setup.stepper.get()));
+    add_own("swa", borrowed(loop.averages));
+    add_own("position", borrowed(loop.position));
+    add_own("epoch", borrowed(loop.epoch));
+    add_own("data", borrowed(fit.data));
+    add_own("window", borrowed(loop.window));
+    add_own("buffers", borrowed(loop.buffers));
+    add_own("draws", borrowed(loop.draws));
+    add_own("pending", borrowed(loop.pending));
+    checkpoint.add("best", fit.best).add("patience", fit.patience);
+    add("user", {.kind = "a Checkpoint", .part_for = nested(setup.options.also_saved)});
+  }
+
+  static internal::PartFor nested(const Checkpoint& inner) {
+    return [&inner](internal::Meetings& meetings) { return std::make_shared<internal::Members>(inner, &meetings); };
+  }
+
+  void prepare_to_save() {
+    setup.check_ready_for("save");
+    switches->begin_run();
+    loop.step_scheduler();
+    loop.consensus.compare_weights();
+  }
+
+  void begin_run() {
+    switches->begin_run();
+    internal::Members::generators_of(checkpoint).begin_run();
+  }
+
+  std::unique_ptr<internal::Setup> held_setup;
+  internal::Setup& setup = *held_setup;
+  std::unique_ptr<internal::Reporter> reporter;
+  internal::BatchLoop loop{setup, *reporter, [this] { begin_run(); }};
+  internal::FitState fit{.data = {setup.device, setup.meetings}};
+  std::shared_ptr<internal::Switches> switches = std::make_shared<internal::Switches>(setup.model, &setup.optimizer);
+  Checkpoint checkpoint;
+  internal::RunFiles files{setup, checkpoint, loop.position};
 };
 
 Trainer::Trainer(torch::nn::Module& model, torch::optim::Optimizer& optimizer, LossFunction loss,
-                 const TrainerOptions& options) {
-  // An option that only one rank refuses has to stop the others too.
-  internal::Meetings alone;
-  (options.ranks ? options.ranks->meetings() : alone).together(internal::Call::kStart, [&] {
-    impl_ = std::make_unique<Impl>(model, optimizer, std::move(loss), options);
-  });
-  impl_->peers->start();
-}
+                 const TrainerOptions& options)
+    : impl_(std::make_unique<Impl>(model, optimizer, std::move(loss), options)) {}
 
 Trainer::Trainer(ModuleRef model, torch::optim::Optimizer& optimizer, LossFunction loss, const TrainerOptions& options)
     : Trainer(*model, optimizer, std::move(loss), options) {}
@@ -30,16 +129,25 @@ Trainer::Trainer(Trainer&&) noexcept = default;
 Trainer& Trainer::operator=(Trainer&&) noexcept = default;
 
 BatchResult Trainer::train_batch(const Batch& batch) { return impl_->loop.train_batch(batch); }
-void Trainer::finish_data() {
-  impl_->loop.finish_data([] { return true; });
-}
 std::optional<StepResult> Trainer::finish_window() { return impl_->loop.finish_window(); }
+void Trainer::finish_data() {
+  while (impl_->loop.take_empty_turn()) {
+  }
+}
 
 std::vector<EpochResult> Trainer::fit(const Batches& batches, const FitOptions& options) {
-  return internal::EpochLoop(*impl_, impl_->loop, batches, options).fit();
+  internal::EpochLoop epochs(impl_->setup, impl_->loop, impl_->fit, impl_->files, *impl_->reporter, batches, options);
+  internal::Members::generators_of(impl_->checkpoint).go_back_to_the_load();
+  impl_->begin_run();
+  return epochs.fit();
 }
 
-void Trainer::stop() noexcept { impl_->stop_requested = true; }
+void Trainer::stop() noexcept { impl_->fit.is_told_to_stop = true; }
+
+void Trainer::restart_epoch() {
+  TORCH_CHECK(!impl_->setup.is_fitting, "ampguard: restart_epoch() from inside fit(); call stop() first");
+  impl_->fit.data.end_epoch();
+}
 
 std::optional<double> Trainer::validate(const Batches& batches) {
   const Metrics metrics = validate(batches, {}).metrics;
@@ -47,50 +155,45 @@ std::optional<double> Trainer::validate(const Batches& batches) {
 }
 
 ValidationResult Trainer::validate(const Batches& batches, const ValidationOptions& options) {
-  return impl_->validate(batches, options);
+  return internal::Evaluator(impl_->setup, impl_->loop).validate(batches, options);
 }
 
 void Trainer::set_max_grad_norm(std::optional<double> threshold) {
-  impl_->stepper->set_clipping({.max_norm = threshold, .max_value = impl_->stepper->clipping().max_value});
+  internal::Stepper& stepper = *impl_->setup.stepper;
+  stepper.set_clipping({.max_norm = threshold, .max_value = stepper.clipping().max_value});
 }
 
 void Trainer::set_max_grad_value(std::optional<double> threshold) {
-  impl_->stepper->set_clipping({.max_norm = impl_->stepper->clipping().max_norm, .max_value = threshold});
+  internal::Stepper& stepper = *impl_->setup.stepper;
+  stepper.set_clipping({.max_norm = stepper.clipping().max_norm, .max_value = threshold});
 }
 
-void Trainer::save(const std::filesystem::path& path) const { internal::save_file(path, impl_->meetings, *impl_); }
-
-void Trainer::load(const std::filesystem::path& path) { load(path, {}); }
+void Trainer::save(const std::filesystem::path& path) const { impl_->files.save(path); }
 
 LoadReport Trainer::load(const std::filesystem::path& path, const LoadOptions& options) {
-  internal::naming_the_file("load", path, [&] { impl_->check_ready_for_a_load(); });
-  return internal::load_file(path, impl_->meetings, *impl_, options);
+  return impl_->files.load(path, options);
 }
 
-// Other Trainers may draw random numbers before this one's next fit(), so that must not go back to the load.
 internal::SharedMember Trainer::as_member() {
-  internal::Run& run = *impl_;
-  const auto part = std::make_shared<internal::PartFrom>([&run](const internal::StateWriter& out) { run.save(out); },
-                                                         [&run](const internal::StateReader& in) {
-                                                           return [&run, restore = run.check(in)] {
-                                                             restore();
-                                                             run.random.go_on_from_here();
-                                                           };
-                                                         });
-  return std::make_shared<internal::Member>(
-      internal::Member{.kind = "a Trainer", .part = part, .meetings = &run.meetings, .device = run.device});
+  return std::make_shared<Member>(Member{.kind = "a Trainer",
+                                         .part_for = Impl::nested(impl_->checkpoint),
+                                         .meetings = &impl_->setup.meetings,
+                                         .device = impl_->setup.device});
 }
 
 Diagnoser Trainer::diagnoser() const {
-  const double scale = impl_->overflowed_scale.value_or(impl_->scaler.get_scale());
-  return {impl_->model, impl_->loss_function, {.precision = impl_->options.precision, .scale = scale}};
+  const internal::Setup& setup = impl_->setup;
+  const double scale = impl_->loop.position.overflowed_scale.value_or(setup.scaler.get_scale());
+  return {setup.model, setup.loss_function, {.precision = setup.options.precision, .scale = scale}};
 }
 
-int64_t Trainer::applied_steps() const { return impl_->position.applied_steps; }
-int64_t Trainer::epochs_done() const { return impl_->epoch.so_far.epoch; }
-const GradScaler& Trainer::scaler() const { return impl_->scaler; }
-const WeightAverage& Trainer::average() const { return impl_->averages.average(); }
-NamedTensors Trainer::weights(Weights kind) const { return impl_->weights_of(kind); }
-const std::optional<ValidationResult>& Trainer::best() const { return impl_->best.best(); }
+int64_t Trainer::applied_steps() const { return impl_->loop.position.applied_steps; }
+int64_t Trainer::epochs_done() const { return impl_->loop.epoch.number(); }
+const GradScaler& Trainer::scaler() const { return impl_->setup.scaler; }
+const WeightAverage& Trainer::average() const { return impl_->loop.averages.average(); }
+NamedTensors Trainer::weights(Weights kind) const {
+  return internal::Evaluator(impl_->setup, impl_->loop).weights_of(kind);
+}
+const std::optional<ValidationResult>& Trainer::best() const { return impl_->fit.best.best(); }
 
 }  // namespace ampguard

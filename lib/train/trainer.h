@@ -76,7 +76,7 @@ struct Callbacks {
   // After each of fit()'s validations, and after the best checkpoint has been written.
   std::function<void(const ValidationResult&)> on_validation = nullptr;
   // Gets the window's mean gradients, unscaled, unclipped and in fp32 or wider, unless they have overflowed. It may
-  // change them in place. If the optimizer is sharded they are this rank's pieces, flattened.
+  // change them in place. If the optimizer is sharded they are this rank's pieces, flattened, and one may be empty.
   std::function<void(const NamedTensors& gradients)> before_step = nullptr;
 };
 
@@ -119,6 +119,7 @@ struct TrainerOptions {
 
   // A batch that is left out gives back the random numbers that it drew, so that the run is the one without it. If the
   // next batch fails on those same numbers, it is tried once more on fresh ones. With false, no batch gives any back.
+  // Nor does any once another thread, such as a loader's worker, has been seen to draw from the CPU's generator.
   bool give_back_random_numbers = true;
 
   // Clipping for any optimizer, which keeps it after the Trainer is gone.
@@ -128,6 +129,8 @@ struct TrainerOptions {
   Checkpoint also_saved = {};  // state of your own, which goes into each of this Trainer's checkpoints
   // fit() gives it the monitored metric after each validation. It works beside `scheduler`.
   ReduceOnPlateau* plateau = nullptr;
+  // A model that is wholly in eval mode is refused without this, because it has most likely been left so by mistake.
+  bool train_in_eval_mode = false;
 };
 
 // Until there is an average, the averaged ones are the live ones. kFinal are those that fit() leaves in the model: kSwa
@@ -145,16 +148,20 @@ struct ValidationOptions {
 };
 
 struct FitOptions {
-  int64_t epochs = 1;  // in all, counting those that this Trainer has already done
+  // In all, counting those that this Trainer has already done. Unset, it is 1, or with `max_steps` as many as that
+  // needs.
+  std::optional<int64_t> epochs = std::nullopt;
   std::optional<Batches> validation = std::nullopt;
-  // Applied steps, in all. The run takes as many epochs as that needs, unless `epochs` is above 1 and comes first.
+  // Applied steps, in all. The run ends at whichever limit comes first.
   std::optional<int64_t> max_steps = std::nullopt;
-  int64_t validate_every = 0;  // applied steps; with 0, after each epoch
+  int64_t validate_every = 0;  // applied steps; with 0, after each epoch; and also when fit() ends
   ValidationOptions validate_with = {};
   MonitorOptions monitor = {};  // what makes a validation the best, and how long to wait for a better one
+  // A file at either of these paths is refused, unless this run has loaded or written it.
   std::filesystem::path save_best_to = {};
   std::filesystem::path save_to = {};  // also when fit() ends
   int64_t save_every = 0;              // applied steps; with 0, after each epoch
+  bool resume = false;                 // loads `save_to` first, if it is there
 };
 
 class Trainer {
@@ -182,13 +189,17 @@ class Trainer {
   void finish_data();
 
   // Each epoch ends its last window. With SwaOptions the run ends by loading the average into the model and
-  // refreshing BatchNorm over `batches`, in a pass that has no backward and no step.
+  // refreshing BatchNorm over `batches`, in a pass that has no backward and no step. It throws if the run is at its
+  // limit already, and throws StalledError if it has applied no step.
   std::vector<EpochResult> fit(const Batches& batches, const FitOptions& options = {});
-  // Ends the fit() that is under way after its current batch, on every rank. A later fit() goes on from there. Call it
-  // from a callback, another thread or a signal handler.
+  // Ends the fit() that is under way, or else the next, after its current batch and on every rank. A later fit() goes
+  // on from there. Call it from a callback, another thread or a signal handler.
   void stop() noexcept;
+  // Forgets the place in an epoch that was broken off, so that the next fit() begins it with the first batch of its
+  // data.
+  void restart_epoch();
 
-  // The mean loss by count, in eval mode, over the batches that have a finite one. Changes nothing.
+  // The mean loss by count, in eval mode. Changes nothing.
   std::optional<double> validate(const Batches& batches);
   ValidationResult validate(const Batches& batches, const ValidationOptions& options);
 
@@ -199,10 +210,10 @@ class Trainer {
   // Everything, between any two batches: from outside, or from on_batch, on_step or on_epoch. After load(), the same
   // calls and data give the unbroken run bit for bit, on a GPU under a Repeatable; fit() passes over the batches that
   // the epoch has already had. Both throw CheckpointError, and then have changed nothing. The options that shape the
-  // run must be the same, but for what the LoadOptions allow.
+  // run must be the same, but for what the LoadOptions allow. A rate, a threshold, a frozen layer or a seed that this
+  // program has set differently from the saved run's start stays, and the report says so.
   void save(const std::filesystem::path& path) const;
-  void load(const std::filesystem::path& path);
-  LoadReport load(const std::filesystem::path& path, const LoadOptions& options);
+  LoadReport load(const std::filesystem::path& path, const LoadOptions& options = {});
 
   // At this Trainer's precision, and at the scale of the last step if that overflowed.
   Diagnoser diagnoser() const;
@@ -210,7 +221,7 @@ class Trainer {
   int64_t applied_steps() const;
   int64_t epochs_done() const;
   const GradScaler& scaler() const;
-  // If the optimizer is sharded, this rank's pieces, flattened.
+  // It leaves out what has been frozen all along. If the optimizer is sharded, it has this rank's pieces, flattened.
   const WeightAverage& average() const;
   // The trained parameters, whole and on the CPU, under the model's names: for export_weights(). Every rank calls it.
   NamedTensors weights(Weights kind) const;

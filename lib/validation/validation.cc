@@ -24,8 +24,13 @@ void BestSoFar::set_options(const MonitorOptions& options) {
   options_ = options;
 }
 
+int64_t BestSoFar::more_without_scores(const ValidationResult& result) const {
+  if (!best_ || !knows_this_metric() || best_->batches != result.batches || !best_->batches_without_scores) return 0;
+  return result.batches_without_scores.value_or(0) - *best_->batches_without_scores;
+}
+
 bool BestSoFar::is_more_complete(const ValidationResult& result) const {
-  return !best_ || !knows_this_metric() || result.batches_left_out < best_->batches_left_out;
+  return !best_ || !knows_this_metric() || more_without_scores(result) < 0;
 }
 
 double BestSoFar::comparable_value(const ValidationResult& result) const {
@@ -36,9 +41,7 @@ double BestSoFar::comparable_value(const ValidationResult& result) const {
     TORCH_CHECK_VALUE(false, "ampguard: the monitored metric is '", options_.metric, "', but the validation gave ",
                       names);
   }
-  const bool comparable = is_more_complete(result) || (result.batches_left_out == best_->batches_left_out &&
-                                                       result.places_left_out == best_->places_left_out);
-  return comparable ? result.metrics.at(options_.metric) : NAN;
+  return more_without_scores(result) <= 0 ? result.metrics.at(options_.metric) : NAN;
 }
 
 bool BestSoFar::note(const ValidationResult& result) {
@@ -47,13 +50,6 @@ bool BestSoFar::note(const ValidationResult& result) {
     best_.reset();
     best_by_ = goal();
     since_best_ = 0;
-  }
-  if (is_nan(value) && best_ && result.batches_left_out == best_->batches_left_out &&
-      result.places_left_out != best_->places_left_out) {
-    TORCH_WARN(
-        "ampguard: this validation left out other batches than the best one did, so it cannot be better. If the "
-        "batches "
-        "are shuffled, keep them in order.");
   }
   const double sign = options_.higher_is_better ? 1 : -1;
   const bool wins =

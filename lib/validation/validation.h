@@ -22,15 +22,19 @@ using Metrics = std::map<std::string, double>;
 
 // One batch's means, over `count` rows or tokens.
 struct Scores {
-  template <class Number = double>
+  // Bare metrics are taken for means over the rows of the batch's first tensor.
   // NOLINTNEXTLINE(google-explicit-constructor): a function may return bare metrics
-  Scores(Metrics batch_means, Number items = 1) : means(std::move(batch_means)), count(static_cast<double>(items)) {}
+  Scores(Metrics batch_means) : means(std::move(batch_means)) {}
+  template <class Number>
+  Scores(Metrics batch_means, Number items) : means(std::move(batch_means)), count(static_cast<double>(items)) {}
 
   Metrics means;
-  double count;
+  std::optional<double> count = std::nullopt;
 };
 
-// No scores, a count of 0 and a score that is not finite all leave the batch out.
+// No scores and a count of 0 leave the batch out. A score that is not finite is the model's own and counts, with two
+// exceptions that leave it out of that metric alone: the batch itself holds a NaN or +inf, or the score is NaN beside a
+// finite "loss", as a ratio of 0 to 0 is.
 using ValidationFunction = std::function<std::optional<Scores>(const Batch&)>;
 
 // In a Trainer, over all ranks and the same on each.
@@ -38,9 +42,9 @@ struct ValidationResult {
   Metrics metrics = {};  // each the mean, by count, over the batches that had it
   int64_t batches = 0;
   int64_t batches_left_out = 0;
-  int64_t places_left_out = 0;  // a hash of which those were
-  int64_t applied_steps = 0;    // from a Trainer
-  bool is_best = false;         // from fit()
+  std::optional<int64_t> batches_without_scores = std::nullopt;  // those that the function itself left out
+  int64_t applied_steps = 0;                                     // from a Trainer
+  bool is_best = false;                                          // from fit()
 };
 
 // In eval mode and with no gradients. It changes no mode, buffer or random state. Open any Autocast around it.
@@ -53,8 +57,8 @@ struct MonitorOptions {
   std::optional<int64_t> patience = std::nullopt;  // validations in a row that are not the best
 };
 
-// A result cannot win by leaving batches out. One that left out more than the best did, or as many but others, is never
-// better. One that left out fewer always is.
+// A result cannot win because the function gave no scores for the hard batches. Of as many batches, one that has more
+// such than the best is never better, and one that has fewer always is.
 class BestSoFar final : public Stateful {
  public:
   explicit BestSoFar(const MonitorOptions& options = {});
@@ -65,6 +69,7 @@ class BestSoFar final : public Stateful {
   bool note(const ValidationResult& result);
   // The monitored metric, or NaN if `result` has none that could count against the best.
   double comparable_value(const ValidationResult& result) const;
+  // Whether `result` is the best whatever its value, as long as that is finite.
   bool is_more_complete(const ValidationResult& result) const;
 
   const std::optional<ValidationResult>& best() const { return best_; }
@@ -74,6 +79,8 @@ class BestSoFar final : public Stateful {
   void load_state_dict(const NamedTensors& state) override;
 
  private:
+  // How many more batches than in the best result the function left out, or 0 if the two cannot be compared so.
+  int64_t more_without_scores(const ValidationResult& result) const;
   bool knows_this_metric() const { return best_by_ == goal(); }
   std::string goal() const { return (options_.higher_is_better ? "highest " : "lowest ") + options_.metric; }
 

@@ -36,9 +36,9 @@ LoadedWeights load_weights(ModuleRef model, const NamedTensors& weights, const L
   TORCH_CHECK_VALUE(!options.strict || (left.missing.empty() && left.unexpected.empty()),
                     "ampguard: the weights are not the model's: ", left,
                     ". Rename or skip them, or set strict = false.");
-  if (matching.matches.empty() && !left.missing.empty()) {
-    TORCH_WARN("ampguard: no weight was loaded: ", left);
-  }
+  TORCH_CHECK_VALUE(!matching.matches.empty() || left.missing.empty(),
+                    "ampguard: none of the weights has a name of the model's, so nothing would be loaded: ", left,
+                    ". Use `rename`.");
 
   std::unordered_set<const void*> written;
   for (const internal::Match& match : matching.matches) {

@@ -2,7 +2,6 @@
 
 #include "ampguard/testing/rank_training.h"
 #include "ampguard/testing/scratch.h"
-#include "ampguard/testing/warnings.h"
 
 namespace ampguard::testing {
 namespace {
@@ -43,9 +42,19 @@ TEST_P(WeightsInAndOut, CoverBuffersAndSayWhatWasLeft) {
   EXPECT_EQ(c10::str(loaded), "2 missing (0.bias, 2.weight), 1 left over (net.0.bias)");
   EXPECT_TENSORS(target->named_buffers()["1.running_var"], source->named_buffers()["1.running_var"].to(at::kBFloat16));
 
-  const Warnings warnings;
-  load_weights(target, some, {.strict = false});
-  EXPECT_THAT(warnings.messages, ElementsAre(::testing::HasSubstr("no weight was loaded")));
+  EXPECT_ERROR("nothing would be loaded", load_weights(target, some, {.strict = false}));
+}
+
+TEST_P(WeightsInAndOut, AnExportNeitherSaturatesNorRenames) {
+  const nn::Sequential model = built();
+  model->parameters()[0].data().fill_(460);
+  export_weights(model, scratch / "out", {.dtype = at::kFloat8_e4m3fn});
+  EXPECT_TENSORS(read_safetensors(scratch / "out")["0.weight"].to(at::kFloat), torch::full({2, 2}, 448));
+  model->parameters()[0].data().fill_(-1e6);
+  for (const at::ScalarType type : {at::kFloat8_e4m3fn, at::kFloat8_e5m2, at::kFloat8_e4m3fnuz, at::kFloat8_e5m2fnuz})
+    EXPECT_ERROR("do not fit", export_weights(model, scratch / "out", {.dtype = type}));
+  EXPECT_ERROR("is not UTF-8", export_weights(model, scratch / "out",
+                                              {.rename = [](const std::string& name) { return "\xE9." + name; }}));
 }
 
 TEST_P(WeightsInAndOut, ALoadThatFailsChangesNothing) {

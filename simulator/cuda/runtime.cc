@@ -36,7 +36,7 @@ cudaError_t status_of(const std::function<void()>& call) {
 void check_pointers(const kernels::Step& step, int device) {
   for (const void* table : std::initializer_list<const void*>{
            step.tensors, step.chunks, step.groups, step.partials, step.progress, step.coefficients, step.verdict,
-           step.latest, step.scale, step.pending, step.earlier, step.shares, step.only_if_finite}) {
+           step.latest, step.scale, step.pending, step.earlier, step.shares}) {
     check_on_device("a kernel's table", table, 0, device);
   }
   for (const auto& slot : std::span(static_cast<const kernels::TensorSlot*>(behind(step.tensors)), step.tensor_count)) {
@@ -67,8 +67,7 @@ void check_pointers(const kernels::Unscale& unscale, int device) {
 }
 
 void check_pointers(const kernels::Transfer& transfer, int device) {
-  for (const void* table : std::initializer_list<const void*>{transfer.moves, transfer.chunks, transfer.only_if_finite,
-                                                              transfer.held_factor}) {
+  for (const void* table : std::initializer_list<const void*>{transfer.moves, transfer.chunks, transfer.held_factor}) {
     check_on_device("a kernel's table", table, 0, device);
   }
   for (const auto& move : std::span(static_cast<const kernels::Move*>(behind(transfer.moves)), transfer.move_count)) {

@@ -14,6 +14,7 @@ inline std::optional<Loss> evaluate(const LossFunction& function, const Batch& b
   const RollbackScope scope;
   std::optional<Loss> loss = function(batch);
   if (!loss || !loss->mean.defined() || loss->count == 0) return std::nullopt;
+  if (loss->is_bare && loss->count == 1) loss->count = std::max<int64_t>(rows_of(batch), 1);
   check_at_least("a loss's count", loss->count, 0);
   TORCH_CHECK_VALUE(loss->mean.numel() == 1, "ampguard: the loss must be one number, but is ", loss->mean.sizes());
   return loss;

@@ -49,12 +49,9 @@ bool Bulk::reaches(const at::Tensor& tensor) {
       tensor.is_quantized() || tensor.is_nested() || tensor.is_conj() || tensor.is_neg()) {
     return false;
   }
-  const auto is_beside = [&](const at::Tensor& scalar) {
-    return !scalar.defined() || scalar.device() == tensor.device();
-  };
   const auto [entry, is_new] = devices_.try_emplace(tensor.device().index());
   if (is_new) entry->second.is_captured = capture_on(tensor.device()) != 0;
-  return !entry->second.is_captured && is_beside(only_if_finite_) && is_beside(held_factor_);
+  return !entry->second.is_captured && (!held_factor_.defined() || held_factor_.device() == tensor.device());
 }
 
 bool Bulk::try_to_move(MoveKind kind, const at::Tensor& to, const at::Tensor& from, int64_t skipped) {
@@ -115,7 +112,7 @@ void Bulk::multiply(const at::Tensor& tensor) {
 at::Tensor Bulk::add(const at::Tensor& sum, const at::Tensor& from) {
   if (sum.sizes() == from.sizes() && try_to_move(MoveKind::kAdd, sum, from)) return sum;
   const at::Tensor addend = from.is_sparse() ? widened(from.detach()) : from.detach();
-  return only_if_finite_.defined() ? sum.add(addend, factor_) : sum.add_(addend, factor_);
+  return sum.add_(addend, factor_);
 }
 
 void Bulk::launch() {
@@ -127,17 +124,14 @@ void Bulk::launch() {
     const at::Tensor tables =
         upload_together(device, {std::as_bytes(std::span(queued.moves)), std::as_bytes(std::span(chunks))});
     const auto* start = static_cast<const kernels::Move*>(tables.const_data_ptr());
-    const auto address = [](const at::Tensor& scalar) {
-      return scalar.defined() ? scalar.const_data_ptr<float>() : nullptr;
-    };
-    backend_for(device).transfer({.moves = start,
-                                  .chunks = reinterpret_cast<const kernels::Chunk*>(start + queued.moves.size()),
-                                  .move_count = static_cast<int32_t>(queued.moves.size()),
-                                  .chunk_count = static_cast<int32_t>(chunks.size()),
-                                  .factor = factor_,
-                                  .only_if_finite = address(only_if_finite_),
-                                  .held_factor = address(held_factor_)},
-                                 context_for(current_stream(device)));
+    backend_for(device).transfer(
+        {.moves = start,
+         .chunks = reinterpret_cast<const kernels::Chunk*>(start + queued.moves.size()),
+         .move_count = static_cast<int32_t>(queued.moves.size()),
+         .chunk_count = static_cast<int32_t>(chunks.size()),
+         .factor = factor_,
+         .held_factor = held_factor_.defined() ? held_factor_.const_data_ptr<float>() : nullptr},
+        context_for(current_stream(device)));
   }
   in_use_.clear();
 }

@@ -18,9 +18,7 @@ namespace ampguard::internal {
 
 class Bulk {
  public:
-  // If the fp32 scalar `only_if_finite` is not, no sum is changed and new tensors hold anything.
-  explicit Bulk(double factor = 1, at::Tensor only_if_finite = {})
-      : factor_(factor), only_if_finite_(std::move(only_if_finite)) {}
+  explicit Bulk(double factor = 1) : factor_(factor) {}
   // With an fp32 scalar on the tensors' device for a factor. Not for add().
   explicit Bulk(at::Tensor factor) : held_factor_(std::move(factor)) {}
 
@@ -29,7 +27,7 @@ class Bulk {
   at::Tensor product(const at::Tensor& from);
   // In place, in fp32 or wider.
   void multiply(const at::Tensor& tensor);
-  // `sum` plus that product. It is `sum` itself, unless ATen has to do it and `only_if_finite` is given.
+  // Adds that product to `sum`, and returns `sum`.
   at::Tensor add(const at::Tensor& sum, const at::Tensor& from);
 
   // These two return false, with nothing done, if the kernel cannot.
@@ -49,7 +47,6 @@ class Bulk {
 
   double factor_ = 1;
   at::Tensor held_factor_;
-  at::Tensor only_if_finite_;
   std::map<at::DeviceIndex, OnDevice> devices_;
   Tensors in_use_;  // so that no result is given the memory of a source
 };

@@ -102,6 +102,11 @@ void without_dispatch_key(c10::DispatchKey key, const std::function<void()>& wor
 // on for this thread, and for those that take over its state, for as long as the result lives.
 inline constexpr c10::DispatchKey kSpareDispatchKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
 std::shared_ptr<void> with_spare_dispatch_key();
+// While the result lives, each operator of this thread that may draw random numbers runs inside `around`, which has to
+// be the same function in every call. A RecordFunction callback could do that too, but it would slow every other
+// operator.
+using AroundOperator = void (*)(const std::function<void()>& run);
+std::shared_ptr<void> wrap_random_operators(AroundOperator around);
 // The backward of the operator that made `result` gets its gradient in fp32. A public hook may not change the type.
 void give_backward_in_fp32(const at::Tensor& result);
 // `values`, in the graph's place of `source`, which is not a leaf. Autograd casts each gradient for it to `source`'s

@@ -8,11 +8,14 @@
 #include <algorithm>
 #include <mutex>
 
+#include <ATen/CPUGeneratorImpl.h>
+#include <span>
 #include "ampguard/base/internal/bulk.h"
 #include "ampguard/base/internal/deferred.h"
 #include "ampguard/base/internal/libtorch_private.h"
 #include "ampguard/base/internal/modules.h"
 #include "ampguard/base/internal/precision.h"
+#include "ampguard/base/internal/random_scope.h"
 #include "ampguard/base/internal/survey.h"
 
 namespace ampguard::internal {
@@ -82,11 +85,11 @@ Tensors BufferSnapshot::saved() const {
   return tensors;
 }
 
-void BufferSnapshot::restore(bool exactly) const {
+void BufferSnapshot::restore(const std::function<bool(const at::Tensor&)>& holds_data) const {
   Bulk bulk;
   for (const auto& [live, saved] : live_and_saved_) {
     if (bulk.try_to_copy(live, saved)) continue;
-    if (exactly || !has_only_grown(live, saved)) overwrite_buffer(live, saved);
+    if ((holds_data && holds_data(live)) || !has_only_grown(live, saved)) overwrite_buffer(live, saved);
   }
   bulk.launch();
 }
@@ -144,17 +147,25 @@ Tensors RandomSnapshot::states_now() const {
   return states;
 }
 
+uint64_t RandomSnapshot::cpu_seed() const {
+  at::Generator copy = at::make_generator<at::CPUGeneratorImpl>();
+  copy.set_state(generators_and_states_.front().second);
+  return copy.current_seed();
+}
+
+bool RandomSnapshot::is_now() const { return std::ranges::equal(saved(), states_now(), &at::Tensor::equal); }
+
 void RandomSnapshot::restore() const {
-  for (const auto& [shared, state] : generators_and_states_) {
+  RandomScope::as_own([&] { restore_from(0); });
+}
+
+void RandomSnapshot::restore_from(size_t first) const {
+  for (const auto& [shared, state] : std::span(generators_and_states_).subspan(first)) {
     at::Generator generator = shared;
     const std::scoped_lock lock(generator.mutex());
     if (holds_rnn_masks_ || generator.device().is_cpu() || !generator.get_state().equal(state))
       generator.set_state(state);
   }
-}
-
-OnExit leave_no_traces(const torch::nn::Module& model, at::Device device) {
-  return OnExit([traces = Traces(model, device)] { traces.restore(); });
 }
 
 std::vector<bool> modes_of(torch::nn::Module& model) {

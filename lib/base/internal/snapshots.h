@@ -25,9 +25,9 @@ class BufferSnapshot {
   BufferSnapshot(const torch::nn::Module& model, const Tensors& saved);
 
   Tensors saved() const;
-  // A buffer that has only grown, with its old values still at its start, is left so unless `exactly`: it is a cache,
-  // whose length the model may keep in a plain variable.
-  void restore(bool exactly = false) const;
+  // A buffer that has only grown, with its old values still at its start, is left so unless it `holds_data`. It is then
+  // a cache, whose length the model may keep in a plain variable.
+  void restore(const std::function<bool(const at::Tensor&)>& holds_data = nullptr) const;
   // Whether every floating buffer that was finite still is. Waits for the device.
   bool still_finite() const;
   // The opposite, as a scalar on `device`, with no wait.
@@ -52,33 +52,24 @@ class RandomSnapshot {
 
   Tensors saved() const;
   Tensors states_now() const;  // of the same generators
+  uint64_t cpu_seed() const;
+  bool is_now() const;
+  // These two set the generators whoever else draws from them. A RandomScope is for taking back one's own draws.
   void restore() const;
+  void restore_on_gpus() const { restore_from(1); }
 
  private:
+  void restore_from(size_t first) const;
+
   std::vector<std::pair<at::Generator, at::Tensor>> generators_and_states_;
   bool holds_rnn_masks_;
-};
-
-// Both of the above: the traces that a forward pass leaves.
-struct Traces {
-  Traces(const torch::nn::Module& model, at::Device device, RnnMasks masks = RnnMasks::kIfRepeatable)
-      : buffers(model), random(device, masks) {}
-  void restore() const {
-    buffers.restore();
-    random.restore();
-  }
-
-  BufferSnapshot buffers;
-  RandomSnapshot random;
 };
 
 // Whether each of all_modules() is in training mode.
 std::vector<bool> modes_of(torch::nn::Module& model);
 void set_modes(torch::nn::Module& model, const std::vector<bool>& modes);
 
-// These put things back as they are now when the result ends. Each submodule gets its own training mode back, so that
-// a layer frozen in eval stays frozen.
-[[nodiscard]] OnExit leave_no_traces(const torch::nn::Module& model, at::Device device);
+// When the result ends, each submodule gets its own training mode back, so that a layer frozen in eval stays frozen.
 [[nodiscard]] OnExit keep_modes(torch::nn::Module& model);
 
 }  // namespace ampguard::internal

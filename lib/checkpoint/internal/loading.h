@@ -20,6 +20,9 @@ struct Loading {
 
   LoadOptions allowed = {};
   LoadReport report = {};
+  int rank = 0;
+  int ranks = 1;
+  int ranks_that_saved = 1;
   std::vector<Attempt> attempts = {};
   std::vector<Action> undo = {};  // of what had to be changed in order to check, latest last
   std::vector<Action> last = {};  // restores that build on the others

@@ -101,13 +101,15 @@ void refuse_repeated_names(const std::string& text) {
 
 }  // namespace
 
+bool is_utf8(std::string_view name) { return Json::accept(bytes_of(Json(characters_of(name)).dump())); }
+
 std::string format_header(const SafetensorsHeader& header) {
   // Entry by entry, because an object that keeps the order of its keys takes quadratic time to fill.
   std::string text;
   Json metadata = header.metadata;
   std::set<std::string> keys = {"__metadata__"};
   for (const TensorEntry& entry : header.tensors) {
-    const bool is_text = Json::accept(bytes_of(Json(characters_of(entry.name)).dump()));
+    const bool is_text = is_utf8(entry.name);
     const std::string key = is_text ? entry.name : characters_of(entry.name);
     if (!is_text) metadata[kBytewiseMark + key] = "";
     if (!keys.insert(key).second) throw std::runtime_error("the name '" + key + "' is taken");

@@ -31,4 +31,6 @@ std::string format_header(const SafetensorsHeader& header);
 // The tensors come in the order of their data. Throws std::runtime_error on anything that is not such a header.
 SafetensorsHeader parse_header(std::string_view text);
 
+bool is_utf8(std::string_view name);
+
 }  // namespace ampguard::internal

@@ -21,10 +21,19 @@ namespace ampguard::internal {
 // Whole numbers of at least 0, each under its key.
 using Counts = std::vector<std::pair<const char*, int64_t*>>;
 
+// A key with a number in it. A stream would write that number as the program's global locale has it.
+inline std::string key_of(const std::string& start, size_t number) { return start + std::to_string(number); }
+
+// What differs from rank to rank stands under this prefix, followed by its whole key.
+inline std::string prefix_of_rank(int rank) { return key_of(".rank/", rank) + "/"; }
+
 class StateWriter {
  public:
-  explicit StateWriter(NamedTensors& state, std::string prefix = "") : state_(state), prefix_(std::move(prefix)) {}
-  StateWriter in(const std::string& name) const { return StateWriter(state_, prefix_ + name + "/"); }
+  explicit StateWriter(NamedTensors& state, int rank = 0, std::string prefix = "")
+      : state_(state), rank_(rank), prefix_(std::move(prefix)) {}
+  StateWriter in(const std::string& name) const { return StateWriter(state_, rank_, prefix_ + name + "/"); }
+  // Each rank's own keys go into the file. Of all other keys, rank 0's do.
+  StateWriter own() const { return StateWriter(state_, rank_, prefix_of_rank(rank_) + prefix_); }
 
   void add(const std::string& key, const at::Tensor& value) const { state_.insert(prefix_ + key, value); }
   void add(const std::string& key, double value) const { add(key, at::scalar_tensor(value, at::kDouble)); }
@@ -58,6 +67,7 @@ class StateWriter {
 
  private:
   NamedTensors& state_;
+  int rank_;
   std::string prefix_;
 };
 
@@ -72,18 +82,26 @@ class StateReader {
     return inner;
   }
 
-  // Of `state`, which stands for all that is here, in the same load.
-  StateReader instead(const NamedTensors& state) const {
-    StateReader other(state, prefix_.empty() ? what_ : "its part '" + name() + "'");
-    other.loading_ = loading_;
-    other.outer_ = outer_ + prefix_;
-    return other;
+  // These read what was written through own(): by each rank that saved, and by the one that this rank goes on from.
+  std::vector<StateReader> ranks() const {
+    std::vector<StateReader> each;
+    for (int rank = 0; rank < loading_->ranks_that_saved; ++rank) each.push_back(of_rank(rank));
+    return each;
   }
+  StateReader own() const { return of_rank(loading_->rank % loading_->ranks_that_saved); }
+  bool has_same_ranks() const { return loading_->ranks == loading_->ranks_that_saved; }
 
   Loading& loading() const { return *loading_; }
   const LoadOptions& allowed() const { return loading_->allowed; }
-  // Where this is in the whole file.
-  std::string name() const { return (outer_ + prefix_).substr(0, outer_.size() + prefix_.size() - 1); }
+  // The name of the part that this belongs to. Words that begin with a dot are the format's own.
+  std::string name() const {
+    std::string name;
+    std::istringstream words(prefix_);
+    for (std::string word; std::getline(words, word, '/');) {
+      if (!word.starts_with('.')) name += (name.empty() ? "" : "/") + word;
+    }
+    return name;
+  }
   // Reports a difference from what was saved, or refuses it unless `option` allows it.
   void differs(bool LoadOptions::* option, const std::string& how, const std::string& outcome) const {
     const std::array options = {std::pair(&LoadOptions::other_precision, "other_precision"),
@@ -159,7 +177,7 @@ class StateReader {
     }
   }
 
-  // For counts that older files lack, which keep the values that they have.
+  // For counts that a state may lack, which keep the values that they have.
   void read_if_there(Counts counts) const {
     std::erase_if(counts, [&](const auto& count) { return !has(count.first); });
     read(counts);
@@ -198,8 +216,8 @@ class StateReader {
 
   void check_all_used() const {
     for (const auto& item : state_) {
-      TORCH_CHECK_VALUE(shared_->used.contains(item.key()), what_, " has '", item.key(),
-                        "', which there is no place for here");
+      TORCH_CHECK_VALUE(shared_->used.contains(item.key()) || item.key().starts_with(".rank/"), what_, " has '",
+                        item.key(), "', which there is no place for here");
     }
   }
 
@@ -208,6 +226,12 @@ class StateReader {
     std::unordered_map<std::string, at::Tensor> used;  // with the values of those that have been read
     std::map<std::string_view, size_t> by_key;
   };
+
+  StateReader of_rank(int rank) const {
+    StateReader theirs = *this;
+    theirs.prefix_.insert(0, prefix_of_rank(rank));
+    return theirs;
+  }
 
   // Each key's place. It is made when first needed, because `state_` may be filled after the reader is made.
   const std::map<std::string_view, size_t>& by_key() const {
@@ -219,7 +243,6 @@ class StateReader {
   const NamedTensors& state_;
   std::string what_;
   std::string prefix_;
-  std::string outer_;
   std::shared_ptr<Loading> loading_ = std::make_shared<Loading>();
   std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
 };
@@ -231,31 +254,9 @@ class Part {
 
   virtual ~Part() = default;
   virtual void save(const StateWriter& out) = 0;
-  // Throws if what was saved does not fit, and changes nothing. A key that an older file lacks gets a default here.
+  // Throws if what was saved does not fit, and changes nothing.
   // The result is called once every part has accepted its own.
   virtual Restore check(const StateReader& in) = 0;
 };
-
-// Parts under their names, which later releases must still read.
-using NamedParts = std::vector<std::pair<std::string, Part*>>;
-
-inline void save_each(const NamedParts& parts, const StateWriter& out) {
-  for (const auto& [name, part] : parts) part->save(out.in(name));
-}
-
-// They are checked, and later restored, in their order.
-inline Part::Restore check_each(const NamedParts& parts, const StateReader& in) {
-  LoadReport& report = in.loading().report;
-  std::vector<Part::Restore> restores;
-  for (const auto& [name, part] : parts) {
-    const size_t told_before = report.kept.size() + report.changed.size();
-    restores.push_back(part->check(in.in(name)));
-    if (report.kept.size() + report.changed.size() == told_before && !name.starts_with('.') && !in.in(name).is_empty())
-      report.kept.push_back(in.in(name).name());
-  }
-  return [restores] {
-    for (const Part::Restore& restore : restores) restore();
-  };
-}
 
 }  // namespace ampguard::internal

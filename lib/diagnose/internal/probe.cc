@@ -29,7 +29,7 @@ Probe::Probe(torch::nn::Module& model, const LossFunction& loss)
     : model_(model), loss_(loss), trainable_(trainable_parameters(model)), device_(trainable_.front()->device()) {}
 
 at::Tensor Probe::loss(const Batch& batch, at::ScalarType precision) const {
-  traces_.restore();
+  go_back();
   const at::AutoGradMode with_grad(true);
   const std::optional<Loss> loss = evaluate(loss_, batch, device_, precision);
   return loss ? widened(loss->mean) : at::Tensor();

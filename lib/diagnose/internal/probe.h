@@ -4,7 +4,7 @@
 #include <functional>
 
 #include "ampguard/base/internal/on_exit.h"
-#include "ampguard/base/internal/snapshots.h"
+#include "ampguard/base/internal/random_scope.h"
 #include "ampguard/data/loss.h"
 
 namespace ampguard::internal {
@@ -26,12 +26,18 @@ class Probe {
   const NamedTensors& trainable() const { return trainable_; }
 
  private:
+  void go_back() const {
+    buffers_.restore();
+    random_.rewind();
+  }
+
   torch::nn::Module& model_;
   const LossFunction& loss_;
   NamedTensors trainable_;
   at::Device device_;
-  Traces traces_{model_, device_, RnnMasks::kAlways};
-  OnExit at_the_end_{[this] { traces_.restore(); }};
+  BufferSnapshot buffers_{model_};
+  mutable RandomScope random_{device_, RnnMasks::kAlways};
+  OnExit at_the_end_{[this] { go_back(); }};
 };
 
 }  // namespace ampguard::internal

@@ -87,6 +87,7 @@ void FusedOptimizer::add_group(const NamedTensors& parameters, const GroupSettin
     parameters_.push_back(std::move(parameter));
     keep_master_of_parameter(parameters_.size() - 1);
   }
+  start_options().note_built(optimizer().param_groups().size() - 1, options.numbers());
   ++group_count_;
   has_new_groups_ = true;
 }
@@ -226,6 +227,7 @@ SharedVerdict FusedOptimizer::step(const Scaling& scaling) {
               "ampguard: a sharded optimizer is stepped only by a Trainer on its ranks");
   const at::NoGradGuard no_grad;
   follow_groups();
+  start_options().note_first_step();
   std::vector<GroupPlan> groups;
   transaction_.groups.clear();
   for (size_t group = 0; group < optimizer().param_groups().size(); ++group) {
@@ -241,6 +243,11 @@ SharedVerdict FusedOptimizer::step(const Scaling& scaling) {
     kernels::TensorSlot& slot = transaction_.tensors[index];
     slot = {.group = static_cast<int32_t>(group_of_[index])};
     parameters_[index].fill(slot, groups[slot.group], filling);
+    // A frozen weight is its own average. If it is trained later, the average goes on from there and does not begin
+    // anew.
+    if (filling.averaging && slot.average == nullptr &&
+        averaged_while_frozen_.insert(identity_of(parameters_[index].parameter())).second)
+      progress_[static_cast<int64_t>(index)][kAveraged].clamp_min_(1);
   }
   if (is_captured) plans_in_graphs_ = groups;
   for (size_t group = 0; group < groups.size() && (is_captured || transaction_.is_in_graphs()); ++group) {

@@ -34,14 +34,15 @@ class FusedOptimizer final : public Stepper {
     change_settings({.clipping = clipping, .ema_decay = settings_.ema_decay});
   }
   NamedTensors averaged_parameters(const torch::nn::Module& model) override;
-  NamedTensors own_weights(const torch::nn::Module& /*model*/) override { return own_weights(); }
+  NamedTensors own_weights(const NamedTensors& wanted) override;
   void load_own_weights(const torch::nn::Module& model, const NamedTensors& own) override;
   NamedTensors own_ema() override;
   NamedTensors borrowed_state() override;
   Part::Restore check_state(const StateReader& in) override;
   void save_group(size_t group, const StateWriter& out) override;
   void add_saved_group(const Tensors& parameters, const StateReader& in) override;
-  void describe(std::ostream& out) override;
+  NamedNumbers options_of(std::optional<size_t> group) override;
+  void set_options_of(std::optional<size_t> group, const NamedNumbers& options) override;
   void shard(Sharding sharding) override;
   void decide_with(Ranks* ranks) override { deciders_ = ranks; }
 
@@ -93,6 +94,7 @@ class FusedOptimizer final : public Stepper {
   bool has_new_groups_ = false;  // add_group() has left the rest to follow_groups()
   at::Tensor progress_;          // a kernels::Progress for each parameter
   size_t marked_ = 0;            // how many of the parameters, from the first on
+  std::unordered_set<const void*> averaged_while_frozen_;
   Transaction transaction_;
   std::shared_ptr<LossScale> no_scaler_;
   Ranks* deciders_ = nullptr;

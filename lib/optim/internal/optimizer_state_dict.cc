@@ -21,7 +21,7 @@ FusedOptimizer::Count count_that_fills(uint8_t array) {
   return array == ParameterState::kFirstMoment ? FusedOptimizer::kFirstMomentBegun : FusedOptimizer::kSteps;
 }
 
-std::string group_key(size_t group) { return c10::str("group/", group); }
+std::string group_key(size_t group) { return key_of("group/", group); }
 
 std::string parameter_key(const ParameterState& parameter, const char* part) {
   return c10::str("parameter/", parameter.name(), "/", part);
@@ -39,6 +39,14 @@ NamedTensors FusedOptimizer::own_weights() {
   NamedTensors masters;
   for (const ParameterState& parameter : parameters())
     masters.insert(parameter.name(), parameter.precise_weight(shards()));
+  return masters;
+}
+
+NamedTensors FusedOptimizer::own_weights(const NamedTensors& wanted) {
+  NamedTensors masters;
+  for (const ParameterState& parameter : parameters()) {
+    if (wanted.contains(parameter.name())) masters.insert(parameter.name(), parameter.precise_weight(shards()));
+  }
   return masters;
 }
 
@@ -72,14 +80,19 @@ NamedTensors FusedOptimizer::joined(NamedTensors own) {
   return own;
 }
 
-void FusedOptimizer::describe(std::ostream& out) {
-  describe_clipping(out);
-  out << "the EMA's decay = " << settings_.ema_decay.value_or(kUnset) << '\n';
-  for (size_t group = 0; group < optimizer().param_groups().size(); ++group) {
-    for (const auto& [name, value] : settings_of(group).numbers()) {
-      out << "group " << group << " with " << name << " = " << value << '\n';
-    }
-  }
+NamedNumbers FusedOptimizer::options_of(std::optional<size_t> group) {
+  if (group) return settings_of(*group).numbers();
+  return {{"max_grad_norm", clipping().max_norm.value_or(kUnset)},
+          {"max_grad_value", clipping().max_value.value_or(kUnset)},
+          {"the EMA's decay", settings_.ema_decay.value_or(kUnset)}};
+}
+
+void FusedOptimizer::set_options_of(std::optional<size_t> group, const NamedNumbers& options) {
+  std::vector<double> values;
+  for (const auto& option : options) values.push_back(option.second);
+  if (group) return set_group_settings(*group, settings_of(*group).with_numbers(at::tensor(values, at::kDouble)));
+  const auto setting = [&](size_t index) { return Clipping::unless_unset(values.at(index)); };
+  change_settings({.clipping = {.max_norm = setting(0), .max_value = setting(1)}, .ema_decay = setting(2)});
 }
 
 NamedTensors FusedOptimizer::borrowed_state() {
@@ -174,6 +187,7 @@ Part::Restore FusedOptimizer::check_state(const StateReader& in) {
   return
       [this, progress, settings, parameters, arrays, groups, as_they_are, bases = check_base_rates(in, as_they_are)] {
         progress_ = progress.to(progress_.device());
+        averaged_while_frozen_.clear();
         settings_ = settings;
         parameters_ = parameters;
         for (size_t index = 0; index < arrays.size(); ++index) {

@@ -161,7 +161,8 @@ void ParameterState::fill(kernels::TensorSlot& slot, const GroupPlan& group, Fil
   const c10::Stream stream = step.stream;
   slot.size = weight_.numel();
   const at::Tensor& gradient = weight_.grad();
-  if (!gradient.defined() && !step.averaging) return;
+  const bool is_averaged = step.averaging && (parameter_.requires_grad() || arrays_[kAverage].defined());
+  if (!gradient.defined() && !is_averaged) return;
   TORCH_CHECK(weight_.device() == stream.device(), "ampguard: parameter '", name_, "' is on ", weight_.device(),
               ", but this step runs on ", stream.device(), ". An optimizer and its scaler work on one device.");
   follow_weight();

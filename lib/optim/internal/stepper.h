@@ -6,6 +6,7 @@
 #include "ampguard/base/internal/parameters.h"
 #include "ampguard/checkpoint/internal/state.h"
 #include "ampguard/optim/internal/rates.h"
+#include "ampguard/optim/internal/start_options.h"
 #include "ampguard/ranks/internal/wrapped_modules.h"
 #include "ampguard/step/internal/gradient_state.h"
 
@@ -44,6 +45,7 @@ class Stepper {
   // No other adapter has it, not even a later one at the same address.
   uint64_t number() const { return number_; }
   Rates& rates() { return rates_; }
+  StartOptions& start_options() { return start_options_; }
   // One for each of parameters_of(optimizer()).
   virtual Names names() = 0;
   // Only ours can unscale as they step, and be sharded.
@@ -66,8 +68,9 @@ class Stepper {
 
   // The parameters that an average of the run is over.
   virtual NamedTensors averaged_parameters(const torch::nn::Module& model) = 0;
-  // This rank's piece of each, in fp32 or wider, and the way back from such pieces, which is collective.
-  virtual NamedTensors own_weights(const torch::nn::Module& model) = 0;
+  // This rank's piece of each of some of those, in fp32 or wider, and the way back from such pieces, which is
+  // collective.
+  virtual NamedTensors own_weights(const NamedTensors& parameters) = 0;
   virtual void load_own_weights(const torch::nn::Module& model, const NamedTensors& own) = 0;
   // Pieces of the EMA, likewise. Throws if there is none.
   virtual NamedTensors own_ema() = 0;
@@ -96,8 +99,9 @@ class Stepper {
   // What, besides its parameters, is needed to add a group again before its state is loaded. Call names() first.
   virtual void save_group(size_t group, const StateWriter& out) = 0;
   virtual void add_saved_group(const Tensors& parameters, const StateReader& in) = 0;
-  // The settings on which ranks have to agree, a line each.
-  virtual void describe(std::ostream& out) = 0;
+  // The options of one group, or with none those of the whole optimizer, each as a number. One that is unset is -1.
+  virtual NamedNumbers options_of(std::optional<size_t> group) = 0;
+  virtual void set_options_of(std::optional<size_t> group, const NamedNumbers& options) = 0;
 
   virtual void shard(Sharding sharding) { sharding_ = std::move(sharding); }
   const Sharding& sharding() const { return sharding_; }
@@ -118,10 +122,6 @@ class Stepper {
     return [this, saved, as_they_are] {
       if (as_they_are == 0) rates_.load(optimizer(), saved);
     };
-  }
-  void describe_clipping(std::ostream& out) {
-    out << "max_grad_norm = " << clipping().max_norm.value_or(Clipping::kUnset) << '\n'
-        << "max_grad_value = " << clipping().max_value.value_or(Clipping::kUnset) << '\n';
   }
   // How many of the groups, from the first on, keep this program's options in a load.
   size_t groups_that_keep_their_options(const StateReader& in) const {
@@ -146,6 +146,7 @@ class Stepper {
   torch::optim::Optimizer* optimizer_;
   uint64_t number_ = next_number();
   Rates rates_;
+  StartOptions start_options_{*this};
   Listing listing_;
   bool step_was_torn_ = false;
   Sharding sharding_;
@@ -157,6 +158,8 @@ std::shared_ptr<Stepper> adapter_of(torch::optim::Optimizer& optimizer);
 std::shared_ptr<Stepper> stepper_for(torch::optim::Optimizer& optimizer);
 
 // The name of a parameter that was given none.
-inline std::string positional_name(size_t group, size_t index) { return c10::str("group", group, ".parameter", index); }
+inline std::string positional_name(size_t group, size_t index) {
+  return key_of("group", group) + key_of(".parameter", index);
+}
 
 }  // namespace ampguard::internal

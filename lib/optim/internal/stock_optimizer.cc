@@ -15,6 +15,8 @@
 #include "ampguard/base/internal/packs.h"
 #include "ampguard/base/internal/precision.h"
 #include "ampguard/base/internal/write_watch.h"
+#include "ampguard/checkpoint/checkpoint.h"
+#include "ampguard/checkpoint/stateful.h"
 #include "ampguard/optim/internal/due_gradients.h"
 #include "ampguard/optim/internal/memory_map.h"
 #include "ampguard/optim/internal/stock_state.h"
@@ -74,11 +76,8 @@ void make_true(const Tensors& parameters, const Scaling& scaling) {
   Bulk bulk;
   if (divides) {
     const at::Tensor scale = scaling.scale->next_scale().to(at::kDouble);
-    at::Tensor factor =
-        ((scaling.already_unscaled ? at::ones_like(scale) : scale) * scaling.divisor).reciprocal().to(at::kFloat);
-    // A step that is called off leaves the gradients' values as they were.
-    if (scaling.only_if_finite.defined()) factor = factor.where(scaling.only_if_finite.isfinite(), 1);
-    bulk = Bulk(factor);
+    bulk =
+        Bulk(((scaling.already_unscaled ? at::ones_like(scale) : scale) * scaling.divisor).reciprocal().to(at::kFloat));
   }
   const OnExit launch([&] { bulk.launch(); });
   for (const at::Tensor& parameter : parameters) {
@@ -90,11 +89,24 @@ void make_true(const Tensors& parameters, const Scaling& scaling) {
   }
 }
 
+// LibTorch prints sizes with the separators of the program's global locale.
+std::string without_grouping(std::string layout) {
+  std::erase_if(layout, [](char letter) { return letter == ',' || letter == '.' || letter == '\''; });
+  return layout;
+}
+
 }  // namespace
 
 void StockOptimizer::follow(torch::optim::Optimizer& moved) {
   follow_move_to(moved);
   masters_.follow(parameters_of(moved));
+  // Its rates may have been changed before we first meet it, but its defaults have not.
+  const auto& groups = moved.param_groups();
+  for (size_t group = groups.size(); group-- > 0 && !start_options().knows_built(group);) {
+    const bool has_defaults = groups.size() == 1 && defaults_of(moved) != nullptr;
+    start_options().note_built(group,
+                               numbers_in(has_defaults ? moved.defaults() : moved.param_groups()[group].options()));
+  }
 }
 
 void StockOptimizer::fill_listing() {
@@ -140,6 +152,7 @@ SharedVerdict StockOptimizer::step(const Scaling& scaling) {
                  "The host decides whether to call it. Use ampguard's SGD, Adam or AdamW.");
   const Tensors parameters = parameters_of(optimizer());
   refuse_overlapping_masters(parameters);
+  start_options().note_first_step();
   make_true(parameters, scaling);
   Scaling strict = scaling;
   strict.already_unscaled = true;
@@ -172,6 +185,23 @@ NamedTensors StockOptimizer::own_ema() {
   TORCH_CHECK_VALUE(false, "ampguard: only ampguard's optimizers keep an EMA; use a WeightAverage with SwappedWeights");
 }
 
+void StockOptimizer::save_unknown_state(const StateWriter& out) {
+  const std::string bytes = archive_of([&](auto& archive) { optimizer().save(archive); });
+  out.add_text("archive", bytes);
+  if (const auto* stateful = dynamic_cast<Stateful*>(&optimizer())) {
+    int64_t is_stateful = 1;
+    out.add(Counts{{"is_stateful", &is_stateful}});
+    return out.in("own").add(stateful->state_dict());
+  }
+  const torch::optim::Optimizer& stock = optimizer();
+  // LibTorch's base class has a save() that writes nothing.
+  if (!archive_in(bytes, at::kCPU)->keys().empty()) return;
+  throw CheckpointError(c10::str(
+      "ampguard: the optimizer ", c10::demangle(typeid(stock).name()),
+      " saves nothing, so a resumed run would lose its state. Give it a save() and a load(), or derive it from "
+      "ampguard::Stateful too, with an empty state_dict() if it has no state."));
+}
+
 NamedTensors StockOptimizer::borrowed_state() {
   NamedTensors state;
   const StateWriter out = StateWriter(state).in("stock");
@@ -181,7 +211,7 @@ NamedTensors StockOptimizer::borrowed_state() {
   if (has_known_state(optimizer())) {
     save_known_state(optimizer(), out);
   } else {
-    out.add_text("archive", archive_of([&](auto& archive) { optimizer().save(archive); }));
+    save_unknown_state(out);
   }
   out.add_numbers("rates", rates);
   out.add_numbers("clipping",
@@ -195,7 +225,7 @@ Part::Restore StockOptimizer::check_state(const StateReader& outer) {
   const StateReader in = outer.in("stock");
   const std::vector<double> rates = in.has("rates") ? in.numbers("rates") : std::vector<double>();
   TORCH_CHECK_VALUE(in.has("layout") && rates.size() <= optimizer().param_groups().size() &&
-                        in.text("layout") == layout(rates.size()),
+                        without_grouping(in.text("layout")) == without_grouping(layout(rates.size())),
                     "it was saved with another kind of optimizer, or with other parameter groups");
   note_newer_groups(outer, rates.size());
   const size_t as_they_are = groups_that_keep_their_options(outer);
@@ -210,12 +240,25 @@ Part::Restore StockOptimizer::check_state(const StateReader& outer) {
   if (in.has("archive")) {
     // An archive can be checked only by loading it.
     const auto archive = archive_in(in.text("archive"), parameters.empty() ? at::kCPU : parameters.front().device());
-    in.loading().attempts.push_back(
-        {.prepare_undo = [this] { return [this, state = borrowed_state()] { go_back_to(state); }; },
-         .run = [this, archive, rates, as_they_are] { load_whole(*archive, rates, as_they_are); }});
+    auto* stateful = dynamic_cast<Stateful*>(&optimizer());
+    int64_t was_stateful = 0;
+    in.read_if_there({{"is_stateful", &was_stateful}});
+    TORCH_CHECK_VALUE(stateful != nullptr || was_stateful == 0, "its optimizer was Stateful, and this one is not");
+    if (stateful != nullptr && was_stateful == 0) outer.tell("its state_dict() was not saved, and stays as it is");
+    const auto prepare_undo = [this] {
+      NamedTensors state = borrowed_state();
+      for (auto& item : state) *item = item.key().starts_with("stock/own/") ? item->detach().cpu().clone() : *item;
+      return [this, state] { go_back_to(state); };
+    };
+    const auto run = [=, this, own = in.in("own").all()] {
+      load_whole(*archive, rates, as_they_are);
+      if (was_stateful != 0) stateful->load_state_dict(own);
+    };
+    in.loading().attempts.push_back({.prepare_undo = prepare_undo, .run = run});
   } else {
     known = check_known_state(optimizer(), in, rates, as_they_are);
   }
+  in.loading().last.emplace_back([this] { complete_known_state(optimizer()); });
   return [this, known, thresholds = thresholds.checked(), masters = masters_.check(parameters, in.in("master")),
           bases = check_base_rates(in, as_they_are)] {
     known();
@@ -238,11 +281,19 @@ void StockOptimizer::add_saved_group(const Tensors& parameters, const StateReade
   optimizer().param_groups().emplace_back(parameters, std::move(options));
 }
 
-void StockOptimizer::describe(std::ostream& out) {
-  describe_clipping(out);
-  for (int index = 0; const auto& group : optimizer().param_groups()) {
-    out << "group " << index++ << " with lr = " << group.options().get_lr() << '\n';
+NamedNumbers StockOptimizer::options_of(std::optional<size_t> group) {
+  if (group) return numbers_in(optimizer().param_groups()[*group].options());
+  return {{"max_grad_norm", clipping_.max_norm.value_or(Clipping::kUnset)},
+          {"max_grad_value", clipping_.max_value.value_or(Clipping::kUnset)}};
+}
+
+void StockOptimizer::set_options_of(std::optional<size_t> group, const NamedNumbers& options) {
+  if (group) {
+    set_numbers_in(optimizer().param_groups()[*group].options(), options);
+    return complete_known_state(optimizer());
   }
+  set_clipping({.max_norm = Clipping::unless_unset(options.at(0).second),
+                .max_value = Clipping::unless_unset(options.at(1).second)});
 }
 
 // LibTorch's own load checks neither the class nor the shapes.

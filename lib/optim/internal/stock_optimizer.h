@@ -24,17 +24,19 @@ class StockOptimizer final : public Stepper {
   const Clipping& clipping() const override { return clipping_; }
   void set_clipping(const Clipping& clipping) override { clipping_ = clipping.checked(); }
   NamedTensors averaged_parameters(const torch::nn::Module& model) override;
-  NamedTensors own_weights(const torch::nn::Module& model) override { return averaged_parameters(model); }
+  NamedTensors own_weights(const NamedTensors& parameters) override { return parameters; }
   void load_own_weights(const torch::nn::Module& model, const NamedTensors& own) override;
   NamedTensors own_ema() override;
   NamedTensors borrowed_state() override;
   Part::Restore check_state(const StateReader& outer) override;
   void save_group(size_t group, const StateWriter& out) override;
   void add_saved_group(const Tensors& parameters, const StateReader& in) override;
-  void describe(std::ostream& out) override;
+  NamedNumbers options_of(std::optional<size_t> group) override;
+  void set_options_of(std::optional<size_t> group, const NamedNumbers& options) override;
 
  private:
   std::string layout(size_t groups) const;
+  void save_unknown_state(const StateWriter& out);
   void go_back_to(const NamedTensors& state);
   void load_whole(torch::serialize::InputArchive& archive, const std::vector<double>& rates, size_t as_they_are);
   void refuse_overlapping_masters(const Tensors& parameters);

@@ -34,6 +34,35 @@ int64_t* steps_in(ParamState* state) {
   return its != nullptr ? &its->step() : nullptr;
 }
 
+// Calls `visit` with the name of each option but the rate, and a reference to it.
+template <class Options, class Visit>
+void visit_options_as(torch::optim::OptimizerOptions& given, const Visit& visit) {
+  auto* options = dynamic_cast<Options*>(&given);
+  if (options == nullptr) return;
+  visit("weight_decay", options->weight_decay());
+  if constexpr (requires { options->momentum(); }) visit("momentum", options->momentum());
+  if constexpr (requires { options->dampening(); }) visit("dampening", options->dampening());
+  if constexpr (requires { options->nesterov(); }) visit("nesterov", options->nesterov());
+  if constexpr (requires { options->betas(); }) {
+    visit("betas.first", std::get<0>(options->betas()));
+    visit("betas.second", std::get<1>(options->betas()));
+    visit("amsgrad", options->amsgrad());
+  }
+  if constexpr (requires { options->eps(); }) visit("eps", options->eps());
+  if constexpr (requires { options->alpha(); }) visit("alpha", options->alpha());
+  if constexpr (requires { options->centered(); }) visit("centered", options->centered());
+  if constexpr (requires { options->lr_decay(); }) visit("lr_decay", options->lr_decay());
+}
+
+template <class Visit>
+void visit_options(torch::optim::OptimizerOptions& options, const Visit& visit) {
+  visit_options_as<torch::optim::SGDOptions>(options, visit);
+  visit_options_as<torch::optim::AdamOptions>(options, visit);
+  visit_options_as<torch::optim::AdamWOptions>(options, visit);
+  visit_options_as<torch::optim::AdagradOptions>(options, visit);
+  visit_options_as<torch::optim::RMSpropOptions>(options, visit);
+}
+
 struct SavedState {
   at::Tensor parameter;
   int64_t steps = 0;
@@ -73,6 +102,37 @@ std::vector<at::Tensor*> arrays_in(torch::optim::OptimizerParamState* state) {
   return {};
 }
 
+NamedNumbers numbers_in(torch::optim::OptimizerOptions& options) {
+  NamedNumbers numbers = {{"lr", options.get_lr()}};
+  visit_options(options, [&](const char* name, double value) { numbers.emplace_back(name, value); });
+  return numbers;
+}
+
+void set_numbers_in(torch::optim::OptimizerOptions& options, const NamedNumbers& numbers) {
+  options.set_lr(numbers.at(0).second);
+  size_t index = 0;
+  visit_options(options, [&]<class Value>(const char* /*name*/, Value& value) {
+    value = static_cast<Value>(numbers.at(++index).second);
+  });
+}
+
+void complete_known_state(torch::optim::Optimizer& optimizer) {
+  for (auto& group : optimizer.param_groups()) {
+    std::map<std::string, bool> is_on;
+    visit_options(group.options(), [&](const char* name, double value) { is_on[name] = value != 0; });
+    // These are the second and third of arrays_in() for RMSprop, and the third is Adam's largest second moment.
+    const std::array is_needed = {false, is_on["momentum"], is_on["centered"] || is_on["amsgrad"]};
+    for (const at::Tensor& parameter : group.params()) {
+      const auto state = optimizer.state().find(key_in_state(parameter));
+      const std::vector<at::Tensor*> arrays =
+          arrays_in(state != optimizer.state().end() ? state->second.get() : nullptr);
+      for (size_t index = 1; index < arrays.size(); ++index) {
+        if (is_needed.at(index) && !arrays[index]->defined()) *arrays[index] = at::zeros_like(*arrays[0]);
+      }
+    }
+  }
+}
+
 bool has_known_state(const torch::optim::Optimizer& optimizer) { return empty_state_of(optimizer) != nullptr; }
 
 void save_known_state(torch::optim::Optimizer& optimizer, const StateWriter& out) {
@@ -81,7 +141,7 @@ void save_known_state(torch::optim::Optimizer& optimizer, const StateWriter& out
                                archive_of([&](auto& archive) { group.options().serialize(archive); }));
   }
   for (size_t index = 0; const at::Tensor& parameter : parameters_of(optimizer)) {
-    const StateWriter one = out.in(c10::str("state/", index++));
+    const StateWriter one = out.in(key_of("state/", index++));
     const auto found = optimizer.state().find(key_in_state(parameter));
     if (found == optimizer.state().end()) continue;
     int64_t none = 0;
@@ -107,7 +167,7 @@ Part::Restore check_known_state(torch::optim::Optimizer& optimizer, const StateR
   const size_t arrays_each = arrays_in(empty_state_of(optimizer).get()).size();
   std::vector<SavedState> states;
   for (size_t index = 0; const at::Tensor& parameter : parameters_of(optimizer)) {
-    const StateReader one = in.in(c10::str("state/", index++));
+    const StateReader one = in.in(key_of("state/", index++));
     if (!one.has("steps")) continue;
     SavedState& saved = states.emplace_back(SavedState{.parameter = parameter});
     one.read({{"steps", &saved.steps}});

@@ -18,6 +18,13 @@ void save_known_state(torch::optim::Optimizer& optimizer, const StateWriter& out
 Part::Restore check_known_state(torch::optim::Optimizer& optimizer, const StateReader& in,
                                 const std::vector<double>& rates, size_t as_they_are);
 
+// Gives each parameter's state the arrays that its group's options have come to need since it was made.
+void complete_known_state(torch::optim::Optimizer& optimizer);
+
+// The rate, and all other options of LibTorch's own classes.
+NamedNumbers numbers_in(torch::optim::OptimizerOptions& options);
+void set_numbers_in(torch::optim::OptimizerOptions& options, const NamedNumbers& numbers);
+
 std::string archive_of(const std::function<void(torch::serialize::OutputArchive&)>& write);
 std::shared_ptr<torch::serialize::InputArchive> archive_in(const std::string& bytes, at::Device device);
 

@@ -19,35 +19,21 @@ std::string first_difference(const std::string& mine, const std::string& first, 
   return "";
 }
 
-at::Tensor checksums_of(const NamedTensors& weights, at::Device device) {
-  Survey survey(device);
-  for (const auto& item : weights) survey.checksum(*item);
-  return survey.launch();
-}
-
 }  // namespace
 
-WeightCheck::WeightCheck(const NamedTensors& weights, at::Device device)
-    : names_(weights.keys()), checksums_(checksums_of(weights, device)), on_host_(checksums_) {}
-
-// A hash, because in a sum the differences of two weights could cancel, and compare() would disagree.
-at::Tensor WeightCheck::total() const {
-  Survey survey(checksums_.device());
-  survey.hash(checksums_);
-  return survey.launch()[0];
-}
-
-void WeightCheck::compare(Meetings& meetings) const {
-  if (names_.empty()) return;
-  const at::Tensor& mine = on_host_.wait();
+void check_same_weights(Meetings& meetings, const NamedTensors& weights, at::Device device) {
+  if (weights.is_empty()) return;
+  Survey survey(device);
+  for (const auto& item : weights) survey.checksum(*item);
+  const at::Tensor mine = survey.launch().cpu();
   const at::Tensor all = mine.new_empty({meetings.size(), mine.numel()});
   meetings.host().all_gather(all, mine).wait();
   const at::Tensor differing = all.ne(all[0]).nonzero();
   if (differing.size(0) == 0) return;
-  throw RankError(
-      c10::str("ampguard: rank ", differing[0][0].item<int64_t>(), "'s '", names_.at(differing[0][1].item<int64_t>()),
-               "' is no longer rank 0's. Whatever writes to a weight, in a callback or in the forward pass, has to do "
-               "the same on every rank. Make them equal again, or load() a checkpoint."));
+  throw RankError(c10::str(
+      "ampguard: rank ", differing[0][0].item<int64_t>(), "'s '", weights.keys().at(differing[0][1].item<int64_t>()),
+      "' is no longer rank 0's. Whatever writes to a weight, in a callback or in the forward pass, has to do "
+      "the same on every rank. Make them equal again, or load() a checkpoint."));
 }
 
 void before_waiting_for_device(Ranks& ranks) {

@@ -43,7 +43,7 @@ BufferMerge::BufferMerge(Ranks& ranks, const RuleBook& rules, Tensors before)
 at::Tensor BufferMerge::look_for_changes() const {
   Survey survey(buffers_.empty() ? at::kCPU : ranks_.device());
   for (const RuledBuffer& buffer : buffers_) {
-    const at::Tensor now = is_mergeable(buffer.tensor) && !before_.empty() ? buffer.tensor : at::Tensor();
+    const at::Tensor now = is_mergeable(buffer.tensor) ? buffer.tensor : at::Tensor();
     const at::Tensor then = buffer.index < before_.size() ? before_[buffer.index] : at::Tensor();
     const bool is_comparable =
         now.defined() && then.defined() && then.sizes() == now.sizes() && then.options().type_equal(now.options());
@@ -88,6 +88,8 @@ BufferMerge::Plan BufferMerge::make_plan(const std::vector<double>& weights) con
       sizes_differ = sizes_differ || theirs.size != mine[index].size;
       has_changed = has_changed || theirs.change != 0;
       type = c10::promoteTypes(type, static_cast<at::ScalarType>(theirs.type));
+      if (weights.at(rank) > 0 || (theirs.change != 0 && !is_a_weighted_sum(buffers_[index].rule)))
+        plan.writers.insert(rank);
       if (weights.at(rank) > 0) hashes.insert(theirs.change != 0 ? theirs.hash : 0);
     }
     const RuledBuffer& buffer = buffers_[index];
@@ -98,12 +100,11 @@ BufferMerge::Plan BufferMerge::make_plan(const std::vector<double>& weights) con
 }
 
 void BufferMerge::merge_by_gathering(const RuledBuffers& alike, at::ScalarType type,
-                                     const std::vector<double>& weights) const {
-  const bool counts = weights.at(ranks_.rank()) > 0;
+                                     const std::set<int>& counted) const {
   Tensors starts;
   for (const RuledBuffer& buffer : alike) {
     const at::Tensor& now = buffer.tensor;
-    const at::Tensor& start = counts && buffer.index < before_.size() ? before_[buffer.index] : now;
+    const at::Tensor& start = buffer.index < before_.size() ? before_[buffer.index] : now;
     // One that has grown on every rank starts from nothing.
     starts.push_back(start.sizes() == now.sizes() ? start : now.new_zeros(now.sizes()));
   }
@@ -112,9 +113,7 @@ void BufferMerge::merge_by_gathering(const RuledBuffers& alike, at::ScalarType t
   ranks_.collectives().all_gather(all, mine).wait_on_stream();
   before_waiting_for_device(ranks_);
   Tensors copies;
-  for (int rank = 0; rank < ranks_.size(); ++rank) {
-    if (weights.at(rank) > 0) copies.push_back(all[rank]);
-  }
+  for (const int rank : counted) copies.push_back(all[rank]);
   unpack(combine(alike.front().rule, copies, {}, pack(starts, mine.options())).to(type), tensors_of(alike));
 }
 
@@ -157,7 +156,7 @@ void BufferMerge::run(const std::vector<double>& weights) const {
   if (!plan.to_refuse.empty()) refuse_difference(plan.to_refuse.front(), "ranks");
   or_end_job(ranks_.collectives(), [&] {
     for (const auto& [kind, alike] : plan.to_merge) {
-      if (!is_a_weighted_sum(kind.first)) merge_by_gathering(alike, kind.second, weights);
+      if (!is_a_weighted_sum(kind.first)) merge_by_gathering(alike, kind.second, plan.writers);
     }
     for (const bool floating : {true, false}) merge_by_summing(plan, floating, weights);
   });

@@ -5,6 +5,7 @@
 #include <map>
 #include <vector>
 
+#include <set>
 #include "ampguard/base/internal/host_copy.h"
 #include "ampguard/buffers/internal/rule_book.h"
 #include "ampguard/ranks/ranks.h"
@@ -13,13 +14,13 @@ namespace ampguard::internal {
 
 class BufferMerge {
  public:
-  // Queues a look at which buffers are no longer as they were `before`. A rank that will have no weight needs none.
+  // Queues a look at which buffers are no longer as they were `before`.
   BufferMerge(Ranks& ranks, const RuleBook& rules, Tensors before);
 
   // Collective, and for before a step: waits for that look, and throws what run() would.
   void refuse_differences(const std::vector<double>& weights) const;
-  // Collective. `weights` has one for each rank, and a rank with no weight does not count. It waits for that look
-  // unless something else has, and not for the merge.
+  // Collective. `weights` has one for each rank, and a rank with no weight counts only for what it has written. It
+  // waits for that look unless something else has, and not for the merge.
   void run(const std::vector<double>& weights) const;
 
  private:
@@ -29,11 +30,12 @@ class BufferMerge {
     // By a type that holds every rank's values: a forward pass may have changed a buffer's on some.
     std::map<std::pair<BufferRule, at::ScalarType>, RuledBuffers> to_merge;
     RuledBuffers to_refuse;
+    std::set<int> writers;  // the ranks that have a weight, or have changed a buffer whose copies are gathered
   };
 
   at::Tensor look_for_changes() const;
   Plan make_plan(const std::vector<double>& weights) const;
-  void merge_by_gathering(const RuledBuffers& alike, at::ScalarType type, const std::vector<double>& weights) const;
+  void merge_by_gathering(const RuledBuffers& alike, at::ScalarType type, const std::set<int>& counted) const;
   void merge_by_summing(const Plan& plan, bool floating, const std::vector<double>& weights) const;
 
   Ranks& ranks_;

@@ -78,14 +78,12 @@ void GradientReducer::fill(const at::Tensor& buffer, const Bucket& bucket) {
   }
   copies.launch();
 
-  Bulk products(count_, only_if_finite_);
+  Bulk products(count_);
   for (const Bucket::Member& member : bucket.members) {
     const at::Tensor& gradient = sent_[member.index].gradient;
     const MoveKind kind = earlier_[member.index].defined() ? MoveKind::kAdd : MoveKind::kMultiply;
     if (!gradient.defined() || products.try_to_move(kind, member.columns_of(buffer), gradient)) continue;
-    at::Tensor flat = flattened(gradient);
-    if (only_if_finite_.defined()) flat = flat.where(only_if_finite_.isfinite(), 0);
-    for_matching_views(member.columns_of(buffer), flat, [&](at::Tensor to, const at::Tensor& from) {
+    for_matching_views(member.columns_of(buffer), flattened(gradient), [&](at::Tensor to, const at::Tensor& from) {
       if (kind == MoveKind::kAdd) {
         to.add_(from, count_);
       } else if (from.scalar_type() == to.scalar_type()) {

@@ -28,8 +28,6 @@ class GradientReducer {
 
   // Between forward and backward. Each bucket then leaves as soon as it and those before it are complete.
   void send_during_backward(double count);
-  // With `scatter` and no `earlier`: this rank's gradients go as zeros unless this fp32 scalar is finite.
-  void send_only_if_finite(const at::Tensor& witness) { only_if_finite_ = witness; }
   // This rank adds `count` times its gradients. With 0 it adds only `earlier`.
   void send_the_rest(double count);
 
@@ -60,7 +58,6 @@ class GradientReducer {
   Tensors parameters_;
   Tensors earlier_;
   double count_ = 0;
-  at::Tensor only_if_finite_;
   std::vector<Bucket> buckets_;
   Tensors results_;  // one a bucket
   std::vector<Sent> sent_;

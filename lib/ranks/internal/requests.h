@@ -7,6 +7,7 @@
 
 #include <mutex>
 
+#include <set>
 #include "ampguard/base/types.h"
 #include "ampguard/ranks/internal/meetings.h"
 
@@ -14,8 +15,8 @@ namespace ampguard::internal {
 
 class Requests {
  public:
-  // Requests for units are all served at once. Of the others only the least is, and only when there are none of those,
-  // so that ranks which are on their way to the same layer catch up with each other.
+  // Requests for units are all served at once. Of the others only the earliest is, and only when there are none of
+  // those, so that ranks which are on their way to the same layer catch up with each other.
   enum class Want : uint8_t { kGatherUnit, kReduceUnit, kForward, kBackward, kNothing };
   struct Request {
     Want want = Want::kNothing;
@@ -32,7 +33,14 @@ class Requests {
 
   explicit Requests(Meetings& meetings) : meetings_(meetings) {}
 
-  void begin_pass(ServeUnit serve);
+  // Pairs of layers, of which the first is known to run before the second. Otherwise their numbers decide.
+  using LayerOrder = std::set<std::pair<int64_t, int64_t>>;
+
+  // `order` has to outlive the pass.
+  void begin_pass(ServeUnit serve, const LayerOrder& order);
+  // Whether a rank came to a layer in the last pass after the others had gone through it. If so, this adds what that
+  // pass showed to `order`, so that the pass can be run again. It throws if no order suits all ranks.
+  bool learn_from_late_arrivals(LayerOrder& order) const;
   // `weight` is what this rank's gradients will be multiplied by.
   void begin_backward(double weight);
   void end_backward() { in_backward_ = false; }
@@ -47,8 +55,14 @@ class Requests {
  private:
   // One meeting. The result is the request that was served, or this rank's own if that was.
   Request hold_round(const Request& mine, const ServeUnit& serve, const at::Tensor& row, Shared& shared);
+  Request earliest_of(const std::set<Request>& wanted) const;
+  void note_layer(const Request& served, const std::vector<Request>& each);
 
   Meetings& meetings_;
+  const LayerOrder* order_ = nullptr;
+  std::vector<std::vector<int64_t>> layers_by_rank_;  // in the order in which each first ran them in this pass
+  std::set<int64_t> layers_served_;
+  bool one_came_late_ = false;
   std::recursive_mutex autograd_threads_;
   ServeUnit serve_;
   int64_t rounds_ = 0;

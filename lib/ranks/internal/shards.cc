@@ -69,6 +69,15 @@ Tensors Shards::pieces_of(const Tensors& parameters) {
   return pieces;
 }
 
+bool Shards::piece_agrees_with(const at::Tensor& parameter) const {
+  return cut(parameter).view(at::kByte).equal(entries_.at(identity_of(parameter)).piece.detach().view(at::kByte));
+}
+
+at::Tensor Shards::without_padding(const at::Tensor& piece, const at::Tensor& parameter) const {
+  if (!are_split()) return piece;
+  return piece.slice(0, 0, std::max<int64_t>(parameter.numel() - (ranks_->rank() * piece.numel()), 0));
+}
+
 void Shards::load(const at::Tensor& parameter, const at::Tensor& whole) {
   if (!is_hollow(parameter)) overwrite_buffer(parameter, whole);
   bump_version(parameter);

@@ -38,6 +38,10 @@ class Shards {
   // Always the same tensor for the same parameter, and brought up to date if the parameter is whole.
   at::Tensor piece_of(const at::Tensor& parameter) { return pieces_of({parameter}).front(); }
   Tensors pieces_of(const Tensors& parameters);
+  // Whether the piece still holds this rank's part of the whole `parameter`.
+  bool piece_agrees_with(const at::Tensor& parameter) const;
+  // A view of something shaped like a piece of `parameter`, without the padding at its end.
+  at::Tensor without_padding(const at::Tensor& piece, const at::Tensor& parameter) const;
   // Sets the piece, and the parameter if it is whole.
   void load(const at::Tensor& parameter, const at::Tensor& whole);
   // Collective: writes all ranks' pieces into `parameters`. Those that are hollow on this rank are left so.

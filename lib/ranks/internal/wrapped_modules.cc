@@ -35,6 +35,12 @@ std::unordered_map<const void*, int> uses_of_memory(const Tensors& tensors) {
   return uses;
 }
 
+int64_t versions_of(const Tensors& parameters) {
+  int64_t sum = 0;
+  for (const at::Tensor& parameter : parameters) sum += version_of(parameter);
+  return sum;
+}
+
 }  // namespace
 
 std::shared_ptr<WrappedModules> WrappedModules::wrap(std::shared_ptr<Shards> shards, torch::nn::Module& model,
@@ -110,13 +116,13 @@ void WrappedModules::make_whole(size_t unit) {
     throw;
   }
   units_[unit].whole = true;
+  units_[unit].versions = versions_of(units_[unit].parameters);
 }
 
 void WrappedModules::reduce(size_t unit, bool contribute) {
   const Tensors& parameters = units_.at(unit).parameters;
   GradientReducer reducer(shards_->ranks(), /*scatter=*/true, shards_->bucket_bytes());
   reducer.begin(parameters, {});
-  if (contribute) reducer.send_only_if_finite(only_if_finite_);
   reducer.send_the_rest(contribute ? count_ : 0);
   const Tensors sums = reducer.collect();
   Bulk bulk;
@@ -142,17 +148,35 @@ void WrappedModules::let_go(size_t unit, uint64_t first_node) {
   if (!in_pass_) shards_->pieces_of(units_[unit].parameters);
   // A guard inside backward is recompute()'s, whose gradients are still to come. The next node tidies up.
   if (backward_) return;
-  if (in_pass_) uses_.push_back({.unit = unit, .first_node = first_node, .end_node = next_node_number()});
+  if (in_pass_) {
+    uses_.push_back({.unit = unit, .first_node = first_node, .end_node = next_node_number()});
+    // A write through data() shows only in the values, and on a GPU a look at those would be a wait for each guard.
+    const auto has_changed = [&](const at::Tensor& parameter) {
+      return parameter.is_cpu() && !shards_->piece_agrees_with(parameter);
+    };
+    const Tensors& parameters = units_[unit].parameters;
+    was_written_ = was_written_ || versions_of(parameters) != units_[unit].versions ||
+                   std::ranges::any_of(parameters, has_changed);
+  }
   hollow_out_unless_held(unit);
 }
 
 void WrappedModules::begin_pass() {
   // Those that a guard outside the pass holds may have been written to.
-  for (const Unit& unit : units_) {
+  for (Unit& unit : units_) {
     shards_->pieces_of(unit.parameters);
+    unit.versions = versions_of(unit.parameters);
     clear_gradients(unit.parameters);
   }
   in_pass_ = true;
+  was_written_ = false;
+}
+
+void WrappedModules::refuse_writes() {
+  TORCH_CHECK(
+      !std::exchange(was_written_, false),
+      "ampguard: the forward pass wrote to a parameter of a wrapped module, as an embedding with max_norm does. "
+      "The next gather would undo that, so leave this module out of `wrapped`.");
 }
 
 void WrappedModules::enter_node(uint64_t node) {
@@ -169,10 +193,8 @@ void WrappedModules::enter_node(uint64_t node) {
   ++running_nodes_;
 }
 
-void WrappedModules::before_backward(const at::Tensor& loss, double count, bool reduce_early,
-                                     const at::Tensor& only_if_finite) {
+void WrappedModules::before_backward(const at::Tensor& loss, double count, bool reduce_early) {
   count_ = count;
-  only_if_finite_ = only_if_finite;
   backward_ = std::make_shared<int>();
   const std::weak_ptr<void> this_backward = backward_;
   // By the nodes, not by a module's outputs: an auxiliary loss may leave a module in any way.

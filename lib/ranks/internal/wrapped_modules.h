@@ -33,15 +33,14 @@ class WrappedModules {
   bool owns(const at::Tensor& parameter) const { return unit_of_.contains(identity_of(parameter)); }
 
   void begin_pass();
+  // Throws if the pass has written to a gathered parameter, which the next gather would undo.
+  void refuse_writes();
   void serve(const Requests::Request& request, bool is_mine);
   // `count` weighs the gradients. Without `reduce_early` they stay where they are until reduce_gradients().
-  // They go as zeros if `only_if_finite` is defined and not finite.
-  void before_backward(const at::Tensor& loss, double count, bool reduce_early, const at::Tensor& only_if_finite);
+  void before_backward(const at::Tensor& loss, double count, bool reduce_early);
   void reduce_gradients();
   // In place of that, for a batch whose gradients are dropped.
   void end_backward();
-  // For one whose gradients have gone as zeros, if at all: a parameter is not to have a gradient on its account.
-  void take_back_gradients() { given_.clear(); }
   // Once the Requests have ended their pass.
   void end_pass() { in_pass_ = false; }
 
@@ -57,6 +56,7 @@ class WrappedModules {
     int64_t holds = 0;
     int64_t awaited_gradients = 0;
     bool whole = false;
+    int64_t versions = 0;  // the sum of its parameters' counts of writes, when it was last gathered or looked at
   };
 
   // The autograd nodes that were made under one guard.
@@ -83,12 +83,12 @@ class WrappedModules {
 
   std::recursive_mutex autograd_threads_;
   bool in_pass_ = false;
+  bool was_written_ = false;
   std::vector<Use> uses_;
   std::shared_ptr<void> backward_;  // the hooks on a graph work for as long as this lives
   std::vector<std::shared_ptr<void>> gradient_hooks_;
   int64_t running_nodes_ = 0;
   double count_ = 0;
-  at::Tensor only_if_finite_;
   std::unordered_map<const void*, at::Tensor> reduced_;
   std::unordered_set<const void*> given_;  // those to which this rank has added
 };

@@ -1,13 +1,47 @@
 #include "ampguard/state/internal/file.h"
 
+#include <nlohmann/json.hpp>
 #include "ampguard/base/internal/on_exit.h"
 #include "ampguard/checkpoint/checkpoint.h"
 #include "ampguard/checkpoint/internal/open_checkpoint.h"
 #include "ampguard/checkpoint/internal/safetensors_file.h"
 #include "ampguard/checkpoint/internal/sparse.h"
+#include "ampguard/state/internal/version_1.h"
 
 namespace ampguard::internal {
 namespace {
+
+// Adds the other ranks' own keys to `state`. Each is deferred, so that rank 0 holds one of their tensors at a time.
+NamedTensors with_other_ranks(const NamedTensors& state, Meetings& meetings) {
+  using Json = nlohmann::json;
+  const std::string own = prefix_of_rank(meetings.rank());
+  NamedTensors all;
+  Json listed = Json::array();
+  for (const auto& item : state) {
+    if (meetings.rank() > 0 && (item.key().starts_with(own) || item.key().starts_with("sparse/" + own))) {
+      listed.push_back(Json::array({item.key(), item->sizes().vec(), item->scalar_type()}));
+    } else {
+      all.insert(item.key(), *item);
+    }
+  }
+  std::string mine;
+  Json::to_cbor(listed, mine);
+  for (int rank = 0; const std::string& theirs : meetings.share(mine)) {
+    for (const Json& entry : Json::from_cbor(theirs)) {
+      const auto [key, sizes, type] = entry.get<std::tuple<std::string, std::vector<int64_t>, at::ScalarType>>();
+      const at::Tensor held = rank == meetings.rank() ? state[key] : at::Tensor();
+      const auto fetch = [&meetings, rank, held, sizes = sizes, type = type] {
+        const at::Tensor values = at::empty(sizes, type);
+        if (held.defined()) values.copy_(fetched(held).detach());
+        meetings.host().broadcast(values, rank).wait();
+        return values;
+      };
+      all.insert(key, c10::multiply_integers(sizes) > 0 ? deferred(sizes, type, {fetch}) : at::empty(sizes, type));
+    }
+    ++rank;
+  }
+  return all;
+}
 
 // Collective. Rank 0 fetches each deferred tensor as it writes it, and the others help in the same order. If it cannot
 // write, it still fetches the rest, or they would wait for it.
@@ -28,11 +62,23 @@ void write_on_first_rank(const std::filesystem::path& path, NamedTensors file, i
 
 void save_file(const std::filesystem::path& path, Meetings& meetings, Part& whole) {
   NamedTensors state;
-  whole.save(StateWriter(state));
+  const StateWriter out(state, meetings.rank());
+  int64_t ranks = meetings.size();
+  out.add(Counts{{".ranks", &ranks}});
+  whole.save(out);
   naming_the_file("write", path, [&] {
-    meetings.together(Call::kSave, [&] { state = widest_first(with_sparse_packed(state)); });
+    meetings.together(Call::kSave, [&] { state = with_sparse_packed(state); });
+    meetings.together(Call::kSave, [&] { state = widest_first(with_other_ranks(state, meetings)); });
     meetings.together(Call::kSave, [&] { write_on_first_rank(path, state, meetings.rank()); });
   });
+}
+
+OpenCheckpoint open_state(const std::filesystem::path& path) {
+  OpenCheckpoint file = open_checkpoint(path);
+  file.tensors = with_sparse_unpacked(file.tensors);
+  // The keys decide and not the metadata, because read_checkpoint() and write_checkpoint() may have copied the file.
+  if (!file.tensors.contains(".ranks")) file.tensors = from_version_1(file.tensors);
+  return file;
 }
 
 LoadReport load_file(const std::filesystem::path& path, Meetings& meetings, Part& whole, const LoadOptions& options) {
@@ -41,6 +87,8 @@ LoadReport load_file(const std::filesystem::path& path, Meetings& meetings, Part
   const StateReader reader(state, "it");
   Loading& loading = reader.loading();
   loading.allowed = options;
+  loading.rank = meetings.rank();
+  loading.ranks = meetings.size();
   naming_the_file("load", path, [&] {
     OnExit undo([&] {
       for (; !loading.undo.empty(); loading.undo.pop_back()) or_warn(loading.undo.back());
@@ -48,9 +96,14 @@ LoadReport load_file(const std::filesystem::path& path, Meetings& meetings, Part
     uint64_t mine = 0;
     Part::Restore restore;
     meetings.together(Call::kLoad, [&] {
-      const OpenCheckpoint file = open_checkpoint(path);
+      const OpenCheckpoint file = open_state(path);
       mine = file.checksum;
-      state = with_sparse_unpacked(file.tensors);
+      state = file.tensors;
+      int64_t ranks = 0;
+      reader.read({{".ranks", &ranks}});
+      TORCH_CHECK_VALUE(ranks > 0 && ranks <= std::ssize(state.items()), "it was saved by ", ranks,
+                        " ranks, which it has no state for");
+      loading.ranks_that_saved = static_cast<int>(ranks);
       restore = whole.check(reader);
       reader.check_all_used();
     });

@@ -1,8 +1,9 @@
-// From a part that holds everything to a file, and back. Both are collective.
+// From a part that holds everything to a file, and back. All of these but open_state() are collective.
 #pragma once
 
 #include <filesystem>
 
+#include "ampguard/checkpoint/internal/open_checkpoint.h"
 #include "ampguard/checkpoint/internal/state.h"
 #include "ampguard/ranks/internal/meetings.h"
 
@@ -11,5 +12,7 @@ namespace ampguard::internal {
 void save_file(const std::filesystem::path& path, Meetings& meetings, Part& whole);
 // Throws CheckpointError on every rank, and has then changed nothing.
 LoadReport load_file(const std::filesystem::path& path, Meetings& meetings, Part& whole, const LoadOptions& options);
+// A file of any version, under today's keys.
+OpenCheckpoint open_state(const std::filesystem::path& path);
 
 }  // namespace ampguard::internal

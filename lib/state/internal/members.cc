@@ -1,22 +1,27 @@
 #include "ampguard/state/internal/members.h"
 
 #include "ampguard/base/internal/modules.h"
-#include "ampguard/optim/internal/stock_optimizer.h"
-#include "ampguard/state/internal/switches.h"
+#include "ampguard/state/internal/file.h"
+#include "ampguard/state/internal/generators.h"
 #include "ampguard/weights/internal/directory.h"
 
 namespace ampguard::internal {
 
-Members::Members(const Checkpoint& checkpoint, Meetings& meetings)
-    : members_(checkpoint.members_), meetings_(&meetings) {
-  for (const auto& [name, member] : members_) {
-    if (member->optimizer != nullptr) add_optimizer(name, *member->optimizer);
+// An optimizer may gain groups in a load, so it comes before whatever else lists its parameters.
+Members::Members(const Checkpoint& checkpoint, Meetings* outer) : checkpoint_(checkpoint) {
+  if (outer != nullptr) join(*outer);
+  const auto& members = checkpoint_.members_;
+  for (const auto& [name, member] : members) {
+    if (member->optimizer != nullptr) join((steppers_[name] = adapter_of(*member->optimizer))->shards().meetings());
     if (member->meetings != nullptr) join(*member->meetings);
   }
-  for (const auto& [name, member] : members_) {
-    if (member->scaler != nullptr) add_scaler(name, *member->scaler);
+  for (const auto& [name, member] : members) {
     if (member->model != nullptr) add_model(name, *member->model);
-    if (member->part) pieces_.push_back({.member = name, .key = name, .part = member->part});
+  }
+  for (const auto& [name, stepper] : steppers_) add_optimizer(name, *stepper);
+  for (const auto& [name, member] : members) {
+    if (member->switches) pieces_.push_back({.member = name, .key = ".switches/" + name, .part = member->switches});
+    if (member->part_for) pieces_.push_back({.member = name, .key = name, .part = member->part_for(*meetings_)});
   }
 }
 
@@ -27,38 +32,6 @@ void Members::join(Meetings& meetings) {
   meetings_ = &meetings;
 }
 
-void Members::add_optimizer(const std::string& name, torch::optim::Optimizer& optimizer) {
-  Stepper& stepper = *steppers_.emplace_back(name, adapter_of(optimizer)).second;
-  join(stepper.shards().meetings());
-  const auto of_all_models = [this] {
-    NamedTensors known;
-    for (const auto& [owner, member] : members_) {
-      if (member->model != nullptr) StateWriter(known).in(owner).add(member->model->named_parameters());
-    }
-    return known;
-  };
-  pieces_.push_back(
-      {.member = name, .key = ".groups/" + name, .part = std::make_shared<Groups>(stepper, of_all_models)});
-  pieces_.push_back(
-      {.member = name, .key = name, .part = std::make_shared<OptimizerState>(stepper, stepper.shards().meetings())});
-}
-
-void Members::add_scaler(const std::string& name, GradScaler& scaler) {
-  pieces_.push_back({.member = name, .key = name, .part = std::make_shared<ScalerState>(loss_scale_of(scaler))});
-  // A file may hold a torch::optim optimizer's masters under the scaler's name.
-  for (const auto& [owner, stepper] : steppers_) {
-    auto* stock = dynamic_cast<StockOptimizer*>(stepper.get());
-    if (stock == nullptr) continue;
-    const auto masters =
-        std::make_shared<PartFrom>([](const StateWriter& /*out*/) {},
-                                   [stock](const StateReader& in) -> Part::Restore {
-                                     if (in.is_empty()) return [] {};
-                                     return stock->masters().check(parameters_of(stock->optimizer()), in);
-                                   });
-    pieces_.push_back({.member = name, .key = c10::str(".masters/", name, "/", owner), .part = masters});
-  }
-}
-
 void Members::add_model(const std::string& name, torch::nn::Module& model) {
   Stepper* holder = nullptr;
   for (const auto& [owner, stepper] : steppers_) {
@@ -67,43 +40,54 @@ void Members::add_model(const std::string& name, torch::nn::Module& model) {
                             [&](const at::Tensor& parameter) { return shards.is_hollow(parameter); }))
       holder = stepper.get();
   }
-  const auto switches = std::make_shared<Switches>(model, nullptr);
-  switches->take_all_as_changed();
   pieces_.push_back(
       {.member = name, .key = name, .part = std::make_shared<WeightsState>(WeightsState::of(model, holder))});
-  pieces_.push_back({.member = name, .key = ".switches/" + name, .part = switches});
 }
 
-void Members::check_ready_for(const char* call) const {
-  for (const auto& [name, member] : members_) {
+void Members::add_optimizer(const std::string& name, Stepper& stepper) {
+  const auto of_all_models = [this] {
+    NamedTensors known;
+    for (const auto& [owner, member] : checkpoint_.members_) {
+      if (member->model != nullptr) StateWriter(known).in(owner).add(member->model->named_parameters());
+    }
+    return known;
+  };
+  const auto add = [&](const std::string& prefix, const std::shared_ptr<Part>& part) {
+    pieces_.push_back({.member = name, .key = prefix + name, .part = part});
+  };
+  add(".groups/", std::make_shared<Groups>(stepper, of_all_models));
+  add("", std::make_shared<OptimizerState>(stepper, *meetings_));
+  add(".start/", borrowed(stepper.start_options()));
+  add(".gradients/", std::make_shared<WaitingGradients>(stepper));
+}
+
+void Members::prepare(const char* call) const {
+  for (const auto& [name, member] : checkpoint_.members_) {
+    if (member->prepare) member->prepare(call);
     if (member->model != nullptr) check_not_swapped(*member->model, call);
-    TORCH_CHECK(member->scaler == nullptr || !loss_scale_of(*member->scaler).is_inside_an_iteration(),
-                "ampguard: ", call, "() in the middle of an iteration of '", name, "'; call its update() first");
   }
 }
 
 at::Device Members::device() const {
-  for (const auto& [name, member] : members_) {
-    at::Device found = member->device.value_or(at::kCPU);
+  for (const auto& [name, member] : checkpoint_.members_) {
+    at::Device found = member->device;
     if (member->model != nullptr) found = device_among(named_state(*member->model).values());
     if (member->optimizer != nullptr) found = device_among(parameters_of(*member->optimizer));
-    if (member->scaler != nullptr) found = loss_scale_of(*member->scaler).device();
     if (found.is_cuda()) return found;
   }
   return at::kCPU;
 }
 
 void Members::save(const StateWriter& out) {
-  if (members_.empty()) return;
-  meetings_->together(Call::kSave, [&] { check_ready_for("save"); });
-  for (const auto& [name, member] : members_) out.in(".kind").add_text(name, member->kind);
+  meetings_->together(Call::kSave, [&] { prepare("save"); });
+  for (const auto& [name, member] : checkpoint_.members_) out.in(".kind").add_text(name, member->kind);
   for (const Piece& piece : pieces_) meetings_->together(Call::kSave, [&] { piece.part->save(out.in(piece.key)); });
 }
 
-Part::Restore Members::check(const StateReader& in) {
-  check_ready_for("load");
+void Members::compare_names(const StateReader& in) const {
+  const auto& members = checkpoint_.members_;
   const StateReader kinds = in.in(".kind");
-  for (const auto& [name, member] : members_) {
+  for (const auto& [name, member] : members) {
     if (!kinds.has(name)) {
       in.in(name).differs(&LoadOptions::other_parts, "it has no part '" + name + "'", "that stays as it is");
     } else {
@@ -112,17 +96,51 @@ Part::Restore Members::check(const StateReader& in) {
     }
   }
   for (const std::string& name : kinds.all().keys()) {
-    if (std::ranges::any_of(members_, [&](const auto& member) { return member.first == name; })) continue;
+    if (std::ranges::any_of(members, [&](const auto& member) { return member.first == name; })) continue;
     in.in(name).differs(&LoadOptions::other_parts, "it has a part '" + name + "', which there is no place for here",
                         "that is passed over");
-    for (const std::string& key : {name, ".groups/" + name, ".switches/" + name, std::string(".masters")})
-      in.in(key).all_unread();
+    for (const char* prefix : {"", ".groups/", ".start/", ".switches/"}) in.in(prefix + name).all_unread();
   }
-  NamedParts parts;
+}
+
+Part::Restore Members::check(const StateReader& in) {
+  prepare("load");
+  compare_names(in);
+  LoadReport& report = in.loading().report;
+  std::vector<Restore> restores;
+  std::set<std::string> told_of;
   for (const Piece& piece : pieces_) {
-    if (kinds.has(piece.member)) parts.emplace_back(piece.key, piece.part.get());
+    if (!in.in(".kind").has(piece.member)) continue;
+    const size_t lines = report.kept.size() + report.changed.size();
+    restores.push_back(piece.part->check(in.in(piece.key)));
+    if (report.kept.size() + report.changed.size() != lines) told_of.insert(piece.member);
   }
-  return check_each(parts, in);
+  for (const auto& [name, member] : checkpoint_.members_) {
+    if (!told_of.contains(name) && !in.in(name).is_empty()) report.kept.push_back(in.in(name).name());
+  }
+  return [restores] {
+    for (const Restore& restore : restores) restore();
+  };
+}
+
+void Members::save_to(const std::filesystem::path& path) {
+  PartFrom whole(
+      [this](const StateWriter& out) {
+        save(out);
+        checkpoint_.generators_->save(out.in(".random"), device());
+      },
+      nullptr);
+  save_file(path, *meetings_, whole);
+}
+
+LoadReport Members::load_from(const std::filesystem::path& path, const LoadOptions& options) {
+  PartFrom whole(nullptr, [this](const StateReader& in) -> Restore {
+    return [rest = check(in), random = checkpoint_.generators_->check(in.in(".random"))] {
+      rest();
+      random();
+    };
+  });
+  return load_file(path, *meetings_, whole, options);
 }
 
 }  // namespace ampguard::internal

@@ -3,21 +3,32 @@
 
 #include "ampguard/state/checkpoint.h"
 #include "ampguard/state/internal/parts.h"
+#include "ampguard/state/internal/switches.h"
 
 namespace ampguard::internal {
 
+// It is given the ranks that save or load together.
+using PartFor = std::function<std::shared_ptr<Part>(Meetings&)>;
+inline PartFor always(const std::shared_ptr<Part>& part) {
+  return [part](Meetings& /*meetings*/) { return part; };
+}
+
+// The part's owner outlives the result.
+inline std::shared_ptr<Part> borrowed(Part& part) { return {std::shared_ptr<void>(), &part}; }
+
 struct Member {
   std::string kind;  // part of the saved format
-  std::shared_ptr<Part> part = nullptr;
+  PartFor part_for = nullptr;
 
-  // One of these is set instead if its parts depend on the other members.
+  // A model's and an optimizer's parts depend on the other members, so these are set instead.
   torch::nn::Module* model = nullptr;
+  std::shared_ptr<Switches> switches = nullptr;
   torch::optim::Optimizer* optimizer = nullptr;
-  GradScaler* scaler = nullptr;
 
-  // Of a Trainer.
+  // It is called with "save" or "load" before any part is, and may refuse.
+  std::function<void(const char* call)> prepare = nullptr;
   Meetings* meetings = nullptr;
-  std::optional<at::Device> device = std::nullopt;
+  at::Device device = at::kCPU;
 };
 
 class PartFrom final : public Part {
@@ -35,15 +46,16 @@ class PartFrom final : public Part {
 
 class Members final : public Part {
  public:
-  // `meetings` are the ranks' unless a Trainer or a sharded optimizer among the members has ranks.
-  Members(const Checkpoint& checkpoint, Meetings& meetings);
+  // The ranks are those of `outer`, or of a Trainer or a sharded optimizer among the members.
+  explicit Members(const Checkpoint& checkpoint, Meetings* outer = nullptr);
+  static Generators& generators_of(const Checkpoint& checkpoint) { return *checkpoint.generators_; }
 
+  // These two are for a part of another Checkpoint, which holds the generators.
   void save(const StateWriter& out) override;
   Restore check(const StateReader& in) override;
 
-  Meetings& meetings() const { return *meetings_; }
-  // A CUDA device if any member is on one.
-  at::Device device() const;
+  void save_to(const std::filesystem::path& path);
+  LoadReport load_from(const std::filesystem::path& path, const LoadOptions& options);
 
  private:
   struct Piece {
@@ -53,15 +65,18 @@ class Members final : public Part {
   };
 
   void join(Meetings& meetings);
-  void add_optimizer(const std::string& name, torch::optim::Optimizer& optimizer);
-  void add_scaler(const std::string& name, GradScaler& scaler);
   void add_model(const std::string& name, torch::nn::Module& model);
-  void check_ready_for(const char* call) const;
+  void add_optimizer(const std::string& name, Stepper& stepper);
+  void prepare(const char* call) const;
+  void compare_names(const StateReader& in) const;
+  // A CUDA device if any member is on one.
+  at::Device device() const;
 
-  std::vector<std::pair<std::string, SharedMember>> members_;
-  Meetings* meetings_;
-  std::vector<std::pair<std::string, std::shared_ptr<Stepper>>> steppers_;
-  std::vector<Piece> pieces_;  // optimizers first, because they may gain groups
+  Checkpoint checkpoint_;
+  Meetings alone_;
+  Meetings* meetings_ = &alone_;
+  std::map<std::string, std::shared_ptr<Stepper>> steppers_;
+  std::vector<Piece> pieces_;  // in the order in which they are checked and restored
 };
 
 }  // namespace ampguard::internal

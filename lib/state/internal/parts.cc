@@ -4,6 +4,7 @@
 
 #include "ampguard/base/internal/precision.h"
 #include "ampguard/base/internal/snapshots.h"
+#include "ampguard/buffers/internal/rule_book.h"
 #include "ampguard/optim/schedules.h"
 #include "ampguard/weights/internal/directory.h"
 
@@ -20,9 +21,7 @@ Counts counts_of(GradScalerState& state) {
 
 void attempt_on(Stateful& object, Loading& loading, Loading::Action run) {
   const auto prepare_undo = [&object] {
-    NamedTensors before = object.state_dict();
-    for (auto& item : before) *item = item->detach().cpu().clone();
-    return [&object, before] { object.load_state_dict(before); };
+    return [&object, before = copy_of_state(object)] { object.load_state_dict(before); };
   };
   loading.attempts.push_back({.prepare_undo = prepare_undo, .run = std::move(run)});
 }
@@ -43,6 +42,7 @@ Part::Restore WeightsState::check(const StateReader& in) {
   LiveAndSaved conversions;
   std::vector<std::string> absent;
   std::vector<std::string> converted;
+  std::unordered_map<const void*, std::string> first_names;
   for (const bool is_parameter : {true, false}) {
     for (const auto& item : is_parameter ? parameters_() : buffers_()) {
       if (!in.has(item.key()) && in.allowed().other_groups) {
@@ -61,6 +61,10 @@ Part::Restore WeightsState::check(const StateReader& in) {
       const at::Tensor saved = in.unread(item.key(), is_parameter ? item->sizes() : in.unread(item.key()).sizes(),
                                          converts ? type : item->scalar_type());
       const at::Tensor fitted = fit_for(*item, saved);
+      const auto [first, is_first] = first_names.try_emplace(identity_of(*item), item.key());
+      TORCH_CHECK_VALUE(
+          is_first || saved.layout() != at::kStrided || !differ(fetched(saved), fetched(in.unread(first->second))),
+          "its '", first->second, "' and '", item.key(), "' differ, but here they are one tensor");
       TORCH_CHECK_VALUE(!converts || all_finite(fitted) || !all_finite(fetched(saved)), "its '", item.key(),
                         "' has values that do not fit ", item->scalar_type());
       if (converts && is_parameter) {
@@ -88,7 +92,10 @@ Part::Restore WeightsState::check(const StateReader& in) {
   });
   return [this, parameters, buffers] {
     for (const auto& [live, values] : parameters) shards().load(live, values);
-    for (const auto& [live, values] : buffers) overwrite_buffer(live, values);
+    for (const auto& [live, values] : buffers) {
+      overwrite_buffer(live, values);
+      refresh_masters(live, live);
+    }
   };
 }
 
@@ -113,7 +120,7 @@ Part::Restore Groups::check(const StateReader& in) {
   });
   in.all_unread();
   const NamedTensors known = known_();
-  while (in.has(c10::str(groups.size(), "/parameters"))) {
+  while (in.has(std::to_string(groups.size()) + "/parameters")) {
     const std::string group = std::to_string(groups.size());
     in.differs(&LoadOptions::other_groups, "it has a parameter group " + group + ", which the optimizer lacks",
                "that is added");
@@ -127,6 +134,42 @@ Part::Restore Groups::check(const StateReader& in) {
     stepper_.add_saved_group(members, in.in(group));
   }
   return [] {};
+}
+
+void WaitingGradients::save(const StateWriter& out) {
+  Tensors waiting;
+  for (const at::Tensor& parameter : parameters_of(stepper_.optimizer())) {
+    at::Tensor& gradient = waiting.emplace_back(parameter.grad());
+    if (gradient.defined() && !GradientState::of(parameter)->is_waiting(gradient, stepper_.number())) gradient.reset();
+    // One that has been cleared in place takes no room.
+    if (gradient.defined() && !gradient.is_sparse() && !gradient.any().item<bool>()) gradient = gradient.new_zeros({});
+  }
+  out.own().add(waiting);
+}
+
+Part::Restore WaitingGradients::check(const StateReader& in) {
+  const Tensors parameters = parameters_of(stepper_.optimizer());
+  const auto has_any = [](const StateReader& rank) { return !rank.is_empty(); };
+  TORCH_CHECK_VALUE(in.has_same_ranks() || std::ranges::none_of(in.ranks(), has_any),
+                    "it holds gradients that wait for a step, and those need as many ranks as saved it");
+  Tensors saved(parameters.size());
+  for (size_t index = 0; index < parameters.size(); ++index) {
+    const std::string key = std::to_string(index);
+    if (!in.own().has(key)) continue;
+    const at::Tensor found = in.own().unread(key);
+    saved[index] = found.dim() == 0 ? found : in.own().unread(key, parameters[index].sizes(), found.scalar_type());
+  }
+  return [parameters, saved] {
+    for (size_t index = 0; index < parameters.size(); ++index) {
+      const at::Tensor& parameter = parameters[index];
+      parameter.mutable_grad().reset();
+      if (!saved[index].defined()) continue;
+      at::Tensor values = fetched(saved[index]).to(parameter.device());
+      if (values.scalar_type() != parameter.scalar_type()) values = values.to(wide_type(parameter.scalar_type()));
+      parameter.mutable_grad() =
+          values.is_sparse() ? values : at::empty_like(parameter.detach(), values.scalar_type()).copy_(values);
+    }
+  };
 }
 
 std::function<void(WeightAverage&)> check_average(const StateReader& in, int64_t count, const Shards& shards,
@@ -165,7 +208,6 @@ Part::Restore ScalerState::check(const StateReader& in) {
                c10::str("its loss scale of ", state.scale, " is not for a scaler with these options"),
                c10::str("the scale starts again at ", trial.state().scale));
   }
-  change_of_scale_ = trial.state().scale / state.scale;
   return [this, loaded = trial.state()] { scaler_.load_state(loaded); };
 }
 
@@ -205,6 +247,13 @@ Part::Restore SchedulerState::check(const StateReader& in) {
                });
   } else if (stateful != nullptr && same_kind) {
     attempt_on(*stateful, in.loading(), [stateful, state] { stateful->load_state_dict(state); });
+  } else if (scheduler_ != nullptr && stateful == nullptr && in.allowed().other_rates &&
+             step_count_of(*scheduler_) == 0) {
+    // LibTorch's schedulers multiply the rate that they find, so the program's rate has to go through their steps.
+    in.loading().last.emplace_back([this, steps] {
+      step_count_of(*scheduler_) = 0;
+      for (int64_t step = 0; step < steps; ++step) scheduler_->step();
+    });
   }
   return [this, steps] {
     if (scheduler_ != nullptr) step_count_of(*scheduler_) = steps;

@@ -58,6 +58,17 @@ class OptimizerState final : public Part {
   Meetings& meetings_;
 };
 
+// This rank's gradients that the optimizer has not stepped on yet, as in the middle of a loop's own accumulation.
+class WaitingGradients final : public Part {
+ public:
+  explicit WaitingGradients(Stepper& stepper) : stepper_(stepper) {}
+  void save(const StateWriter& out) override;
+  Restore check(const StateReader& in) override;
+
+ private:
+  Stepper& stepper_;
+};
+
 // Checks the weights of an average over `count` terms. The result puts this rank's pieces of them, on `device`, into
 // one.
 std::function<void(WeightAverage&)> check_average(const StateReader& in, int64_t count, const Shards& shards,
@@ -68,12 +79,9 @@ class ScalerState final : public Part {
   explicit ScalerState(LossScale& scaler) : scaler_(scaler) {}
   void save(const StateWriter& out) override;
   Restore check(const StateReader& in) override;
-  // After check(): what a gradient that was saved has to be multiplied by, to carry the scale that will hold.
-  double change_of_scale() const { return change_of_scale_; }
 
  private:
   LossScale& scaler_;
-  double change_of_scale_ = 1;
 };
 
 class StatefulState final : public Part {

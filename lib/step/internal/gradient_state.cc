@@ -173,6 +173,12 @@ bool GradientState::is_due(const at::Tensor& gradient, uint64_t optimizer, const
   return true;
 }
 
+bool GradientState::is_waiting(const at::Tensor& gradient, uint64_t optimizer) {
+  const std::scoped_lock lock(mutex_);
+  look_at(gradient);
+  return gradient.defined() && std::ranges::count(spent_by_, optimizer) == 0;
+}
+
 void GradientState::note_count(const at::Tensor& gradient, double count, const std::weak_ptr<void>& iteration) {
   const std::scoped_lock lock(mutex_);
   remember(gradient);

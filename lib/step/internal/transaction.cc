@@ -78,7 +78,6 @@ SharedVerdict Transaction::run(const Scaling& scaling, const std::optional<Updat
   step.scale = &scaling.scale->address(stream)->next;
   step.pending = scaling.pending ? &scaling.pending->address(stream)->next : nullptr;
   step.earlier = scaling.earlier ? scaling.earlier->address(stream) : nullptr;
-  step.only_if_finite = address_for<float>(scaling.only_if_finite, stream);
   step.policy = scaling.policy;
   step.divisor = scaling.divisor;
   step.already_unscaled = scaling.already_unscaled;

@@ -21,7 +21,7 @@ struct NotedOverflows {
   int32_t count = 0;
 };
 
-// What a loss scale brings to a step. kernels::Step explains `pending`, `earlier` and `only_if_finite`.
+// What a loss scale brings to a step. kernels::Step explains `pending` and `earlier`.
 struct Scaling {
   at::Device device = at::kCPU;
   kernels::ScalePolicy policy = {};
@@ -32,7 +32,6 @@ struct Scaling {
   double divisor = 1;
   bool already_unscaled = false;
   bool keeps_squares = false;
-  at::Tensor only_if_finite = {};
   std::span<const NotedOverflows* const> overflows = {};  // one or a null for each tensor, or none at all
 };
 

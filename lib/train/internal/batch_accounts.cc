@@ -20,7 +20,7 @@ std::string why_left_out(BatchStatus status, double loss) {
 void BatchLoop::note_idleness(const StepResult& step) {
   constexpr int64_t kPatience = 50;
   const std::string left_out = std::exchange(last_left_out_, "");
-  int64_t& idle = run_.position.idle_windows;
+  int64_t& idle = position.idle_windows;
   idle = !step.stalled() && step.applied() ? 0 : idle + 1;
   if (idle == 0) return;
   why_idle_ = step.non_finite_elements() > 0 ? c10::str("The last step was ", step, ".")
@@ -39,54 +39,57 @@ void BatchLoop::complain_about(const Fates& fates, int64_t index, const std::vec
   const auto complaint = [&](Fates::const_iterator fate) {
     return c10::str("ampguard: ", name_of(fate), " was left out: ", why_left_out(fate->status, fate->loss));
   };
-  const BadBatchPolicy policy = run_.options.on_bad_batch;
+  const BadBatchPolicy policy = setup_.options.on_bad_batch;
   if (const auto culprit = std::ranges::find_if(fates, &Fate::is_anomalous); culprit != fates.end()) {
     throw BadBatchError(c10::str("ampguard: ", name_of(culprit), " has a non-finite gradient even at scale 1: ",
                                  anomalies.at(culprit - fates.begin())));
   }
   if (const auto culprit = std::ranges::find_if(fates, &Fate::is_non_finite); culprit != fates.end()) {
     if (policy == BadBatchPolicy::kStop) throw BadBatchError(complaint(culprit));
-    if (run_.position.non_finite_streak >= run_.options.max_non_finite_losses) {
+    if (position.non_finite_streak >= setup_.options.max_non_finite_losses) {
       const bool by_loss = culprit->status == BatchStatus::kNonFiniteLoss;
-      throw StalledError(c10::str("ampguard: ", run_.position.non_finite_streak,
+      throw StalledError(c10::str("ampguard: ", position.non_finite_streak,
                                   by_loss ? " losses" : " losses or BatchNorm statistics",
                                   " in a row were not finite, the last in ", name_of(culprit),
                                   ". None of them was used. Look at the data, and for an overflow in "
                                   "the forward pass."));
     }
   }
-  const auto mine = fates.begin() + run_.meetings.rank();
+  const auto mine = fates.begin() + setup_.meetings.rank();
   if (mine->is_left_out() && policy != BadBatchPolicy::kSilent) {
     TORCH_WARN(complaint(mine));
   }
 }
 
 void BatchLoop::count(const Fates& fates) {
-  Epoch& epoch = run_.epoch;
   bool finite = false;
   bool non_finite = false;
-  int64_t rows = 0;
   for (const Fate& fate : fates) {
-    rows += fate.rows;
     if (fate.is_left_out()) {
       ++epoch.so_far.batches_left_out;
       last_left_out_ = why_left_out(fate.status, fate.loss);
     }
-    if (fate.spoiled_by_scale) ++run_.window.spoiled_by_scale;
+    if (fate.spoiled_by_scale) ++window.spoiled_by_scale;
     if (fate.count > 0 && !fate.spoiled_by_scale) (fate.is_non_finite() ? non_finite : finite) = true;
     if (fate.status != BatchStatus::kUsed) continue;
-    epoch.loss_sum += fate.loss * fate.weight;
-    epoch.loss_count += fate.weight;
-    run_.window.loss_sum += fate.loss * fate.weight;
-    run_.window.loss_count += fate.weight;
+    const double in_epoch = fate.is_bare && epoch.bare_counts_once != 0 ? 1 : fate.weight;
+    epoch.loss_sum += fate.loss * in_epoch;
+    epoch.loss_count += in_epoch;
+    window.loss_sum += fate.loss * fate.weight;
+    window.loss_count += fate.weight;
   }
-  epoch.batch_rows = epoch.so_far.batches == 0 || epoch.batch_rows == rows ? rows : 0;
+  if (position.batches_seen == 0) {
+    std::vector<double> start = setup_.rates();
+    for (const Fate& fate : fates) start.push_back(fate.loss);
+    position.run = static_cast<int64_t>(crc64(0, start.data(), start.size() * sizeof(double)) >> 1);
+  }
+  position.has_reached_a_limit = false;
   ++epoch.so_far.batches;
-  ++run_.position.batches_seen;
+  ++position.batches_seen;
   if (finite) {
-    run_.position.non_finite_streak = 0;
+    position.non_finite_streak = 0;
   } else if (non_finite) {
-    ++run_.position.non_finite_streak;
+    ++position.non_finite_streak;
   }
 }
 

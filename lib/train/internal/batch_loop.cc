@@ -1,6 +1,9 @@
 #include "ampguard/train/internal/batch_loop.h"
 
-#include "ampguard/amp/internal/anomaly_mode.h"
+#include <numeric>
+
+#include "ampguard/optim/schedules.h"
+#include "ampguard/train/internal/before_step.h"
 
 namespace ampguard::internal {
 namespace {
@@ -14,51 +17,54 @@ Batch without_rows(const Batch& batch) {
   return emptied;
 }
 
+std::unique_ptr<GradientSync> start_ranks(Setup& setup, Consensus& consensus) {
+  consensus.start();
+  return GradientSync::of(setup);
+}
+
 }  // namespace
 
+BatchLoop::BatchLoop(Setup& setup, Reporter& reporter, std::function<void()> begin_run)
+    : setup_(setup), sync(start_ranks(setup, consensus)), reporter_(reporter), begin_run_(std::move(begin_run)) {
+  buffers.take_as_merged();
+}
+
 StepResult BatchLoop::step_on(const Window& closing) {
-  const OnExit even_on_error([&] { run_.loss_scale->abandon(); });
-  const OnExit guard = run_.inside(kInStep);
-  const StepAhead ahead = std::exchange(ahead_, std::nullopt).value_or(StepAhead());
-  if (ahead.error) std::rethrow_exception(ahead.error);
-  if (ahead.was_called_off) return *ahead.result;
-  StepResult step = ahead.result ? *ahead.result : run_.peers->step(closing);
-  run_.loss_scale->update();
+  LossScale& scale = *setup_.loss_scale;
+  const OnExit even_on_error([&] { scale.abandon(); });
+  const OnExit guard = setup_.inside("the optimizer's step()");
+  StepResult step = sync->step(closing, [&](const Tensors& holders, const std::vector<double>& counts) {
+    const double total = std::accumulate(counts.begin(), counts.end(), 0.0);
+    Scaling scaling = scale.scaling();
+    scaling.divisor = total > 0 ? total : 1;
+    scaling.already_unscaled = setup_.options.callbacks.before_step != nullptr;
+    if (scaling.already_unscaled) show_gradients(setup_, holders, std::exchange(scaling.divisor, 1), inspection_);
+    buffers.prepare_merge(counts);
+    const SharedVerdict verdict = setup_.stepper->step(scaling);
+    scale.note(verdict);
+    return StepResult(verdict);
+  });
+  if (step.non_finite_elements() == 0 && step.applied()) {
+    // A write that the host could not see is refused only now, when the step has been taken.
+    OnExit on_error([&] { setup_.stepper->step_was_torn() = true; });
+    buffers.merge();
+    on_error.release();
+  }
+  scale.update();
   return step;
 }
 
 StepResult BatchLoop::retry(const Window& closing, const StepResult& overflow) {
-  // Enough to halve the largest scale down to the smallest.
+  // That is enough to halve the largest scale down to the smallest.
   constexpr int kMostRetries = 256;
-  const OnExit guard = run_.inside(kInLoss);
-  const OnExit give_back([random = RandomSnapshot(run_.device)] { random.restore(); });
+  LossScale& scale = *setup_.loss_scale;
   // A NaN of the model's own must not take the scale all the way down.
-  OnExit one_backoff([&, state = run_.loss_scale->state()] { run_.loss_scale->load_state(state); });
-  const OnExit quiet = quieten_anomalies();
-
-  struct Rerun {
-    bool lost_a_loss = false;
-  };
-  for (int retries = 0; retries < kMostRetries && run_.loss_scale->state().floor_streak == 0; ++retries) {
-    if (closing.buffers_at_start) closing.buffers_at_start->restore();
-    clear_gradients(parameters_of(run_.optimizer));
-    Window again;
-    again.buffers_at_start = closing.buffers_at_start;
-    const auto run_again = [&] {
-      for (const Window::Kept& kept : closing.kept) {
-        kept.random.restore();
-        const std::optional<Loss> loss = run_.evaluate(copy_of(kept.batch));
-        if (!loss) return Rerun{.lost_a_loss = true};
-        run_backward(run_, *loss);
-        run_.peers->keep_gradients(loss->weight());
-        run_.peers->add_to(again, loss->weight(), /*closes=*/false);
-      }
-      return Rerun{};
-    };
-    const OnExit forget([&] { run_.peers->forget_pieces(); });
-    if (std::ranges::any_of(run_.peers->pass(Call::kStep, run_again), &Rerun::lost_a_loss)) return overflow;
-    run_.peers->add_pieces_to(again);
-    if (StepResult step = step_on(again); step.non_finite_elements() == 0) {
+  OnExit one_backoff([&, state = scale.state()] { scale.load_state(state); });
+  for (int retries = 0; retries < kMostRetries && scale.state().floor_streak == 0; ++retries) {
+    buffers.roll_back();
+    const std::optional<Window> again = micro_batches_.run_again(closing);
+    if (!again) break;
+    if (StepResult step = step_on(*again); step.non_finite_elements() == 0) {
       one_backoff.release();
       return step;
     }
@@ -69,8 +75,8 @@ StepResult BatchLoop::retry(const Window& closing, const StepResult& overflow) {
 StepProgress BatchLoop::progress_after(const Window& closing, bool applied) {
   const Clock::time_point now = Clock::now();
   const auto since = [&](std::optional<Clock::time_point> then) { return Seconds(now - then.value_or(now)).count(); };
-  const std::vector<double> rates = run_.rates();
-  return {.number = run_.position.applied_steps + (applied ? 1 : 0),
+  const std::vector<double> rates = setup_.rates();
+  return {.number = position.applied_steps + (applied ? 1 : 0),
           .loss = closing.loss_count > 0 ? std::optional(closing.loss_sum / closing.loss_count) : std::nullopt,
           .rate = rates.at(0),
           .rates = rates,
@@ -79,113 +85,137 @@ StepProgress BatchLoop::progress_after(const Window& closing, bool applied) {
 }
 
 StepResult BatchLoop::close_window() {
-  if (!ahead_) prepare_step(run_);
-  const Window closing = run_.window.close();
+  averages.before_step(epoch.number());
+  if (!averages.sets_the_rates_of(epoch.number())) setup_.stepper->rates().follow_groups(setup_.optimizer);
+  const Window closing = window.close();
   bool applied = false;
   const OnExit tidy_up([&] {
-    clear_gradients(parameters_of(run_.optimizer));
-    clear_gradients(run_.model.parameters());
-    run_.position.applied_steps += applied ? 1 : 0;
-    ++(applied ? run_.epoch.so_far.steps_applied : run_.epoch.so_far.steps_skipped);
-    if (!applied && closing.buffers_at_start) closing.buffers_at_start->restore();
+    clear_gradients(setup_.parameters());
+    clear_gradients(setup_.model.parameters());
+    ++(applied ? epoch.so_far.steps_applied : epoch.so_far.steps_skipped);
+    position.applied_steps += applied ? 1 : 0;
+    if (applied) position.is_scored = 0;
+    if (!applied) buffers.roll_back();
+    buffers.end_window();
   });
 
-  const GradScalerState scale_before = run_.loss_scale->state();
+  const GradScalerState scale_before = setup_.loss_scale->state();
   StepResult step = step_on(closing);
-  if (run_.options.retry_overflow && step.non_finite_elements() > 0) step = retry(closing, step);
-  run_.overflowed_scale = step.non_finite_elements() > 0 ? std::optional(step.scale()) : std::nullopt;
+  if (setup_.options.retry_overflow && step.non_finite_elements() > 0) step = retry(closing, step);
+  position.overflowed_scale = step.non_finite_elements() > 0 ? std::optional(step.scale()) : std::nullopt;
   applied = !step.stalled() && step.applied();
   step = StepResult(step, progress_after(closing, applied));
-  if (applied && run_.follows_the_schedule()) run_.schedule.owe_a_step(ScheduleBy::kAppliedStep);
-  if (!step.stalled()) run_.untold.step = step;
-  // Only now, because the window's gradients carried the old scale.
-  if (closing.spoiled_by_scale > 0 && step.non_finite_elements() == 0 && step.scale() == scale_before.scale) {
-    run_.loss_scale->back_off_from(scale_before);
+  if (!step.stalled()) {
+    pending.step = step;
+    pending.add_first({Action::kTellOfStep});
   }
+  if (applied) schedule(ScheduleBy::kAppliedStep);
+  // It comes only now, because the window's gradients carried the old scale.
+  if (closing.spoiled_by_scale > 0 && step.non_finite_elements() == 0 && step.scale() == scale_before.scale)
+    setup_.loss_scale->back_off_from(scale_before);
   return step;
 }
 
-void BatchLoop::tell_of_step() {
-  const std::optional<StepResult> step = std::exchange(run_.untold.step, std::nullopt);
-  if (!step) return;
-  run_.meetings.together(Call::kCallback, [&] {
-    if (run_.options.callbacks.on_step) run_.options.callbacks.on_step(*step);
+void BatchLoop::schedule(ScheduleBy unit) {
+  const TrainerOptions& options = setup_.options;
+  if (options.scheduler == nullptr || options.schedule_by != unit || averages.sets_the_rates_of(epoch.number())) return;
+  pending.add_first({Action::kStepScheduler});
+  scheduler_has_stepped_here_ = false;
+}
+
+// If the scheduler throws, the rates are as they were and its step is still pending.
+void BatchLoop::step_scheduler() {
+  if (!pending.is_next(Action::kStepScheduler)) return;
+  setup_.meetings.together(Call::kSchedule, [&] {
+    if (scheduler_has_stepped_here_) return;
+    const OnExit guard = setup_.inside("the scheduler");
+    OnExit on_error([&, rates = setup_.rates()] {
+      for (size_t group = 0; group < rates.size(); ++group)
+        setup_.optimizer.param_groups()[group].options().set_lr(rates[group]);
+    });
+    // The Trainer knows that the step is due, also when a load has come between.
+    auto* ours = dynamic_cast<Schedule*>(setup_.options.scheduler);
+    ours != nullptr ? ours->advance() : setup_.options.scheduler->step();
+    on_error.release();
+    scheduler_has_stepped_here_ = true;
   });
+  pending.take(Action::kStepScheduler);
 }
 
 void BatchLoop::catch_up() {
-  run_.switches.note_the_start();
-  run_.averages.go_on_training(run_.meetings);
-  run_.schedule.settle();
-  tell_of_step();
+  step_scheduler();
+  if (!pending.take(Action::kTellOfStep)) return;
+  const std::optional<StepResult> step = std::exchange(pending.step, std::nullopt);
+  setup_.meetings.together(Call::kCallback, [&] {
+    if (step && setup_.options.callbacks.on_step) setup_.options.callbacks.on_step(*step);
+  });
 }
 
-BatchResult BatchLoop::take_turn(const Batch* batch) {
+void BatchLoop::begin_call(const char* call) {
+  setup_.check_ready_for(call);
+  TORCH_CHECK(!pending.is_next(Action::kSaveBest), "ampguard: ", call,
+              "() would change the best weights before they are in save_best_to. Call fit() first.");
+  begin_run_();
+  averages.go_on_training(setup_.meetings);
+  catch_up();
+}
+
+void BatchLoop::after_step(const StepResult& step) {
+  reporter_.step(step, epoch.number());
+  note_idleness(step);
+  step_scheduler();
+}
+
+std::optional<BatchResult> BatchLoop::take_turn(const Batch* batch, const std::function<void()>& on_counted) {
+  const Consensus::Turn turn = consensus.begin_turn(batch != nullptr, buffers.has_program_written_counters());
+  if (!turn.any_has_a_batch) return std::nullopt;
+  if (turn.any_has_written_counters) buffers.follow_resets();
   if (!window_began_) window_began_ = Clock::now();
   if (!first_batch_began_) first_batch_began_ = window_began_;
-  const MicroBatch::Outcome outcome = MicroBatch::take(run_, batch);
-  const Fates& fates = outcome.fates;
-  ahead_ = outcome.step;
+  const auto [fates, anomaly] = micro_batches_.take(batch, window, turn.ranks_share_a_seed);
   std::vector<std::string> anomalies;
-  if (std::ranges::any_of(fates, &Fate::is_anomalous)) anomalies = run_.meetings.share(outcome.anomaly);
-  const Fate& mine = fates[run_.meetings.rank()];
-  BatchResult result{.index = run_.position.batches_seen,
+  if (std::ranges::any_of(fates, &Fate::is_anomalous)) anomalies = setup_.meetings.share(anomaly);
+  const Fate& mine = fates[setup_.meetings.rank()];
+  BatchResult result{.index = position.batches_seen,
                      .status = mine.status,
                      .loss = mine.count > 0 ? std::optional(mine.loss) : std::nullopt,
                      .count = mine.count};
   count(fates);
-  if (++run_.window.batches >= run_.options.accumulate) result.step = close_window();
-  run_.reporter.batch(result, run_.epoch.so_far);
+  if (on_counted) on_counted();
+  if (++window.batches >= setup_.options.accumulate) result.step = close_window();
+  buffers.end_batch();
+  reporter_.batch(result, epoch.so_far);
   if (result.step) after_step(*result.step);
 
-  run_.meetings.together(Call::kCallback, [&] {
-    if (!run_.options.callbacks.on_batch) return;
-    if (fates.size() > 1 && batch != nullptr) no_rows_ = without_rows(*batch);
-    run_.options.callbacks.on_batch(batch != nullptr ? *batch : no_rows_, result);
+  setup_.meetings.together(Call::kCallback, [&] {
+    if (!setup_.options.callbacks.on_batch) return;
+    if (setup_.meetings.size() > 1 && batch != nullptr) no_rows_ = without_rows(*batch);
+    setup_.options.callbacks.on_batch(batch != nullptr ? *batch : no_rows_, result);
   });
   if (result.step) result.step->throw_if_stalled();
-  tell_of_step();
+  catch_up();
   complain_about(fates, result.index, anomalies);
   return result;
 }
 
-void BatchLoop::after_step(const StepResult& step) {
-  run_.reporter.step(step, run_.epoch.so_far.epoch);
-  note_idleness(step);
-  run_.schedule.settle();
+BatchResult BatchLoop::train_batch(const Batch& batch, const std::function<void()>& on_counted) {
+  begin_call("train_batch");
+  return take_turn(&batch, on_counted).value_or(BatchResult());
 }
 
-BatchResult BatchLoop::train_batch(const Batch& batch) {
-  run_.check_ready_for("train_batch");
-  const bool is_first = !std::exchange(has_checked_mode_, true);
-  if (is_first && !run_.model.is_training()) {
-    TORCH_WARN(
-        "ampguard: the model is being trained in eval mode, with no dropout and with BatchNorm frozen; call train() on "
-        "it");
-  }
-  catch_up();
-  run_.peers->begin_batch(/*has_one=*/true);
-  return take_turn(&batch);
-}
-
-void BatchLoop::finish_data(const std::function<bool()>& after_each) {
-  run_.check_ready_for("finish_data");
-  catch_up();
-  while (run_.peers->begin_batch(/*has_one=*/false)) {
-    take_turn(nullptr);
-    if (!after_each()) return;
-  }
+bool BatchLoop::take_empty_turn(const std::function<void()>& on_counted) {
+  begin_call("finish_data");
+  return take_turn(nullptr, on_counted).has_value();
 }
 
 std::optional<StepResult> BatchLoop::finish_window() {
-  run_.check_ready_for("finish_window");
-  catch_up();
-  run_.meetings.meet(Call::kFinishWindow);
-  if (run_.window.batches == 0) return std::nullopt;
+  begin_call("finish_window");
+  if (setup_.meetings.on_any_rank(Call::kFinishWindow, buffers.has_program_written_counters())) buffers.follow_resets();
+  if (window.batches == 0) return std::nullopt;
   StepResult step = close_window();
   after_step(step);
   step.throw_if_stalled();
-  tell_of_step();
+  catch_up();
   return step;
 }
 

@@ -1,28 +1,54 @@
-// Takes a run through its micro-batches and windows. epoch_loop.h takes it through epochs.
+// Takes a run through its micro-batches and windows, and owns their state. epoch_loop.h takes it through epochs.
 #pragma once
 
+#include "ampguard/state/internal/averages.h"
 #include "ampguard/train/internal/micro_batch.h"
+#include "ampguard/train/internal/pending.h"
+#include "ampguard/train/internal/progress.h"
+#include "ampguard/train/internal/reporter.h"
 
 namespace ampguard::internal {
 
 class BatchLoop {
  public:
-  explicit BatchLoop(Run& run) : run_(run) {}
+  // Collective. `begin_run` is called before anything is trained.
+  BatchLoop(Setup& setup, Reporter& reporter, std::function<void()> begin_run);
 
-  BatchResult train_batch(const Batch& batch);
-  // `after_each` turn says whether to go on.
-  void finish_data(const std::function<bool()>& after_each);
+  // `on_counted` is called once the batch belongs to the run, before any callback.
+  BatchResult train_batch(const Batch& batch, const std::function<void()>& on_counted = nullptr);
+  // It takes a turn with no batch, and is false if no rank has one.
+  bool take_empty_turn(const std::function<void()>& on_counted = nullptr);
   std::optional<StepResult> finish_window();
-  // Does what an exception or a save came before: the scheduler's step, and on_step.
+  // It does the scheduler's step and on_step, if they are pending.
   void catch_up();
-  // Why the last window applied no step.
+  void step_scheduler();
+  // It queues a step of the scheduler, if that counts in `unit` and is not resting.
+  void schedule(ScheduleBy unit);
+  // It says why the last window applied no step.
   const std::string& why_idle() const { return why_idle_; }
+
+ private:
+  Setup& setup_;
+
+ public:
+  // Each of these is a part of the Trainer's checkpoint.
+  Position position;
+  Epoch epoch;
+  PendingActions pending;
+  Averages averages{setup_.model, *setup_.stepper, setup_.device, setup_.options.swa};
+  OpenWindow window{setup_};
+  RunBuffers buffers{setup_.model, setup_.buffer_rules, setup_.options.ranks.get(),
+                     [this] { return window.total_count; }};
+  ReturnedDraws draws{setup_.device};
+
+  Consensus consensus{setup_};
+  std::unique_ptr<GradientSync> sync;
 
  private:
   using Clock = std::chrono::steady_clock;
 
-  // `batch` is null on a rank that has no data left.
-  BatchResult take_turn(const Batch* batch);
+  void begin_call(const char* call);
+  std::optional<BatchResult> take_turn(const Batch* batch, const std::function<void()>& on_counted);
   void count(const Fates& fates);
   void complain_about(const Fates& fates, int64_t index, const std::vector<std::string>& anomalies) const;
 
@@ -32,14 +58,15 @@ class BatchLoop {
   StepResult retry(const Window& closing, const StepResult& overflow);
   void after_step(const StepResult& step);
   void note_idleness(const StepResult& step);
-  void tell_of_step();
 
-  Run& run_;
-  std::optional<StepAhead> ahead_;
-  Batch no_rows_;  // the last batch, emptied, for on_batch once this rank has no data left
+  Reporter& reporter_;
+  std::function<void()> begin_run_;
+  MicroBatches micro_batches_{setup_, *sync, consensus, buffers, draws};
+  Transaction inspection_;                   // of the gradients that before_step is to see
+  bool scheduler_has_stepped_here_ = false;  // but has thrown on another rank
+  Batch no_rows_;                            // the last batch, emptied, for on_batch once this rank has no data left
   std::string why_idle_;
   std::string last_left_out_;
-  bool has_checked_mode_ = false;
   std::optional<Clock::time_point> first_batch_began_;
   std::optional<Clock::time_point> window_began_;
 };

@@ -3,6 +3,8 @@
 #include "ampguard/amp/internal/anomaly_mode.h"
 #include "ampguard/diagnose/internal/anomaly.h"
 #include "ampguard/script/internal/script_watch.h"
+#include "ampguard/train/internal/forward_check.h"
+#include "ampguard/train/internal/mistakes.h"
 #include "kernels/ieee.h"
 
 namespace ampguard::internal {
@@ -24,207 +26,167 @@ Batch copy_of(const Batch& batch) {
   return copy;
 }
 
-void run_backward(Run& run, const Loss& loss, bool watched, const at::Tensor& witness) {
+struct MicroBatches::Attempt {
+  const Window& window;
+  BufferSnapshot buffers;
+  RandomScope random;
+  RandomSnapshot drawn_from = random.start();
+  Batch copy = {};  // if the batch may have to be run again
+  std::string anomaly = {};
+};
+
+std::optional<Loss> MicroBatches::evaluate(const Batch& batch, const Window& window) {
+  const bool was_training = setup_.model.is_training();
+  std::optional<Loss> loss;
+  if (has_checked_first_loss_) {
+    loss = setup_.evaluate(batch);
+  } else {
+    refuse_bare_scripts(setup_.parameters(), [&] { loss = setup_.evaluate(batch); });
+    if (loss && loss->mean.requires_grad()) refuse_untrained_weights(setup_, loss->mean, batch);
+    has_checked_first_loss_ = loss.has_value();
+  }
+  // The loss function may set the mode itself.
+  TORCH_CHECK(
+      was_training || setup_.model.is_training() || setup_.options.train_in_eval_mode,
+      "ampguard: the model is in eval mode, so it would be trained with no dropout and with BatchNorm frozen. Call "
+      "train() on it, or set the option train_in_eval_mode if that is meant.");
+  if (loss && loss->is_bare && window.bare_counts_once != 0) loss->count = 1;
+  return loss;
+}
+
+void MicroBatches::run_backward(const Loss& loss, bool keeps_graph) {
   TORCH_CHECK(loss.mean.requires_grad(),
               "ampguard: the loss has no graph, so nothing can be trained on it. It depends on no parameter "
               "that requires a gradient, or was computed under a NoGradGuard. Return no loss to leave a batch out.");
-  run.peers->before_backward(loss, /*undecided=*/watched, witness);
-  // On the mean, and weighted afterwards: backward on a sum over many tokens would overflow fp16.
-  const at::Tensor scaled = run.loss_scale->times(loss.mean);
-  if (!run.options.scaler && !run.loss_scale->options().enabled) node_of(scaled).before(refuse_fp16);
-  scaled.backward({}, /*retain_graph=*/watched);
+  sync_.before_backward(loss, /*undecided=*/keeps_graph);
+  // It runs on the mean, which is weighted afterwards, because backward on a sum over many tokens would overflow fp16.
+  const at::Tensor scaled = setup_.loss_scale->times(loss.mean);
+  if (!setup_.options.scaler && !setup_.loss_scale->options().enabled) node_of(scaled).before(refuse_fp16);
+  scaled.backward({}, /*retain_graph=*/keeps_graph);
 }
 
-void prepare_step(Run& run) {
-  run.averages.follow_optimizer();
-  if (run.follows_the_schedule()) run.schedule.follow_groups();
-}
-
-MicroBatch::MicroBatch(Run& run, const Batch* batch)
-    : run_(run),
-      batch_(batch),
-      kept_(batch != nullptr && (run.options.retry_overflow || run.random.has_given_back()) ? copy_of(*batch)
-                                                                                            : Batch()),
-      parameters_(parameters_of(run.optimizer)),
-      traces_(run.model, run.device),
-      drawn_from_(traces_.random),
-      closes_window_(run.window.batches + 1 >= run.options.accumulate),
-      is_watched_(run.options.detect_anomaly || libtorch_checks_for_nan()) {}
-
-// On the CPU it would gain nothing.
-bool MicroBatch::can_run_ahead(const Loss& loss) const {
-  return run_.device.is_cuda() && loss.mean.device() == run_.device && closes_window_ && !is_watched_ &&
-         !run_.options.callbacks.veto && run_.peers->can_run_ahead();
-}
-
-Fate MicroBatch::judged(Fate fate) const {
-  fate.is_presumed = false;
-  fate.loss = check_->loss();
-  fate.status = check_->passes() ? BatchStatus::kUsed : BatchStatus::kNonFiniteStatistics;
+Fate MicroBatches::attempt(const Batch& batch, Attempt& state) {
+  const int64_t calls_of_scale = setup_.loss_scale->losses_scaled();
+  const std::optional<Loss> loss = evaluate(batch, state.window);
+  if (!loss) return {};
+  const ForwardCheck check = check_forward(loss->mean, setup_.model, state.buffers);
+  Fate fate{.loss = check.loss, .count = loss->count, .weight = loss->weight(), .is_bare = loss->is_bare};
+  const auto& veto = setup_.options.callbacks.veto;
   if (!is_finite(fate.loss)) {
     fate.status = BatchStatus::kNonFiniteLoss;
-    // As a gradient penalty does, for its inner gradient.
-    fate.spoiled_by_scale = used_the_scale_ && run_.loss_scale->can_back_off();
+    // A gradient penalty uses the scale for its inner gradient.
+    fate.spoiled_by_scale = setup_.loss_scale->losses_scaled() > calls_of_scale && setup_.loss_scale->can_back_off();
+  } else if (check.has_spoiled_statistics) {
+    fate.status = BatchStatus::kNonFiniteStatistics;
+  } else if (veto && veto(batch, fate.loss)) {
+    fate.status = BatchStatus::kVetoed;
+  } else {
+    const bool is_watched = setup_.options.detect_anomaly || libtorch_checks_for_nan();
+    run_backward(*loss, is_watched);
+    state.anomaly = is_watched ? find_anomaly(loss->mean, setup_.parameters()) : "";
+    fate.status = state.anomaly.empty() ? BatchStatus::kUsed : BatchStatus::kAnomalous;
   }
   return fate;
 }
 
-Fate MicroBatch::attempt(const Batch& batch, bool may_run_ahead) {
-  Fate fate{.rows = rows_of(batch)};
-  const auto ends_as = [&](BatchStatus status) {
-    fate.status = status;
-    if (fate.is_used()) run_.peers->keep_gradients(fate.weight);
+// A batch that is not used is tried again if the random numbers may be at fault, and otherwise leaves no trace.
+Fate MicroBatches::conclude(const Batch* batch, Attempt& state) {
+  const auto end = [&](const Fate& fate) {
+    sync_.after_backward(fate.is_used() ? fate.weight : 0);
+    if (!fate.is_used()) state.buffers.restore();
     return fate;
   };
-  const int64_t calls_of_scale = run_.loss_scale->losses_scaled();
-  std::optional<Loss> loss;
-  if (run_.has_checked_scripts) {
-    loss = run_.evaluate(batch);
-  } else {
-    refuse_bare_scripts(parameters_, [&] { loss = run_.evaluate(batch); });
-    run_.has_checked_scripts = loss.has_value();
+  Fate fate = end(batch != nullptr ? attempt(*batch, state) : Fate{.status = BatchStatus::kNoData});
+  if (const auto fresh = fate.is_left_out() && draws_.may_rewind(state.random) ? draws_.past_them(state.random.start())
+                                                                               : std::nullopt) {
+    (state.drawn_from = *fresh).restore();
+    fate = end(attempt(copy_of(state.copy), state));
   }
-  if (!loss) return fate;
-  used_the_scale_ = run_.loss_scale->losses_scaled() > calls_of_scale;
-  check_.emplace(loss->mean, run_.model, traces_.buffers);
-  fate.count = loss->count;
-  fate.weight = loss->weight();
-
-  // An error in the backward pass of a batch that is left out does not count.
-  std::exception_ptr backward_error;
-  if (may_run_ahead && can_run_ahead(*loss)) {
-    outside_.emplace(loss->mean, parameters_);
-    backward_error = error_of([&] { run_backward(run_, *loss, /*watched=*/false, check_->witness()); });
-    fate.is_presumed = !backward_error;
-    if (fate.is_presumed) return ends_as(BatchStatus::kUsed);
-  }
-  fate = judged(fate);
-  if (!fate.is_used()) return fate;
-  if (backward_error) std::rethrow_exception(backward_error);
-  if (run_.options.callbacks.veto && run_.options.callbacks.veto(batch, fate.loss))
-    return ends_as(BatchStatus::kVetoed);
-
-  run_backward(run_, *loss, is_watched_);
-  outcome_.anomaly = is_watched_ ? find_anomaly(loss->mean, parameters_of(run_.optimizer)) : "";
-  return ends_as(outcome_.anomaly.empty() ? BatchStatus::kUsed : BatchStatus::kAnomalous);
-}
-
-void MicroBatch::drop() {
-  run_.peers->drop_gradients();
-  if (const auto outside = std::exchange(outside_, std::nullopt)) outside->restore();
-  traces_.buffers.restore();
-}
-
-// One that is not used is tried again if the random numbers may be at fault, and otherwise leaves no trace.
-Fate MicroBatch::concluded(Fate fate) {
-  const auto fresh = fate.is_left_out() ? run_.random.past_returned_numbers(traces_.random) : std::nullopt;
-  if (fresh) {
-    drop();
-    (drawn_from_ = *fresh).restore();
-    fate = attempt(copy_of(kept_), /*may_run_ahead=*/false);
-  }
-  if (fate.is_used()) return fate;
-  drop();
-  if (run_.options.give_back_random_numbers) run_.random.give_back(traces_.random);
+  if (!fate.is_used() && setup_.options.give_back_random_numbers) draws_.give_back(state.random);
   return fate;
 }
 
-Fates MicroBatch::pass(const std::function<Fate()>& work) {
-  return run_.peers->pass(Call::kBatch, work, closes_window_ ? &run_.window : nullptr);
-}
-
-void MicroBatch::add_to(Window& window, const Fate& mine) {
-  run_.peers->add_pieces_to(window);
-  if (mine.is_used()) run_.peers->add_to(window, mine.weight, closes_window_);
-}
-
-StepAhead MicroBatch::queue_step(const Fate& mine) {
-  const Window& open = run_.window;
-  Window closing;
-  std::tie(closing.batches, closing.total_count, closing.sums, closing.buffers_at_start) =
-      std::tie(open.batches, open.total_count, open.sums, open.buffers_at_start);
-  if (mine.is_used() && !closing.buffers_at_start) closing.buffers_at_start = traces_.buffers;
-  closing.only_if_finite = run_.peers->joint_witness(mine.is_presumed ? check_->witness() : at::Tensor());
-  add_to(closing, mine);
-  StepAhead step;
-  step.error = error_of([&] {
-    const OnExit guard = run_.inside(kInStep);
-    step.result = run_.peers->step(closing);
+// The shared stream stays the same on all ranks, because a source may draw the order of its rows from it.
+MicroBatches::Outcome MicroBatches::take(const Batch* batch, Window& window, bool ranks_share_a_seed) {
+  if (!ranks_share_a_seed) return take_on_this_stream(batch, window);
+  OnExit on_error([this, before = RandomSnapshot(at::kCPU)] {
+    if (draws_.may_rewind()) before.restore();
   });
-  return step;
+  const std::shared_ptr<void> own = side_stream({draw_seed(), static_cast<uint64_t>(setup_.meetings.rank())});
+  Outcome outcome = take_on_this_stream(batch, window);
+  on_error.release();
+  return outcome;
 }
 
-// Takes the window's step as though the presumed fates held, and finds out whether they do.
-Fates MicroBatch::settle(const Fates& presumed) {
-  const Fate& mine = presumed[run_.meetings.rank()];
-  parameters_ = parameters_of(run_.optimizer);  // the loss function may have added a group
-  Tensors gradients;
-  for (const at::Tensor& parameter : parameters_) gradients.push_back(parameter.grad());
-  const auto call_off = [&] {
-    run_.loss_scale->abandon();
-    for (size_t index = 0; index < parameters_.size(); ++index) parameters_[index].mutable_grad() = gradients[index];
+MicroBatches::Outcome MicroBatches::take_on_this_stream(const Batch* batch, Window& window) {
+  const OnExit guard = setup_.inside(kInLoss);
+  const bool closes = window.batches + 1 >= setup_.options.accumulate;
+  Attempt state{.window = window, .buffers = BufferSnapshot(setup_.model), .random = RandomScope(setup_.device)};
+  if (batch != nullptr && (setup_.options.retry_overflow || draws_.has_any() || setup_.shares_statistics))
+    state.copy = copy_of(*batch);
+  const auto undo = [&, draws = draws_] {
+    sync_.abandon();
+    clear_gradients(setup_.parameters());
+    state.buffers.restore();
+    draws_ = draws;
+    if (draws_.may_rewind(state.random)) state.random.rewind();
+    state.drawn_from = state.random.start();
   };
-  OnExit on_error(call_off);
-  std::optional<StepAhead> step;
-  // What throws here does so again when the window closes.
-  if (!error_of([&] { run_.meetings.together(Call::kStep, [&] { prepare_step(run_); }); })) step = queue_step(mine);
-  if (step && step->result) step->result->stalled();  // the wait
-  run_.peers->confirm_weights();
-  Fates fates = run_.meetings.meet(Call::kBatch, mine.is_presumed ? judged(mine) : mine);
-  on_error.release();
-  if (step && std::ranges::equal(fates, presumed, {}, &Fate::status, &Fate::status)) {
-    outcome_.step = step;
-    return fates;
-  }
-
-  call_off();
-  fates = pass([&, mine_now = fates[run_.meetings.rank()]] {
-    if (mine_now.is_used()) run_.peers->keep_gradients(mine_now.weight);
-    return mine.is_presumed ? concluded(mine_now) : mine_now;
-  });
-  if (step && step->result && run_.window.batches == 0 && std::ranges::none_of(fates, &Fate::is_used)) {
-    run_.peers->abandon_sending();
-    outcome_.step = StepAhead{.result = step->result, .error = nullptr, .was_called_off = true};
-  }
-  return fates;
-}
-
-MicroBatch::Outcome MicroBatch::take() {
-  clear_gradients(parameters_);
-  run_.peers->forget_pieces();
-  OnExit on_error([&, random = run_.random] {
-    run_.peers->abandon_sending();
-    clear_gradients(parameters_);
-    traces_.restore();
-    run_.random = random;
-    if (outside_) outside_->restore();
-  });
+  clear_gradients(setup_.parameters());
+  OnExit on_error(undo);
   const OnExit quiet = quieten_anomalies();
-  Fates fates = pass([&] {
-    return concluded(batch_ != nullptr ? attempt(*batch_, /*may_run_ahead=*/true)
-                                       : Fate{.status = BatchStatus::kNoData});
-  });
-  if (std::ranges::any_of(fates, &Fate::is_presumed)) fates = settle(fates);
-  run_.peers->confirm_weights();
-
-  Window& window = run_.window;
-  const Fate& mine = fates[run_.meetings.rank()];
-  if (!outcome_.step) add_to(window, mine);
-  run_.peers->forget_pieces();
-  if (mine.is_used()) {
-    if (!window.buffers_at_start) window.buffers_at_start = traces_.buffers;
-    if (run_.options.retry_overflow) window.kept.push_back({kept_, drawn_from_});
-    run_.random.keep();
+  const auto pass = [&](const Batch* given) {
+    return sync_.pass(Call::kBatch, [&] { return conclude(given, state); }, closes ? &window : nullptr);
+  };
+  Fates fates = pass(batch);
+  while (sync_.has_to_repeat_pass()) {
+    undo();
+    const Batch again = copy_of(state.copy);
+    fates = pass(batch != nullptr ? &again : nullptr);
   }
+  // It comes after the pass, which may itself have written to a weight.
+  if (closes) consensus_.compare_weights_if_due();
+
+  const Fate& mine = fates[setup_.meetings.rank()];
+  window.has_one_batch = closes && window.batches == 0;
+  sync_.accumulate(window, mine.is_used() ? mine.weight : 0, closes);
   on_error.release();
-  outcome_.fates = fates;
-  return outcome_;
+  draws_.may_rewind(state.random);
+  if (mine.is_used()) {
+    buffers_.join_window(state.buffers);
+    if (setup_.options.retry_overflow) window.kept.push_back({state.copy, state.drawn_from});
+    draws_.forget();
+  }
+  return {.fates = fates, .anomaly = state.anomaly};
 }
 
-MicroBatch::Outcome MicroBatch::take(Run& run, const Batch* batch) {
-  run.random.go_on_from_here();
-  const OnExit guard = run.inside(kInLoss);
-  return MicroBatch(run, batch).take();
+// The ranks may have kept different numbers of batches.
+std::optional<Window> MicroBatches::run_again(const Window& closing) {
+  const OnExit guard = setup_.inside(kInLoss);
+  const OnExit quiet = quieten_anomalies();
+  const OnExit go_on([this, now = RandomSnapshot(setup_.device)] {
+    if (draws_.may_rewind()) now.restore();
+  });
+  OnExit on_failure([&] { sync_.abandon(); });
+  clear_gradients(setup_.parameters());
+  Window again;
+  again.has_one_batch = closing.has_one_batch;
+  for (size_t index = 0; setup_.meetings.on_any_rank(Call::kStep, index < closing.kept.size()); ++index) {
+    // The result is the weight, and is negative if the loss is gone.
+    const std::vector<double> weights = sync_.pass(Call::kStep, [&] {
+      if (index >= closing.kept.size()) return 0.0;
+      if (draws_.may_rewind()) closing.kept[index].random.restore();
+      const std::optional<Loss> loss = evaluate(copy_of(closing.kept[index].batch), closing);
+      if (!loss) return -1.0;
+      run_backward(*loss, /*keeps_graph=*/false);
+      sync_.after_backward(loss->weight());
+      return loss->weight();
+    });
+    if (std::ranges::min(weights) < 0) return std::nullopt;
+    sync_.accumulate(again, weights[setup_.meetings.rank()], /*closes=*/false);
+  }
+  on_failure.release();
+  return again;
 }
 
 }  // namespace ampguard::internal

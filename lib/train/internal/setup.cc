@@ -2,15 +2,11 @@
 
 #include <torch/optim/schedulers/lr_scheduler.h>
 
-#include <iomanip>
-#include <sstream>
-
-#include "ampguard/base/internal/bulk.h"
+#include "ampguard/base/internal/capture.h"
 #include "ampguard/base/internal/modules.h"
 #include "ampguard/base/internal/precision.h"
-#include "ampguard/optim/internal/stock_optimizer.h"
 #include "ampguard/ranks/sync_batch_norm.h"
-#include "ampguard/train/internal/heap.h"
+#include "ampguard/weights/internal/directory.h"
 
 namespace ampguard::internal {
 namespace {
@@ -64,10 +60,6 @@ Setup::Setup(torch::nn::Module& trained, torch::optim::Optimizer& stepped, LossF
       meetings(given.ranks ? given.ranks->meetings() : alone) {
   TORCH_CHECK_VALUE(loss_function, "ampguard: the Trainer's loss function is empty");
   stepper->step_was_torn() = false;
-  if (device.is_cpu()) keep_heap_between_steps();
-  if (!model.parameters().empty() && parameters_outside(model, optimizer).size() == parameters_of(optimizer).size()) {
-    TORCH_WARN("ampguard: none of the optimizer's parameters is the model's; was it built for another model?");
-  }
   for (const torch::optim::LRScheduler* each :
        {options.scheduler, static_cast<torch::optim::LRScheduler*>(options.plateau)}) {
     TORCH_CHECK_VALUE(
@@ -88,125 +80,30 @@ Setup::Setup(torch::nn::Module& trained, torch::optim::Optimizer& stepped, LossF
                          .max_value = options.max_grad_value ? options.max_grad_value : clipping.max_value});
 }
 
-StepResult Setup::step(double count, const at::Tensor& only_if_finite) {
-  Scaling scaling = loss_scale->scaling();
-  scaling.already_unscaled = options.callbacks.before_step != nullptr;
-  scaling.divisor = scaling.already_unscaled ? 1 : count;
-  scaling.only_if_finite = only_if_finite;
-  const SharedVerdict verdict = stepper->step(scaling);
-  loss_scale->note(verdict);
-  return StepResult(verdict);
-}
-
-void Setup::show_gradients(const Tensors& holders, double count, const at::Tensor& only_if_finite) {
-  if (!options.callbacks.before_step) return;
-  const at::NoGradGuard no_grad;
-  const double factor = 1 / (scaler.get_scale() * count);
-  const auto in_model = names_in(model);
-  const Tensors parameters = parameters_of(optimizer);
-  const Names in_optimizer = stepper->names();
-  NamedTensors gradients;
-  Bulk unscaling(factor);
-  for (size_t index = 0; index < holders.size(); ++index) {
-    at::Tensor& gradient = holders[index].mutable_grad();
-    if (!gradient.defined()) continue;
-    gradient = unscaling.product(gradient.is_sparse() ? widened(gradient).coalesce() : gradient);
-    const auto name = in_model.find(identity_of(parameters[index]));
-    std::string key = name != in_model.end() ? name->second : in_optimizer->at(index);
-    while (gradients.contains(key)) key += '\'';
-    gradients.insert(key, gradient);
-  }
-  unscaling.launch();
-  const Scaling as_they_are{.device = device,
-                            .scale = std::make_shared<const VerdictCell>(device, kernels::Verdict{}),
-                            .only_if_finite = only_if_finite};
-  const bool are_finite =
-      judge_gradients(holders, in_optimizer, inspection, as_they_are)->read().outcome == kernels::Outcome::kApplied;
-  if (meetings.on_any_rank(Call::kStep, !are_finite)) return;
-  const OnExit guard = inside("before_step");
-  meetings.together(Call::kCallback, [&] { options.callbacks.before_step(gradients); });
-}
-
 std::vector<double> Setup::rates() const {
   std::vector<double> rates;
   for (const auto& group : optimizer.param_groups()) rates.push_back(group.options().get_lr());
   return rates;
 }
 
-NamedTensors Setup::local_buffers() const {
-  NamedTensors local;
-  for (const RuledBuffer& buffer : buffer_rules.buffers()) {
-    if (buffer.rule == BufferRule::kLocal) local.insert(buffer.name, buffer.tensor);
-  }
-  return local;
+ReduceOnPlateau* Setup::plateau() const {
+  return options.plateau != nullptr ? options.plateau : dynamic_cast<ReduceOnPlateau*>(options.scheduler);
 }
 
-std::vector<Setup::Binding> Setup::binding_options() const {
-  constexpr auto kPrecision = &LoadOptions::other_precision;
-  constexpr auto kRates = &LoadOptions::other_rates;
-  const GradScalerOptions& scaling = scaler.options();
-  const SwaOptions swa = options.swa.value_or(SwaOptions{.start_epoch = -1});
-  const auto flag = [](bool set) { return set ? 1.0 : 0.0; };
-  return {Binding("precision (fp16)", flag(options.precision == at::kHalf), kPrecision),
-          Binding("precision (bf16)", flag(options.precision == at::kBFloat16), kPrecision),
-          Binding("accumulate", options.accumulate, &LoadOptions::other_accumulation),
-          Binding("retry_overflow", flag(options.retry_overflow)),
-          Binding("scheduler", flag(options.scheduler != nullptr), kRates),
-          Binding("schedule_by", flag(options.schedule_by == ScheduleBy::kEpoch)),
-          Binding("swa.start_epoch", swa.start_epoch),
-          Binding("swa.lr", swa.lr.value_or(-1), kRates),
-          Binding("swa.anneal_epochs", swa.anneal_epochs, kRates),
-          Binding("swa.annealing", flag(swa.annealing == Annealing::kLinear), kRates),
-          Binding("scaler.enabled", flag(scaling.enabled), kPrecision),
-          Binding("scaler.dynamic", flag(scaling.dynamic), kPrecision),
-          Binding("scaler.growth_factor", scaling.growth_factor, kPrecision),
-          Binding("scaler.backoff_factor", scaling.backoff_factor, kPrecision),
-          Binding("scaler.growth_interval", scaling.growth_interval, kPrecision),
-          Binding("scaler.hysteresis", scaling.hysteresis, kPrecision),
-          Binding("scaler.min_scale", scaling.min_scale, kPrecision),
-          Binding("scaler.max_scale", scaling.max_scale, kPrecision),
-          Binding("give_back_random_numbers", flag(options.give_back_random_numbers))};
+void Setup::check_ready_for(const char* call) const {
+  refuse_capture(device, "a Trainer's work",
+                 "The host decides each batch's fate. Capture a loop of your own, with a GradScaler.");
+  TORCH_CHECK(running == nullptr, "ampguard: ", call, "() from ", running, "; call it from on_batch instead");
+  TORCH_CHECK(!stepper->step_was_torn() && !load_was_torn, "ampguard: ", call, "() after ",
+              load_was_torn ? "load()" : "the optimizer's step()",
+              " failed halfway, so that some weights may have changed and others not. "
+              "The Trainer goes no further until it has loaded a checkpoint.");
+  check_not_swapped(model, call);
 }
 
-std::string Setup::description() const {
-  std::ostringstream out;
-  out << std::setprecision(kDigitsCompared);
-  std::unordered_map<const void*, std::string> names;
-  for (const auto& item : model.named_parameters()) {
-    names.emplace(identity_of(*item), item.key());
-    out << "parameter '" << item.key() << "', " << item->scalar_type() << item->sizes()
-        << (item->requires_grad() ? "\n" : ", frozen\n");
-  }
-  for (const auto& item : model.named_buffers()) {
-    out << "buffer '" << item.key() << "', " << item->scalar_type() << item->sizes() << '\n';
-  }
-  out << "the optimizer " << c10::demangle(typeid(optimizer).name()) << '\n';
-  stepper->describe(out);
-  for (size_t group = 0; group < optimizer.param_groups().size(); ++group) {
-    for (const at::Tensor& parameter : optimizer.param_groups()[group].params()) {
-      out << "group " << group << " with '" << names[identity_of(parameter)] << "', " << parameter.scalar_type()
-          << parameter.sizes() << '\n';
-    }
-  }
-  for (const auto& [name, rule] : options.buffers)
-    out << "rule " << static_cast<int>(rule) << " for buffer '" << name << "'\n";
-  std::vector<std::pair<std::string, double>> settings;
-  for (const Binding& option : binding_options()) settings.emplace_back(option.name, option.value);
-  settings.insert(settings.end(), {{"scaler.init_scale", scaler.options().init_scale},
-                                   {"scaler.max_overflows_at_floor", scaler.options().max_overflows_at_floor},
-                                   {"on_bad_batch (stop)", options.on_bad_batch == BadBatchPolicy::kStop},
-                                   {"max_non_finite_losses", options.max_non_finite_losses},
-                                   {"a SyncBatchNorm", shares_statistics},
-                                   {"before_step", options.callbacks.before_step != nullptr},
-                                   {"sharded", options.sharded},
-                                   {"bucket_bytes", options.bucket_bytes}});
-  for (const auto& [name, value] : settings) out << name << " = " << value << '\n';
-  const auto submodules = model.named_modules("", /*include_self=*/false);
-  for (const torch::nn::Module* wrapped : options.wrapped) {
-    const auto found = std::ranges::find_if(submodules, [&](const auto& item) { return item->get() == wrapped; });
-    out << "the wrapped module '" << (found != submodules.end() ? found->key() : "") << "'\n";
-  }
-  return out.str();
+void Setup::check_ready_for_a_load() const {
+  TORCH_CHECK(running == nullptr && !is_fitting,
+              "training is under way; call stop(), or throw from the callback, to leave fit() first");
 }
 
 }  // namespace ampguard::internal

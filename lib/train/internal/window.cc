@@ -5,8 +5,7 @@
 
 #include "ampguard/base/internal/bulk.h"
 #include "ampguard/base/internal/precision.h"
-#include "ampguard/state/internal/parts.h"
-#include "ampguard/train/internal/peers.h"
+#include "ampguard/train/internal/setup.h"
 
 namespace ampguard::internal {
 
@@ -14,7 +13,7 @@ void Window::absorb(const Tensors& parameters, double count) {
   const at::NoGradGuard no_grad;
   Tensors next = sums;  // apart, because its new tensors hold no values until the launch
   next.resize(std::max(next.size(), parameters.size()));
-  Bulk bulk(count, only_if_finite);
+  Bulk bulk(count);
   for (size_t index = 0; index < parameters.size(); ++index) {
     const at::Tensor gradient = std::exchange(parameters[index].mutable_grad(), at::Tensor());
     at::Tensor& sum = next[index];
@@ -35,7 +34,7 @@ void Window::absorb(const Tensors& parameters, double count) {
 void Window::add(const Tensors& more) {
   Tensors next = sums;
   next.resize(std::max(next.size(), more.size()));
-  Bulk bulk(1, only_if_finite);
+  Bulk bulk;
   for (size_t index = 0; index < more.size(); ++index) {
     if (more[index].defined()) next[index] = next[index].defined() ? bulk.add(next[index], more[index]) : more[index];
   }
@@ -49,20 +48,30 @@ void Window::hand_over(const Tensors& parameters) const {
   }
 }
 
+bool OpenWindow::is_wrapped(const at::Tensor& parameter) const {
+  const std::shared_ptr<WrappedModules>& wrapped = setup_.stepper->sharding().wrapped;
+  return wrapped && wrapped->owns(parameter);
+}
+
 void OpenWindow::save(const StateWriter& out) {
-  out.add(Counts{{"batches", &batches}, {"spoiled_by_scale", &spoiled_by_scale}});
-  out.add_weight("count", total_count);
+  out.add(
+      Counts{{"batches", &batches}, {"spoiled_by_scale", &spoiled_by_scale}, {"bare_counts_once", &bare_counts_once}});
   out.add_numbers("loss", {loss_sum, loss_count});
-  const Tensors folded = peers_.fold(*this);
-  for (size_t index = 0; index < folded.size(); ++index) {
-    const at::Tensor& sum = folded[index];
-    if (!sum.defined()) continue;
-    out.add(c10::str("sum/", index), sum.is_sparse() ? unmerged_values(sum) : sum);
-    if (sum.is_sparse()) out.add(c10::str("rows/", index), unmerged_indices(sum));
+  out.add("scale", setup_.loss_scale->state().scale);
+  const StateWriter own = out.own();
+  own.add_weight("count", total_count);
+  const Tensors parameters = setup_.parameters();
+  for (size_t index = 0; index < sums.size(); ++index) {
+    const at::Tensor& sum = sums[index];
+    if (sum.defined() && is_wrapped(parameters.at(index))) {
+      out.add(key_of("sum/", index), setup_.stepper->shards().join_to_save(sum, parameters[index].sizes()));
+    } else if (sum.defined()) {
+      own.add(key_of("sum/", index), sum.is_sparse() ? unmerged_values(sum) : sum);
+      if (sum.is_sparse()) own.add(key_of("rows/", index), unmerged_indices(sum));
+    }
   }
-  if (buffers_at_start) out.in("buffer").add(buffers_at_start->saved());
   for (size_t index = 0; index < kept.size(); ++index) {
-    const StateWriter one = out.in(c10::str("kept/", index));
+    const StateWriter one = own.in(key_of("kept/", index));
     std::vector<int64_t> devices;  // -2 for an undefined tensor, -1 for the CPU
     for (const at::Tensor& tensor : kept[index].batch) devices.push_back(tensor.defined() ? tensor.get_device() : -2);
     one.add("devices", at::tensor(devices, at::kLong));
@@ -71,35 +80,61 @@ void OpenWindow::save(const StateWriter& out) {
   }
 }
 
-Part::Restore OpenWindow::check(const StateReader& in) {
-  Window loaded;
-  in.read({{"batches", &loaded.batches}});
-  in.read_if_there({{"spoiled_by_scale", &loaded.spoiled_by_scale}});
-  loaded.total_count = in.weight("count");
-  if (const at::Tensor loss = in.optional("loss", {2}, at::kDouble); loss.defined())
-    std::tie(loaded.loss_sum, loaded.loss_count) = std::pair(loss[0].item<double>(), loss[1].item<double>());
-  for (const at::Tensor& parameter : parameters_of(setup_.optimizer)) {
-    const std::string index = std::to_string(loaded.sums.size());
-    const at::Tensor sum =
-        in.has("rows/" + index)
-            ? checked_sparse_tensor(in.any("rows/" + index), in.any("sum/" + index), parameter.sizes())
-            : in.optional("sum/" + index, parameter.sizes(), wide_type(parameter.scalar_type()));
-    loaded.sums.push_back(sum.defined() ? sum.to(setup_.device) : sum);
-    if (sum.defined() && scale_.change_of_scale() != 1) loaded.sums.back().mul_(scale_.change_of_scale());
-  }
-  if (in.has("buffer/0")) loaded.buffers_at_start.emplace(setup_.model, in.in("buffer").numbered());
-  while (in.has(c10::str("kept/", loaded.kept.size(), "/devices"))) {
-    const StateReader one = in.in(c10::str("kept/", loaded.kept.size()));
+void OpenWindow::read_kept(const StateReader& in, Window& loaded) const {
+  for (size_t index = 0; in.has(key_of("kept/", index) + "/devices"); ++index) {
+    const StateReader one = in.in(key_of("kept/", index));
     Batch batch;
     for (const at::Tensor& place : one.any("devices").unbind()) {
       const auto where = place.item<int64_t>();
-      const at::Tensor tensor = where == -2 ? at::Tensor() : one.any(c10::str("tensor/", batch.size()));
+      const at::Tensor tensor = where == -2 ? at::Tensor() : one.any(key_of("tensor/", batch.size()));
       batch.push_back(where >= 0 ? tensor.to(setup_.device) : tensor);
     }
     loaded.kept.push_back({batch, RandomSnapshot(setup_.device, one.in("random").numbered())});
   }
-  peers_.unfold(loaded);
-  return [this, loaded] { static_cast<Window&>(*this) = loaded; };
+}
+
+// Rank r inherits from each saved rank s with s % size == r, and rank 0 also gets the sums that are over all ranks.
+Part::Restore OpenWindow::check(const StateReader& in) {
+  Window loaded;
+  in.read({{"batches", &loaded.batches},
+           {"spoiled_by_scale", &loaded.spoiled_by_scale},
+           {"bare_counts_once", &loaded.bare_counts_once}});
+  const at::Tensor loss = in.required("loss", {2}, at::kDouble);
+  std::tie(loaded.loss_sum, loaded.loss_count) = std::pair(loss[0].item<double>(), loss[1].item<double>());
+  std::vector<StateReader> sources = in.ranks();
+  const auto is_mine = [&](size_t source) {
+    return static_cast<int>(source % setup_.meetings.size()) == setup_.meetings.rank();
+  };
+  for (size_t source = 0; source < sources.size(); ++source) {
+    if (!is_mine(source) || !sources[source].has("count")) continue;
+    loaded.total_count += sources[source].weight("count");
+    read_kept(sources[source], loaded);
+  }
+  for (const at::Tensor& parameter : setup_.parameters()) {
+    const std::string sum_key = key_of("sum/", loaded.sums.size());
+    const std::string rows_key = key_of("rows/", loaded.sums.size());
+    at::Tensor& total = loaded.sums.emplace_back();
+    const auto add = [&](const StateReader& from, bool is_inherited) {
+      if (!from.has(sum_key)) return;
+      from.unread(sum_key);
+      if (from.has(rows_key)) from.unread(rows_key);
+      if (!is_inherited && !is_wrapped(parameter)) return;
+      at::Tensor sum = from.has(rows_key)
+                           ? checked_sparse_tensor(from.any(rows_key), from.any(sum_key), parameter.sizes())
+                           : fetched(from.unread(sum_key, parameter.sizes(), wide_type(parameter.scalar_type())));
+      sum = is_wrapped(parameter) ? setup_.stepper->shards().cut(sum.to_dense()) : sum.to(setup_.device);
+      total = !total.defined() ? sum : total.is_sparse() ? sum.add(total) : total.add(sum);
+    };
+    add(in, is_mine(0));
+    for (size_t source = 0; source < sources.size(); ++source) add(sources[source], is_mine(source));
+  }
+  return [this, loaded, scale = in.number("scale")] {
+    static_cast<Window&>(*this) = loaded;
+    const double change = setup_.loss_scale->state().scale / scale;
+    for (const at::Tensor& sum : sums) {
+      if (sum.defined() && change != 1) sum.mul_(change);
+    }
+  };
 }
 
 }  // namespace ampguard::internal

@@ -27,10 +27,9 @@ struct Window {
   int64_t spoiled_by_scale = 0;  // losses that used the loss scale and were not finite
   Tensors sums;
   std::unordered_map<size_t, SparseRoom> rooms;  // for those that are sparse
-  // Set in a copy of the open window, for a micro-batch that may yet be left out. If this fp32 scalar is not finite,
-  // the sums that the two share are left as they were.
-  at::Tensor only_if_finite;
-  std::optional<BufferSnapshot> buffers_at_start;
+  bool has_one_batch = false;                    // in all, so that its gradients need not be weighed
+  // If this is set, a bare loss counts as 1 and not as its rows. A window can be loaded whose sums were begun so.
+  int64_t bare_counts_once = 0;
 
   // The micro-batches that were used, if they may have to be run again.
   struct Kept {
@@ -40,24 +39,24 @@ struct Window {
   std::vector<Kept> kept;
 };
 
-class Peers;
-class ScalerState;
 struct Setup;
 
-// The window that is open, as a part of the run.
+// The window that is open, as a part of the run. Each rank saves its own sums, because adding them up sooner than the
+// step does would change their rounding.
 class OpenWindow final : public Part, public Window {
  public:
-  // It is checked after `scale`.
-  OpenWindow(Setup& setup, Peers& peers, const ScalerState& scale) : setup_(setup), peers_(peers), scale_(scale) {}
+  explicit OpenWindow(Setup& setup) : setup_(setup) {}
 
   Window close() { return std::exchange<Window>(*this, {}); }
   void save(const StateWriter& out) override;
+  // It is restored after the scaler.
   Restore check(const StateReader& in) override;
 
  private:
+  bool is_wrapped(const at::Tensor& parameter) const;
+  void read_kept(const StateReader& in, Window& loaded) const;
+
   Setup& setup_;
-  Peers& peers_;
-  const ScalerState& scale_;
 };
 
 }  // namespace ampguard::internal

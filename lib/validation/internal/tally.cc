@@ -5,8 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "ampguard/base/internal/checks.h"
-#include "ampguard/base/internal/libtorch_private.h"
-#include "ampguard/base/internal/snapshots.h"
+#include "ampguard/base/internal/no_traces.h"
 #include "kernels/ieee.h"
 
 namespace ampguard::internal {
@@ -15,65 +14,76 @@ namespace {
 Counts counts_in(ValidationResult& result) {
   return {{"batches", &result.batches},
           {"batches_left_out", &result.batches_left_out},
-          {"places_left_out", &result.places_left_out},
           {"applied_steps", &result.applied_steps}};
+}
+
+// Masks hold -inf on purpose.
+bool is_dirty(const Batch& batch) {
+  return std::ranges::any_of(batch, [](const at::Tensor& tensor) {
+    if (!tensor.defined() || !tensor.is_floating_point()) return false;
+    const at::Tensor values = tensor.to_dense();
+    return values.isnan().logical_or(values.isposinf()).any().item<bool>();
+  });
 }
 
 }  // namespace
 
-void Tally::add(const std::optional<Scores>& scores, bool warns) {
-  const int64_t place = batches_++;
+void Tally::add(const Batch& batch, const std::optional<Scores>& scores, bool warns) {
+  ++batches_;
   if (!scores || scores->count == 0 || scores->means.empty()) {
-    left_out_.push_back(place);
+    ++left_out_;
+    without_scores_ += is_dirty(batch) ? 0 : 1;
     return;
   }
-  check_positive("the count of a batch's scores", scores->count);
+  const double count = scores->count.value_or(std::max<int64_t>(rows_of(batch), 1));
+  check_positive("the count of a batch's scores", count);
+  const bool has_finite_loss = scores->means.contains("loss") && is_finite(scores->means.at("loss"));
+  bool counts = false;
   for (const auto& [name, value] : scores->means) {
-    if (is_finite(value)) continue;
-    left_out_.push_back(place);
-    if (warns) {
-      TORCH_WARN("ampguard: a validation batch was left out: its ", name, " is ", value);
+    auto& [sum, total] = sums_and_counts_[name];
+    if (is_finite(value) || !((is_nan(value) && has_finite_loss) || is_dirty(batch))) {
+      sum += value * count;
+      total += count;
+      counts = true;
+    } else if (warns) {
+      TORCH_WARN("ampguard: a validation batch was left out of ", name, ", which is ", value, " for it");
     }
-    return;
   }
-  for (const auto& [name, value] : scores->means) {
-    sums_and_counts_[name].first += value * scores->count;
-    sums_and_counts_[name].second += scores->count;
-  }
+  left_out_ += counts ? 0 : 1;
 }
 
 void Tally::score(torch::nn::Module& model, at::Device device, const Batches& batches,
                   const ValidationFunction& function, bool warns) {
   const at::NoGradGuard no_grad;
   const OnExit modes = keep_modes(model);
-  const OnExit put_back = leave_no_traces(model, device);
+  NoTraces no_traces(model, device);
   model.eval();
-  batches.for_each([&](const Batch& batch) { add(function(batch), warns); });
+  batches.for_each_in_epoch(0, [&](const Batch& batch) {
+    no_traces.follow(batch);
+    add(batch, function(batch), warns);
+  });
 }
 
 ValidationResult Tally::over_all(Meetings& meetings) const {
   using Json = nlohmann::json;
   std::string mine;
-  Json::to_cbor(Json::array({sums_and_counts_, batches_, left_out_}), mine);
+  Json::to_cbor(Json::array({sums_and_counts_, batches_, left_out_, without_scores_}), mine);
   ValidationResult result;
   Metrics counts;
-  uint64_t places = 0;
-  for (int64_t rank = 0; const std::string& message : meetings.share(mine)) {
+  int64_t without_scores = 0;
+  for (const std::string& message : meetings.share(mine)) {
     const Json theirs = Json::from_cbor(message);
     for (const auto& [name, sum_and_count] : theirs[0].get<decltype(sums_and_counts_)>()) {
       result.metrics[name] += sum_and_count.first;
       counts[name] += sum_and_count.second;
     }
     result.batches += theirs[1].get<int64_t>();
-    result.batches_left_out += std::ssize(theirs[2]);
-    for (const int64_t place : theirs[2]) {
-      const std::array where = {rank + 1, place};
-      places = crc64(places, where.data(), sizeof(where));
-    }
-    ++rank;
+    result.batches_left_out += theirs[2].get<int64_t>();
+    without_scores += theirs[3].get<int64_t>();
   }
-  for (auto& [name, value] : result.metrics) value /= counts[name];
-  result.places_left_out = static_cast<int64_t>(places >> 1);
+  for (auto& [name, value] : result.metrics) value = counts[name] > 0 ? value / counts[name] : NAN;
+  if (result.batches_left_out == result.batches) result.metrics.clear();
+  result.batches_without_scores = without_scores;
   return result;
 }
 
@@ -81,6 +91,7 @@ void save_result(ValidationResult result, const StateWriter& out) {
   int64_t is_best = result.is_best ? 1 : 0;
   out.add(counts_in(result));
   out.add(Counts{{"is_best", &is_best}});
+  if (result.batches_without_scores) out.add(Counts{{"batches_without_scores", &*result.batches_without_scores}});
   for (const auto& [name, value] : result.metrics) out.in("metric").add(name, value);
 }
 
@@ -91,6 +102,7 @@ std::optional<ValidationResult> saved_result(const StateReader& in) {
   in.read(counts_in(result));
   in.read({{"is_best", &is_best}});
   result.is_best = is_best != 0;
+  if (in.has("batches_without_scores")) in.read({{"batches_without_scores", &result.batches_without_scores.emplace()}});
   for (const std::string& name : in.in("metric").all().keys()) result.metrics[name] = in.in("metric").number(name);
   return result;
 }

@@ -16,11 +16,12 @@ class Tally {
   ValidationResult over_all(Meetings& meetings) const;
 
  private:
-  void add(const std::optional<Scores>& scores, bool warns);
+  void add(const Batch& batch, const std::optional<Scores>& scores, bool warns);
 
   std::map<std::string, std::pair<double, double>> sums_and_counts_;
   int64_t batches_ = 0;
-  std::vector<int64_t> left_out_;
+  int64_t left_out_ = 0;
+  int64_t without_scores_ = 0;
 };
 
 void save_result(ValidationResult result, const StateWriter& out);

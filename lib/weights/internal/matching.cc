@@ -35,8 +35,12 @@ void check_fits(const std::string& name, const at::Tensor& values, at::ScalarTyp
       "ampguard: '", name, "' is ", values.scalar_type(), ", which cannot become ", type);
   const at::Tensor before = computable(values);
   const at::Tensor after = computable(values.detach().cpu().to(type));
-  TORCH_CHECK_VALUE(isFloatingType(type) || isComplexType(type) ? after.isfinite().equal(before.isfinite())
-                                                                : after.eq(before).all().item<bool>(),
+  // This type has no infinity, and LibTorch rounds whatever is larger to its largest number, 448.
+  constexpr double kLastToRoundTo448 = 464;
+  const bool saturates = type == at::kFloat8_e4m3fn && before.abs().gt(kLastToRoundTo448).any().item<bool>();
+  TORCH_CHECK_VALUE(isFloatingType(type) || isComplexType(type)
+                        ? after.isfinite().equal(before.isfinite()) && !saturates
+                        : after.eq(before).all().item<bool>(),
                     "ampguard: '", name, "' has values that do not fit ", type);
 }
 

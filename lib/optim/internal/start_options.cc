@@ -1,0 +1,111 @@
+#include "ampguard/optim/internal/start_options.h"
+
+#include "ampguard/optim/internal/stepper.h"
+
+namespace ampguard::internal {
+namespace {
+
+std::optional<size_t> group_at(size_t index) { return index > 0 ? std::optional(index - 1) : std::nullopt; }
+
+std::vector<double> values_of(const NamedNumbers& options, std::optional<double> rate = std::nullopt) {
+  std::vector<double> values;
+  for (const auto& [name, value] : options) values.push_back(name == "lr" ? rate.value_or(value) : value);
+  return values;
+}
+
+}  // namespace
+
+std::vector<StartOptions::Values> StartOptions::present() const {
+  const std::vector<double> bases = stepper_.rates().bases(stepper_.optimizer());
+  std::vector<Values> all = {values_of(stepper_.options_of(std::nullopt))};
+  for (size_t group = 0; group < stepper_.optimizer().param_groups().size(); ++group)
+    all.push_back(
+        values_of(stepper_.options_of(group), group < bases.size() ? std::optional(bases[group]) : std::nullopt));
+  return all;
+}
+
+void StartOptions::note_built(size_t group, const NamedNumbers& options) { built_[group + 1] = values_of(options); }
+
+void StartOptions::note_first_step() {
+  if (at_first_step_.size() > stepper_.optimizer().param_groups().size()) return;
+  const std::vector<Values> now = present();
+  at_first_step_.insert(at_first_step_.end(), now.begin() + std::ssize(at_first_step_), now.end());
+}
+
+void StartOptions::save(const StateWriter& out) {
+  // The program may have stepped a torch::optim optimizer, and changed its rates, where we could not see it.
+  const bool has_seen_all = stepper_.is_fused() || stepper_.last_verdict() != nullptr;
+  for (size_t index = 0; const Values& now : present()) {
+    const StateWriter one = out.in(std::to_string(index));
+    one.add_numbers("now", now);
+    if (built_.contains(index)) one.add_numbers("built", built_[index]);
+    if (index < at_first_step_.size() && !at_first_step_[index].empty()) {
+      one.add_numbers("first", at_first_step_[index]);
+    } else if (has_seen_all || index == 0) {
+      one.add_numbers("first", now);
+    }
+    ++index;
+  }
+}
+
+// The cuts that the run has made to its rate stay, as a factor on the program's.
+void StartOptions::apply(size_t index, const std::map<size_t, double>& changes, const Values& saved_first) const {
+  NamedNumbers options = stepper_.options_of(group_at(index));
+  std::vector<double> bases = stepper_.rates().bases(stepper_.optimizer());
+  for (const auto& [place, wanted] : changes) {
+    auto& [name, value] = options[place];
+    if (name != "lr") {
+      value = wanted;
+      continue;
+    }
+    const double base = index <= bases.size() ? bases[index - 1] : value;
+    const double new_base = base < saved_first[place] ? wanted * (base / saved_first[place]) : wanted;
+    value = base > 0 ? new_base * (value / base) : new_base;
+    if (index <= bases.size()) bases[index - 1] = new_base;
+  }
+  stepper_.set_options_of(group_at(index), options);
+  stepper_.rates().set_bases(stepper_.optimizer(), bases);
+}
+
+Part::Restore StartOptions::check(const StateReader& in) {
+  in.all_unread();
+  const size_t own_groups = in.loading().own_groups.at(&stepper_.optimizer());
+  std::vector<Values> start = present();
+  std::map<size_t, Values> built = built_;
+  for (size_t index = 0; index < start.size(); ++index) {
+    Values& mine = start[index];
+    if (index < at_first_step_.size() && !at_first_step_[index].empty()) mine = at_first_step_[index];
+    const StateReader one = in.in(std::to_string(index));
+    if (!one.has("now")) continue;
+    const auto saved = [&](const char* key) {
+      return one.has(key) && one.any(key).numel() == std::ssize(mine) ? one.numbers(key) : Values();
+    };
+    const Values as_built = saved("built");
+    const Values now = saved("now");
+    Values first = saved("first");
+    const bool was_seen = !first.empty();
+    // Then only the options that a single group was built with can be compared, which are the optimizer's defaults.
+    if (!was_seen && start.size() == 2 && built_.contains(index))
+      std::tie(first, mine) = std::pair(as_built, built_[index]);
+    if (index > own_groups && !as_built.empty()) built[index] = as_built;
+    if (index <= own_groups && in.allowed().other_rates) continue;
+
+    std::map<size_t, double> changes;
+    const NamedNumbers names = stepper_.options_of(group_at(index));
+    for (size_t place = 0; place < first.size() && index <= own_groups; ++place) {
+      const auto has_it = [&](const Values& values) { return !values.empty() && values[place] == mine[place]; };
+      if (has_it(first) || has_it(as_built) || has_it(now)) continue;
+      changes[place] = mine[place];
+      in.tell(c10::str("the saved run began with ", names[place].first, " = ", first[place],
+                       index > 0 ? c10::str(" in group ", index - 1) : "", ", and this program has ", mine[place],
+                       "; the latter holds"));
+    }
+    if (!changes.empty())
+      in.loading().last.emplace_back([this, index, changes, first] { apply(index, changes, first); });
+    for (const auto& [place, wanted] : changes) first[place] = wanted;
+    mine = was_seen ? first : Values();
+  }
+  return [this, start, built] { std::tie(at_first_step_, built_) = std::tie(start, built); };
+}
+
+}  // namespace ampguard::internal

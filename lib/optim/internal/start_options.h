@@ -1,0 +1,36 @@
+// The options with which an optimizer's run began. They tell a change that the run has made, which a load brings back,
+// from one that the loading program has made, which wins.
+#pragma once
+
+#include "ampguard/checkpoint/internal/state.h"
+
+namespace ampguard::internal {
+
+class Stepper;
+using NamedNumbers = std::vector<std::pair<std::string, double>>;
+
+class StartOptions final : public Part {
+ public:
+  explicit StartOptions(Stepper& stepper) : stepper_(stepper) {}
+
+  // A loop that warms up by hand has changed its rate before the first step, so the options at both times count.
+  void note_built(size_t group, const NamedNumbers& options);
+  bool knows_built(size_t group) const { return built_.contains(group + 1); }
+  void note_first_step();
+
+  void save(const StateWriter& out) override;
+  // It is checked after the optimizer's own state.
+  Restore check(const StateReader& in) override;
+
+ private:
+  using Values = std::vector<double>;
+  // Index 0 stands for the whole optimizer, and 1 for its first group. A rate is the base rate, before any schedule.
+  std::vector<Values> present() const;
+  void apply(size_t index, const std::map<size_t, double>& changes, const Values& saved_first) const;
+
+  Stepper& stepper_;
+  std::map<size_t, Values> built_;
+  std::vector<Values> at_first_step_;
+};
+
+}  // namespace ampguard::internal

@@ -1,0 +1,99 @@
+#include "ampguard/state/internal/averages.h"
+
+namespace ampguard::internal {
+
+NamedTensors Averages::members() const {
+  NamedTensors members;
+  for (const auto& item : stepper_.averaged_parameters(model_)) {
+    if (item->requires_grad() || average_.weights().contains(item.key())) members.insert(item.key(), *item);
+  }
+  return members;
+}
+
+// Such a parameter had its present value in all the epochs before.
+void Averages::take_in_new_parameters() {
+  if (average_.count() == 0 || members().keys() == average_.weights().keys()) return;
+  NamedTensors weights = stepper_.own_weights(members());
+  for (auto& item : weights) {
+    if (const at::Tensor* known = average_.weights().find(item.key())) *item = *known;
+  }
+  average_.load_state(weights, average_.count());
+}
+
+void Averages::before_step(int64_t epoch) {
+  auto& groups = stepper_.optimizer().param_groups();
+  for (size_t group = 0; options_ && sets_the_rates_of(epoch) && group < groups.size(); ++group) {
+    if (group == initial_rates_.size()) initial_rates_.push_back(groups[group].options().get_lr());
+    groups[group].options().set_lr(swa_learning_rate(*options_, initial_rates_[group], epoch - options_->start_epoch));
+  }
+  if (average_.count() == 0) return;
+  std::vector<const void*> trained;
+  for (const at::Tensor& parameter : parameters_of(stepper_.optimizer())) {
+    if (parameter.requires_grad()) trained.push_back(identity_of(parameter));
+  }
+  if (std::exchange(trained_, trained) != trained) take_in_new_parameters();
+}
+
+// With our optimizers these are the masters, because an average of rounded weights would keep their rounding.
+void Averages::end_epoch(int64_t epoch) {
+  if (!covers(epoch)) return;
+  take_in_new_parameters();
+  average_.update(stepper_.own_weights(members()));
+}
+
+void Averages::put_into_model() {
+  live_ = Live{.weights = stepper_.own_weights(members()), .buffers = BufferSnapshot(model_)};
+  for (auto& item : live_->weights)
+    *item = item->detach().to(at::kCPU, item->scalar_type(), /*non_blocking=*/false, /*copy=*/true);
+  stepper_.load_own_weights(model_, average_.weights());
+}
+
+void Averages::go_on_training(Meetings& meetings) {
+  std::optional<Live> live = std::exchange(live_, std::nullopt);
+  if (!live) return;
+  const NamedTensors now = stepper_.own_weights(members());
+  const auto is_the_average = [&](const auto& item) {
+    return now.contains(item.key()) && now[item.key()].equal(item->to(now[item.key()].options()));
+  };
+  if (meetings.on_any_rank(Call::kRefresh, !std::ranges::all_of(average_.weights(), is_the_average))) return;
+  for (auto& item : live->weights) *item = item->to(device_);
+  stepper_.load_own_weights(model_, live->weights);
+  live->buffers.restore();
+}
+
+void Averages::save(const StateWriter& out) {
+  int64_t count = average_.count();
+  out.add(Counts{{"count", &count}});
+  out.add_numbers("initial_rates", initial_rates_);
+  const NamedTensors parameters = stepper_.averaged_parameters(model_);
+  const auto save_whole = [&](const NamedTensors& pieces, const StateWriter& to) {
+    for (const auto& item : pieces) {
+      if (const at::Tensor* parameter = parameters.find(item.key()))
+        to.add(item.key(), stepper_.shards().join_to_save(*item, parameter->sizes()));
+    }
+  };
+  save_whole(average_.weights(), out.in("average"));
+  if (!live_) return;
+  save_whole(live_->weights, out.in("live"));
+  out.own().in("live_buffer").add(live_->buffers.saved());
+}
+
+Part::Restore Averages::check(const StateReader& in) {
+  int64_t count = 0;
+  in.read({{"count", &count}});
+  const std::vector<double> rates = in.numbers("initial_rates");
+  const auto load_average = check_average(in.in("average"), count, stepper_.shards(), device_);
+  std::optional<Live> live;
+  if (!in.in("live").is_empty())
+    live = Live{.weights = in.in("live").all_unread(),
+                .buffers = BufferSnapshot(model_, in.own().in("live_buffer").numbered())};
+  return [this, rates, load_average, live] {
+    load_average(average_);
+    std::tie(initial_rates_, live_) = std::tie(rates, live);
+    trained_.clear();
+    if (!live_) return;
+    for (auto& item : live_->weights) *item = fetched(stepper_.shards().cut(*item)).cpu();
+  };
+}
+
+}  // namespace ampguard::internal

@@ -1,0 +1,225 @@
+// How batches are weighed and scored, how fit() ends, and which mistakes of set-up it refuses.
+#include <torch/torch.h>
+
+#include "ampguard/testing/expect.h"
+#include "ampguard/testing/on_backend.h"
+#include "ampguard/testing/scratch.h"
+#include "ampguard/testing/slope.h"
+#include "ampguard/testing/warnings.h"
+
+namespace ampguard::testing {
+namespace {
+
+namespace nn = torch::nn;
+using ::testing::ElementsAre;
+
+class Ending : public LibraryTest {
+ protected:
+  Trainer trainer_with(const TrainerOptions& options = {}) {
+    return {model, model.optimizer, model.loss_function(), options};
+  }
+
+  Slope model{device()};
+  Scratch scratch;
+  Warnings quiet;
+  std::vector<Batch> one = Slope::batches(1);
+  std::vector<Batch> two = Slope::batches(2);
+};
+AMPGUARD_RUN_ON_EACH_BACKEND(Ending);
+
+TEST_P(Ending, ABareMeanIsWeighedByItsRows) {
+  const std::vector<Batch> unequal = {{torch::zeros({3})}, {torch::full({1}, 4.0)}};
+  Trainer trainer = trainer_with({.accumulate = 2});
+  trainer.fit(unequal);
+  EXPECT_EQ(model.value(), -1);
+  EXPECT_EQ(trainer.validate(unequal), -1);
+  const auto mean = [](const Batch& batch) { return Metrics{{"mean", batch[0].mean().item<double>()}}; };
+  EXPECT_EQ(validate(model, unequal, mean).metrics.at("mean"), 1);
+}
+
+TEST_P(Ending, AWindowThatIsRetriedAfterAnotherAccumulationIsStillAMean) {
+  const auto loss = [&](const Batch& batch) {
+    return model.weight.to(at::kHalf).sum().to(at::kFloat) * batch[0].item<double>();
+  };
+  TrainerOptions options{.accumulate = 4, .scaler = {{.init_scale = 16384}}, .retry_overflow = true};
+  Trainer first(model, model.optimizer, loss, options);
+  for (const double gradient : {1.0, 2.0}) first.train_batch({torch::full({1}, gradient)});
+  first.save(scratch / "run");
+  options.accumulate = 1;
+  Trainer second(model, model.optimizer, loss, options);
+  second.load(scratch / "run", {.other_accumulation = true});
+  second.train_batch({torch::full({1}, 9.0)});
+  EXPECT_NEAR(model.value(), -4, 1e-6);
+}
+
+TEST_P(Ending, EachMetricStandsAloneAndAModelsOwnInfinityIsItsScore) {
+  const auto metrics_of = [&](const Metrics& second, double input) {
+    const std::vector<Batch> batches = {{torch::zeros({1})}, {torch::full({1}, input)}};
+    const auto score = [&](const Batch& batch) {
+      return batch[0].item<double>() == 0 ? Metrics{{"loss", 1}, {"dice", 0.5}} : second;
+    };
+    return validate(model, batches, score).metrics;
+  };
+  EXPECT_EQ(metrics_of({{"loss", 3}, {"dice", NAN}}, 1), (Metrics{{"loss", 2}, {"dice", 0.5}}));
+  EXPECT_EQ(metrics_of({{"loss", INFINITY}, {"dice", 1}}, 1), (Metrics{{"loss", INFINITY}, {"dice", 0.75}}));
+  EXPECT_TRUE(std::isnan(metrics_of({{"loss", NAN}, {"dice", 1}}, -INFINITY).at("loss")));
+  EXPECT_EQ(metrics_of({{"loss", NAN}, {"dice", NAN}}, NAN), (Metrics{{"loss", 1}, {"dice", 0.5}}));
+}
+
+TEST_P(Ending, ADirtyRowThatMovesDoesNotStopAnImprovingRun) {
+  int pass = 0;
+  const Batches held_out([&](const Batches::Visitor& visit) {
+    for (int place = 0; place < 8; ++place) visit({torch::full({1}, place == pass || place == 3 ? NAN : 1)});
+    ++pass;
+  });
+  Trainer trainer = trainer_with();
+  trainer.fit(one, {.epochs = 8, .validation = held_out, .monitor = {.patience = 2}});
+  EXPECT_EQ(trainer.best()->metrics.at("loss"), -8);
+}
+
+TEST_P(Ending, HeldOutRowsDoNotStayInAGrowingBuffer) {
+  const at::Tensor bank = model.register_buffer("bank", torch::zeros({0}, device()));
+  Trainer trainer(model, model.optimizer, [&](const Batch& batch) {
+    bank.set_data(torch::cat({bank, batch[0].to(device()) * 2}));
+    return model.loss(batch);
+  });
+  trainer.fit(one, {.epochs = 2, .validation = std::vector<Batch>(2, {torch::full({1}, 7.0)})});
+  EXPECT_TENSORS(bank, torch::tensor({2.0, 2.0}));
+}
+
+TEST_P(Ending, AnAverageIsScoredWithItsParametersOutsideTheModel) {
+  const at::Tensor margin = torch::zeros({}, device()).requires_grad_();
+  model.optimizer.add_group({{"margin", margin}});
+  Trainer trainer(model, model.optimizer, [&](const Batch& batch) { return model.loss(batch) + margin; },
+                  {.swa = SwaOptions{}});
+  EXPECT_EQ(trainer.fit(one, {.epochs = 3, .validation = one}).back().validation_loss, -2 - 2);
+}
+
+TEST_P(Ending, FitEndsWithAValidationThatCostsNoPatience) {
+  std::vector<int64_t> told;
+  Trainer trainer = trainer_with(
+      {.callbacks = {.on_validation = [&](const ValidationResult& result) { told.push_back(result.applied_steps); }}});
+  // The score gets worse with each step.
+  FitOptions plan{.validation = std::vector<Batch>{{-torch::ones({1})}},
+                  .max_steps = 3,
+                  .monitor = {.patience = 2},
+                  .save_best_to = scratch / "best"};
+  EXPECT_EQ(trainer.fit(Slope::batches(4), plan).back().validation_loss, 3);
+  EXPECT_EQ(read_checkpoint(scratch / "best")["model/weight"].item<double>(), -3);
+  for (const int64_t steps : {5, 6, 100}) {
+    plan.max_steps = steps;
+    trainer.fit(Slope::batches(4), plan);
+  }
+  EXPECT_THAT(told, ElementsAre(3, 4, 5, 6, 8, 12));
+  EXPECT_ERROR("out of patience", trainer.fit(Slope::batches(4), plan));
+}
+
+TEST_P(Ending, LimitsMeanWhatTheySay) {
+  Trainer trainer = trainer_with();
+  trainer.fit(two, {.epochs = 1, .max_steps = 100});
+  EXPECT_EQ(model.value(), -2);
+  EXPECT_ERROR("has nothing to do", trainer.fit(two));
+  trainer.fit(two, {.epochs = 2, .save_to = scratch / "run"});
+  trainer.load(scratch / "run");
+  EXPECT_ERROR("has nothing to do", trainer.fit(two));
+  EXPECT_THAT(trainer.fit(two, {.epochs = 2}), ElementsAre());
+  EXPECT_EQ(model.value(), -4);
+}
+
+TEST_P(Ending, ARunThatMakesNothingThrows) {
+  const std::vector<Batch> dirty(3, {torch::full({1}, NAN)});
+  EXPECT_THROW(trainer_with().fit(dirty, {.epochs = 2}), StalledError);
+  EXPECT_ERROR("nothing was written to save_best_to",
+               trainer_with().fit(one, {.validation = dirty, .save_best_to = scratch / "best"}));
+}
+
+TEST_P(Ending, AStopIsRememberedAndDoesNotWaitOutAValidation) {
+  Trainer trainer = trainer_with();
+  trainer.stop();
+  trainer.fit(two);
+  EXPECT_EQ(model.value(), 0);
+  int scored = 0;
+  FitOptions plan{.validation = Slope::batches(10), .save_to = scratch / "run"};
+  plan.validate_with.function = [&](const Batch& /*batch*/) {
+    if (++scored == 2) trainer.stop();
+    return Metrics{{"loss", 1}};
+  };
+  EXPECT_FALSE(trainer.fit(two, plan).back().complete);
+  EXPECT_EQ(std::pair(scored, trainer.best().has_value()), std::pair(2, false));
+  trainer.load(scratch / "run");
+  EXPECT_EQ(trainer.fit(two, plan).back().validation->batches, 10);
+  EXPECT_EQ(model.value(), -2);
+}
+
+TEST_P(Ending, ALongerSwaRunGoesOnFromTheLiveWeights) {
+  Trainer trainer = trainer_with({.swa = SwaOptions{}});
+  trainer.fit(one, {.epochs = 4});
+  EXPECT_EQ(model.value(), -2.5);
+  trainer.fit(one, {.epochs = 8});
+  EXPECT_EQ(model.value(), -4.5);
+}
+
+TEST_P(Ending, AGroupThatJoinsInAnEpochOfSwaGetsItsRateAtOnce) {
+  Slope head(device());
+  const auto add_head = [&](const StepResult& step) {
+    if (step.progress().number == 1) model.optimizer.add_group(head.named_parameters(), {}, "head.");
+  };
+  const auto loss = [&](const Batch& batch) { return model.loss(batch) + head.loss(batch); };
+  Trainer(model, model.optimizer, loss,
+          {.swa = SwaOptions{.lr = 0.25, .anneal_epochs = 0}, .callbacks = {.on_step = add_head}})
+      .fit(Slope::batches(3));
+  EXPECT_EQ(std::pair(model.value(), head.value()), std::pair(-0.75, -0.5));
+}
+
+TEST_P(Ending, AnotherModelsOptimizerIsRefusedButOneForALossIsNot) {
+  Slope other(device());
+  EXPECT_ERROR("built for another model", Trainer(model, other.optimizer, model.loss_function()).fit(one));
+  Trainer(model, other.optimizer, [&](const Batch& batch) { return model.loss(batch) + other.loss(batch); }).fit(one);
+  EXPECT_EQ(std::pair(model.value(), other.value()), std::pair(0.0, -1.0));
+}
+
+TEST_P(Ending, EvalModeIsRefusedUnlessItIsMeant) {
+  const auto forget_to_go_back = [&](const EpochResult& /*epoch*/) { model.eval(); };
+  EXPECT_ERROR("in eval mode", trainer_with({.callbacks = {.on_epoch = forget_to_go_back}}).fit(one, {.epochs = 2}));
+  trainer_with({.train_in_eval_mode = true}).fit(one);
+  Trainer(model, model.optimizer, [&](const Batch& batch) {
+    model.train();
+    return model.loss(batch);
+  }).fit(one);
+  EXPECT_EQ(model.value(), -3);
+}
+
+TEST_P(Ending, APlateauThatGetsNoMetricIsRefused) {
+  ReduceOnPlateau plateau(model.optimizer);
+  EXPECT_ERROR("gets no metric", trainer_with({.plateau = &plateau}).fit(one));
+  EXPECT_EQ(model.value(), 0);
+  EXPECT_ERROR("gets no metric",
+               trainer_with({.scheduler = &plateau, .callbacks = {.on_step = [](const StepResult& /*step*/) {}}})
+                   .fit(one, {.epochs = 9}));
+  EXPECT_EQ(model.value(), -1);
+  trainer_with(
+      {.callbacks = {.on_epoch = [&](const EpochResult& epoch) { plateau.step(*epoch.loss); }}, .plateau = &plateau})
+      .fit(one, {.epochs = 2});
+  EXPECT_EQ(plateau.results_seen(), 2);
+}
+
+TEST_P(Ending, AnAssignedWeightIsRefusedButATiedOneIsNot) {
+  nn::Sequential net(nn::Linear(1, 1), nn::Linear(1, 1));
+  net->to(device());
+  SGD optimizer(net->named_parameters());
+  const auto train = [&] {
+    Trainer(net, optimizer, [&](const Batch& batch) { return net->forward(batch[0].to(device())).sum(); }).fit(one);
+  };
+  at::Tensor& weight = net[1]->as<nn::Linear>()->weight;
+  for (const bool requires_grad : {false, true}) {
+    weight = torch::ones({1, 1}, device()).set_requires_grad(requires_grad);
+    EXPECT_ERROR("in place of its parameter '1.weight'", train());
+  }
+  weight = net[0]->as<nn::Linear>()->weight;
+  EXPECT_NO_THROW(train());
+  model.weight = torch::ones({1}, device()).requires_grad_();
+  EXPECT_ERROR("in place of its parameter 'weight'", trainer_with().fit(one));
+}
+
+}  // namespace
+}  // namespace ampguard::testing

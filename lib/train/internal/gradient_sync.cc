@@ -1,0 +1,203 @@
+#include "ampguard/train/internal/gradient_sync.h"
+
+#include <ATen/ops/ones.h>
+#include <c10/core/GradMode.h>
+
+#include "ampguard/ranks/internal/gradient_reducer.h"
+
+namespace ampguard::internal {
+
+void GradientSync::after_backward(double weight) {
+  if (weight == 0) clear_gradients(setup_.parameters());
+}
+
+void GradientSync::accumulate(Window& window, double weight, bool /*closes*/) {
+  if (weight > 0 && !window.has_one_batch) window.absorb(setup_.parameters(), weight);
+}
+
+StepResult GradientSync::step(const Window& closing, const TakeStep& take) {
+  closing.hand_over(setup_.parameters());
+  return take(setup_.parameters(), {closing.total_count});
+}
+
+namespace {
+
+// When a node on the CPU throws, backward returns while the GPU's thread may still be in one of our hooks. That
+// thread takes one task at a time, so it has left the hook once it has done another.
+void wait_for_autograd_thread(at::Device device) {
+  const at::AutoGradMode with_grad(true);
+  if (device.is_cuda()) error_of([&] { at::ones({}, device).requires_grad_().neg().backward(); });
+}
+
+// Each rank has whole parameters. The gradients are all-reduced, or reduce-scattered for a sharded optimizer.
+class ReplicatedSync : public GradientSync {
+ public:
+  explicit ReplicatedSync(Setup& setup)
+      : GradientSync(setup),
+        ranks_(*setup.options.ranks),
+        reducer_(ranks_, setup.options.sharded, setup.options.bucket_bytes) {}
+
+  bool has_to_repeat_pass() override {
+    return takes_requests() && ranks_.requests().learn_from_late_arrivals(layer_order_);
+  }
+
+  // Requests come in an order that differs from rank to rank, so no bucket may come between them.
+  void before_backward(const Loss& loss, bool undecided) override {
+    if (takes_requests()) {
+      ranks_.requests().begin_backward(loss.weight());
+    } else if (reducer_.has_begun() && !undecided) {
+      reducer_.send_during_backward(loss.weight());
+    }
+  }
+
+  void after_backward(double weight) override {
+    if (weight == 0) wait_for_autograd_thread(ranks_.device());
+    ranks_.requests().end_backward();
+    GradientSync::after_backward(weight);
+    kept_weight_ = weight;
+  }
+
+  void accumulate(Window& window, double weight, bool closes) override {
+    if (weight > 0) window.absorb(closes ? Tensors() : setup().parameters(), weight);
+  }
+
+  void abandon() override { reducer_.abandon(); }
+
+  StepResult step(const Window& closing, const TakeStep& take) override {
+    if (!reducer_.has_begun()) {
+      reducer_.begin(reduced_parameters(), closing.sums);
+      reducer_.send_the_rest(0);
+    }
+    const Tensors sums = reducer_.collect();
+    const std::vector<double> counts = ranks_.meetings().meet(Call::kStep, closing.total_count);
+
+    Stepper& stepper = *setup().stepper;
+    Tensors holders;  // the parameters, or this rank's pieces of them
+    Tensors to_spread;
+    stepper.decide_with(&ranks_);
+    const OnExit tidy_up([&] {
+      stepper.decide_with(nullptr);
+      clear_gradients(holders);
+    });
+    StepResult step = step_everywhere([&] {
+      const Tensors all = setup().parameters();
+      const Tensors reduced = reduced_parameters();
+      holders = stepper.shards().pieces_of(all);
+      for (size_t index = 0; index < all.size(); ++index) {
+        const bool has_own_sum = !reduced[index].defined() && index < closing.sums.size();
+        holders[index].mutable_grad() = has_own_sum ? closing.sums[index] : sums[index];
+        if (holders[index].grad().defined() && !stepper.shards().is_hollow(all[index])) to_spread.push_back(all[index]);
+      }
+      return take(holders, counts);
+    });
+    if (step.non_finite_elements() == 0 && step.applied()) stepper.shards().spread(to_spread);
+    return step;
+  }
+
+ protected:
+  // It has an undefined tensor in the place of each parameter whose gradients are reduced elsewhere.
+  virtual Tensors reduced_parameters() const { return setup().parameters(); }
+  virtual Requests::ServeUnit serve_unit() const { return nullptr; }
+
+  void run_pass(const std::function<void()>& work, const Meet& meet, const Window* closing) override {
+    kept_weight_ = 0;
+    if (closing != nullptr) reducer_.begin(reduced_parameters(), closing->sums);
+    OnExit on_error([&] { reducer_.abandon(); });
+    if (takes_requests()) ranks_.requests().begin_pass(serve_unit(), layer_order_);
+    const std::exception_ptr error = error_of(work);
+    if (error) wait_for_autograd_thread(ranks_.device());
+    end_own_work();
+    if (takes_requests()) ranks_.requests().end_pass();
+    if (closing != nullptr) reducer_.send_the_rest(error ? 0 : kept_weight_);
+    meet(error);
+    on_error.release();
+  }
+  virtual void end_own_work() {}
+
+ private:
+  bool takes_requests() const { return setup().shares_statistics || serve_unit(); }
+
+  // Our optimizers meet before they write. One of torch::optim's may throw on one rank when the others have stepped.
+  StepResult step_everywhere(const std::function<StepResult()>& take_step) {
+    std::vector<StepResult> step;
+    try {
+      ranks_.meetings().together(Call::kStep, [&] { step.push_back(take_step()); });
+    } catch (...) {
+      bool& torn = setup().stepper->step_was_torn();
+      torn = torn || !step.empty();
+      error_of([&] { torn = ranks_.meetings().on_any_rank(Call::kStep, torn); });
+      throw;
+    }
+    return step.front();
+  }
+
+  Ranks& ranks_;
+  GradientReducer reducer_;
+  double kept_weight_ = 0;
+  Requests::LayerOrder layer_order_;
+};
+
+// The wrapped modules' gradients are reduce-scattered for each micro-batch, and the window holds this rank's pieces.
+class WrappedSync final : public ReplicatedSync {
+ public:
+  explicit WrappedSync(Setup& setup) : ReplicatedSync(setup), wrapped_(*setup.stepper->sharding().wrapped) {}
+
+  void before_backward(const Loss& loss, bool undecided) override {
+    wrapped_.refuse_writes();
+    ReplicatedSync::before_backward(loss, undecided);
+    wrapped_.before_backward(loss.mean, loss.weight(), /*reduce_early=*/!undecided);
+  }
+
+  void after_backward(double weight) override {
+    ReplicatedSync::after_backward(weight);
+    weight > 0 ? wrapped_.reduce_gradients() : wrapped_.end_backward();
+  }
+
+  void accumulate(Window& window, double weight, bool closes) override {
+    ReplicatedSync::accumulate(window, weight, closes);
+    window.add(wrapped_.sums_for(setup().parameters()));
+    wrapped_.forget_sums();
+  }
+
+  void abandon() override {
+    ReplicatedSync::abandon();
+    wrapped_.forget_sums();
+  }
+
+ private:
+  Tensors reduced_parameters() const override {
+    Tensors all = setup().parameters();
+    for (at::Tensor& parameter : all) {
+      if (wrapped_.owns(parameter)) parameter.reset();
+    }
+    return all;
+  }
+  Requests::ServeUnit serve_unit() const override { return std::bind_front(&WrappedModules::serve, &wrapped_); }
+
+  void run_pass(const std::function<void()>& work, const Meet& meet, const Window* closing) override {
+    wrapped_.begin_pass();
+    const OnExit even_on_error([&] { wrapped_.end_pass(); });
+    ReplicatedSync::run_pass(work, meet, closing);
+  }
+  void end_own_work() override { wrapped_.end_backward(); }
+
+  WrappedModules& wrapped_;
+};
+
+}  // namespace
+
+std::unique_ptr<GradientSync> GradientSync::of(Setup& setup) {
+  const TrainerOptions& options = setup.options;
+  if (!options.ranks) return std::make_unique<GradientSync>(setup);
+  if (options.sharded && !setup.stepper->shards().are_split()) {
+    Sharding sharding{.shards = std::make_shared<Shards>(options.ranks, options.bucket_bytes),
+                      .modules = options.wrapped};
+    if (!options.wrapped.empty())
+      sharding.wrapped = WrappedModules::wrap(sharding.shards, setup.model, options.wrapped);
+    setup.stepper->shard(std::move(sharding));
+  }
+  if (options.wrapped.empty()) return std::make_unique<ReplicatedSync>(setup);
+  return std::make_unique<WrappedSync>(setup);
+}
+
+}  // namespace ampguard::internal

@@ -1,0 +1,75 @@
+#include "ampguard/train/internal/mistakes.h"
+
+#include <torch/nn/modules/conv.h>
+#include <torch/nn/modules/embedding.h>
+#include <torch/nn/modules/linear.h>
+#include <torch/nn/modules/normalization.h>
+
+namespace ampguard::internal {
+namespace {
+
+[[noreturn]] void refuse_assigned(const std::string& name) {
+  TORCH_CHECK(
+      false, "ampguard: the model uses another tensor in place of its parameter '", name,
+      "', so that tensor would be neither trained nor saved. Assigning to a layer's member does not register it. "
+      "Use load_weights(), or set_data() on the parameter.");
+}
+
+// LibTorch's own layers show it even if the assigned tensor needs no gradient.
+template <class... Layers>
+void refuse_assigned_members(const std::string& prefix, torch::nn::Module& module, const Tensors& known) {
+  const auto check = [&](const char* name, const at::Tensor& member) {
+    const NamedTensors registered = module.named_parameters(/*recurse=*/false);
+    const at::Tensor* parameter = registered.find(name);
+    const bool is_replaced =
+        parameter != nullptr && parameter->requires_grad() && member.defined() && !member.is_same(*parameter);
+    if (is_replaced && member.is_leaf() && !distinct({member}, known).empty()) refuse_assigned(prefix + name);
+  };
+  const auto check_as = [&](const auto* layer) {
+    if (layer != nullptr) check("weight", layer->weight);
+    if constexpr (requires { layer->bias; }) {
+      if (layer != nullptr) check("bias", layer->bias);
+    }
+  };
+  (check_as(module.as<Layers>()), ...);
+}
+
+}  // namespace
+
+void refuse_untrained_weights(const Setup& setup, const at::Tensor& loss, const Batch& batch) {
+  namespace nn = torch::nn;
+  const Tensors trained = setup.parameters();
+  const Tensors reached = loss.is_leaf() ? Tensors{loss} : leaves_of(graph_behind({loss}));
+  const Tensors in_model = setup.model.parameters();
+  const auto shares_any = [](const Tensors& a, const Tensors& b) { return distinct(a, b).size() < distinct(a).size(); };
+  TORCH_CHECK(
+      shares_any(trained, reached) || shares_any(trained, in_model) || !shares_any(in_model, reached),
+      "ampguard: none of the optimizer's parameters is the model's, and the loss gives none of them a gradient. "
+      "It was built for another model; build it from this one's named_parameters().");
+
+  Tensors known = trained;
+  for (const Tensors& more : {in_model, setup.model.buffers()}) known.insert(known.end(), more.begin(), more.end());
+  const auto check_layer =
+      refuse_assigned_members<nn::Linear, nn::Embedding, nn::Conv1d, nn::Conv2d, nn::Conv3d, nn::LayerNorm>;
+  check_layer("", setup.model, known);
+  for (const auto& item : setup.model.named_modules("", /*include_self=*/false))
+    check_layer(item.key() + ".", **item, known);
+
+  // Other leaves may be another network's. But if each has the shape of a parameter that the loss misses, they stand in
+  // for those.
+  Tensors missed = distinct(trained, reached);
+  const Tensors strays = distinct(distinct(reached, known), batch);
+  const auto names = names_in(setup.model);
+  std::string name;
+  for (const at::Tensor& stray : strays) {
+    const auto twin = std::ranges::find_if(missed, [&](const at::Tensor& parameter) {
+      return parameter.requires_grad() && parameter.sizes() == stray.sizes() && names.contains(identity_of(parameter));
+    });
+    if (twin == missed.end()) return;
+    name = names.at(identity_of(*twin));
+    missed.erase(twin);
+  }
+  if (!strays.empty()) refuse_assigned(name);
+}
+
+}  // namespace ampguard::internal
