@@ -19,7 +19,7 @@ AMPGUARD_CASE(failure) {
   const auto kill_and_resume = [](Run& run, const std::function<void(Scripted&, const LossFunction&, bool)>& process) {
     Tensors seen;
     for (const bool resumed : {false, true}) {
-      if (resumed) torch::manual_seed(4233);  // as in a new process
+      if (resumed) torch::rand({4233});  // A new process has its generator elsewhere.
       Scripted model(run, {0});
       const auto loss = [&](const Batch& batch) {
         if (!resumed && seen.size() == 2) throw Killed();

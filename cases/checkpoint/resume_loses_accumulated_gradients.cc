@@ -44,6 +44,24 @@ AMPGUARD_CASE(failure) {
       return model.w;
     });
   };
+  check.also.push_back({.name = "the report's own calls", .arm = [=](Run& run) {
+                          scenario(run, [&](const Values& gradients, bool resumed) {
+                            Scripted model(run, {0});
+                            SGD optimizer(model.named_parameters(), {.lr = 1});
+                            int batches = 0;
+                            const Checkpoint checkpoint =
+                                Checkpoint().add("model", model).add("optimizer", optimizer).add("batches", batches);
+                            if (resumed) checkpoint.load(run.path("run"));
+                            for (const double each : gradients) {
+                              (model.loss({each}) / 2).backward();
+                              if (++batches % 2 != 0) continue;
+                              optimizer.step();
+                              optimizer.zero_grad();
+                            }
+                            checkpoint.save(run.path("run"));
+                            return model.w;
+                          });
+                        }});
 }
 
 }  // namespace ampguard::harness

@@ -30,8 +30,7 @@ AMPGUARD_CASE(failure) {
   };
   check.symptom = {.violates = {"distance"},
                    .shows = [](Expect& shown) { shown.values("distance between the ranks' noise", {0, 0}); }};
-  check.fixed = [=](Run& run) {
-    run.ranks()->seed_each_rank(kSeed);
+  const auto with_a_trainer = [=](Run& run) {
     Scripted model(run, Values(16, 0));
     SGD optimizer(model.named_parameters(), {.lr = 1});
     Tensors draws;
@@ -40,6 +39,14 @@ AMPGUARD_CASE(failure) {
     }).fit(std::vector<Batch>(2));
     observe(run, draws);
   };
+  check.fixed = [=](Run& run) {
+    torch::manual_seed(kSeed);
+    with_a_trainer(run);
+  };
+  check.also.push_back({.name = "a seed for each rank", .arm = [=](Run& run) {
+                          run.ranks()->seed_each_rank(kSeed);
+                          with_a_trainer(run);
+                        }});
 }
 
 }  // namespace ampguard::harness

@@ -75,7 +75,7 @@ TEST_F(CheckpointFile, RefusesEveryTruncationAndEveryFlippedBit) {
 
 TEST_F(CheckpointFile, RefusesANewerFileAndSizesThatWouldExhaustMemory) {
   using ::testing::HasSubstr;
-  EXPECT_THAT(refusal_of(with_header_text(R"("ampguard":"1")", R"("ampguard":"2")")), HasSubstr("format version 2"));
+  EXPECT_THAT(refusal_of(with_header_text(R"("ampguard":"2")", R"("ampguard":"3")")), HasSubstr("format version 3"));
   EXPECT_THAT(refusal_of(with_header_text("[2,3]", "[2000000,3000000]")), HasSubstr("'weight' disagree"));
   EXPECT_THAT(refusal_of(with_header_text("[2,3]", "[4294967296,4294967296]")), HasSubstr("'weight' disagree"));
   EXPECT_THAT(refusal_of(with_header_text(R"([2],"data_offsets":[24,26])",

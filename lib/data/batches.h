@@ -53,10 +53,10 @@ class Batches {
   // `order` stands for whatever decides which rows are in which batch, so that a resume can notice a change. 0 is
   // unknown.
   using SeekableSource = std::function<void(int64_t epoch, int64_t first, const Visitor&)>;
-  // Each for_each() goes through the next epoch, and `next_epoch` may be given to count those in.
-  static Batches seekable(const SeekableSource& source, int64_t size, int64_t order = 0,
-                          const std::shared_ptr<int64_t>& next_epoch = std::make_shared<int64_t>()) {
-    Batches batches([source, next_epoch](const Visitor& visit) { source((*next_epoch)++, 0, visit); }, size);
+  // Each for_each() goes through the next epoch.
+  static Batches seekable(const SeekableSource& source, int64_t size, int64_t order = 0) {
+    Batches batches(
+        [source, epoch = std::make_shared<int64_t>()](const Visitor& visit) { source((*epoch)++, 0, visit); }, size);
     batches.seek_ = source;
     batches.order_ = order;
     return batches;
@@ -88,8 +88,8 @@ class Batches {
       });
       // A data set with a state of its own chooses the rows itself, so there the values have to be compared.
       if constexpr (internal::DataLoader<Range>) {
-        batches.draws_on_other_threads_ = range.options().workers > 0 && range.options().enforce_ordering &&
-                                          !std::is_arithmetic_v<typename Range::BatchRequest>;
+        batches.has_unrepeatable_values_ = range.options().workers > 0 && range.options().enforce_ordering &&
+                                           !std::is_arithmetic_v<typename Range::BatchRequestType>;
       }
       return batches;
     }
@@ -102,19 +102,30 @@ class Batches {
     return from(range, [](const auto& element) { return batch_of(element); });
   }
 
+  // For a source whose rows come in an order that repeats, but whose values do not, as when its own threads augment
+  // them. A resume then compares only the number of rows. A LibTorch loader with workers is known to be such a one.
+  Batches with_unrepeatable_values() const {
+    Batches marked = *this;
+    marked.has_unrepeatable_values_ = true;
+    return marked;
+  }
+
   void for_each(const Visitor& visit) const { source_(visit); }
   // A seekable source gives that epoch. Any other gives what it has, and one with a place is then put back to it.
   void for_each_in_epoch(int64_t epoch, const Visitor& visit) const;
   // Null unless it is stateful.
   Stateful* place() const { return place_; }
-  // Whether it is a loader with workers, whose rows come in an order that repeats, but whose augmentations do not.
-  bool draws_on_other_threads() const { return draws_on_other_threads_; }
+  bool has_unrepeatable_values() const { return has_unrepeatable_values_; }
+  // Whether its order is known not to follow from the default generators, as a Sampler's does not.
+  bool has_own_order() const { return has_own_order_; }
   // Empty unless it is seekable.
   const SeekableSource& seek() const { return seek_; }
   std::optional<int64_t> size() const { return size_; }
   int64_t order() const { return order_; }
 
  private:
+  friend class Sampler;
+
   template <class Element>
   static Batch batch_of(const Element& element) {
     if constexpr (requires { Batch{element.data, element.target}; }) {
@@ -143,7 +154,8 @@ class Batches {
   SeekableSource seek_;
   int64_t order_ = 0;
   Stateful* place_ = nullptr;
-  bool draws_on_other_threads_ = false;
+  bool has_unrepeatable_values_ = false;
+  bool has_own_order_ = false;
 };
 
 }  // namespace ampguard

@@ -52,7 +52,7 @@ TEST_P(FineTuning, ResumesByteForByteInFp16) {
   }
   for (const char* name : {"run.safetensors", "model.safetensors"})
     EXPECT_TRUE(contents_of(scratch / "resumed" / name) == contents_of(scratch / "unbroken" / name)) << name;
-  EXPECT_ERROR("exists; resume from it", examples::fine_tune(recipe("resumed")));
+  EXPECT_ERROR("neither loaded nor written", examples::fine_tune(recipe("resumed")));
 }
 
 }  // namespace

@@ -54,12 +54,15 @@ Tensors Sampler::rows_of_epoch(int64_t epoch) const {
 
 NamedTensors Sampler::state_dict() const {
   NamedTensors state;
-  internal::StateWriter(state).add(internal::Counts{{"next_epoch", next_epoch_.get()}});
+  internal::StateWriter(state).add(
+      internal::Counts{{"epochs_begun", &place_->epochs_begun}, {"batches", &place_->batches}});
   return state;
 }
 
 void Sampler::load_state_dict(const NamedTensors& state) {
-  internal::StateReader(state, "ampguard: the Sampler's saved state").read({{"next_epoch", next_epoch_.get()}});
+  internal::StateReader(state, "ampguard: the Sampler's saved state")
+      .read({{"epochs_begun", &place_->epochs_begun}, {"batches", &place_->batches}});
+  place_->was_loaded = true;
 }
 
 Batches Sampler::batches(std::function<Batch(const at::Tensor& rows)> load) const {
@@ -71,8 +74,19 @@ Batches Sampler::batches(std::function<Batch(const at::Tensor& rows)> load) cons
   const std::array<uint64_t, 3> settings = {static_cast<uint64_t>(rows_), static_cast<uint64_t>(batch_size_),
                                             shuffle_ ? seed_ + 1 : 0};
   const auto order = static_cast<int64_t>(internal::crc64(0, settings.data(), sizeof(settings)) >> 1);
-  return Batches::seekable(source, (rows_ / batch_size_) + (rank_ < used_rows_ % batch_size_ ? 1 : 0), order,
-                           next_epoch_);
+  Batches batches =
+      Batches::seekable(source, (rows_ / batch_size_) + (rank_ < used_rows_ % batch_size_ ? 1 : 0), order);
+  batches.has_own_order_ = true;
+  batches.source_ = [source, place = place_](const Batches::Visitor& visit) {
+    if (!std::exchange(place->was_loaded, false) || place->batches == 0)
+      *place = {.epochs_begun = place->epochs_begun + 1};
+    source(place->epochs_begun - 1, place->batches, [&](const Batch& batch) {
+      ++place->batches;
+      visit(batch);
+    });
+    place->batches = 0;
+  };
+  return batches;
 }
 
 }  // namespace ampguard

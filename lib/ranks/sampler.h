@@ -38,14 +38,20 @@ class Sampler : public Stateful {
   // of your own, each for_each() gives this Sampler's next epoch. An epoch holds 8 bytes a row if it is shuffled.
   Batches batches(std::function<Batch(const at::Tensor& rows)> load) const;
 
-  // The state is the number of epochs that for_each() has begun.
+  // The state is the place of for_each(). If it was saved inside an epoch, the first for_each() after the load gives
+  // the batches that had not been handed over yet.
   NamedTensors state_dict() const override;
   void load_state_dict(const NamedTensors& state) override;
 
  private:
   void for_each_batch(int64_t epoch, int64_t first, const std::function<void(const at::Tensor&)>& visit) const;
 
-  std::shared_ptr<int64_t> next_epoch_ = std::make_shared<int64_t>();
+  struct Place {
+    int64_t epochs_begun = 0;
+    int64_t batches = 0;  // of the last of those, or 0 if it is over
+    bool was_loaded = false;
+  };
+  std::shared_ptr<Place> place_ = std::make_shared<Place>();
   int64_t rows_;
   int64_t used_rows_;
   int64_t batch_size_;

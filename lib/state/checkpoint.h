@@ -58,6 +58,8 @@ class Checkpoint {
                                   [&thing](const at::Scalar& saved) { thing = static_cast<Thing>(saved.to<Wide>()); }));
     } else if constexpr (std::is_convertible_v<Thing*, torch::optim::LRScheduler*>) {
       return add_member(name, internal::member_for(static_cast<torch::optim::LRScheduler&>(thing)));
+    } else if constexpr (std::is_convertible_v<Thing*, torch::optim::Optimizer*>) {
+      return add_member(name, internal::member_for(static_cast<torch::optim::Optimizer&>(thing)));
     } else if constexpr (requires { thing.as_member(); }) {
       return add_member(name, thing.as_member());
     } else if constexpr (requires { internal::member_for(thing); }) {

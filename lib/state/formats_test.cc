@@ -22,7 +22,9 @@ TEST(StoredCheckpoints, GoOnToTheSameEnd) {
       const LoadReport report = point == "in_a_checkpoint"
                                     ? Checkpoint().add("trainer", *job.trainer).load(stored(point, version))
                                     : job.trainer->load(stored(point, version));
-      EXPECT_THAT(report.changed, ::testing::IsEmpty());
+      EXPECT_THAT(
+          report.changed,
+          ::testing::Each(::testing::HasSubstr(version == "v1" ? "does not say how its run began" : "nothing")));
       job.trainer->fit(StoredJob::data(), StoredJob::plan());
       // A paused run of version 2 has had the validation with which its fit() ended.
       if (point == "paused" && version == "v2") job.told -= 100;

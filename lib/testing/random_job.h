@@ -135,7 +135,7 @@ class RandomJob {
   FitOptions plan() {
     FitOptions plan{.epochs = kEpochs, .max_steps = recipe_.max_steps, .validate_every = recipe_.validate_every};
     if (!recipe_.validates) return plan;
-    plan.validation = Sampler(13, {.batch_size = 7, .ranks = ranks_}).batches([this](const at::Tensor& rows) {
+    plan.validation = Sampler(13, {.batch_size = 7, .ranks = ranks_}).batches([](const at::Tensor& rows) {
       return batch_of(rows + 100);
     });
     plan.monitor.patience = recipe_.patience;

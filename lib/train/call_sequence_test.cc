@@ -181,7 +181,7 @@ void disturb_a_run(int seed, at::Device device, const SharedRanks& ranks, const 
   torch::manual_seed(program->rank);
   for (int attempt = 0; attempt < 8; ++attempt) {
     program->plot.emplace(dice, size);
-    EXPECT_THAT(program->fit(), ::testing::ContainsRegex("planted|no error"));
+    EXPECT_THAT(program->fit(), ::testing::ContainsRegex("planted|no error|nothing to do"));
     program->plot.reset();
     if (!program->has_saved && dice.one_in(2)) continue;
     if (!program->has_saved) program->trainer->save(file);
@@ -189,7 +189,7 @@ void disturb_a_run(int seed, at::Device device, const SharedRanks& ranks, const 
     torch::rand({99});
     program->trainer->load(file);
   }
-  EXPECT_EQ(program->fit(), "no error");
+  EXPECT_THAT(program->fit(), ::testing::ContainsRegex("no error|nothing to do"));
   const Gathered whole(*program);
   EXPECT_NEAR(program->weight.item<double>(), wanted, 1e-5);
   EXPECT_EQ(program->used.item<int64_t>(), kEpochs * kBatches);

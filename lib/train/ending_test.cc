@@ -62,6 +62,7 @@ TEST_P(Ending, EachMetricStandsAloneAndAModelsOwnInfinityIsItsScore) {
   };
   EXPECT_EQ(metrics_of({{"loss", 3}, {"dice", NAN}}, 1), (Metrics{{"loss", 2}, {"dice", 0.5}}));
   EXPECT_EQ(metrics_of({{"loss", INFINITY}, {"dice", 1}}, 1), (Metrics{{"loss", INFINITY}, {"dice", 0.75}}));
+  EXPECT_EQ(metrics_of({{"loss", INFINITY}}, NAN).at("loss"), INFINITY);
   EXPECT_TRUE(std::isnan(metrics_of({{"loss", NAN}, {"dice", 1}}, -INFINITY).at("loss")));
   EXPECT_EQ(metrics_of({{"loss", NAN}, {"dice", NAN}}, NAN), (Metrics{{"loss", 1}, {"dice", 0.5}}));
 }
@@ -118,6 +119,7 @@ TEST_P(Ending, LimitsMeanWhatTheySay) {
   Trainer trainer = trainer_with();
   trainer.fit(two, {.epochs = 1, .max_steps = 100});
   EXPECT_EQ(model.value(), -2);
+  trainer.finish_window();
   EXPECT_ERROR("has nothing to do", trainer.fit(two));
   trainer.fit(two, {.epochs = 2, .save_to = scratch / "run"});
   trainer.load(scratch / "run");
@@ -186,21 +188,25 @@ TEST_P(Ending, EvalModeIsRefusedUnlessItIsMeant) {
     model.train();
     return model.loss(batch);
   }).fit(one);
-  EXPECT_EQ(model.value(), -3);
+  model.eval();
+  model.register_module("head", nn::Dropout())->train();
+  trainer_with().fit(one);
+  EXPECT_EQ(model.value(), -4);
 }
 
 TEST_P(Ending, APlateauThatGetsNoMetricIsRefused) {
   ReduceOnPlateau plateau(model.optimizer);
-  EXPECT_ERROR("gets no metric", trainer_with({.plateau = &plateau}).fit(one));
+  EXPECT_ERROR("gets no metric", trainer_with({.plateau = &plateau}).fit(one, {.epochs = 2}));
   EXPECT_EQ(model.value(), 0);
-  EXPECT_ERROR("gets no metric",
-               trainer_with({.scheduler = &plateau, .callbacks = {.on_step = [](const StepResult& /*step*/) {}}})
-                   .fit(one, {.epochs = 9}));
+  EXPECT_ERROR("gets no metric", trainer_with({.scheduler = &plateau}).fit(one, {.max_steps = 9}));
   EXPECT_EQ(model.value(), -1);
+  Trainer by_hand = trainer_with({.plateau = &plateau});
+  for (const int64_t epochs : {1, 2}) plateau.step(*by_hand.fit(one, {.epochs = epochs}).back().loss);
+  ReduceOnPlateau other(model.optimizer);
   trainer_with(
-      {.callbacks = {.on_epoch = [&](const EpochResult& epoch) { plateau.step(*epoch.loss); }}, .plateau = &plateau})
+      {.callbacks = {.on_epoch = [&](const EpochResult& epoch) { other.step(*epoch.loss); }}, .plateau = &other})
       .fit(one, {.epochs = 2});
-  EXPECT_EQ(plateau.results_seen(), 2);
+  EXPECT_EQ(model.value(), -5);
 }
 
 TEST_P(Ending, AnAssignedWeightIsRefusedButATiedOneIsNot) {
@@ -219,6 +225,64 @@ TEST_P(Ending, AnAssignedWeightIsRefusedButATiedOneIsNot) {
   EXPECT_NO_THROW(train());
   model.weight = torch::ones({1}, device()).requires_grad_();
   EXPECT_ERROR("in place of its parameter 'weight'", trainer_with().fit(one));
+}
+
+TEST_P(Ending, AHeadThatWasReplacedByAssignmentIsRefusedInALaterFit) {
+  nn::Linear head = model.register_module("head", nn::Linear(1, 3));
+  model.to(device());
+  SGD optimizer(model.named_parameters());
+  Trainer trainer(model, optimizer, [&](const Batch& /*batch*/) { return head(model.weight).sum(); });
+  trainer.fit(one);
+  head = nn::Linear(1, 2);
+  head->to(device());
+  EXPECT_ERROR("in place of its parameter 'head.", trainer.fit(one, {.epochs = 2}));
+}
+
+TEST_P(Ending, AnAverageThatHasNotChangedCostsNoPatienceAndIsWhatTheBestFileHolds) {
+  Trainer trainer = trainer_with({.swa = SwaOptions{}});
+  trainer.fit(Slope::batches(4), {.epochs = 3,
+                                  .validation = one,
+                                  .validate_every = 1,
+                                  .monitor = {.patience = 2},
+                                  .save_best_to = scratch / "best"});
+  EXPECT_EQ(std::pair(trainer.applied_steps(), trainer.best()->metrics.at("loss")), std::pair(int64_t{12}, -8.0));
+  EXPECT_EQ(read_checkpoint(scratch / "best")["model/weight"].item<double>(), -8);
+  trainer.load(scratch / "best");
+  trainer.train_batch(one[0]);
+  EXPECT_EQ(model.value(), -13);
+}
+
+TEST_P(Ending, AValidationThatSeedsItselfLeavesTheRunsNumbersAlone) {
+  for (const uint64_t seed : {1, 2}) {
+    torch::manual_seed(1);
+    const at::Tensor expected = torch::stack({torch::rand({}), torch::rand({})})[1];
+    torch::manual_seed(1);
+    torch::rand({});
+    validate(model, two, [&](const Batch& /*batch*/) {
+      torch::manual_seed(seed);
+      return Metrics{{"noise", torch::rand({3}).sum().item<double>()}};
+    });
+    EXPECT_TENSORS(torch::rand({}), expected);
+  }
+}
+
+TEST_P(Ending, ACallbackThatTrainsAfterEachValidationDoesNotGoOnForEver) {
+  std::optional<Trainer> trainer;
+  trainer = trainer_with(
+      {.callbacks = {.on_validation = [&](const ValidationResult& /*result*/) { trainer->train_batch(one[0]); }}});
+  trainer->fit(two, {.validation = one, .validate_every = 1});
+  EXPECT_EQ(model.value(), -5);
+}
+
+TEST(EndlessData, ThatGivesNoStepIsGivenUp) {
+  Slope model(at::kCPU);
+  const Warnings quiet;
+  const Batches endless([](const Batches::Visitor& visit) {
+    for (;;) visit({});
+  });
+  Trainer trainer(model, model.optimizer, [](const Batch& /*batch*/) { return std::nullopt; },
+                  {.on_bad_batch = BadBatchPolicy::kSilent});
+  EXPECT_ERROR("max_steps cannot be reached: 10000 windows", trainer.fit(endless, {.max_steps = 1}));
 }
 
 }  // namespace

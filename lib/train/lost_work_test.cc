@@ -125,6 +125,9 @@ TEST_P(LostWork, AnOptimizerOfTheUsersIsSavedWholeOrRefused) {
     Trainer(model, optimizer, model.loss_function()).fit(one, {.epochs = epochs, .save_to = file, .resume = true});
   }
   EXPECT_EQ(model.value(), -(1 + 1.5 + 1.75));
+  Saved optimizer(model.parameters());
+  Checkpoint().add("optimizer", optimizer).load(file, {.other_parts = true});
+  EXPECT_EQ(optimizer.sum.item<double>(), 1.75);
 }
 
 TEST_P(LostWork, GradientsThatWaitAreSavedAndSpentOnesAreNot) {
@@ -266,6 +269,31 @@ TEST_P(LostWork, AFrozenBackboneStaysFrozenAndAnUnfrozenOneSurvivesANewHead) {
   model.optimizer.add_group({{"head", model.register_parameter("head", torch::zeros({1}, device()))}});
   Trainer(model, model.optimizer, model.loss_function()).load(file, {.other_groups = true});
   EXPECT_TRUE(model.weight.requires_grad());
+}
+
+// The Checkpoints are built only when they are needed, so only the optimizer has seen how the run began.
+TEST_P(LostWork, ALoopOfOnesOwnGetsBackWhatItUnfrozeAndItsEma) {
+  for (const bool stock : {false, true}) {
+    for (const bool resumes : {false, true}) {
+      Slope model(device());
+      const at::Tensor backbone =
+          model.register_parameter("backbone", torch::zeros({1}, device()), /*requires_grad=*/false);
+      SGD ours(model.named_parameters());
+      torch::optim::SGD theirs(model.parameters(), 1);
+      torch::optim::Optimizer& optimizer = stock ? static_cast<torch::optim::Optimizer&>(theirs) : ours;
+      if (resumes) {
+        Checkpoint().add("model", model).add("optimizer", optimizer).load(file);
+        EXPECT_TRUE(backbone.requires_grad()) << stock;
+        EXPECT_EQ(error_from([&] { ours.ema_weights(); }) == "no error", !stock);
+        continue;
+      }
+      ours.enable_ema(0.5);
+      model.weight.sum().backward();
+      optimizer.step();
+      backbone.set_requires_grad(true);
+      Checkpoint().add("model", model).add("optimizer", optimizer).save(file);
+    }
+  }
 }
 
 TEST_P(LostWork, ANewSeedWinsBeforeOrAfterTheLoad) {

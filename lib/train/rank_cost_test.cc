@@ -56,9 +56,9 @@ TEST_P(RankCost, AMicroBatchWaitsOnceAndAStepTwice) {
           model.trainer(*optimizer, {.accumulate = accumulate, .scaler = {{.init_scale = 4}}}, ranks, split);
       for (int index = 0; index < 6; ++index) {
         const Batch batch = batch_of(ranks->device(), 3, 1, 1, index == 3 && ranks->rank() == 1 ? INFINITY : 1);
-        // A model this small has its weights compared before each step.
+        // A model this small has its whole weights compared before each step.
         EXPECT_EQ(count_of(simulator::waits, [&] { trainer.train_batch(batch); }),
-                  (index + 1) % accumulate == 0 ? 3 : 1)
+                  (index + 1) % accumulate == 0 ? (split == Split::kModulesToo ? 2 : 3) : 1)
             << index << " " << accumulate;
       }
       EXPECT_EQ(trainer.applied_steps(), (6 / accumulate) - 1);

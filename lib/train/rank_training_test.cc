@@ -194,8 +194,8 @@ TEST_P(RankTraining, ReducesOnceAWindowAndDuringBackward) {
     EXPECT_EQ(traffic.bytes, before);
     trainer.train_batch(batch);
     EXPECT_EQ(halfway - before, kLayerInFp32);
-    // The rest is the verdict and, on a GPU, two int64 from each rank that say whether its batch counts.
-    EXPECT_EQ(traffic.bytes - before, (2 * kLayerInFp32) + sizeof(kernels::Verdict) + (device().is_cuda() ? 32 : 0));
+    // The rest is the verdict.
+    EXPECT_EQ(traffic.bytes - before, (2 * kLayerInFp32) + sizeof(kernels::Verdict));
   });
 }
 
@@ -251,6 +251,8 @@ TEST_P(RankTraining, HoldsAQuarterOfTheStateOnFourRanks) {
       Trainer trainer(*model, optimizer, loss,
                       with_ranks({.swa = SwaOptions{}}, team, split, {model[0].get(), model[1].get(), model[2].get()}));
       trainer.fit(sampled(torch::ones({8, 251}), 4, team));
+      // The live weights wait beside the average until the run goes on.
+      trainer.finish_window();
       return static_cast<double>(memory.held()) / (3 * 251 * 252);
     };
     bytes_held(nullptr, Split::kNothing);  // cuBLAS takes its workspace once

@@ -87,12 +87,20 @@ TEST_P(Sources, ABatchOfACallbacksOwnTakesNoOtherBatchsPlace) {
   EXPECT_THAT(seen, ElementsAre(2, 9, 3, 4));
 }
 
+// The emulator would only make this slow.
+class LongSource : public LibraryTest {
+ public:
+  static constexpr std::array kBackends = {BackendName::kCpu, BackendName::kSimulated, BackendName::kCuda};
+};
+AMPGUARD_RUN_ON_EACH_BACKEND(LongSource);
+
 // Each shard is shuffled when it is opened, and each batch draws its augmentation.
-TEST(LongSource, GoesOnAfterMoreDrawsThanStatesAreKeptFor) {
+TEST_P(LongSource, GoesOnAfterMoreDrawsThanStatesAreKeptFor) {
   const Scratch scratch;
   const Batches data([](const Batches::Visitor& visit) {
     for (int64_t shard = 0; shard < 12; ++shard) {
-      for (const at::Tensor& row : (torch::randperm(100) + (100 * shard)).split(1)) visit({row, torch::rand({1})});
+      for (const at::Tensor& row : (torch::randperm(100) + (100 * shard)).split(1))
+        visit({row, torch::rand({1}), torch::rand({1}, device())});
     }
   });
   const auto rows_until = [&](const std::vector<int64_t>& pauses) {
@@ -100,7 +108,7 @@ TEST(LongSource, GoesOnAfterMoreDrawsThanStatesAreKeptFor) {
     std::filesystem::remove(scratch / "run");
     for (const int64_t steps : pauses) {
       torch::manual_seed(1);
-      Reader(at::kCPU, seen).trainer.fit(data, {.max_steps = steps, .save_to = scratch / "run", .resume = true});
+      Reader(device(), seen).trainer.fit(data, {.max_steps = steps, .save_to = scratch / "run", .resume = true});
     }
     return seen;
   };
@@ -193,6 +201,58 @@ TEST(LoaderWithWorkers, KeepsItsAugmentationsApartAndResumes) {
   trainer.fit(*loader, plan);
   EXPECT_EQ(rows.size(), 40);
   EXPECT_EQ(distinct_among(rows), 40);
+}
+
+// It gives two batches from its place, and on_epoch moves that on to the next shard.
+TEST_P(Sources, APlaceThatACallbackMovesIsSavedAndTheRefreshGetsAWholeEpoch) {
+  for (const int64_t steps : {2, 5}) {
+    Counter stream;
+    Slope model(device());
+    torch::nn::BatchNorm1d norm = model.register_module("norm", torch::nn::BatchNorm1d(1));
+    model.to(device());
+    const auto loss = [&](const Batch& batch) {
+      if (at::GradMode::is_enabled()) seen.push_back(batch[0][0].item<int64_t>());
+      return model.weight.sum() + norm(batch[0].to(device())).sum();
+    };
+    const Batches data = Batches::stateful(stream, [&](const Batches::Visitor& visit) {
+      while (stream.next % 10 < 2) visit({torch::full({2, 1}, static_cast<double>(stream.next++))});
+    });
+    Trainer(model, model.optimizer, loss,
+            {.swa = SwaOptions{}, .callbacks = {.on_epoch = [&](const EpochResult& /*epoch*/) { stream.next += 8; }}})
+        .fit(data, {.max_steps = steps, .save_to = file, .resume = true});
+    EXPECT_EQ(norm->running_mean.item<double>(), steps == 2 ? 0.5 : 20.5);
+  }
+  EXPECT_THAT(seen, ElementsAre(0, 1, 10, 11, 20));
+}
+
+TEST_P(Sources, OneThatAugmentsAnewGoesOnIfItSaysSo) {
+  int64_t noise = 0;
+  const Batches data([&](const Batches::Visitor& visit) {
+    for (int64_t row = 0; row < 3; ++row) visit({torch::tensor({row}), torch::tensor({noise++})});
+  });
+  Reader job(device(), seen);
+  job.trainer.fit(data, {.max_steps = 1});
+  EXPECT_ERROR("with_unrepeatable_values()", job.trainer.fit(data));
+  job.trainer.fit(data.with_unrepeatable_values());
+  EXPECT_THAT(seen, ElementsAre(0, 1, 2));
+}
+
+TEST(SamplerByHand, GoesOnInsideAnEpoch) {
+  const Scratch scratch;
+  Tensors seen;
+  for (const bool resumes : {false, true}) {
+    Sampler sampler(8, {.batch_size = 2});
+    const Checkpoint checkpoint = Checkpoint().add("sampler", sampler);
+    if (resumes) checkpoint.load(scratch / "run");
+    error_from([&] {
+      sampler.batches([](const at::Tensor& rows) { return Batch{rows}; }).for_each([&](const Batch& batch) {
+        seen.push_back(batch[0]);
+        checkpoint.save(scratch / "run");
+        TORCH_CHECK(resumes, "killed");
+      });
+    });
+  }
+  EXPECT_TENSORS(torch::cat(seen), torch::cat(Sampler(8, {.batch_size = 2}).rows_of_epoch(0)));
 }
 
 }  // namespace

@@ -47,6 +47,7 @@ struct Trainer::Impl {
       : held_setup(made_on_all_ranks<internal::Setup>(options, model, optimizer, std::move(loss))),
         reporter(made_on_all_ranks<internal::Reporter>(options)) {
     list_state();
+    internal::Members::generators_of(checkpoint).remember_loads();
   }
 
   // Whatever shapes a run is listed here, and is saved and loaded by being listed. The names are part of the format.
@@ -146,7 +147,7 @@ void Trainer::stop() noexcept { impl_->fit.is_told_to_stop = true; }
 
 void Trainer::restart_epoch() {
   TORCH_CHECK(!impl_->setup.is_fitting, "ampguard: restart_epoch() from inside fit(); call stop() first");
-  impl_->fit.data.end_epoch();
+  impl_->fit.data.restart_epoch();
 }
 
 std::optional<double> Trainer::validate(const Batches& batches) {

@@ -33,8 +33,8 @@ struct Scores {
 };
 
 // No scores and a count of 0 leave the batch out. A score that is not finite is the model's own and counts, with two
-// exceptions that leave it out of that metric alone: the batch itself holds a NaN or +inf, or the score is NaN beside a
-// finite "loss", as a ratio of 0 to 0 is.
+// exceptions that leave it out of that metric alone: the batch itself holds a NaN or +inf that explains it, or the
+// score is NaN beside a finite "loss", as a ratio of 0 to 0 is.
 using ValidationFunction = std::function<std::optional<Scores>(const Batch&)>;
 
 // In a Trainer, over all ranks and the same on each.

@@ -37,11 +37,12 @@ std::unique_ptr<at::ObserverContext> look_at_inputs(const at::RecordFunction& ca
 
 void mark_outputs(const at::RecordFunction& call, at::ObserverContext* reads_a_batch) {
   if (computed_from_batches == nullptr) return;
-  for_each_memory({call.outputs().data(), call.outputs().size()}, [&](const void* memory) {
-    // The address may have been that of an earlier tensor.
-    reads_a_batch != nullptr ? static_cast<void>(computed_from_batches->insert(memory))
-                             : static_cast<void>(computed_from_batches->erase(memory));
-  });
+  for_each_memory(c10::ArrayRef<const c10::IValue>(call.outputs().data(), call.outputs().size()),
+                  [&](const void* memory) {
+                    // The address may have been that of an earlier tensor.
+                    reads_a_batch != nullptr ? static_cast<void>(computed_from_batches->insert(memory))
+                                             : static_cast<void>(computed_from_batches->erase(memory));
+                  });
 }
 
 // Following costs about a microsecond an operator, and a norm's statistics never grow.

@@ -29,6 +29,12 @@ bool is_same_state(const at::Tensor& a, const at::Tensor& b) {
   return std::memcmp(a.const_data_ptr(), b.const_data_ptr(), a.nbytes()) == 0;
 }
 
+// A program seeds the generator, or puts it back, with no operator. No draw of another thread ends in such a state.
+bool was_set(const at::Tensor& state, const RandomSnapshot& start) {
+  const at::Generator fresh = at::make_generator<at::CPUGeneratorImpl>(seed_of(at::kCPU));
+  return is_same_state(state, fresh.get_state()) || is_same_state(state, start.saved().front());
+}
+
 // The CPU's generator takes only the low 32 bits of a seed, so all bits have to reach those.
 uint64_t mixed_seed(std::initializer_list<uint64_t> seeds) {
   std::vector<uint64_t> halves;
@@ -51,8 +57,12 @@ RandomScope::RandomScope(at::Device device, RnnMasks masks)
 RandomScope::~RandomScope() { innermost_random_scope = outer_; }
 
 bool RandomScope::is_alone() {
-  is_alone_ = is_alone_ && is_same_state(last_seen_, cpu_state());
+  look_at(cpu_state());
   return is_alone_;
+}
+
+void RandomScope::look_at(const at::Tensor& state) {
+  is_alone_ = is_alone_ && (is_same_state(last_seen_, state) || was_set(state, start_));
 }
 
 void RandomScope::rewind() {
@@ -62,8 +72,7 @@ void RandomScope::rewind() {
 void RandomScope::as_own(const std::function<void()>& change) {
   if (innermost_random_scope == nullptr) return change();
   const at::Tensor before = cpu_state();
-  for (RandomScope* scope = innermost_random_scope; scope != nullptr; scope = scope->outer_)
-    scope->is_alone_ = scope->is_alone_ && is_same_state(scope->last_seen_, before);
+  for (RandomScope* scope = innermost_random_scope; scope != nullptr; scope = scope->outer_) scope->look_at(before);
   const OnExit even_on_error([&] {
     const at::Tensor after = cpu_state();
     for (RandomScope* scope = innermost_random_scope; scope != nullptr; scope = scope->outer_) {
@@ -76,14 +85,14 @@ void RandomScope::as_own(const std::function<void()>& change) {
   change();
 }
 
-std::shared_ptr<void> side_stream(std::initializer_list<uint64_t> seeds) {
-  const at::Tensor state = with_generator(at::kCPU, [&](at::Generator& generator) {
+std::shared_ptr<void> side_stream(std::initializer_list<uint64_t> seeds, at::Device device) {
+  const at::Tensor state = with_generator(device, [&](at::Generator& generator) {
     at::Tensor before = generator.get_state();
     generator.set_current_seed(mixed_seed(seeds));
     return before;
   });
-  return {nullptr, [state](void* /*nothing*/) {
-            with_generator(at::kCPU, [&](at::Generator& generator) { generator.set_state(state); });
+  return {nullptr, [state, device](void* /*nothing*/) {
+            or_warn([&] { with_generator(device, [&](at::Generator& generator) { generator.set_state(state); }); });
           }};
 }
 

@@ -30,6 +30,8 @@ class RandomScope {
   static void as_own(const std::function<void()>& change);
 
  private:
+  void look_at(const at::Tensor& state);
+
   RandomSnapshot start_;
   at::Tensor last_seen_;
   bool is_alone_ = true;
@@ -38,9 +40,9 @@ class RandomScope {
   std::shared_ptr<void> wrapping_;
 };
 
-// Until the result ends, the CPU's generator gives a stream of its own, which follows from these numbers. Then it goes
+// Until the result ends, the generator gives a stream of its own, which follows from these numbers. Then it goes
 // on where it was. Nothing is drawn twice that way, whichever thread draws.
-[[nodiscard]] std::shared_ptr<void> side_stream(std::initializer_list<uint64_t> seeds);
+[[nodiscard]] std::shared_ptr<void> side_stream(std::initializer_list<uint64_t> seeds, at::Device device = at::kCPU);
 
 uint64_t seed_of(at::Device device);
 // It is the same on ranks whose generators are in the same state, and it moves each of them on alike.

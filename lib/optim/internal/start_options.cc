@@ -26,10 +26,17 @@ std::vector<StartOptions::Values> StartOptions::present() const {
 
 void StartOptions::note_built(size_t group, const NamedNumbers& options) { built_[group + 1] = values_of(options); }
 
+std::unordered_map<const void*, bool> StartOptions::frozen_at_start() const {
+  std::unordered_map<const void*, bool> frozen = frozen_;
+  for (const at::Tensor& parameter : frozen_.empty() ? parameters_of(stepper_.optimizer()) : Tensors())
+    frozen[identity_of(parameter)] = !parameter.requires_grad();
+  return frozen;
+}
+
 void StartOptions::note_first_step() {
   if (at_first_step_.size() > stepper_.optimizer().param_groups().size()) return;
-  const std::vector<Values> now = present();
-  at_first_step_.insert(at_first_step_.end(), now.begin() + std::ssize(at_first_step_), now.end());
+  for (size_t index = 0; const Values& now : present()) at_first_step_.emplace(index++, now);
+  frozen_ = frozen_at_start();
 }
 
 void StartOptions::save(const StateWriter& out) {
@@ -39,7 +46,7 @@ void StartOptions::save(const StateWriter& out) {
     const StateWriter one = out.in(std::to_string(index));
     one.add_numbers("now", now);
     if (built_.contains(index)) one.add_numbers("built", built_[index]);
-    if (index < at_first_step_.size() && !at_first_step_[index].empty()) {
+    if (at_first_step_.contains(index)) {
       one.add_numbers("first", at_first_step_[index]);
     } else if (has_seen_all || index == 0) {
       one.add_numbers("first", now);
@@ -67,16 +74,29 @@ void StartOptions::apply(size_t index, const std::map<size_t, double>& changes, 
   stepper_.rates().set_bases(stepper_.optimizer(), bases);
 }
 
+// With no start to compare with, a difference may be the run's doing or the program's.
+void StartOptions::tell_if_replaced(const StateReader& in, size_t index, const Values& mine) {
+  const NamedNumbers loaded = stepper_.options_of(group_at(index));
+  const Values now = present().at(index);
+  for (size_t place = 0; place < mine.size(); ++place) {
+    if (now[place] == mine[place]) continue;
+    in.tell(c10::str("it does not say how its run began, so its ", loaded[place].first, " of ", now[place],
+                     " replaces this program's ", mine[place], "; other_rates would keep the latter"));
+  }
+}
+
 Part::Restore StartOptions::check(const StateReader& in) {
   in.all_unread();
   const size_t own_groups = in.loading().own_groups.at(&stepper_.optimizer());
   std::vector<Values> start = present();
   std::map<size_t, Values> built = built_;
+  std::map<size_t, Values> firsts;
+  bool may_tell = !in.allowed().other_rates;
   for (size_t index = 0; index < start.size(); ++index) {
     Values& mine = start[index];
-    if (index < at_first_step_.size() && !at_first_step_[index].empty()) mine = at_first_step_[index];
+    if (at_first_step_.contains(index)) mine = at_first_step_[index];
     const StateReader one = in.in(std::to_string(index));
-    if (!one.has("now")) continue;
+    firsts[index] = mine;
     const auto saved = [&](const char* key) {
       return one.has(key) && one.any(key).numel() == std::ssize(mine) ? one.numbers(key) : Values();
     };
@@ -85,15 +105,24 @@ Part::Restore StartOptions::check(const StateReader& in) {
     Values first = saved("first");
     const bool was_seen = !first.empty();
     // Then only the options that a single group was built with can be compared, which are the optimizer's defaults.
-    if (!was_seen && start.size() == 2 && built_.contains(index))
+    if (!was_seen && !as_built.empty() && start.size() == 2 && built_.contains(index))
       std::tie(first, mine) = std::pair(as_built, built_[index]);
     if (index > own_groups && !as_built.empty()) built[index] = as_built;
+    if (first.empty()) {
+      // One group is enough to say so.
+      if (may_tell && index <= own_groups)
+        in.loading().last.emplace_back([this, in, index, mine] { tell_if_replaced(in, index, mine); });
+      may_tell = may_tell && index == 0;
+      continue;
+    }
     if (index <= own_groups && in.allowed().other_rates) continue;
 
     std::map<size_t, double> changes;
     const NamedNumbers names = stepper_.options_of(group_at(index));
     for (size_t place = 0; place < first.size() && index <= own_groups; ++place) {
       const auto has_it = [&](const Values& values) { return !values.empty() && values[place] == mine[place]; };
+      // A program that only reads the average need not say its decay.
+      if (names[place].first == "the EMA's decay" && mine[place] == Clipping::kUnset) continue;
       if (has_it(first) || has_it(as_built) || has_it(now)) continue;
       changes[place] = mine[place];
       in.tell(c10::str("the saved run began with ", names[place].first, " = ", first[place],
@@ -103,9 +132,12 @@ Part::Restore StartOptions::check(const StateReader& in) {
     if (!changes.empty())
       in.loading().last.emplace_back([this, index, changes, first] { apply(index, changes, first); });
     for (const auto& [place, wanted] : changes) first[place] = wanted;
-    mine = was_seen ? first : Values();
+    firsts[index] = first;
+    if (!was_seen) firsts.erase(index);
   }
-  return [this, start, built] { std::tie(at_first_step_, built_) = std::tie(start, built); };
+  return [this, firsts, built, frozen = frozen_at_start()] {
+    std::tie(at_first_step_, built_, frozen_) = std::tie(firsts, built, frozen);
+  };
 }
 
 }  // namespace ampguard::internal

@@ -17,6 +17,8 @@ class StartOptions final : public Part {
   void note_built(size_t group, const NamedNumbers& options);
   bool knows_built(size_t group) const { return built_.contains(group + 1); }
   void note_first_step();
+  // By identity_of(), whether each parameter was frozen at the first step. It is empty if no step has been seen.
+  const std::unordered_map<const void*, bool>& frozen() const { return frozen_; }
 
   void save(const StateWriter& out) override;
   // It is checked after the optimizer's own state.
@@ -26,11 +28,14 @@ class StartOptions final : public Part {
   using Values = std::vector<double>;
   // Index 0 stands for the whole optimizer, and 1 for its first group. A rate is the base rate, before any schedule.
   std::vector<Values> present() const;
+  std::unordered_map<const void*, bool> frozen_at_start() const;
+  void tell_if_replaced(const StateReader& in, size_t index, const Values& mine);
   void apply(size_t index, const std::map<size_t, double>& changes, const Values& saved_first) const;
 
   Stepper& stepper_;
   std::map<size_t, Values> built_;
-  std::vector<Values> at_first_step_;
+  std::map<size_t, Values> at_first_step_;
+  std::unordered_map<const void*, bool> frozen_;
 };
 
 }  // namespace ampguard::internal

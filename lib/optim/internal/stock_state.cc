@@ -103,7 +103,9 @@ std::vector<at::Tensor*> arrays_in(torch::optim::OptimizerParamState* state) {
 }
 
 NamedNumbers numbers_in(torch::optim::OptimizerOptions& options) {
-  NamedNumbers numbers = {{"lr", options.get_lr()}};
+  NamedNumbers numbers;
+  // A program's own class of options need not have a rate.
+  if (error_of([&] { numbers.emplace_back("lr", options.get_lr()); })) return numbers;
   visit_options(options, [&](const char* name, double value) { numbers.emplace_back(name, value); });
   return numbers;
 }

@@ -83,18 +83,20 @@ BufferMerge::Plan BufferMerge::make_plan(const std::vector<double>& weights) con
     bool has_changed = false;
     auto type = static_cast<at::ScalarType>(all[index].type);
     std::set<int64_t> hashes;
+    std::set<int> counted;
     for (int rank = 0; rank < ranks_.size(); ++rank) {
       const Facts& theirs = all[(rank * mine.size()) + index];
       sizes_differ = sizes_differ || theirs.size != mine[index].size;
       has_changed = has_changed || theirs.change != 0;
       type = c10::promoteTypes(type, static_cast<at::ScalarType>(theirs.type));
       if (weights.at(rank) > 0 || (theirs.change != 0 && !is_a_weighted_sum(buffers_[index].rule)))
-        plan.writers.insert(rank);
+        counted.insert(rank);
       if (weights.at(rank) > 0) hashes.insert(theirs.change != 0 ? theirs.hash : 0);
     }
     const RuledBuffer& buffer = buffers_[index];
     if (buffer.is_guess ? !sizes_differ && hashes.size() > 1 : sizes_differ) plan.to_refuse.push_back(buffer);
-    if (!sizes_differ && has_changed && mine[index].size > 0) plan.to_merge[{buffer.rule, type}].push_back(buffer);
+    if (!sizes_differ && has_changed && mine[index].size > 0)
+      plan.to_merge[{buffer.rule, type, counted}].push_back(buffer);
   }
   return plan;
 }
@@ -124,7 +126,7 @@ void BufferMerge::merge_by_summing(const Plan& plan, bool floating, const std::v
   std::vector<std::pair<Tensors, at::ScalarType>> targets;
   Tensors terms;
   for (const auto& [kind, buffers] : plan.to_merge) {
-    const auto [rule, type] = kind;
+    const auto& [rule, type, counted] = kind;
     if (at::isFloatingType(type) != floating || !is_a_weighted_sum(rule)) continue;
     const Tensors& alike = targets.emplace_back(tensors_of(buffers), type).first;
     // In fp64 the mean of equal values rounds back to that value.
@@ -156,7 +158,7 @@ void BufferMerge::run(const std::vector<double>& weights) const {
   if (!plan.to_refuse.empty()) refuse_difference(plan.to_refuse.front(), "ranks");
   or_end_job(ranks_.collectives(), [&] {
     for (const auto& [kind, alike] : plan.to_merge) {
-      if (!is_a_weighted_sum(kind.first)) merge_by_gathering(alike, kind.second, plan.writers);
+      if (!is_a_weighted_sum(kind.rule)) merge_by_gathering(alike, kind.type, kind.counted);
     }
     for (const bool floating : {true, false}) merge_by_summing(plan, floating, weights);
   });

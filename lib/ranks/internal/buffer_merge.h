@@ -27,10 +27,14 @@ class BufferMerge {
   using RuledBuffers = std::vector<RuledBuffer>;
   // The same on all ranks.
   struct Plan {
-    // By a type that holds every rank's values: a forward pass may have changed a buffer's on some.
-    std::map<std::pair<BufferRule, at::ScalarType>, RuledBuffers> to_merge;
+    struct Kind {
+      BufferRule rule;
+      at::ScalarType type;  // It holds every rank's values, because a forward pass may have changed a buffer's on some.
+      std::set<int> counted;  // These ranks have a weight, or have changed a buffer whose copies are gathered.
+      auto operator<=>(const Kind&) const = default;
+    };
+    std::map<Kind, RuledBuffers> to_merge;
     RuledBuffers to_refuse;
-    std::set<int> writers;  // the ranks that have a weight, or have changed a buffer whose copies are gathered
   };
 
   at::Tensor look_for_changes() const;

@@ -93,7 +93,7 @@ class DataCursor::Pass {
   void visit(const Batch& batch) {
     take_from_source();
     leave_if(turn_ < had_ && reader_.is_told_to_stop, Ending::kStopped);
-    const bool has_digest = replays_ && !batches_.draws_on_other_threads();
+    const bool has_digest = replays_ && !batches_.has_unrepeatable_values();
     if (turn_ < had_) {
       passed_over_.add(Sample(batch, has_digest).contents());
     } else {
@@ -123,23 +123,31 @@ class DataCursor::Pass {
       const bool has_new_seed = turn_ == had_ && then.cpu_seed() != now_.cpu_seed();
       if (found != state_.draws.end() || (turn_ == had_ && replays_)) (has_new_seed ? now_ : then).restore();
     }
-    if (batches_.draws_on_other_threads()) return;
-    // Only a seekable source's order is known not to follow from a generator that the ranks share.
-    const bool is_per_rank = reader_.ranks_share_a_seed && batches_.seek();
+    if (batches_.has_unrepeatable_values()) return;
+    // Any other source may draw its order from the generator that the ranks share.
+    const bool is_per_rank = reader_.ranks_share_a_seed && batches_.has_own_order();
     if ((is_per_rank || (state_.draws.size() >= kMostStates && turn_ > state_.draws.rbegin()->first)) && state_.start) {
       const at::Tensor start = state_.start->saved().front();
       const uint64_t rank = is_per_rank ? cursor_.meetings_.rank() : 0;
-      stream_ = side_stream({crc64(0, start.const_data_ptr(), start.nbytes()), static_cast<uint64_t>(epoch_),
-                             static_cast<uint64_t>(turn_), rank});
+      const auto stream_on = [&](at::Device device) {
+        return side_stream({crc64(0, start.const_data_ptr(), start.nbytes()), static_cast<uint64_t>(epoch_),
+                            static_cast<uint64_t>(turn_), rank},
+                           device);
+      };
+      streams_ = {stream_on(at::kCPU),
+                  state_.draws_on_gpu != 0 && cursor_.device_.is_cuda() ? stream_on(cursor_.device_) : nullptr};
     } else if (turn_ > 0 && turn_ >= had_) {
       source_began_at_.emplace(cursor_.device_);
     }
   }
 
   void take_from_source() {
-    stream_.reset();
+    streams_ = {};
     const std::optional<RandomSnapshot> before = std::exchange(source_began_at_, std::nullopt);
     if (!before || before->is_now()) return;
+    const Tensors then = before->saved();
+    if (!std::equal(then.begin() + 1, then.end(), before->states_now().begin() + 1, std::mem_fn(&at::Tensor::equal)))
+      state_.draws_on_gpu = 1;
     if (!replays_) state_.draws.clear();
     state_.draws[turn_] = before->saved();
   }
@@ -171,13 +179,14 @@ class DataCursor::Pass {
                       " rows in all, but as many of these hold ", all.again.rows,
                       ". Finish the epoch at the old batch size.", kWayOut);
     TORCH_CHECK_VALUE(
-        !state_.knows_digest || batches_.draws_on_other_threads() || all.again.digest == all.had.digest, had,
+        !state_.knows_digest || batches_.has_unrepeatable_values() || all.again.digest == all.had.digest, had,
         ", but the data now begins with other rows, so some would be lost and some used twice. A source that "
-        "keeps its own place or has its own generator needs Batches::stateful().",
+        "keeps its own place or has its own generator needs Batches::stateful(). One that only augments them anew "
+        "needs with_unrepeatable_values().",
         kWayOut);
     state_.had = passed_over_;
     state_.knows_rows = true;
-    state_.knows_digest = !batches_.draws_on_other_threads();
+    state_.knows_digest = !batches_.has_unrepeatable_values();
   }
 
   DataCursor& cursor_;
@@ -193,7 +202,7 @@ class DataCursor::Pass {
   bool has_checked_ = false;
   Ending ending_ = Ending::kDataIsOver;
   std::optional<RandomSnapshot> source_began_at_;
-  std::shared_ptr<void> stream_;
+  std::array<std::shared_ptr<void>, 2> streams_;
 };
 
 void DataCursor::begin(const Batches& batches, int64_t epoch) {
@@ -206,16 +215,17 @@ void DataCursor::begin(const Batches& batches, int64_t epoch) {
                       kWayOut);
     TORCH_CHECK_VALUE(state_.turns == 0 || state_.place, "ampguard: the run was saved with no place of its source.",
                       kWayOut);
-    if (state_.place && (state_.turns > 0 || state_.place_is_to_be_loaded)) place->load_state_dict(*state_.place);
+    if (state_.place && state_.turns > 0) place->load_state_dict(*state_.place);
     state_.place = copy_of_state(*place);
+    if (state_.turns == 0) state_.place_at_start = state_.place;
   } else {
-    state_.place.reset();
+    state_.place = state_.place_at_start = std::nullopt;
   }
   state_.place_is_to_be_loaded = state_.place_is_of_other_ranks = false;
   state_.order = order_of(batches);
   if (state_.turns > 0) return;
   state_.is_exhausted = 0;
-  state_.knows_digest = !batches.draws_on_other_threads();
+  state_.knows_digest = !batches.has_unrepeatable_values();
   // The epoch may have been broken off after the source had drawn its order.
   if (state_.start && state_.start->cpu_seed() == seed_of(at::kCPU)) return state_.start->restore();
   state_.start.emplace(device_);
@@ -236,10 +246,43 @@ void DataCursor::count_turn() {
 
 void DataCursor::end_epoch() {
   state_ = {.place = state_.place,
-            .place_is_to_be_loaded = state_.place_is_to_be_loaded && !state_.place_is_of_other_ranks};
+            .place_at_start = state_.place_at_start,
+            .place_is_to_be_loaded = state_.place_is_to_be_loaded,
+            .place_is_of_other_ranks = state_.place_is_of_other_ranks};
+}
+
+void DataCursor::restart_epoch() {
+  if (state_.place_is_of_other_ranks) state_ = {};
+  end_epoch();
+}
+
+void DataCursor::read_place_between_epochs() {
+  if (followed_ != nullptr && !has_begun() && !state_.place_is_to_be_loaded) state_.place = copy_of_state(*followed_);
+}
+
+OnExit DataCursor::follow(const Batches& batches) {
+  Stateful* place = batches.place();
+  if (place != nullptr && state_.place && !state_.place_is_of_other_ranks && state_.place_is_to_be_loaded) {
+    place->load_state_dict(*state_.place);
+    state_.place_is_to_be_loaded = false;
+  }
+  followed_ = place;
+  return OnExit([this] {
+    const OnExit even_on_error([this] { followed_ = nullptr; });
+    read_place_between_epochs();
+  });
+}
+
+Batches DataCursor::whole_epoch(const Batches& batches) const {
+  if (batches.place() == nullptr || !state_.place_at_start) return batches;
+  return Batches::stateful(*batches.place(), [&batches, start = *state_.place_at_start](const Batches::Visitor& visit) {
+    batches.place()->load_state_dict(start);
+    batches.for_each(visit);
+  });
 }
 
 void DataCursor::save(const StateWriter& out) {
+  read_place_between_epochs();
   Contents all;
   for (const Contents& each : meetings_.meet(Call::kSave, state_.had)) all.add(each);
   out.add(Counts{{"turns", &state_.turns}, {"order", &state_.order}});
@@ -250,6 +293,7 @@ void DataCursor::save(const StateWriter& out) {
   if (state_.place) {
     own.add(Counts{{"is_exhausted", &state_.is_exhausted}});
     own.in("place").add(*state_.place);
+    own.in("place_at_start").add(state_.place_at_start.value_or(*state_.place));
   }
   if (state_.draws.empty()) return;
   std::vector<int64_t> turns;
@@ -258,6 +302,7 @@ void DataCursor::save(const StateWriter& out) {
     turns.push_back(turn);
     for (size_t each = 0; each < states.size(); ++each) by_generator.at(each).push_back(states[each]);
   }
+  own.add(Counts{{"draws_on_gpu", &state_.draws_on_gpu}});
   own.add("draws/turns", at::tensor(turns, at::kLong));
   for (size_t each = 0; each < by_generator.size(); ++each)
     own.add(key_of("draws/", each), at::stack(by_generator[each]));
@@ -271,6 +316,7 @@ Part::Restore DataCursor::check(const StateReader& in) {
   if (meetings_.rank() > 0) loaded.had = {};
   const StateReader own = in.own();
   if (own.has("start/0")) loaded.start.emplace(device_, own.in("start").numbered());
+  own.read_if_there({{"draws_on_gpu", &loaded.draws_on_gpu}});
   const StateReader draws = own.in("draws");
   for (int64_t index = 0; draws.has("turns") && index < draws.any("turns").numel(); ++index) {
     Tensors states = draws.numbered();
@@ -281,6 +327,7 @@ Part::Restore DataCursor::check(const StateReader& in) {
     own.read({{"is_exhausted", &loaded.is_exhausted}});
     const NamedTensors place = own.in("place").all();
     loaded.place = place;
+    loaded.place_at_start = own.in("place_at_start").all();
     loaded.place_is_to_be_loaded = true;
     const auto is_another = [&](const StateReader& rank) { return !is_same_place(rank.in("place").all(), place); };
     loaded.place_is_of_other_ranks = !in.has_same_ranks() && std::ranges::any_of(in.ranks(), is_another);

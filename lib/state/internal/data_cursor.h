@@ -34,8 +34,15 @@ class DataCursor final : public Part {
 
   bool has_begun() const { return state_.start.has_value(); }
   int64_t turns() const { return state_.turns; }
-  // A stateful source keeps its place.
+  // A stateful source keeps its place through both of these, but the second gives up one that cannot be loaded.
   void end_epoch();
+  void restart_epoch();
+
+  // While the result lives, a stateful source is asked for its place whenever the run is saved between two epochs,
+  // because a callback may have moved it. A place that was loaded goes into it now.
+  [[nodiscard]] OnExit follow(const Batches& batches);
+  // A stateful source begins where the last epoch did.
+  Batches whole_epoch(const Batches& batches) const;
 
   void save(const StateWriter& out) override;
   Restore check(const StateReader& in) override;
@@ -67,16 +74,20 @@ class DataCursor final : public Part {
     // The source shares the generators with the loss function. These are their states after each turn at which it drew.
     std::map<int64_t, Tensors> draws = {};
     std::optional<NamedTensors> place = std::nullopt;
+    std::optional<NamedTensors> place_at_start = std::nullopt;
     bool place_is_to_be_loaded = false;
     bool place_is_of_other_ranks = false;
     int64_t is_exhausted = 0;
+    int64_t draws_on_gpu = 0;
   };
 
+  void read_place_between_epochs();
   void begin(const Batches& batches, int64_t epoch);
 
   at::Device device_;
   Meetings& meetings_;
   State state_;
+  Stateful* followed_ = nullptr;
   std::optional<Sample> next_sample_;
   std::optional<NamedTensors> next_place_;
 };

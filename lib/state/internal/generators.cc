@@ -53,23 +53,22 @@ void Generators::save(const StateWriter& out, at::Device device) {
 Part::Restore Generators::check(const StateReader& in) {
   const StateReader own = in.own();
   const RandomSnapshot saved = snapshot_in(own);
-  note_seed();
-  Generators next = *this;
-  next.has_begun_ = true;
-  next.loaded_ = own.has("loaded/0") ? snapshot_in(own.in("loaded")) : saved;
+  Generators mine = *this;
+  mine.note_seed();
+  mine.has_begun_ = true;
+  mine.loaded_.reset();
+  Generators next = mine;
+  if (remembers_loads_) next.loaded_ = own.has("loaded/0") ? snapshot_in(own.in("loaded")) : saved;
   if (own.has("seeds")) {
     const at::Tensor seeds = own.required("seeds", {own.any("seeds").numel()}, at::kLong).contiguous();
     next.seeds_.assign(seeds.const_data_ptr<int64_t>(), seeds.const_data_ptr<int64_t>() + seeds.numel());
     TORCH_CHECK_VALUE(!next.seeds_.empty(), "it has no seed");
   }
-  if (next.is_new(seeds_.back(), saved)) {
+  if (own.has("seeds") && next.is_new(mine.seeds_.back(), saved)) {
     in.loading().report.changed.push_back(
-        c10::str("random: this program has the seed ", static_cast<uint64_t>(seeds_.back()),
+        c10::str("random: this program has the seed ", static_cast<uint64_t>(mine.seeds_.back()),
                  ", which the saved run did not begin with; the generators stay as they are"));
-    return [this] {
-      has_begun_ = true;
-      loaded_.reset();
-    };
+    return [this, mine] { *this = mine; };
   }
   return [this, saved, next] {
     saved.restore();

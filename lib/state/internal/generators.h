@@ -14,6 +14,8 @@ class Generators {
   void begin_run();
   // Building a data loader draws random numbers, and that may happen between load() and fit(). A new seed stays.
   void go_back_to_the_load();
+  // Only an owner that calls the two above needs the load to be remembered.
+  void remember_loads() { remembers_loads_ = true; }
 
   void save(const StateWriter& out, at::Device device);
   Part::Restore check(const StateReader& in);
@@ -24,6 +26,7 @@ class Generators {
 
   std::vector<int64_t> seeds_;
   bool has_begun_ = false;
+  bool remembers_loads_ = false;
   std::optional<RandomSnapshot> loaded_;  // from a load until the next batch
 };
 

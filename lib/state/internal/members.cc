@@ -18,8 +18,10 @@ Members::Members(const Checkpoint& checkpoint, Meetings* outer) : checkpoint_(ch
   for (const auto& [name, member] : members) {
     if (member->model != nullptr) add_model(name, *member->model);
   }
-  for (const auto& [name, stepper] : steppers_) add_optimizer(name, *stepper);
+  std::vector<Stepper*> steppers;
+  for (const auto& [name, stepper] : steppers_) add_optimizer(name, *steppers.emplace_back(stepper.get()));
   for (const auto& [name, member] : members) {
+    if (member->switches) member->switches->consult(steppers);
     if (member->switches) pieces_.push_back({.member = name, .key = ".switches/" + name, .part = member->switches});
     if (member->part_for) pieces_.push_back({.member = name, .key = name, .part = member->part_for(*meetings_)});
   }

@@ -71,21 +71,47 @@ void Switches::begin_run() {
   if (!std::exchange(has_begun_, true)) note();
 }
 
+// A parameter whose start is unknown is left out, and so counts as changed by the run.
+Switches::Flags Switches::frozen_at_start(const Flags& noted) const {
+  if (optimizer_ != nullptr) return noted;
+  std::unordered_map<const void*, std::optional<bool>> seen;
+  for (Stepper* stepper : steppers_) {
+    const auto& frozen = stepper->start_options().frozen();
+    for (const at::Tensor& parameter :
+         stepper->is_fused() && frozen.empty() ? Tensors() : parameters_of(stepper->optimizer())) {
+      const auto found = frozen.find(identity_of(parameter));
+      seen[identity_of(parameter)] = found != frozen.end() ? std::optional(found->second) : std::nullopt;
+    }
+  }
+  Flags start;
+  for (const auto& item : parameters()) {
+    const auto found = seen.find(identity_of(*item));
+    const bool* flag = noted.find(item.key());
+    const std::optional<bool> was = found != seen.end() ? found->second
+                                    : flag != nullptr   ? std::optional(*flag)
+                                                        : std::nullopt;
+    if (was) start.insert(item.key(), *was);
+  }
+  return start;
+}
+
 void Switches::save(const StateWriter& out) {
   has_begun_ = true;
-  save_flags(out, "frozen", frozen_at_first_, frozen());
+  save_flags(out, "frozen", frozen_at_start(frozen_at_first_), frozen());
   // A callback may have put the whole model in eval mode for a moment.
   if (model_.is_training()) save_flags(out, "training", training_at_first_, training());
 }
 
 Part::Restore Switches::check(const StateReader& in) {
-  begin_run();
   in.all_unread();
-  const std::vector<bool> now_frozen = loaded_flags(in, "frozen", frozen_at_first_, frozen());
-  std::vector<bool> modes =
-      model_.is_training() ? loaded_flags(in, "training", training_at_first_, training()) : modes_of(model_);
+  const std::vector<bool> now_frozen =
+      loaded_flags(in, "frozen", frozen_at_start(has_begun_ ? frozen_at_first_ : frozen()), frozen());
+  std::vector<bool> modes = model_.is_training()
+                                ? loaded_flags(in, "training", has_begun_ ? training_at_first_ : training(), training())
+                                : modes_of(model_);
   modes.front() = model_.is_training();
   return [this, now_frozen, modes] {
+    begin_run();
     for (size_t index = 0; const at::Tensor& parameter : parameters().values()) {
       const bool wanted = !now_frozen[index++];
       if (parameter.requires_grad() != wanted) parameter.set_requires_grad(wanted);

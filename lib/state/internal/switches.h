@@ -5,7 +5,7 @@
 #include <torch/nn/module.h>
 #include <torch/optim/optimizer.h>
 
-#include "ampguard/checkpoint/internal/state.h"
+#include "ampguard/optim/internal/stepper.h"
 
 namespace ampguard::internal {
 
@@ -19,6 +19,9 @@ class Switches final : public Part {
   // The switches as they are now are the program's, unless the run has begun already. Otherwise those are that it had
   // when this was made.
   void begin_run();
+  // A loop of the program's own shows where its run began only by the first steps of these, which outlive the next
+  // call.
+  void consult(std::vector<Stepper*> steppers) { steppers_ = std::move(steppers); }
 
   void save(const StateWriter& out) override;
   Restore check(const StateReader& in) override;
@@ -30,11 +33,13 @@ class Switches final : public Part {
   NamedTensors parameters() const;
   Flags frozen() const;
   Flags training() const;
+  Flags frozen_at_start(const Flags& noted) const;
 
   torch::nn::Module& model_;
   const torch::optim::Optimizer* optimizer_;
   Flags frozen_at_first_;
   Flags training_at_first_;
+  std::vector<Stepper*> steppers_;
   bool has_begun_ = false;
 };
 

@@ -154,8 +154,8 @@ class Migration {
 
   void fill_in_counts(const std::string& prefix) {
     const StateReader in = old_in(prefix);
-    for (const char* key :
-         {"position/idle_windows", "position/validated_at", "position/run", "window/spoiled_by_scale", "data/order"}) {
+    for (const char* key : {"position/idle_windows", "position/validated_at", "position/validated_average",
+                            "position/run", "window/spoiled_by_scale", "data/order"}) {
       if (!new_.contains(prefix + key)) put_count(prefix + key, 0);
     }
     if (!in.has("window/loss")) put(prefix + "window/loss", at::zeros({2}, at::kDouble));

@@ -83,7 +83,6 @@ void BatchLoop::count(const Fates& fates) {
     for (const Fate& fate : fates) start.push_back(fate.loss);
     position.run = static_cast<int64_t>(crc64(0, start.data(), start.size() * sizeof(double)) >> 1);
   }
-  position.has_reached_a_limit = false;
   ++epoch.so_far.batches;
   ++position.batches_seen;
   if (finite) {

@@ -24,6 +24,7 @@ class BatchLoop {
   void step_scheduler();
   // It queues a step of the scheduler, if that counts in `unit` and is not resting.
   void schedule(ScheduleBy unit);
+  void check_next_loss() { micro_batches_.check_next_loss(); }
   // It says why the last window applied no step.
   const std::string& why_idle() const { return why_idle_; }
 

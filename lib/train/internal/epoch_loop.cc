@@ -6,6 +6,10 @@
 namespace ampguard::internal {
 namespace {
 
+// A run with no limit of epochs gives up after so many windows in a row with no step. Its data may have no end.
+constexpr int64_t kIdleWindowsWithAnEpoch = 50;
+constexpr int64_t kIdleWindowsInAnEpoch = 10000;
+
 bool has_passed_a_multiple(int64_t every, int64_t then, int64_t now) { return every > 0 && now / every > then / every; }
 
 size_t hash_of(const FitOptions& options) {
@@ -42,12 +46,13 @@ EpochLoop::EpochLoop(Setup& setup, BatchLoop& loop, FitState& state, RunFiles& f
       TORCH_WARN("ampguard: in the resumed run, ", change);
   }
   if (options.validate_with.weights == Weights::kEma) setup.stepper->own_ema();
-  // A callback may give the plateau its metric, and that shows by the end of the first epoch.
+  // A callback may give the plateau its metric, and so may the program after a fit() of one epoch.
   const Callbacks& callbacks = setup.options.callbacks;
-  if (!callbacks.on_epoch && !callbacks.on_step && !callbacks.on_batch) check_plateau();
+  if (!callbacks.on_epoch && !callbacks.on_step && !callbacks.on_batch && epochs_.value_or(0) > loop.epoch.number() + 1)
+    check_plateau();
   for (BestSoFar* best : {&state.best, &state.patience}) best->set_options(options.monitor);
   refuse_to_do_nothing();
-  files.check(options);
+  files.check(options, state.best);
 }
 
 void EpochLoop::check_options() const {
@@ -89,13 +94,23 @@ bool EpochLoop::is_at_a_limit_of_steps() const {
   return state_.patience.is_out_of_patience() || (options_.max_steps && position_.applied_steps >= *options_.max_steps);
 }
 
+// Overflows stall by themselves, once the scale is at its floor.
+void EpochLoop::check_progress(int64_t most_idle_windows) const {
+  if (epochs_ || has_stopped_ || position_.idle_windows < most_idle_windows || position_.overflowed_scale) return;
+  throw StalledError(c10::str("ampguard: max_steps cannot be reached: ", position_.idle_windows,
+                              " windows in a row have applied no step. ", loop_.why_idle()));
+}
+
+bool EpochLoop::is_past_a_limit() const {
+  return loop_.epoch.number() > epochs_.value_or(INT64_MAX) ||
+         position_.applied_steps > options_.max_steps.value_or(INT64_MAX);
+}
+
 // A job that is started again after it has ended finds itself exactly at its limit, and that is no mistake.
 void EpochLoop::refuse_to_do_nothing() const {
   const int64_t epochs = loop_.epoch.number();
-  const bool is_past =
-      epochs > epochs_.value_or(INT64_MAX) || position_.applied_steps > options_.max_steps.value_or(INT64_MAX);
   TORCH_CHECK_VALUE(options_.resume || (has_epochs_left() && !is_at_a_limit_of_steps()) ||
-                        !(position_.has_reached_a_limit || is_past),
+                        !(position_.has_reached_a_limit || is_past_a_limit()),
                     "ampguard: fit() has nothing to do. The run has had ", epochs, " epochs and ",
                     position_.applied_steps, " steps",
                     state_.patience.is_out_of_patience() ? ", and is out of patience" : "",
@@ -116,6 +131,7 @@ bool EpochLoop::go_through() {
   Wish wished = wish();
   const auto after_turn = [&] {
     catch_up();
+    check_progress(kIdleWindowsInAnEpoch);
     wished = wish();
   };
   const auto take = [&](const Batch& batch) {
@@ -180,22 +196,17 @@ void EpochLoop::run(Action action) {
   if (action == Action::kAverage && had_a_step) loop_.averages.end_epoch(loop_.epoch.number());
   if (action == Action::kAverage && had_a_step && weights_to_validate(loop_.epoch.number()) == Weights::kSwa)
     position_.is_scored = 0;
-  if (action == Action::kSaveBest && !options_.save_best_to.empty()) {
-    // With no checkpoint to resume from, a job that is started again would be refused for its own best file.
-    if (!options_.save_to.empty() && !files_.exists(options_.save_to)) {
-      pending_.add_first({action});
-      const OnExit again([&] { pending_.take(action); });
-      files_.save(options_.save_to);
-    }
-    files_.save(options_.save_best_to);
-  }
+  if (action == Action::kSaveBest) save_best();
   if (action == Action::kSave && options_.save_every == 0) save();
   on_error.release();
   if (action == Action::kEndEpoch) end_epoch();
   if (action != Action::kTellOfValidation) return;
+  const int64_t steps = position_.applied_steps;
   setup_.meetings.together(Call::kCallback, [&, result = std::exchange(pending_.validation, std::nullopt)] {
     if (result && setup_.options.callbacks.on_validation) setup_.options.callbacks.on_validation(*result);
   });
+  // A step that the callback has taken must not make the next validation due at once, and so on for ever.
+  if (position_.validated_at == steps) position_.validated_at = position_.applied_steps;
 }
 
 Weights EpochLoop::weights_to_validate(int64_t epoch) const {
@@ -208,14 +219,15 @@ void EpochLoop::validate(bool is_regular) {
   if (!options_.validation) return;
   ValidationOptions how = options_.validate_with;
   how.weights = weights_to_validate(loop_.epoch.number());
-  if (how.weights == Weights::kSwa && loop_.averages.average().count() > 0 && !how.refresh_batch_norm_on)
-    how.refresh_batch_norm_on = batches_;
+  const int64_t terms = how.weights == Weights::kSwa ? loop_.averages.average().count() : 0;
+  if (terms > 0 && !how.refresh_batch_norm_on) how.refresh_batch_norm_on = state_.data.whole_epoch(batches_);
   ValidationResult result = evaluator_.validate(*options_.validation, how, &state_.is_told_to_stop);
   const MonitorOptions& monitor = options_.monitor;
   ReduceOnPlateau* plateau = setup_.plateau();
   const bool is_monitored = plateau != nullptr || monitor.patience || !options_.save_best_to.empty() ||
                             monitor.metric != MonitorOptions().metric || result.metrics.contains(monitor.metric);
-  if (is_monitored && is_regular) {
+  // The average changes only at an epoch's end, and its old score again is no lack of progress.
+  if (is_monitored && is_regular && (terms == 0 || terms != position_.validated_average)) {
     const double value = state_.patience.comparable_value(result);
     if (plateau != nullptr && !loop_.averages.sets_the_rates_of(loop_.epoch.number())) {
       if (is_finite(value) && state_.patience.is_more_complete(result)) plateau->forget_best();
@@ -227,6 +239,7 @@ void EpochLoop::validate(bool is_regular) {
   if (is_regular) {
     loop_.epoch.so_far.validation = result;
     position_.validated_at = position_.applied_steps;
+    position_.validated_average = terms;
   } else if (!results_.empty()) {
     Epoch::set_validation(results_.back(), result);
   }
@@ -234,9 +247,32 @@ void EpochLoop::validate(bool is_regular) {
   is_saved_ = false;
   pending_.validation = result;
   pending_.add_first({Action::kTellOfValidation});
-  if (result.is_best && !options_.save_best_to.empty() && !files_.best_file_is_better_than(result))
-    pending_.add_first({Action::kSaveBest});
+  if (result.is_best && !options_.save_best_to.empty()) pending_.add_first({Action::kSaveBest});
   reporter_.validation(result);
+}
+
+void EpochLoop::save_best() {
+  const std::optional<ValidationResult>& best = state_.best.best();
+  if (options_.save_best_to.empty() || !best || files_.best_file_is_better_than(*best)) return;
+  // With no checkpoint to resume from, a job that is started again would be refused for its own best file.
+  if (!options_.save_to.empty() && !files_.exists(options_.save_to)) {
+    pending_.add_first({Action::kSaveBest});
+    const OnExit again([&] { pending_.take(Action::kSaveBest); });
+    files_.save(options_.save_to);
+  }
+  // By default the file's model is the one that was scored, as it is the one that fit() would leave.
+  const ValidationOptions& how = options_.validate_with;
+  if (how.weights != Weights::kFinal || loop_.averages.average().count() == 0)
+    return files_.save(options_.save_best_to);
+  const OnExit go_on([&] { loop_.averages.go_on_training(setup_.meetings); });
+  put_average_into_model(how.refresh_batch_norm_on.value_or(state_.data.whole_epoch(batches_)));
+  files_.save(options_.save_best_to);
+}
+
+void EpochLoop::put_average_into_model(const Batches& for_statistics) {
+  const OnExit guard = setup_.inside("the refresh of BatchNorm");
+  loop_.averages.put_into_model();
+  evaluator_.refresh_statistics(for_statistics);
 }
 
 void EpochLoop::end_epoch() {
@@ -269,22 +305,20 @@ void EpochLoop::finish() {
   // A stop that comes later than this is for the next fit().
   state_.is_told_to_stop = false;
   save();
-  if (loop_.averages.average().count() > 0) {
-    const OnExit guard = setup_.inside("the refresh of BatchNorm");
-    loop_.averages.put_into_model();
-    evaluator_.refresh_statistics(batches_);
-  }
+  if (loop_.averages.average().count() > 0) put_average_into_model(state_.data.whole_epoch(batches_));
   if (has_stopped_) return;
   position_.has_reached_a_limit = true;
-  check_plateau();
   TORCH_CHECK_VALUE(options_.save_best_to.empty() || state_.best.best(), "ampguard: no validation gave a finite '",
                     options_.monitor.metric, "', so nothing was written to save_best_to");
 }
 
 std::vector<EpochResult> EpochLoop::fit() {
-  constexpr int64_t kMostIdleWindows = 50;
   setup_.is_fitting = true;
   const OnExit done([&] { setup_.is_fitting = false; });
+  // The place of a run that is past this fit() belongs to a later one's source.
+  const OnExit following = is_past_a_limit() ? OnExit(nullptr) : state_.data.follow(batches_);
+  position_.has_reached_a_limit = false;
+  loop_.check_next_loss();
   steps_at_save_ = position_.applied_steps;
   // The best weights so far are in no such file, so the next validation has to write one.
   if (!options_.save_best_to.empty() && !files_.exists(options_.save_best_to) && state_.best.best() &&
@@ -296,6 +330,8 @@ std::vector<EpochResult> EpochLoop::fit() {
   catch_up();
   while (has_epochs_left() && !has_stopped_ && (!is_at_a_limit_of_steps() || state_.data.turns() > 0)) {
     const int64_t number = loop_.epoch.number();
+    if (!results_.empty()) check_plateau();
+    loop_.averages.before_step(number);
     // Batches that came through train_batch() alone are no part of this data's epoch.
     if (!state_.data.has_begun()) loop_.epoch = Epoch(number);
     reporter_.begin_epoch(epochs_, options_.max_steps, batches_.size());
@@ -310,13 +346,7 @@ std::vector<EpochResult> EpochLoop::fit() {
       reporter_.end_epoch(results_.back());
       break;
     }
-    check_plateau();
-    // Overflows stall by themselves, once the scale is at its floor.
-    if (!epochs_ && !has_stopped_ && results_.back().steps_applied == 0 && position_.idle_windows >= kMostIdleWindows &&
-        !position_.overflowed_scale) {
-      throw StalledError(c10::str("ampguard: max_steps cannot be reached: a whole epoch, and ", position_.idle_windows,
-                                  " windows in a row, have applied no step. ", loop_.why_idle()));
-    }
+    if (results_.back().steps_applied == 0) check_progress(kIdleWindowsWithAnEpoch);
   }
   finish();
   return results_;

@@ -38,7 +38,11 @@ class EpochLoop {
   void validate(bool is_regular);
   void end_epoch();
   void save();
+  void save_best();
+  void put_average_into_model(const Batches& for_statistics);
   void check_plateau() const;
+  void check_progress(int64_t most_idle_windows) const;
+  bool is_past_a_limit() const;
   void finish();
 
   Setup& setup_;

@@ -1,6 +1,7 @@
 #include "ampguard/train/internal/micro_batch.h"
 
 #include "ampguard/amp/internal/anomaly_mode.h"
+#include "ampguard/base/internal/modules.h"
 #include "ampguard/diagnose/internal/anomaly.h"
 #include "ampguard/script/internal/script_watch.h"
 #include "ampguard/train/internal/forward_check.h"
@@ -9,6 +10,10 @@
 
 namespace ampguard::internal {
 namespace {
+
+bool is_in_eval_mode(torch::nn::Module& model) {
+  return !model.is_training() && std::ranges::none_of(all_modules(model), &torch::nn::Module::is_training);
+}
 
 void refuse_fp16() {
   TORCH_CHECK(
@@ -36,7 +41,7 @@ struct MicroBatches::Attempt {
 };
 
 std::optional<Loss> MicroBatches::evaluate(const Batch& batch, const Window& window) {
-  const bool was_training = setup_.model.is_training();
+  const bool began_in_eval_mode = is_in_eval_mode(setup_.model);
   std::optional<Loss> loss;
   if (has_checked_first_loss_) {
     loss = setup_.evaluate(batch);
@@ -47,7 +52,7 @@ std::optional<Loss> MicroBatches::evaluate(const Batch& batch, const Window& win
   }
   // The loss function may set the mode itself.
   TORCH_CHECK(
-      was_training || setup_.model.is_training() || setup_.options.train_in_eval_mode,
+      !began_in_eval_mode || !is_in_eval_mode(setup_.model) || setup_.options.train_in_eval_mode,
       "ampguard: the model is in eval mode, so it would be trained with no dropout and with BatchNorm frozen. Call "
       "train() on it, or set the option train_in_eval_mode if that is meant.");
   if (loss && loss->is_bare && window.bare_counts_once != 0) loss->count = 1;

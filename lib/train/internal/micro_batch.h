@@ -44,6 +44,8 @@ class MicroBatches {
   Outcome take(const Batch* batch, Window& window, bool ranks_share_a_seed);
   // It runs the kept batches of `closing` again, into a new window. That is empty if one of them has no loss now.
   std::optional<Window> run_again(const Window& closing);
+  // The program may have changed the model since its first loss was looked at.
+  void check_next_loss() { has_checked_first_loss_ = false; }
 
  private:
   struct Attempt;

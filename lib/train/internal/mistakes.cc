@@ -12,7 +12,7 @@ namespace {
   TORCH_CHECK(
       false, "ampguard: the model uses another tensor in place of its parameter '", name,
       "', so that tensor would be neither trained nor saved. Assigning to a layer's member does not register it. "
-      "Use load_weights(), or set_data() on the parameter.");
+      "Use load_weights(), set_data() on the parameter, or replace_module() before the optimizer is built.");
 }
 
 // LibTorch's own layers show it even if the assigned tensor needs no gradient.
@@ -57,13 +57,18 @@ void refuse_untrained_weights(const Setup& setup, const at::Tensor& loss, const 
 
   // Other leaves may be another network's. But if each has the shape of a parameter that the loss misses, they stand in
   // for those.
-  Tensors missed = distinct(trained, reached);
-  const Tensors strays = distinct(distinct(reached, known), batch);
+  // If they are as many, a layer may have been replaced with one of another size.
   const auto names = names_in(setup.model);
+  Tensors missed = distinct(trained, reached);
+  std::erase_if(missed, [&](const at::Tensor& parameter) {
+    return !parameter.requires_grad() || !names.contains(identity_of(parameter));
+  });
+  const Tensors strays = distinct(distinct(reached, known), batch);
+  const bool are_as_many = strays.size() == missed.size();
   std::string name;
   for (const at::Tensor& stray : strays) {
     const auto twin = std::ranges::find_if(missed, [&](const at::Tensor& parameter) {
-      return parameter.requires_grad() && parameter.sizes() == stray.sizes() && names.contains(identity_of(parameter));
+      return are_as_many ? parameter.dim() == stray.dim() : parameter.sizes() == stray.sizes();
     });
     if (twin == missed.end()) return;
     name = names.at(identity_of(*twin));

@@ -13,6 +13,7 @@ struct Position final : Part {
             {"non_finite_streak", &non_finite_streak},
             {"idle_windows", &idle_windows},
             {"validated_at", &validated_at},
+            {"validated_average", &validated_average},
             {"is_scored", &is_scored},
             {"run", &run}};
   }
@@ -27,14 +28,15 @@ struct Position final : Part {
   int64_t batches_seen = 0;
   int64_t applied_steps = 0;
   int64_t non_finite_streak = 0;
-  int64_t idle_windows = 0;  // in a row with no applied step
-  int64_t validated_at = 0;  // the applied steps at fit()'s last regular validation
-  int64_t is_scored = 0;     // whether fit() has validated the weights that it would leave now
-  int64_t run = 0;           // a hash of the first batch's losses and rates, by which the run knows its own files
+  int64_t idle_windows = 0;       // in a row with no applied step
+  int64_t validated_at = 0;       // the applied steps at fit()'s last regular validation
+  int64_t validated_average = 0;  // the terms of the SWA average that it scored, or 0 if it scored other weights
+  int64_t is_scored = 0;          // whether fit() has validated the weights that it would leave now
+  int64_t run = 0;                // a hash of the first batch's losses and rates, by which the run knows its own files
 
   // A load starts these afresh.
   bool was_loaded = false;
-  bool has_reached_a_limit = false;        // a fit() has, and nothing has been trained since
+  bool has_reached_a_limit = false;        // the last fit() has
   std::optional<double> overflowed_scale;  // if the last step overflowed
 };
 

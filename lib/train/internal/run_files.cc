@@ -45,7 +45,7 @@ bool RunFiles::is_new(const fs::path& path) const {
   return setup_.meetings.meet(Call::kFit, int{holds_anything(path) && !own_.contains(real_path(path))}).front() != 0;
 }
 
-void RunFiles::check_path(const fs::path& path, const FitOptions& options) {
+void RunFiles::check_path(const fs::path& path, const FitOptions& options, const BestSoFar& best) {
   const fs::path real = real_path(path);
   TORCH_CHECK_VALUE(path.has_filename() && (!fs::exists(real) || fs::is_regular_file(real)),
                     "ampguard: ", path.string(),
@@ -62,6 +62,10 @@ void RunFiles::check_path(const fs::path& path, const FitOptions& options) {
     const StateReader in(state, "it");
     TORCH_CHECK(in.any("position/run").item<int64_t>() == position_.run);
     in_best_file_.emplace(options.monitor).load_state_dict(in.in("best").all());
+    // A run that has no hash is known by its results.
+    const ValidationResult theirs = in_best_file_->best().value_or(ValidationResult());
+    TORCH_CHECK(position_.run != 0 || theirs.applied_steps >= position_.applied_steps ||
+                (best.best() && best.best()->metrics == theirs.metrics));
     best_path_ = real;
   });
   TORCH_CHECK_VALUE(
@@ -70,7 +74,7 @@ void RunFiles::check_path(const fs::path& path, const FitOptions& options) {
       "option `resume`. To start afresh, remove that file or choose another path.");
 }
 
-void RunFiles::check(const FitOptions& options) {
+void RunFiles::check(const FitOptions& options, const BestSoFar& best) {
   if (options.save_to.empty() && options.save_best_to.empty()) return;
   setup_.meetings.together(Call::kFit, [&] {
     if (setup_.meetings.rank() > 0) return;
@@ -79,7 +83,7 @@ void RunFiles::check(const FitOptions& options) {
                       "ampguard: save_to and save_best_to are the same file");
     if (options.save_best_to.empty() || real_path(options.save_best_to) != best_path_) in_best_file_.reset();
     for (const fs::path* path : {&options.save_to, &options.save_best_to}) {
-      if (!path->empty()) check_path(*path, options);
+      if (!path->empty()) check_path(*path, options, best);
     }
   });
   // A part that refuses to be saved has to say so before the work that would be lost.

@@ -21,12 +21,12 @@ class RunFiles {
   bool is_new(const std::filesystem::path& path) const;
 
   // Collective. It throws unless fit() can write both of its files, and loses nothing by that.
-  void check(const FitOptions& options);
+  void check(const FitOptions& options, const BestSoFar& best);
   // A job that was killed may have left a better result in `save_best_to` than any that its last checkpoint knows of.
   bool best_file_is_better_than(const ValidationResult& result) const;
 
  private:
-  void check_path(const std::filesystem::path& path, const FitOptions& options);
+  void check_path(const std::filesystem::path& path, const FitOptions& options, const BestSoFar& best);
 
   Setup& setup_;
   const Checkpoint& checkpoint_;

@@ -17,12 +17,12 @@ Counts counts_in(ValidationResult& result) {
           {"applied_steps", &result.applied_steps}};
 }
 
-// Masks hold -inf on purpose.
-bool is_dirty(const Batch& batch) {
-  return std::ranges::any_of(batch, [](const at::Tensor& tensor) {
+// Masks hold -inf on purpose. A NaN may mark a missing target, and explains no infinite score.
+bool is_dirty(const Batch& batch, bool counts_nan = true) {
+  return std::ranges::any_of(batch, [&](const at::Tensor& tensor) {
     if (!tensor.defined() || !tensor.is_floating_point()) return false;
     const at::Tensor values = tensor.to_dense();
-    return values.isnan().logical_or(values.isposinf()).any().item<bool>();
+    return values.isposinf().any().item<bool>() || (counts_nan && values.isnan().any().item<bool>());
   });
 }
 
@@ -41,7 +41,12 @@ void Tally::add(const Batch& batch, const std::optional<Scores>& scores, bool wa
   bool counts = false;
   for (const auto& [name, value] : scores->means) {
     auto& [sum, total] = sums_and_counts_[name];
-    if (is_finite(value) || !((is_nan(value) && has_finite_loss) || is_dirty(batch))) {
+    if (is_finite(value) || !((is_nan(value) && has_finite_loss) || is_dirty(batch, is_nan(value)))) {
+      if (warns && is_nan(value) && !is_nan(sum)) {
+        TORCH_WARN("ampguard: this validation's ", name,
+                   " is NaN, because it is for a batch that holds none. If that batch has nothing to score, give it a "
+                   "count of 0.");
+      }
       sum += value * count;
       total += count;
       counts = true;
@@ -97,6 +102,7 @@ void save_result(ValidationResult result, const StateWriter& out) {
 
 std::optional<ValidationResult> saved_result(const StateReader& in) {
   if (!in.has("batches")) return std::nullopt;
+  in.all_unread();
   ValidationResult result;
   int64_t is_best = 0;
   in.read(counts_in(result));
