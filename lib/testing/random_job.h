@@ -127,6 +127,9 @@ class RandomJob {
     make_optimizer();
     if (recipe.narrow_weights) cast_weights(net_, recipe.precision);
     make_schedule();
+    if (recipe.source == Recipe::kLoader)
+      loader_ = torch::data::make_data_loader(
+          torch::data::datasets::TensorDataset(torch::arange(recipe.rows)).map(Stack()), recipe.batch_size);
     trainer.emplace(
         net_, *optimizer_, [this](const Batch& batch) { return loss(batch); },
         options(recipe.optimizer < 3 ? split : Split::kNothing));
@@ -157,8 +160,6 @@ class RandomJob {
     if (recipe_.source == Recipe::kSampler)
       return Sampler(recipe_.rows, {.batch_size = recipe_.batch_size, .ranks = ranks_}).batches(load);
     if (recipe_.source == Recipe::kLoader) {
-      loader_ = torch::data::make_data_loader(
-          torch::data::datasets::TensorDataset(torch::arange(recipe_.rows)).map(Stack()), recipe_.batch_size);
       return Batches::from(*loader_, [load](const auto& example) { return load(example.data); });
     }
     if (recipe_.source == Recipe::kStream) {

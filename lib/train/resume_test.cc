@@ -117,7 +117,8 @@ TEST_P(Resuming, KeepsAnOpenWindowOfSparseGradients) {
   Trainer second(*table, optimizer, loss, {.accumulate = 2});
   second.load(scratch / "open");
   second.train_batch({torch::tensor({2, 1})});
-  EXPECT_TENSORS(table->weight.flatten(), torch::tensor({-1.0, -0.5, -1.0}));
+  EXPECT_TENSORS(table->weight.flatten(), torch::tensor({-3 * 2.0, -2 * 1.0, (-3 * 1.0) - (2 * 1)}) / 5,
+                 {.relative = 1e-6});
 }
 
 TEST_P(Resuming, KeepsParametersOutsideTheModelAndUnusualBuffers) {

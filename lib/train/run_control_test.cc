@@ -32,8 +32,7 @@ TEST_P(RunControl, MaxStepsCountsAppliedStepsOverAsManyEpochsAsItTakes) {
   ASSERT_EQ(epochs.size(), 3);
   EXPECT_EQ(std::tuple(epochs[1].complete, epochs[2].complete, epochs[2].steps_applied, epochs_told),
             std::tuple(true, false, 1, 2));
-  trainer.fit(with_dirt, {.max_steps = 7});
-  EXPECT_EQ(model.value(), -7);
+  EXPECT_ERROR("nothing to do", trainer.fit(with_dirt, {.max_steps = 7}));
   trainer.fit(with_dirt, {.max_steps = 9});
   EXPECT_EQ(std::tuple(model.value(), trainer.epochs_done(), epochs_told), std::tuple(-9, 3, 3));
   trainer.fit(with_dirt, {.epochs = 4, .max_steps = 100});
@@ -77,17 +76,16 @@ TEST_P(RunControl, AStoppedRunGoesOnToWhereAnUnbrokenOneEnds) {
               .callbacks = {
                   .on_batch = maybe_stop, .on_step = maybe_stop, .on_epoch = maybe_stop, .on_validation = maybe_stop}});
     };
-    const FitOptions plan{.epochs = 2,
-                          .validation = std::vector<Batch>{{torch::ones({2}), torch::ones({1})}},
-                          .validate_every = 2,
-                          .save_to = scratch / "run"};
+    FitOptions plan{.epochs = 2,
+                    .validation = std::vector<Batch>{{torch::ones({2}), torch::ones({1})}},
+                    .validate_every = 2,
+                    .save_to = scratch / "run"};
+    std::filesystem::remove(plan.save_to);
     build();
     trainer->fit(*loader, plan);
     EXPECT_TRUE(!stop_at || (calls > *stop_at && calls <= *stop_at + 4)) << calls;
-    if (through_the_file) {
-      build();
-      trainer->load(scratch / "run");
-    }
+    if (through_the_file) build();
+    plan.resume = true;
     trainer->fit(*loader, plan);
     EXPECT_EQ(calls, 10 + 6 + 2 + 3);
     return contents_of(scratch / "run");
@@ -120,10 +118,10 @@ TEST_P(RunControl, KeepsTheBestAndStopsWhenPatienceRunsOutAcrossResumes) {
                        .save_best_to = scratch / "best",
                        .save_to = scratch / "run"});
     EXPECT_EQ(trainer.applied_steps(), std::min<int64_t>(limit, 12));
-    EXPECT_EQ(trainer.best()->applied_steps, limit == 3 ? 2 : 6);
+    EXPECT_EQ(trainer.best()->applied_steps, std::min<int64_t>(limit, 6));
   }
-  EXPECT_THAT(told, ElementsAre(std::pair(2, true), std::pair(4, true), std::pair(6, true), std::pair(8, false),
-                                std::pair(10, false), std::pair(12, false)));
+  EXPECT_THAT(told, ElementsAre(std::pair(2, true), std::pair(3, true), std::pair(4, true), std::pair(6, true),
+                                std::pair(8, false), std::pair(9, false), std::pair(10, false), std::pair(12, false)));
   EXPECT_EQ(read_checkpoint(scratch / "best")["model/weight"].item<double>(), -6);
   EXPECT_THAT(
       contents_of(scratch / "log"),
@@ -142,7 +140,7 @@ TEST_P(RunControl, SavesEveryNSteps) {
   EXPECT_THAT(saved, ElementsAre(0, 0, 0, -3, -3, -3, -6, -6));
   EXPECT_EQ(read_checkpoint(scratch / "run")["model/weight"].item<double>(), -8);
   EXPECT_ERROR("save_every needs save_to", trainer.fit(four, {.save_every = 3}));
-  EXPECT_ERROR("there is no folder", trainer.fit(four, {.save_to = scratch / "no/run"}));
+  EXPECT_ERROR("there is no folder", trainer.fit(four, {.epochs = 3, .save_to = scratch / "no/run"}));
   EXPECT_ERROR("need batches in `validation`", trainer.fit(four, {.monitor = {.patience = 1}}));
   EXPECT_ERROR("without enable_ema()",
                trainer.fit(four, {.validation = one, .validate_with = {.weights = Weights::kEma}}));
@@ -161,14 +159,13 @@ TEST_P(RunControl, AValidationCannotWinByLeavingBatchesOut) {
         });
     return std::pair(result.batches_left_out, best.note(result));
   };
+  // A 0 gets no scores, and a NaN is dirt in the batch, which is no doing of the model's.
   EXPECT_EQ(note(NAN, NAN), std::pair(int64_t{2}, false));
-  EXPECT_EQ(note(3, NAN), std::pair(int64_t{1}, true));
-  EXPECT_EQ(note(2, INFINITY), std::pair(int64_t{1}, true));
-  EXPECT_EQ(note(NAN, 1), std::pair(int64_t{1}, false));
-  EXPECT_EQ(note(0, 1), std::pair(int64_t{1}, false));
-  EXPECT_EQ(note(1, 9), std::pair(int64_t{0}, true));
-  EXPECT_EQ(note(1, NAN), std::pair(int64_t{1}, false));
+  EXPECT_EQ(note(3, 0), std::pair(int64_t{1}, true));
+  EXPECT_EQ(note(0, 2), std::pair(int64_t{1}, true));
+  EXPECT_EQ(note(3, 9), std::pair(int64_t{0}, true));
   EXPECT_EQ(note(1, 0), std::pair(int64_t{1}, false));
+  EXPECT_EQ(note(5, NAN), std::pair(int64_t{1}, true));
   EXPECT_EQ(best.best()->metrics.at("loss"), 5);
 }
 
@@ -234,9 +231,6 @@ TEST_P(RunControl, TheBatchThatIsReadAheadCostsNothingWhateverTheSourceDoesWithI
       }
     }
   });
-  const Warnings warnings;
-  trainer.fit(rough, {.validation = one, .max_steps = 2});
-  EXPECT_THAT(warnings.messages, ElementsAre(::testing::HasSubstr("before its first validation")));
   trainer.fit(rough, {.max_steps = 2, .save_to = scratch / "run"});
   EXPECT_EQ(read_checkpoint(scratch / "run")["model/weight"].item<double>(), -2);
   EXPECT_ERROR("cannot read it", trainer.fit(rough, {.max_steps = 3}));

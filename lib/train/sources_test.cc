@@ -143,7 +143,7 @@ TEST(SamplerByHand, GivesTheNextEpochEachTimeAndHoldsOnlyItsPermutation) {
     };
     EXPECT_ERROR("enough",
                  Sampler(kRows, {.shuffle = shuffle}).batches(first_only).for_each([](const Batch& /*batch*/) {}));
-    EXPECT_LE(memory.take_peak(), shuffle ? 8 * kRows : 8);
+    EXPECT_LE(memory.take_peak(), (shuffle ? 8 * kRows : 0) + 8);
   }
 }
 

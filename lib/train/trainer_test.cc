@@ -63,7 +63,7 @@ TEST_P(Training, AnOverflowSkipsTheWholeWindowWithItsBuffersAndSchedule) {
   halving.step();
   const double rate = optimizer.param_groups()[0].options().get_lr();
   Trainer trainer = trainer_with({.precision = at::kHalf, .accumulate = 2, .scheduler = &halving});
-  trainer.fit(std::vector{batch(1), batch(INFINITY)});
+  EXPECT_THROW(trainer.fit(std::vector{batch(1), batch(INFINITY)}), StalledError);
   EXPECT_EQ(weight(), 0);
   EXPECT_EQ(passes(), 0);
   EXPECT_EQ(trainer.scaler().get_scale(), 32768);

@@ -95,6 +95,16 @@ std::string without_grouping(std::string layout) {
   return layout;
 }
 
+// SGD's momentum is as sparse as its first gradient, and cannot take a dense one, which is all that ranks exchange.
+void densify_state(torch::optim::Optimizer& optimizer, const Tensors& parameters) {
+  for (const at::Tensor& parameter : parameters) {
+    const auto state = optimizer.state().find(key_in_state(parameter));
+    if (state == optimizer.state().end() || !parameter.grad().defined() || parameter.grad().is_sparse()) continue;
+    auto* sgd = dynamic_cast<torch::optim::SGDParamState*>(state->second.get());
+    if (sgd != nullptr && sgd->momentum_buffer().is_sparse()) sgd->momentum_buffer(sgd->momentum_buffer().to_dense());
+  }
+}
+
 }  // namespace
 
 void StockOptimizer::follow(torch::optim::Optimizer& moved) {
@@ -164,6 +174,7 @@ SharedVerdict StockOptimizer::step(const Scaling& scaling) {
   SharedVerdict verdict = judge_gradients(parameters, names(), inspection_, strict);
   if (verdict->read().outcome != kernels::Outcome::kApplied) return verdict;
   clip(parameters, clipping(), verdict->read().norm);
+  densify_state(optimizer(), parameters);
   step_on_masters();
   return verdict;
 }

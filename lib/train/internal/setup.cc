@@ -36,6 +36,20 @@ GradScalerOptions scaler_options(const torch::nn::Module& model, const TrainerOp
       GradScalerOptions{.enabled = options.precision == at::kHalf || std::ranges::any_of(model.parameters(), is_fp16)});
 }
 
+// Each rank that runs a SyncBatchNorm has the statistics of all. A mean would take in a rank that has missed a batch.
+BufferRules rules_for(const torch::nn::Module& model, const BufferRules& given) {
+  BufferRules rules = given;
+  for (const auto& item : model.named_modules("", /*include_self=*/false)) {
+    if ((*item)->as<SyncBatchNorm>() == nullptr) continue;
+    for (const std::string& buffer : (*item)->named_buffers().keys()) {
+      const std::string name = item.key() + "." + buffer;
+      if (std::ranges::none_of(given, [&](const auto& rule) { return name.ends_with(rule.first); }))
+        rules[name] = BufferRule::kFirst;
+    }
+  }
+  return rules;
+}
+
 // A scheduler does not say whose it is, but it sees a change of that one's rate.
 bool schedules(const torch::optim::LRScheduler& scheduler, torch::optim::Optimizer& optimizer) {
   const std::vector<double> before = rates_seen_by(scheduler);
@@ -56,7 +70,7 @@ Setup::Setup(torch::nn::Module& trained, torch::optim::Optimizer& stepped, LossF
       device(device_of(stepped)),
       loss_scale(std::make_shared<LossScale>(device, scaler_options(trained, given))),
       stepper(stepper_for(stepped)),
-      buffer_rules(trained, given.buffers),
+      buffer_rules(trained, rules_for(trained, given.buffers)),
       meetings(given.ranks ? given.ranks->meetings() : alone) {
   TORCH_CHECK_VALUE(loss_function, "ampguard: the Trainer's loss function is empty");
   stepper->step_was_torn() = false;
