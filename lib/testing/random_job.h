@@ -34,7 +34,8 @@ struct Recipe {
   Source source = static_cast<Source>(dice.below(neutral ? 3 : on_ranks ? 4 : 5));
   Norm norm = static_cast<Norm>(dice.below(neutral ? 2 : 3));
   int64_t batch_size = 6 + dice.below(3);
-  int64_t rows = (3 * batch_size) + (norm == kOwnNorm ? 6 : 2 + dice.below(4));
+  // A last batch of 2 rows leaves a third rank with none, which would give its stream a place of its own.
+  int64_t rows = (3 * batch_size) + (norm == kOwnNorm ? 6 : (source == kStream ? 3 : 2) + dice.below(4));
   bool dropout = !neutral && dice.one_in(2);
   bool own_seeds = source != kShuffled && dice.one_in(2);
   bool sparse = optimizer < 4 && dice.one_in(3);

@@ -151,20 +151,20 @@ class Combinations : public LibraryTest {
  protected:
   // Only a CPU is quick enough for the whole number.
   static int runs(int share) {
-    return std::max(runs_wanted() / (GetParam() == BackendName::kCpu ? share : 5 * share), 1);
+    return std::max(runs_wanted() / (GetParam() == BackendName::kCpu ? share : 4 * share), 1);
   }
   Scratch scratch;
 };
 AMPGUARD_RUN_ON_EACH_BACKEND(Combinations);
 
 TEST_P(Combinations, EndAsTheUnbrokenRunBitForBit) {
-  for (int seed = 0; seed < runs(4) && !HasFailure(); ++seed)
+  for (int seed = 0; seed < runs(10) && !HasFailure(); ++seed)
     expect_the_unbroken_run(seed, device(), nullptr, scratch / "run");
 }
 
 TEST_P(Combinations, EndSoOnTwoRanks) {
   on_ranks(2, device(), [&](const SharedRanks& ranks) {
-    for (int seed = 0; seed < runs(10); ++seed) expect_the_unbroken_run(seed, ranks->device(), ranks, scratch / "run");
+    for (int seed = 0; seed < runs(25); ++seed) expect_the_unbroken_run(seed, ranks->device(), ranks, scratch / "run");
   });
 }
 
@@ -172,7 +172,7 @@ TEST_P(Combinations, EndAsOneProcessWhenTheRanksComeAndGo) {
   on_ranks(3, device(), [&](const SharedRanks& ranks) {
     const SharedRanks two =
         join_ranks({.device = ranks->device(), .timeout = kRankTimeout, .group = ranks->rank() / 2});
-    for (int seed = 0; seed < runs(20); ++seed)
+    for (int seed = 0; seed < runs(50); ++seed)
       expect_the_run_of_one_process(seed, {nullptr, two, ranks}, scratch / "run");
   });
 }

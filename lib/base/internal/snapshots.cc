@@ -94,6 +94,12 @@ void BufferSnapshot::restore(const std::function<bool(const at::Tensor&)>& holds
   bulk.launch();
 }
 
+void BufferSnapshot::restore_only(const std::function<bool(const at::Tensor&)>& is_wanted) const {
+  BufferSnapshot some = *this;
+  std::erase_if(some.live_and_saved_, [&](const auto& buffer) { return !is_wanted(buffer.first); });
+  some.restore();
+}
+
 bool BufferSnapshot::still_finite() const {
   return live_and_saved_.empty() || !is_spoiled(live_and_saved_.front().first.device()).item<bool>();
 }

@@ -28,6 +28,7 @@ class BufferSnapshot {
   // A buffer that has only grown, with its old values still at its start, is left so unless it `holds_data`. It is then
   // a cache, whose length the model may keep in a plain variable.
   void restore(const std::function<bool(const at::Tensor&)>& holds_data = nullptr) const;
+  void restore_only(const std::function<bool(const at::Tensor&)>& is_wanted) const;
   // Whether every floating buffer that was finite still is. Waits for the device.
   bool still_finite() const;
   // The opposite, as a scalar on `device`, with no wait.

@@ -1,5 +1,7 @@
 #include "ampguard/state/internal/averages.h"
 
+#include "ampguard/base/internal/modules.h"
+
 namespace ampguard::internal {
 
 NamedTensors Averages::members() const {
@@ -58,7 +60,13 @@ void Averages::go_on_training(Meetings& meetings) {
   if (meetings.on_any_rank(Call::kRefresh, !std::ranges::all_of(average_.weights(), is_the_average))) return;
   for (auto& item : live->weights) *item = item->to(device_);
   stepper_.load_own_weights(model_, live->weights);
-  live->buffers.restore();
+  // Only the statistics were replaced. Any other buffer may have been dealt out anew to another number of ranks.
+  std::unordered_set<const void*> statistics;
+  for (torch::nn::Module* module : all_modules(model_)) {
+    for (const at::Tensor& buffer : batch_norm_options(*module) != nullptr ? module->buffers() : Tensors())
+      statistics.insert(identity_of(buffer));
+  }
+  live->buffers.restore_only([&](const at::Tensor& buffer) { return statistics.contains(identity_of(buffer)); });
 }
 
 void Averages::save(const StateWriter& out) {

@@ -167,11 +167,10 @@ class DataCursor::Pass {
       all.again.add(each.again);
       // One rank's data may have ended before the run was broken off.
       all.turns = std::max(all.turns, each.turns);
-      if (each.ending == Ending::kStopped) ending_ = Ending::kStopped;
+      ending_ = std::max(ending_, each.ending);
     }
-    if (ending_ == Ending::kStopped ||
-        (ending_ == Ending::kThereIsMore && reader_.wish() != Wish::kABatch && all.turns < had_))
-      return;
+    // A rank has left its source before it came to the place, and nothing is going to be trained.
+    if (ending_ != Ending::kDataIsOver) return;
     const std::string had = c10::str("ampguard: epoch ", epoch_, " has already had ", had_, " batches");
     TORCH_CHECK_VALUE(all.turns >= had_, had, ", and the data has fewer.", kWayOut);
     if (!replays_) return;
