@@ -111,7 +111,7 @@ TEST_P(Transfer, WorksOnFp64WithAllItsDigits) {
 TEST_P(Transfer, MultipliesInPlaceByAFactorThatTheHostDoesNotKnow) {
   DeviceMemory memory(backend());
   float* values = memory.hold(std::vector<float>(19, 3));
-  run(memory, {{.from = values, .to = values, .size = 19, .kind = MoveKind::kMultiply}}, 7, nullptr,
+  run(memory, {{.from = values, .to = values, .size = 19, .kind = MoveKind::kMultiply}}, 7,
       memory.hold(std::vector{0.5F}));
   EXPECT_THAT(memory.read(values, 19), ::testing::Each(1.5F));
 }

@@ -6,7 +6,7 @@ load("//tools/build:rules.bzl", "digested_sources", "if_cuda", "torch_library", 
 # A folder may use only those on later lines. The sandbox hides the headers of any folder that it does not name.
 LAYERS = [
     ["train"],
-    ["state", "validation", "diagnose"],
+    ["state", "validation", "diagnose", "distributed"],
     ["amp"],
     ["optim", "engines"],
     ["weights"],

@@ -46,6 +46,8 @@ AMPGUARD_CASE(failure) {
     trainer_for(run, model, optimizer, loss, {.accumulate = kWindow, .callbacks = {.on_validation = note}})
         .fit(std::vector<Batch>(kBatches, batch),
              {.validation = std::vector<Batch>{batch}, .max_steps = kSteps, .validate_every = kEvery});
+    // The run also scores the weights that it ends with, which is no part of the interval.
+    validated.pop_back();
     return validated;
   });
 }

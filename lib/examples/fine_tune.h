@@ -67,21 +67,25 @@ inline std::optional<ampguard::ValidationResult> fine_tune(const Recipe& recipe)
 
   std::filesystem::create_directories(recipe.out);
   const ampguard::Repeatable repeatable;
-  ampguard::Trainer trainer(model, optimizer, loss,
-                            {.precision = recipe.precision,
-                             .scheduler = &schedule,
-                             .callbacks = {.on_validation = export_if_best},
-                             .log = recipe.out / "log.jsonl"});
-  trainer.fit(batches_of(training, recipe.shuffle),
-              {.validation = batches_of(ampguard::read_safetensors(recipe.validation), /*shuffle=*/false),
-               .max_steps = std::min(recipe.steps, recipe.pause_at.value_or(recipe.steps)),
-               .validate_every = std::min(recipe.validate_every, recipe.steps),
-               .validate_with = {.function = score, .weights = ampguard::Weights::kEma},
-               .monitor = {.patience = 5},
-               .save_to = recipe.out / "run.safetensors",
-               .save_every = recipe.validate_every,
-               .resume = recipe.resume});
-  return trainer.best();
+  std::optional<ampguard::Trainer> trainer;
+  const auto pause_if_asked = [&](const ampguard::StepResult& step) {
+    if (step.applied() && step.progress().number == recipe.pause_at && recipe.pause_at < recipe.steps) trainer->stop();
+  };
+  trainer = ampguard::Trainer(model, optimizer, loss,
+                              {.precision = recipe.precision,
+                               .scheduler = &schedule,
+                               .callbacks = {.on_step = pause_if_asked, .on_validation = export_if_best},
+                               .log = recipe.out / "log.jsonl"});
+  trainer->fit(batches_of(training, recipe.shuffle),
+               {.validation = batches_of(ampguard::read_safetensors(recipe.validation), /*shuffle=*/false),
+                .max_steps = recipe.steps,
+                .validate_every = recipe.validate_every,
+                .validate_with = {.function = score, .weights = ampguard::Weights::kEma},
+                .monitor = {.patience = 5},
+                .save_to = recipe.out / "run.safetensors",
+                .save_every = recipe.validate_every,
+                .resume = recipe.resume});
+  return trainer->best();
 }
 
 }  // namespace examples

@@ -24,7 +24,7 @@ struct Homemade : torch::optim::Optimizer {
       weight.data().sub_(weight.grad(), param_groups()[0].options().get_lr());
     return {};
   }
-  void save(torch::serialize::OutputArchive& /*archive*/) const override {}
+  void save(torch::serialize::OutputArchive& archive) const override { archive.write("version", torch::ones({})); }
   void load(torch::serialize::InputArchive& /*archive*/) override {}
 };
 

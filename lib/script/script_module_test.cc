@@ -67,8 +67,8 @@ TEST_P(Scripts, ResumeExactlyUnderAutocastWithDropoutAndAFrozenLayer) {
         if (epoch.epoch == 0) model->named_children()["norm"]->eval();
       };
       Trainer trainer(model, optimizer, loss_of(*model, /*noisy=*/true), options);
-      if (resumes) trainer.load(scratch / "run");
-      trainer.fit(batches(), {.max_steps = steps, .save_to = scratch / "run"});
+      if (!resumes) std::filesystem::remove(scratch / "run");
+      trainer.fit(batches(), {.max_steps = steps, .save_to = scratch / "run", .resume = true});
       EXPECT_EQ(model->named_buffers()["norm.num_batches_tracked"].item<int64_t>(), 3);
       EXPECT_EQ(model->named_buffers()["rows_seen"].item<int64_t>(), 5 * steps);
       const Autocast autocast(device(), precision);

@@ -11,6 +11,7 @@ concept(
         "checkpoint",
         "data",
         "diagnose",
+        "distributed",
         "optim",
         "ranks",
         "script",

@@ -30,6 +30,7 @@ FILES = [
     "lib/train/internal/batch_loop.cc",
     "lib/train/internal/epoch_loop.cc",
     "lib/train/internal/window.cc",
+    "lib/step/internal/gradient_sums.cc",
 ]
 
 # What goes before and after the site. ON stands for its switch.

@@ -17,15 +17,15 @@ Batch without_rows(const Batch& batch) {
   return emptied;
 }
 
-std::unique_ptr<GradientSync> start_ranks(Setup& setup, Consensus& consensus) {
+std::unique_ptr<GradientSync> start_ranks(const ParallelPlan& plan, Consensus& consensus) {
   consensus.start();
-  return GradientSync::of(setup);
+  return GradientSync::of(plan);
 }
 
 }  // namespace
 
 BatchLoop::BatchLoop(Setup& setup, Reporter& reporter, std::function<void()> begin_run)
-    : setup_(setup), sync(start_ranks(setup, consensus)), reporter_(reporter), begin_run_(std::move(begin_run)) {
+    : setup_(setup), sync(start_ranks(plan_, consensus)), reporter_(reporter), begin_run_(std::move(begin_run)) {
   buffers.take_as_merged();
 }
 

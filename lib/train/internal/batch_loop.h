@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ampguard/state/internal/averages.h"
+#include "ampguard/train/internal/fixed_options.h"
 #include "ampguard/train/internal/micro_batch.h"
 #include "ampguard/train/internal/pending.h"
 #include "ampguard/train/internal/progress.h"
@@ -30,6 +31,7 @@ class BatchLoop {
 
  private:
   Setup& setup_;
+  ParallelPlan plan_ = setup_.parallel_plan();
 
  public:
   // Each of these is a part of the Trainer's checkpoint.
@@ -42,7 +44,7 @@ class BatchLoop {
                      [this] { return window.total_count; }};
   ReturnedDraws draws{setup_.device};
 
-  Consensus consensus{setup_};
+  Consensus consensus{plan_, [this] { return describe_run(setup_); }};
   std::unique_ptr<GradientSync> sync;
 
  private:

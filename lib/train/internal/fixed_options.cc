@@ -2,12 +2,10 @@
 
 #include <iomanip>
 #include <sstream>
+#include "ampguard/distributed/internal/consensus.h"
 
 namespace ampguard::internal {
 namespace {
-
-// The ranks compare each option to this many digits.
-constexpr int kDigitsCompared = 15;
 
 // An option that is unset has the value -1.
 struct Binding {
@@ -62,17 +60,6 @@ Part::Restore FixedOptions::check(const StateReader& in) {
   }
   in.loading().torn.insert(in.loading().torn.end(), {&setup_.load_was_torn, &setup_.stepper->step_was_torn()});
   return [] {};
-}
-
-std::string describe_optimizer(Stepper& stepper) {
-  std::ostringstream out;
-  out << std::setprecision(kDigitsCompared);
-  for (const auto& [name, value] : stepper.options_of(std::nullopt)) out << name << " = " << value << '\n';
-  for (size_t group = 0; group < stepper.optimizer().param_groups().size(); ++group) {
-    for (const auto& [name, value] : stepper.options_of(group))
-      out << "group " << group << " with " << name << " = " << value << '\n';
-  }
-  return out.str();
 }
 
 std::string describe_run(const Setup& setup) {

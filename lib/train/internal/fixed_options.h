@@ -15,8 +15,7 @@ class FixedOptions final : public Part {
   Setup& setup_;
 };
 
-// These have a line for each fact, such that "rank 1 has <line>" reads well. The second includes the first.
-std::string describe_optimizer(Stepper& stepper);
+// It has a line for each fact on which the ranks have to agree.
 std::string describe_run(const Setup& setup);
 
 }  // namespace ampguard::internal

@@ -3,9 +3,9 @@
 #include "ampguard/amp/internal/anomaly_mode.h"
 #include "ampguard/base/internal/modules.h"
 #include "ampguard/diagnose/internal/anomaly.h"
+#include "ampguard/diagnose/internal/mistakes.h"
 #include "ampguard/script/internal/script_watch.h"
 #include "ampguard/train/internal/forward_check.h"
-#include "ampguard/train/internal/mistakes.h"
 #include "kernels/ieee.h"
 
 namespace ampguard::internal {
@@ -47,7 +47,8 @@ std::optional<Loss> MicroBatches::evaluate(const Batch& batch, const Window& win
     loss = setup_.evaluate(batch);
   } else {
     refuse_bare_scripts(setup_.parameters(), [&] { loss = setup_.evaluate(batch); });
-    if (loss && loss->mean.requires_grad()) refuse_untrained_weights(setup_, loss->mean, batch);
+    if (loss && loss->mean.requires_grad())
+      refuse_untrained_weights(setup_.model, setup_.parameters(), loss->mean, batch);
     has_checked_first_loss_ = loss.has_value();
   }
   // The loss function may set the mode itself.
@@ -63,7 +64,7 @@ void MicroBatches::run_backward(const Loss& loss, bool keeps_graph) {
   TORCH_CHECK(loss.mean.requires_grad(),
               "ampguard: the loss has no graph, so nothing can be trained on it. It depends on no parameter "
               "that requires a gradient, or was computed under a NoGradGuard. Return no loss to leave a batch out.");
-  sync_.before_backward(loss, /*undecided=*/keeps_graph);
+  sync_.before_backward(loss.mean, loss.weight(), /*undecided=*/keeps_graph);
   // It runs on the mean, which is weighted afterwards, because backward on a sum over many tokens would overflow fp16.
   const at::Tensor scaled = setup_.loss_scale->times(loss.mean);
   if (!setup_.options.scaler && !setup_.loss_scale->options().enabled) node_of(scaled).before(refuse_fp16);

@@ -1,10 +1,12 @@
 // One micro-batch on every rank: its passes, its fate, and what it adds to the open window.
 #pragma once
 
+#include "ampguard/distributed/internal/consensus.h"
+#include "ampguard/distributed/internal/gradient_sync.h"
+#include "ampguard/state/internal/returned_draws.h"
 #include "ampguard/state/internal/run_buffers.h"
-#include "ampguard/train/internal/consensus.h"
-#include "ampguard/train/internal/gradient_sync.h"
-#include "ampguard/train/internal/returned_draws.h"
+#include "ampguard/train/internal/setup.h"
+#include "ampguard/train/internal/window.h"
 
 namespace ampguard::internal {
 

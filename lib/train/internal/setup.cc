@@ -100,6 +100,11 @@ std::vector<double> Setup::rates() const {
   return rates;
 }
 
+ParallelPlan Setup::parallel_plan() const {
+  return {model,           stepper.get(),   buffer_rules,         meetings,         device, options.ranks,
+          options.sharded, options.wrapped, options.bucket_bytes, shares_statistics};
+}
+
 ReduceOnPlateau* Setup::plateau() const {
   return options.plateau != nullptr ? options.plateau : dynamic_cast<ReduceOnPlateau*>(options.scheduler);
 }

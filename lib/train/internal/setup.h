@@ -3,8 +3,7 @@
 
 #include "ampguard/amp/internal/evaluate.h"
 #include "ampguard/base/internal/on_exit.h"
-#include "ampguard/buffers/internal/rule_book.h"
-#include "ampguard/optim/internal/stepper.h"
+#include "ampguard/distributed/internal/parallel_plan.h"
 #include "ampguard/train/trainer.h"
 
 namespace ampguard::internal {
@@ -18,6 +17,7 @@ struct Setup {
   }
   Tensors parameters() const { return parameters_of(optimizer); }
   std::vector<double> rates() const;
+  ParallelPlan parallel_plan() const;
   // It is null if the Trainer has none, as `plateau` or as `scheduler`.
   ReduceOnPlateau* plateau() const;
 

@@ -1,52 +1,11 @@
 #include "ampguard/train/internal/window.h"
 
 #include <ATen/ops/tensor.h>
-#include <c10/core/GradMode.h>
 
-#include "ampguard/base/internal/bulk.h"
 #include "ampguard/base/internal/precision.h"
 #include "ampguard/train/internal/setup.h"
 
 namespace ampguard::internal {
-
-void Window::absorb(const Tensors& parameters, double count) {
-  const at::NoGradGuard no_grad;
-  Tensors next = sums;  // apart, because its new tensors hold no values until the launch
-  next.resize(std::max(next.size(), parameters.size()));
-  Bulk bulk(count);
-  for (size_t index = 0; index < parameters.size(); ++index) {
-    const at::Tensor gradient = std::exchange(parameters[index].mutable_grad(), at::Tensor());
-    at::Tensor& sum = next[index];
-    if (!gradient.defined()) continue;
-    if (!sum.defined()) {
-      sum = bulk.product(gradient);
-    } else if (sum.is_sparse() && gradient.is_sparse()) {
-      sum = rooms[index].appended(sum, bulk.product(gradient));
-    } else {
-      sum = bulk.add(sum.is_sparse() ? sum.to_dense() : sum, gradient);
-    }
-  }
-  bulk.launch();
-  sums = std::move(next);
-  total_count += count;
-}
-
-void Window::add(const Tensors& more) {
-  Tensors next = sums;
-  next.resize(std::max(next.size(), more.size()));
-  Bulk bulk;
-  for (size_t index = 0; index < more.size(); ++index) {
-    if (more[index].defined()) next[index] = next[index].defined() ? bulk.add(next[index], more[index]) : more[index];
-  }
-  bulk.launch();
-  sums = std::move(next);
-}
-
-void Window::hand_over(const Tensors& parameters) const {
-  for (size_t index = 0; index < sums.size(); ++index) {
-    if (sums[index].defined()) parameters.at(index).mutable_grad() = sums[index];
-  }
-}
 
 bool OpenWindow::is_wrapped(const at::Tensor& parameter) const {
   const std::shared_ptr<WrappedModules>& wrapped = setup_.stepper->sharding().wrapped;

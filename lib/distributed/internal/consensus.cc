@@ -1,10 +1,13 @@
-#include "ampguard/train/internal/consensus.h"
+#include "ampguard/distributed/internal/consensus.h"
+
+#include <iomanip>
+#include <set>
+#include <sstream>
 
 #include "ampguard/base/internal/modules.h"
 #include "ampguard/base/internal/precision.h"
 #include "ampguard/base/internal/random_scope.h"
 #include "ampguard/ranks/internal/agreement.h"
-#include "ampguard/train/internal/fixed_options.h"
 #include "ampguard/weights/internal/directory.h"
 
 namespace ampguard::internal {
@@ -31,57 +34,67 @@ void copy_masters_from_first_rank(Ranks& ranks, Tensors parameters) {
 
 }  // namespace
 
+std::string describe_optimizer(Stepper& stepper) {
+  std::ostringstream out;
+  out << std::setprecision(kDigitsCompared);
+  for (const auto& [name, value] : stepper.options_of(std::nullopt)) out << name << " = " << value << '\n';
+  for (size_t group = 0; group < stepper.optimizer().param_groups().size(); ++group) {
+    for (const auto& [name, value] : stepper.options_of(group))
+      out << "group " << group << " with " << name << " = " << value << '\n';
+  }
+  return out.str();
+}
+
 void Consensus::check_options() const {
-  const TrainerOptions& options = setup_.options;
-  const Sharding& earlier = setup_.stepper->sharding();
+  const Sharding& earlier = plan_.stepper->sharding();
   TORCH_CHECK_VALUE(
       !earlier.shards->are_split() ||
-          (options.sharded && &earlier.shards->ranks() == ranks_ && earlier.modules == options.wrapped),
+          (plan_.sharded && &earlier.shards->ranks() == ranks_ && earlier.modules == plan_.wrapped),
       "ampguard: an earlier Trainer has sharded this optimizer, so another needs the same ranks, sharded and wrapped");
   if (ranks_ == nullptr) return;
-  check_at_least("bucket_bytes", options.bucket_bytes, 1);
-  TORCH_CHECK_VALUE(options.sharded || options.wrapped.empty(), "ampguard: wrapped modules need sharded = true");
-  TORCH_CHECK_VALUE(!options.sharded || setup_.stepper->is_fused(),
+  check_at_least("bucket_bytes", plan_.bucket_bytes, 1);
+  TORCH_CHECK_VALUE(plan_.sharded || plan_.wrapped.empty(), "ampguard: wrapped modules need sharded = true");
+  TORCH_CHECK_VALUE(!plan_.sharded || plan_.stepper->is_fused(),
                     "ampguard: only ampguard's SGD, Adam and AdamW can be sharded");
-  const std::vector<torch::nn::Module*> modules = all_modules(setup_.model);
-  Tensors parameters = parameters_of(setup_.optimizer);
-  for (torch::nn::Module* wrapped : options.wrapped) {
+  const std::vector<torch::nn::Module*> modules = all_modules(plan_.model);
+  Tensors parameters = plan_.parameters();
+  for (torch::nn::Module* wrapped : plan_.wrapped) {
     TORCH_CHECK_VALUE(std::ranges::count(modules, wrapped) > 0, "ampguard: a wrapped module is not part of the model");
     for (const at::Tensor& parameter : wrapped->parameters()) parameters.push_back(parameter);
   }
   for (const at::Tensor& parameter : parameters) {
-    TORCH_CHECK_VALUE(parameter.device() == options.ranks->device(), "ampguard: this rank's device is ",
-                      options.ranks->device(), ", but a parameter is on ", parameter.device());
+    TORCH_CHECK_VALUE(parameter.device() == plan_.ranks->device(), "ampguard: this rank's device is ",
+                      plan_.ranks->device(), ", but a parameter is on ", parameter.device());
   }
 }
 
 void Consensus::start() {
-  setup_.meetings.together(Call::kStart, [&] { check_options(); });
+  plan_.meetings.together(Call::kStart, [&] { check_options(); });
   if (ranks_ == nullptr) return;
-  check_agreement(setup_.meetings, describe_run(setup_));
-  if (!setup_.stepper->shards().are_split()) return copy_newcomers();
-  known_ = named_state(setup_.model).values();
-  for (const at::Tensor& parameter : setup_.parameters()) known_.push_back(parameter);
-  known_parameters_ = setup_.parameters().size();
+  check_agreement(plan_.meetings, describe_run_());
+  if (!plan_.stepper->shards().are_split()) return copy_newcomers();
+  known_ = named_state(plan_.model).values();
+  for (const at::Tensor& parameter : plan_.parameters()) known_.push_back(parameter);
+  known_parameters_ = plan_.parameters().size();
 }
 
 // These are the parameters and buffers that have come since the last call, and so may differ between the ranks.
 void Consensus::copy_newcomers() {
-  Tensors all = setup_.model.parameters();
-  for (const Tensors& more : {setup_.parameters(), setup_.model.buffers()})
+  Tensors all = plan_.model.parameters();
+  for (const Tensors& more : {plan_.parameters(), plan_.model.buffers()})
     all.insert(all.end(), more.begin(), more.end());
   Tensors excepted = std::exchange(known_, all);
-  for (const RuledBuffer& buffer : setup_.buffer_rules.buffers()) {
+  for (const RuledBuffer& buffer : plan_.buffer_rules.buffers()) {
     if (buffer.rule == BufferRule::kLocal) excepted.push_back(buffer.tensor);
   }
-  known_parameters_ = setup_.parameters().size();
+  known_parameters_ = plan_.parameters().size();
   const Tensors newcomers = distinct(all, excepted);
   copy_from_first_rank(*ranks_, newcomers);
-  copy_masters_from_first_rank(*ranks_, distinct(newcomers, setup_.model.buffers()));
+  copy_masters_from_first_rank(*ranks_, distinct(newcomers, plan_.model.buffers()));
 }
 
 bool Consensus::ranks_share_a_seed() {
-  return ranks_ != nullptr && has_a_repeat(setup_.meetings.meet(Call::kFit, seed_of(at::kCPU)));
+  return ranks_ != nullptr && has_a_repeat(plan_.meetings.meet(Call::kFit, seed_of(at::kCPU)));
 }
 
 Consensus::Turn Consensus::begin_turn(bool has_a_batch, bool has_written_counters) {
@@ -95,15 +108,15 @@ Consensus::Turn Consensus::begin_turn(bool has_a_batch, bool has_written_counter
     uint64_t cpu_seed = seed_of(at::kCPU);
     uint64_t device_seed = 0;
   };
-  const Tensors all = setup_.parameters();
+  const Tensors all = plan_.parameters();
   Readiness mine{.has_a_batch = has_a_batch,
                  .has_written_counters = has_written_counters,
                  .parameters = all.size(),
-                 .device_seed = seed_of(setup_.device)};
+                 .device_seed = seed_of(plan_.device)};
   for (const at::Tensor& parameter : all) mine.elements += parameter.numel();
   const std::exception_ptr error =
-      error_of([&] { mine.options = std::hash<std::string>()(describe_optimizer(*setup_.stepper)); });
-  const std::vector<Readiness> each = setup_.meetings.meet(Call::kBatch, mine, error);
+      error_of([&] { mine.options = std::hash<std::string>()(describe_optimizer(*plan_.stepper)); });
+  const std::vector<Readiness> each = plan_.meetings.meet(Call::kBatch, mine, error);
   std::vector<uint64_t> seeds;
   for (size_t rank = 0; rank < each.size(); ++rank) {
     seeds.push_back(each[rank].cpu_seed);
@@ -112,11 +125,11 @@ Consensus::Turn Consensus::begin_turn(bool has_a_batch, bool has_written_counter
   }
   const bool has_grown = all.size() != known_parameters_;
   if (has_grown || std::ranges::count(each, mine.options, &Readiness::options) != std::ssize(each))
-    check_agreement(setup_.meetings, describe_run(setup_));
+    check_agreement(plan_.meetings, describe_run_());
   if (has_grown) copy_newcomers();
   // A GPU's generator is seeded once and for all, because cuDNN builds its dropout state anew whenever that is set.
   const auto first_with_my_seed = std::ranges::find(each, mine.device_seed, &Readiness::device_seed) - each.begin();
-  if (setup_.device.is_cuda() && first_with_my_seed < ranks_->rank()) reseed(setup_.device, ranks_->rank());
+  if (plan_.device.is_cuda() && first_with_my_seed < ranks_->rank()) reseed(plan_.device, ranks_->rank());
   return {.any_has_a_batch = std::ranges::any_of(each, &Readiness::has_a_batch),
           .any_has_written_counters = std::ranges::any_of(each, &Readiness::has_written_counters),
           .ranks_share_a_seed = has_a_repeat(seeds)};
@@ -130,21 +143,20 @@ void Consensus::compare_weights() {
   constexpr int64_t kElementsEachStep = 1 << 20;
   constexpr int64_t kElementsThatATensorCosts = 1 << 13;
   if (ranks_ == nullptr) return;
-  const std::shared_ptr<WrappedModules>& wrapped = setup_.stepper->sharding().wrapped;
-  auto names = names_in(setup_.model);
+  const std::shared_ptr<WrappedModules>& wrapped = plan_.stepper->sharding().wrapped;
+  auto names = names_in(plan_.model);
   NamedTensors whole;
   int64_t cost = 0;
-  for (size_t index = 0; const at::Tensor& parameter : setup_.parameters()) {
+  for (size_t index = 0; const at::Tensor& parameter : plan_.parameters()) {
     const std::string number = key_of("parameter ", index++);
     cost += parameter.numel() + kElementsThatATensorCosts;
     if (!wrapped || !wrapped->owns(parameter))
       whole.insert(names.try_emplace(identity_of(parameter), number).first->second, parameter);
   }
-  const auto each = setup_.meetings.meet(Call::kBatch, whole.size());
-  if (std::ranges::count(each, whole.size()) != std::ssize(each))
-    check_agreement(setup_.meetings, describe_run(setup_));
+  const auto each = plan_.meetings.meet(Call::kBatch, whole.size());
+  if (std::ranges::count(each, whole.size()) != std::ssize(each)) check_agreement(plan_.meetings, describe_run_());
   steps_until_comparison_ = 0;
-  check_same_weights(setup_.meetings, whole, setup_.device);
+  check_same_weights(plan_.meetings, whole, plan_.device);
   steps_until_comparison_ = (cost + kElementsEachStep - 1) / kElementsEachStep;
 }
 

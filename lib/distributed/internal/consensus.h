@@ -2,13 +2,21 @@
 // or weights come to differ. Every method is collective, and does next to nothing in one process.
 #pragma once
 
-#include "ampguard/train/internal/setup.h"
+#include "ampguard/distributed/internal/parallel_plan.h"
 
 namespace ampguard::internal {
 
+// The ranks compare each option to this many digits.
+inline constexpr int kDigitsCompared = 15;
+// It gives a line for each of the optimizer's options.
+std::string describe_optimizer(Stepper& stepper);
+
 class Consensus {
  public:
-  explicit Consensus(Setup& setup) : setup_(setup), ranks_(setup.options.ranks.get()) {}
+  // `describe_run` gives a line for each fact on which the ranks have to agree, such that "rank 1 has <line>" reads
+  // well.
+  Consensus(const ParallelPlan& plan, std::function<std::string()> describe_run)
+      : plan_(plan), ranks_(plan.ranks.get()), describe_run_(std::move(describe_run)) {}
 
   void start();
 
@@ -29,8 +37,9 @@ class Consensus {
   void check_options() const;
   void copy_newcomers();
 
-  Setup& setup_;
+  const ParallelPlan& plan_;
   Ranks* ranks_;
+  std::function<std::string()> describe_run_;
   Tensors known_;  // They are held, so that their addresses are not reused.
   size_t known_parameters_ = 0;
   int64_t steps_until_comparison_ = 0;

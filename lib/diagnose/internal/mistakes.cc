@@ -1,9 +1,11 @@
-#include "ampguard/train/internal/mistakes.h"
+#include "ampguard/diagnose/internal/mistakes.h"
 
 #include <torch/nn/modules/conv.h>
 #include <torch/nn/modules/embedding.h>
 #include <torch/nn/modules/linear.h>
 #include <torch/nn/modules/normalization.h>
+
+#include "ampguard/base/internal/parameters.h"
 
 namespace ampguard::internal {
 namespace {
@@ -36,11 +38,11 @@ void refuse_assigned_members(const std::string& prefix, torch::nn::Module& modul
 
 }  // namespace
 
-void refuse_untrained_weights(const Setup& setup, const at::Tensor& loss, const Batch& batch) {
+void refuse_untrained_weights(torch::nn::Module& model, const Tensors& trained, const at::Tensor& loss,
+                              const Batch& batch) {
   namespace nn = torch::nn;
-  const Tensors trained = setup.parameters();
   const Tensors reached = loss.is_leaf() ? Tensors{loss} : leaves_of(graph_behind({loss}));
-  const Tensors in_model = setup.model.parameters();
+  const Tensors in_model = model.parameters();
   const auto shares_any = [](const Tensors& a, const Tensors& b) { return distinct(a, b).size() < distinct(a).size(); };
   TORCH_CHECK(
       shares_any(trained, reached) || shares_any(trained, in_model) || !shares_any(in_model, reached),
@@ -48,17 +50,16 @@ void refuse_untrained_weights(const Setup& setup, const at::Tensor& loss, const 
       "It was built for another model; build it from this one's named_parameters().");
 
   Tensors known = trained;
-  for (const Tensors& more : {in_model, setup.model.buffers()}) known.insert(known.end(), more.begin(), more.end());
+  for (const Tensors& more : {in_model, model.buffers()}) known.insert(known.end(), more.begin(), more.end());
   const auto check_layer =
       refuse_assigned_members<nn::Linear, nn::Embedding, nn::Conv1d, nn::Conv2d, nn::Conv3d, nn::LayerNorm>;
-  check_layer("", setup.model, known);
-  for (const auto& item : setup.model.named_modules("", /*include_self=*/false))
-    check_layer(item.key() + ".", **item, known);
+  check_layer("", model, known);
+  for (const auto& item : model.named_modules("", /*include_self=*/false)) check_layer(item.key() + ".", **item, known);
 
   // Other leaves may be another network's. But if each has the shape of a parameter that the loss misses, they stand in
   // for those.
   // If they are as many, a layer may have been replaced with one of another size.
-  const auto names = names_in(setup.model);
+  const auto names = names_in(model);
   Tensors missed = distinct(trained, reached);
   std::erase_if(missed, [&](const at::Tensor& parameter) {
     return !parameter.requires_grad() || !names.contains(identity_of(parameter));

@@ -1,4 +1,4 @@
-#include "ampguard/train/internal/sparse_room.h"
+#include "ampguard/step/internal/sparse_room.h"
 
 #include "ampguard/base/internal/libtorch_private.h"
 

@@ -1,4 +1,4 @@
-#include "ampguard/train/internal/gradient_sync.h"
+#include "ampguard/distributed/internal/gradient_sync.h"
 
 #include <ATen/ops/ones.h>
 #include <c10/core/GradMode.h>
@@ -8,16 +8,16 @@
 namespace ampguard::internal {
 
 void GradientSync::after_backward(double weight) {
-  if (weight == 0) clear_gradients(setup_.parameters());
+  if (weight == 0) clear_gradients(plan_.parameters());
 }
 
-void GradientSync::accumulate(Window& window, double weight, bool /*closes*/) {
-  if (weight > 0 && !window.has_one_batch) window.absorb(setup_.parameters(), weight);
+void GradientSync::accumulate(GradientSums& window, double weight, bool /*closes*/) {
+  if (weight > 0 && !window.has_one_batch) window.absorb(plan_.parameters(), weight);
 }
 
-StepResult GradientSync::step(const Window& closing, const TakeStep& take) {
-  closing.hand_over(setup_.parameters());
-  return take(setup_.parameters(), {closing.total_count});
+StepResult GradientSync::step(const GradientSums& closing, const TakeStep& take) {
+  closing.hand_over(plan_.parameters());
+  return take(plan_.parameters(), {closing.total_count});
 }
 
 namespace {
@@ -32,21 +32,19 @@ void wait_for_autograd_thread(at::Device device) {
 // Each rank has whole parameters. The gradients are all-reduced, or reduce-scattered for a sharded optimizer.
 class ReplicatedSync : public GradientSync {
  public:
-  explicit ReplicatedSync(Setup& setup)
-      : GradientSync(setup),
-        ranks_(*setup.options.ranks),
-        reducer_(ranks_, setup.options.sharded, setup.options.bucket_bytes) {}
+  explicit ReplicatedSync(const ParallelPlan& plan)
+      : GradientSync(plan), ranks_(*plan.ranks), reducer_(ranks_, plan.sharded, plan.bucket_bytes) {}
 
   bool has_to_repeat_pass() override {
     return takes_requests() && ranks_.requests().learn_from_late_arrivals(layer_order_);
   }
 
   // Requests come in an order that differs from rank to rank, so no bucket may come between them.
-  void before_backward(const Loss& loss, bool undecided) override {
+  void before_backward(const at::Tensor& /*loss*/, double weight, bool undecided) override {
     if (takes_requests()) {
-      ranks_.requests().begin_backward(loss.weight());
+      ranks_.requests().begin_backward(weight);
     } else if (reducer_.has_begun() && !undecided) {
-      reducer_.send_during_backward(loss.weight());
+      reducer_.send_during_backward(weight);
     }
   }
 
@@ -57,13 +55,13 @@ class ReplicatedSync : public GradientSync {
     kept_weight_ = weight;
   }
 
-  void accumulate(Window& window, double weight, bool closes) override {
-    if (weight > 0) window.absorb(closes ? Tensors() : setup().parameters(), weight);
+  void accumulate(GradientSums& window, double weight, bool closes) override {
+    if (weight > 0) window.absorb(closes ? Tensors() : plan().parameters(), weight);
   }
 
   void abandon() override { reducer_.abandon(); }
 
-  StepResult step(const Window& closing, const TakeStep& take) override {
+  StepResult step(const GradientSums& closing, const TakeStep& take) override {
     if (!reducer_.has_begun()) {
       reducer_.begin(reduced_parameters(), closing.sums);
       reducer_.send_the_rest(0);
@@ -71,7 +69,7 @@ class ReplicatedSync : public GradientSync {
     const Tensors sums = reducer_.collect();
     const std::vector<double> counts = ranks_.meetings().meet(Call::kStep, closing.total_count);
 
-    Stepper& stepper = *setup().stepper;
+    Stepper& stepper = *plan().stepper;
     Tensors holders;  // the parameters, or this rank's pieces of them
     Tensors to_spread;
     stepper.decide_with(&ranks_);
@@ -80,7 +78,7 @@ class ReplicatedSync : public GradientSync {
       clear_gradients(holders);
     });
     StepResult step = step_everywhere([&] {
-      const Tensors all = setup().parameters();
+      const Tensors all = plan().parameters();
       const Tensors reduced = reduced_parameters();
       holders = stepper.shards().pieces_of(all);
       for (size_t index = 0; index < all.size(); ++index) {
@@ -96,10 +94,10 @@ class ReplicatedSync : public GradientSync {
 
  protected:
   // It has an undefined tensor in the place of each parameter whose gradients are reduced elsewhere.
-  virtual Tensors reduced_parameters() const { return setup().parameters(); }
+  virtual Tensors reduced_parameters() const { return plan().parameters(); }
   virtual Requests::ServeUnit serve_unit() const { return nullptr; }
 
-  void run_pass(const std::function<void()>& work, const Meet& meet, const Window* closing) override {
+  void run_pass(const std::function<void()>& work, const Meet& meet, const GradientSums* closing) override {
     kept_weight_ = 0;
     if (closing != nullptr) reducer_.begin(reduced_parameters(), closing->sums);
     OnExit on_error([&] { reducer_.abandon(); });
@@ -115,7 +113,7 @@ class ReplicatedSync : public GradientSync {
   virtual void end_own_work() {}
 
  private:
-  bool takes_requests() const { return setup().shares_statistics || serve_unit(); }
+  bool takes_requests() const { return plan().shares_statistics || serve_unit(); }
 
   // Our optimizers meet before they write. One of torch::optim's may throw on one rank when the others have stepped.
   StepResult step_everywhere(const std::function<StepResult()>& take_step) {
@@ -123,7 +121,7 @@ class ReplicatedSync : public GradientSync {
     try {
       ranks_.meetings().together(Call::kStep, [&] { step.push_back(take_step()); });
     } catch (...) {
-      bool& torn = setup().stepper->step_was_torn();
+      bool& torn = plan().stepper->step_was_torn();
       torn = torn || !step.empty();
       error_of([&] { torn = ranks_.meetings().on_any_rank(Call::kStep, torn); });
       throw;
@@ -140,12 +138,12 @@ class ReplicatedSync : public GradientSync {
 // The wrapped modules' gradients are reduce-scattered for each micro-batch, and the window holds this rank's pieces.
 class WrappedSync final : public ReplicatedSync {
  public:
-  explicit WrappedSync(Setup& setup) : ReplicatedSync(setup), wrapped_(*setup.stepper->sharding().wrapped) {}
+  explicit WrappedSync(const ParallelPlan& plan) : ReplicatedSync(plan), wrapped_(*plan.stepper->sharding().wrapped) {}
 
-  void before_backward(const Loss& loss, bool undecided) override {
+  void before_backward(const at::Tensor& loss, double weight, bool undecided) override {
     wrapped_.refuse_writes();
-    ReplicatedSync::before_backward(loss, undecided);
-    wrapped_.before_backward(loss.mean, loss.weight(), /*reduce_early=*/!undecided);
+    ReplicatedSync::before_backward(loss, weight, undecided);
+    wrapped_.before_backward(loss, weight, /*reduce_early=*/!undecided);
   }
 
   void after_backward(double weight) override {
@@ -153,9 +151,9 @@ class WrappedSync final : public ReplicatedSync {
     weight > 0 ? wrapped_.reduce_gradients() : wrapped_.end_backward();
   }
 
-  void accumulate(Window& window, double weight, bool closes) override {
+  void accumulate(GradientSums& window, double weight, bool closes) override {
     ReplicatedSync::accumulate(window, weight, closes);
-    window.add(wrapped_.sums_for(setup().parameters()));
+    window.add(wrapped_.sums_for(plan().parameters()));
     wrapped_.forget_sums();
   }
 
@@ -166,7 +164,7 @@ class WrappedSync final : public ReplicatedSync {
 
  private:
   Tensors reduced_parameters() const override {
-    Tensors all = setup().parameters();
+    Tensors all = plan().parameters();
     for (at::Tensor& parameter : all) {
       if (wrapped_.owns(parameter)) parameter.reset();
     }
@@ -174,7 +172,7 @@ class WrappedSync final : public ReplicatedSync {
   }
   Requests::ServeUnit serve_unit() const override { return std::bind_front(&WrappedModules::serve, &wrapped_); }
 
-  void run_pass(const std::function<void()>& work, const Meet& meet, const Window* closing) override {
+  void run_pass(const std::function<void()>& work, const Meet& meet, const GradientSums* closing) override {
     wrapped_.begin_pass();
     const OnExit even_on_error([&] { wrapped_.end_pass(); });
     ReplicatedSync::run_pass(work, meet, closing);
@@ -186,18 +184,15 @@ class WrappedSync final : public ReplicatedSync {
 
 }  // namespace
 
-std::unique_ptr<GradientSync> GradientSync::of(Setup& setup) {
-  const TrainerOptions& options = setup.options;
-  if (!options.ranks) return std::make_unique<GradientSync>(setup);
-  if (options.sharded && !setup.stepper->shards().are_split()) {
-    Sharding sharding{.shards = std::make_shared<Shards>(options.ranks, options.bucket_bytes),
-                      .modules = options.wrapped};
-    if (!options.wrapped.empty())
-      sharding.wrapped = WrappedModules::wrap(sharding.shards, setup.model, options.wrapped);
-    setup.stepper->shard(std::move(sharding));
+std::unique_ptr<GradientSync> GradientSync::of(const ParallelPlan& plan) {
+  if (!plan.ranks) return std::make_unique<GradientSync>(plan);
+  if (plan.sharded && !plan.stepper->shards().are_split()) {
+    Sharding sharding{.shards = std::make_shared<Shards>(plan.ranks, plan.bucket_bytes), .modules = plan.wrapped};
+    if (!plan.wrapped.empty()) sharding.wrapped = WrappedModules::wrap(sharding.shards, plan.model, plan.wrapped);
+    plan.stepper->shard(std::move(sharding));
   }
-  if (options.wrapped.empty()) return std::make_unique<ReplicatedSync>(setup);
-  return std::make_unique<WrappedSync>(setup);
+  if (plan.wrapped.empty()) return std::make_unique<ReplicatedSync>(plan);
+  return std::make_unique<WrappedSync>(plan);
 }
 
 }  // namespace ampguard::internal
