@@ -3,6 +3,7 @@
 #include <ATen/ops/ones.h>
 #include <c10/core/GradMode.h>
 
+#include "ampguard/base/internal/on_exit.h"
 #include "ampguard/ranks/internal/gradient_reducer.h"
 
 namespace ampguard::internal {
