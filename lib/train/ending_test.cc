@@ -78,13 +78,17 @@ TEST_P(Ending, ADirtyRowThatMovesDoesNotStopAnImprovingRun) {
   EXPECT_EQ(trainer.best()->metrics.at("loss"), -8);
 }
 
-TEST_P(Ending, HeldOutRowsDoNotStayInAGrowingBuffer) {
+TEST_P(Ending, HeldOutAndLeftOutRowsDoNotStayInAGrowingBuffer) {
   const at::Tensor bank = model.register_buffer("bank", torch::zeros({0}, device()));
-  Trainer trainer(model, model.optimizer, [&](const Batch& batch) {
-    bank.set_data(torch::cat({bank, batch[0].to(device()) * 2}));
-    return model.loss(batch);
-  });
-  trainer.fit(one, {.epochs = 2, .validation = std::vector<Batch>(2, {torch::full({1}, 7.0)})});
+  Trainer trainer(
+      model, model.optimizer,
+      [&](const Batch& batch) {
+        bank.set_data(torch::cat({bank, batch[0].to(device()) * 2}));
+        return model.loss(batch);
+      },
+      {.callbacks = {.veto = [](const Batch& batch, double /*loss*/) { return batch[0].item<double>() == 5; }}});
+  trainer.fit(std::vector<Batch>{{torch::full({1}, 5.0)}, one[0]},
+              {.epochs = 2, .validation = std::vector<Batch>(2, {torch::full({1}, 7.0)})});
   EXPECT_TENSORS(bank, torch::tensor({2.0, 2.0}));
 }
 

@@ -5,32 +5,27 @@
 //     no_traces.follow(batch);
 //     model.forward(batch[0]);
 //   });
-//
-// A buffer may grow meanwhile. One that is computed from a batch is a bank of rows, and is shrunk again. Any other is a
-// cache such as a table of positions, and stays, because the model may keep its length in a plain variable.
 #pragma once
 
-#include <unordered_set>
-
+#include "ampguard/base/internal/batch_flow.h"
 #include "ampguard/base/internal/random_scope.h"
 
 namespace ampguard::internal {
 
 class NoTraces {
  public:
-  NoTraces(torch::nn::Module& model, at::Device device);
-  NoTraces(const NoTraces&) = delete;
-  NoTraces& operator=(const NoTraces&) = delete;
-  ~NoTraces() = default;
+  NoTraces(torch::nn::Module& model, at::Device device) : buffers_(model), random_(device), flow_(model) {}
 
-  void follow(const Tensors& batch);
+  void follow(const Tensors& batch) { flow_.follow(batch); }
 
  private:
   BufferSnapshot buffers_;
   RandomScope random_;
-  std::unordered_set<const void*> from_batches_;  // the memory that holds what was computed from them
-  OnExit put_back_;
-  std::optional<OnExit> stop_following_;
+  BatchFlow flow_;
+  OnExit put_back_{[this] {
+    buffers_.restore([&](const at::Tensor& buffer) { return flow_.has_reached(buffer); });
+    random_.rewind();
+  }};
 };
 
 }  // namespace ampguard::internal

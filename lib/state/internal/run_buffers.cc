@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "ampguard/base/internal/batch_flow.h"
 #include "ampguard/base/internal/libtorch_private.h"
 #include "ampguard/ranks/internal/meetings.h"
 #include "ampguard/weights/internal/directory.h"
@@ -61,12 +62,27 @@ void RunBuffers::take_as_merged() {
   }
 }
 
+void RunBuffers::find_banks(const Tensors& batch, const std::function<void()>& forward) {
+  BatchFlow flow(model_);
+  flow.follow(batch);
+  const OnExit even_on_error([&] {
+    for (const at::Tensor& buffer : model_.buffers()) {
+      if (flow.has_reached(buffer)) banks_.insert(identity_of(buffer));
+    }
+  });
+  forward();
+}
+
+void RunBuffers::put_back(const BufferSnapshot& before) const {
+  before.restore([&](const at::Tensor& buffer) { return banks_.contains(identity_of(buffer)); });
+}
+
 void RunBuffers::join_window(const BufferSnapshot& before) {
   if (!at_start_) at_start_ = before;
 }
 
 void RunBuffers::roll_back() const {
-  if (at_start_) at_start_->restore();
+  if (at_start_) put_back(*at_start_);
 }
 
 // It comes before the step, so that one wait serves both.

@@ -2,6 +2,8 @@
 // and on several ranks what they were at the last merge, so that whatever a rank has written since is counted once.
 #pragma once
 
+#include <unordered_set>
+
 #include "ampguard/base/internal/snapshots.h"
 #include "ampguard/checkpoint/internal/state.h"
 #include "ampguard/ranks/internal/buffer_merge.h"
@@ -16,6 +18,10 @@ class RunBuffers final : public Part {
 
   // The ranks' buffers have just been made equal.
   void take_as_merged();
+
+  // It runs `forward`, and notes which buffers take in what is computed from `batch`. put_back() shrinks those again.
+  void find_banks(const Tensors& batch, const std::function<void()>& forward);
+  void put_back(const BufferSnapshot& before) const;
 
   // A micro-batch that began with the buffers at `before` has joined the window.
   void join_window(const BufferSnapshot& before);
@@ -52,6 +58,7 @@ class RunBuffers final : public Part {
   Ranks* ranks_;
   std::function<double()> weight_;
   std::optional<BufferSnapshot> at_start_;
+  std::unordered_set<const void*> banks_;
   Tensors merged_;
   std::optional<BufferMerge> merge_;
   std::vector<double> weights_;

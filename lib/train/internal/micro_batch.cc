@@ -46,7 +46,8 @@ std::optional<Loss> MicroBatches::evaluate(const Batch& batch, const Window& win
   if (has_checked_first_loss_) {
     loss = setup_.evaluate(batch);
   } else {
-    refuse_bare_scripts(setup_.parameters(), [&] { loss = setup_.evaluate(batch); });
+    buffers_.find_banks(batch,
+                        [&] { refuse_bare_scripts(setup_.parameters(), [&] { loss = setup_.evaluate(batch); }); });
     if (loss && loss->mean.requires_grad())
       refuse_untrained_weights(setup_.model, setup_.parameters(), loss->mean, batch);
     has_checked_first_loss_ = loss.has_value();
@@ -99,7 +100,7 @@ Fate MicroBatches::attempt(const Batch& batch, Attempt& state) {
 Fate MicroBatches::conclude(const Batch* batch, Attempt& state) {
   const auto end = [&](const Fate& fate) {
     sync_.after_backward(fate.is_used() ? fate.weight : 0);
-    if (!fate.is_used()) state.buffers.restore();
+    if (!fate.is_used()) buffers_.put_back(state.buffers);
     return fate;
   };
   Fate fate = end(batch != nullptr ? attempt(*batch, state) : Fate{.status = BatchStatus::kNoData});
@@ -133,7 +134,7 @@ MicroBatches::Outcome MicroBatches::take_on_this_stream(const Batch* batch, Wind
   const auto undo = [&, draws = draws_] {
     sync_.abandon();
     clear_gradients(setup_.parameters());
-    state.buffers.restore();
+    buffers_.put_back(state.buffers);
     draws_ = draws;
     if (draws_.may_rewind(state.random)) state.random.rewind();
     state.drawn_from = state.random.start();

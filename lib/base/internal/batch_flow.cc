@@ -1,4 +1,4 @@
-#include "ampguard/base/internal/no_traces.h"
+#include "ampguard/base/internal/batch_flow.h"
 
 #include <ATen/record_function.h>
 
@@ -54,13 +54,7 @@ bool may_have_a_bank(torch::nn::Module& model) {
 
 }  // namespace
 
-NoTraces::NoTraces(torch::nn::Module& model, at::Device device)
-    : buffers_(model), random_(device), put_back_([this] {
-        buffers_.restore([&](const at::Tensor& buffer) {
-          return buffer.has_storage() && from_batches_.contains(identity_of_memory(buffer));
-        });
-        random_.rewind();
-      }) {
+BatchFlow::BatchFlow(torch::nn::Module& model) {
   if (!may_have_a_bank(model)) return;
   const at::CallbackHandle callback =
       at::addThreadLocalCallback(at::RecordFunctionCallback(look_at_inputs, mark_outputs)
@@ -73,10 +67,14 @@ NoTraces::NoTraces(torch::nn::Module& model, at::Device device)
   });
 }
 
-void NoTraces::follow(const Tensors& batch) {
+void BatchFlow::follow(const Tensors& batch) {
   for (const at::Tensor& tensor : batch) {
     if (stop_following_ && tensor.has_storage()) from_batches_.insert(identity_of_memory(tensor));
   }
+}
+
+bool BatchFlow::has_reached(const at::Tensor& tensor) const {
+  return tensor.has_storage() && from_batches_.contains(identity_of_memory(tensor));
 }
 
 }  // namespace ampguard::internal
