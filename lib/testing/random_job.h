@@ -220,7 +220,7 @@ class RandomJob {
 
   std::optional<Loss> loss(const Batch& batch) {
     const at::Tensor rows = batch[0].to(device_);
-    const at::Tensor mean = (net_.forward(rows, batch[1].to(device_)) - (rows * 3).cos()).square().mean();
+    at::Tensor mean = (net_.forward(rows, batch[1].to(device_)) - (rows * 3).cos()).square().mean();
     if (!at::GradMode::is_enabled()) reach(Place::kValidation);
     // An exception from a retry would skip its window.
     if (at::GradMode::is_enabled() && !recipe_.retry) reach(Place::kLoss);

@@ -85,6 +85,7 @@ class StateReader {
   // These read what was written through own(): by each rank that saved, and by the one that this rank goes on from.
   std::vector<StateReader> ranks() const {
     std::vector<StateReader> each;
+    each.reserve(loading_->ranks_that_saved);
     for (int rank = 0; rank < loading_->ranks_that_saved; ++rank) each.push_back(of_rank(rank));
     return each;
   }

@@ -112,7 +112,8 @@ void StockOptimizer::follow(torch::optim::Optimizer& moved) {
   masters_.follow(parameters_of(moved));
   // Its rates may have been changed before we first meet it, but its defaults have not.
   const auto& groups = moved.param_groups();
-  for (size_t group = groups.size(); group-- > 0 && !start_options().knows_built(group);) {
+  for (size_t group = groups.size(); group-- > 0;) {
+    if (start_options().knows_built(group)) break;
     const bool has_defaults = groups.size() == 1 && defaults_of(moved) != nullptr;
     start_options().note_built(group,
                                numbers_in(has_defaults ? moved.defaults() : moved.param_groups()[group].options()));
