@@ -23,6 +23,7 @@ FILES = [
     "lib/optim/internal/stock_optimizer.cc",
     "lib/amp/grad_scaler.cc",
     "lib/amp/internal/scaled_backward.cc",
+    "lib/amp/internal/unscaling_pass.cc",
     "lib/train/trainer.cc",
     "lib/train/internal/micro_batch.cc",
     "lib/train/internal/forward_check.cc",

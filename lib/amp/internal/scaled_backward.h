@@ -1,5 +1,5 @@
-// Backward passes through a scaled loss. Each keeps what it makes away from the leaves, and as it ends adds that to
-// their gradients in true units. So no gradient ever carries the scale, and a pass that throws has changed none.
+// Scales a GradScaler's losses, and unscales each backward pass that goes through one, so that no gradient ever carries
+// the scale.
 #pragma once
 
 #include "ampguard/step/internal/unscaler.h"
@@ -10,7 +10,7 @@ class ScaledBackward : public std::enable_shared_from_this<ScaledBackward> {
  public:
   // `before_each` may refuse a pass.
   ScaledBackward(const std::shared_ptr<LossScale>& scale, std::function<void()> before_each)
-      : scale_(scale), unscaler_(scale), before_each_(std::move(before_each)) {}
+      : scale_(scale), unscaler_(std::make_shared<Unscaler>(scale)), before_each_(std::move(before_each)) {}
 
   at::Tensor scale(const at::Tensor& loss);
   // The program has unscaled what autograd::grad() gave it.
@@ -20,14 +20,13 @@ class ScaledBackward : public std::enable_shared_from_this<ScaledBackward> {
 
  private:
   struct ScaledLoss;
-  class Pass;
 
   // Those of the same scale as `first` that are in the pass under way, or none if that pass has already begun.
   std::vector<std::shared_ptr<ScaledLoss>> claim_losses(const std::shared_ptr<ScaledLoss>& first);
   void begin_pass(const std::shared_ptr<ScaledLoss>& first);
 
   std::shared_ptr<LossScale> scale_;
-  Unscaler unscaler_;
+  std::shared_ptr<Unscaler> unscaler_;
   std::function<void()> before_each_;
   std::mutex mutex_;
   std::vector<std::weak_ptr<ScaledLoss>> losses_;

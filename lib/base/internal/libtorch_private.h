@@ -145,7 +145,8 @@ struct GraphNode {
   using Watcher = std::function<void(const Tensors& outputs, const Tensors& inputs)>;
   uintptr_t after(Watcher watcher) const;
   void forget(uintptr_t watcher) const;
-  bool has_watchers() const;  // that run after it
+  bool has_watchers() const;        // that run after it
+  bool has_programs_hooks() const;  // on its leaf
   bool is_custom_function() const;
   bool leads_to(const std::unordered_set<const void*>& nodes) const;  // by one edge
   // For a leaf's node, in the backward pass that is under way, and for as long as `diversion` lives.

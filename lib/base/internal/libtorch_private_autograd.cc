@@ -87,13 +87,6 @@ struct FirstHook final : autograd::FunctionPreHook {
   }
 };
 
-bool has_programs_hooks(const at::Tensor& leaf) {
-  const auto& hooks = autograd::impl::get_autograd_meta(leaf)->cpp_hooks_list_;
-  return hooks && !autograd::impl::hooks(leaf).empty() && std::ranges::any_of(*hooks, [](const auto& hook) {
-           return hook && hook.template target<WatcherHook>() == nullptr;
-         });
-}
-
 struct NestedWatch final : c10::DebugInfoBase {
   static std::unique_ptr<at::ObserverContext> before_node(const at::RecordFunction& /*node*/) {
     auto* watch = dynamic_cast<NestedWatch*>(c10::ThreadLocalDebugInfo::get(c10::DebugInfoKind::TEST_INFO_2));
@@ -146,6 +139,14 @@ uintptr_t GraphNode::after(Watcher watcher) const {
 
 bool GraphNode::has_watchers() const { return !node->post_hooks().empty(); }
 
+bool GraphNode::has_programs_hooks() const {
+  const at::Tensor variable = leaf();
+  if (!variable.defined() || autograd::impl::hooks(variable).empty()) return false;
+  const auto& hooks = autograd::impl::get_autograd_meta(variable)->cpp_hooks_list_;
+  return hooks && std::ranges::any_of(
+                      *hooks, [](const auto& hook) { return hook && hook.template target<WatcherHook>() == nullptr; });
+}
+
 bool GraphNode::is_custom_function() const {
   const std::string_view type = typeid(*node).name();
   return type.find("CppNode") != std::string_view::npos || type.find("PyNode") != std::string_view::npos;
@@ -162,7 +163,7 @@ void GraphNode::divert(const std::shared_ptr<Diversion>& diversion) const {
   std::erase_if(passes, [](const auto& pass) { return pass.second.expired(); });
   passes.emplace_back(ThisPass::id(), diversion);
   auto& hooks = autograd::impl::hooks(leaf());
-  if (diversion->before_hooks && has_programs_hooks(leaf()) && dynamic_cast<FirstHook*>(hooks.front().get()) == nullptr)
+  if (diversion->before_hooks && has_programs_hooks() && dynamic_cast<FirstHook*>(hooks.front().get()) == nullptr)
     hooks.insert(hooks.begin(), std::make_unique<FirstHook>());
 }
 

@@ -15,18 +15,18 @@
 #include "kernels/tables.h"
 
 namespace ampguard::internal {
+
+at::Tensor stored_numbers(const at::Tensor& gradient) {
+  at::Tensor values = gradient.detach();
+  if (values.layout() != at::kStrided) values = values.is_sparse() ? unmerged_values(values) : values.values();
+  return values.is_complex() ? at::view_as_real(values.resolve_conj()) : values;
+}
+
 namespace {
 
 bool is_one_block(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided && has_kernel(tensor.scalar_type()) && !tensor.is_neg() &&
          tensor.is_non_overlapping_and_dense();
-}
-
-// Its stored values, as real numbers.
-at::Tensor stored_numbers(const at::Tensor& gradient) {
-  at::Tensor values = gradient.detach();
-  if (values.layout() != at::kStrided) values = values.is_sparse() ? unmerged_values(values) : values.values();
-  return values.is_complex() ? at::view_as_real(values.resolve_conj()) : values;
 }
 
 // The work on one device.

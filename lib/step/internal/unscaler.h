@@ -13,8 +13,12 @@ struct ScaledGradient {
   at::Tensor values;
 };
 
+// The result holds the values that a gradient of any layout stores, as real numbers.
+at::Tensor stored_numbers(const at::Tensor& gradient);
+
 class Unscaler {
  public:
+  // An optimizer that steps by itself on these gradients moves the scale of `owner`, unless that is null.
   explicit Unscaler(std::shared_ptr<LossScale> owner) : owner_(std::move(owner)) {}
 
   // `scale` and `loss` are fp32 scalars, which kernels::Unscale explains. A leaf comes at most once.

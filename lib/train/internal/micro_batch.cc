@@ -1,6 +1,7 @@
 #include "ampguard/train/internal/micro_batch.h"
 
 #include "ampguard/amp/internal/anomaly_mode.h"
+#include "ampguard/amp/internal/unscaling_pass.h"
 #include "ampguard/base/internal/modules.h"
 #include "ampguard/diagnose/internal/anomaly.h"
 #include "ampguard/diagnose/internal/mistakes.h"
@@ -61,7 +62,7 @@ std::optional<Loss> MicroBatches::evaluate(const Batch& batch, const Window& win
   return loss;
 }
 
-void MicroBatches::run_backward(const Loss& loss, bool keeps_graph) {
+void MicroBatches::run_backward(const Loss& loss, bool keeps_graph, bool runs_again) {
   TORCH_CHECK(loss.mean.requires_grad(),
               "ampguard: the loss has no graph, so nothing can be trained on it. It depends on no parameter "
               "that requires a gradient, or was computed under a NoGradGuard. Return no loss to leave a batch out.");
@@ -69,6 +70,15 @@ void MicroBatches::run_backward(const Loss& loss, bool keeps_graph) {
   // It runs on the mean, which is weighted afterwards, because backward on a sum over many tokens would overflow fp16.
   const at::Tensor scaled = setup_.loss_scale->times(loss.mean);
   if (!setup_.options.scaler && !setup_.loss_scale->options().enabled) node_of(scaled).before(refuse_fp16);
+  if (!setup_.loss_scale->is_always_one()) {
+    // Other leaves have had their share of a batch that runs again.
+    UnscalingPlan plan{.unscaler = runs_again ? nullptr : other_leaves_,
+                       .scale = setup_.loss_scale->cell()->next_scale()};
+    for (const at::Tensor& parameter : setup_.parameters()) plan.left_scaled.insert(identity_of(parameter));
+    const GraphNode root = node_of(scaled);
+    root.before(
+        [root, plan = std::move(plan)]() mutable { unscale_this_pass(graph_behind_nodes({root}), std::move(plan)); });
+  }
   scaled.backward({}, /*retain_graph=*/keeps_graph);
 }
 
@@ -89,7 +99,7 @@ Fate MicroBatches::attempt(const Batch& batch, Attempt& state) {
     fate.status = BatchStatus::kVetoed;
   } else {
     const bool is_watched = setup_.options.detect_anomaly || libtorch_checks_for_nan();
-    run_backward(*loss, is_watched);
+    run_backward(*loss, /*keeps_graph=*/is_watched, /*runs_again=*/false);
     state.anomaly = is_watched ? find_anomaly(loss->mean, setup_.parameters()) : "";
     fate.status = state.anomaly.empty() ? BatchStatus::kUsed : BatchStatus::kAnomalous;
   }
@@ -185,7 +195,7 @@ std::optional<Window> MicroBatches::run_again(const Window& closing) {
       if (draws_.may_rewind()) closing.kept[index].random.restore();
       const std::optional<Loss> loss = evaluate(copy_of(closing.kept[index].batch), closing);
       if (!loss) return -1.0;
-      run_backward(*loss, /*keeps_graph=*/false);
+      run_backward(*loss, /*keeps_graph=*/false, /*runs_again=*/true);
       sync_.after_backward(loss->weight());
       return loss->weight();
     });

@@ -5,6 +5,7 @@
 #include "ampguard/distributed/internal/gradient_sync.h"
 #include "ampguard/state/internal/returned_draws.h"
 #include "ampguard/state/internal/run_buffers.h"
+#include "ampguard/step/internal/unscaler.h"
 #include "ampguard/train/internal/setup.h"
 #include "ampguard/train/internal/window.h"
 
@@ -53,7 +54,7 @@ class MicroBatches {
   struct Attempt;
   Outcome take_on_this_stream(const Batch* batch, Window& window);
   std::optional<Loss> evaluate(const Batch& batch, const Window& window);
-  void run_backward(const Loss& loss, bool keeps_graph);
+  void run_backward(const Loss& loss, bool keeps_graph, bool runs_again);
   Fate attempt(const Batch& batch, Attempt& state);
   Fate conclude(const Batch* batch, Attempt& state);
 
@@ -62,6 +63,7 @@ class MicroBatches {
   Consensus& consensus_;
   RunBuffers& buffers_;
   ReturnedDraws& draws_;
+  std::shared_ptr<Unscaler> other_leaves_ = std::make_shared<Unscaler>(nullptr);
   bool has_checked_first_loss_ = false;
 };
 
