@@ -6,6 +6,7 @@
 #include "ampguard/testing/device_cost.h"
 #include "ampguard/testing/expect.h"
 #include "ampguard/testing/on_backend.h"
+#include "ampguard/testing/reentrant.h"
 
 namespace ampguard::testing {
 namespace {
@@ -170,27 +171,19 @@ TEST_P(TrueGradients, PyTorchsGradientPenaltyAndASecondDerivativeWork) {
   other.mutable_grad().reset();
 }
 
-// The weight is in no graph but the one that backward() builds.
-struct Reentrant : torch::autograd::Function<Reentrant> {
-  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& input, const Tensors* weight) {
-    context->saved_data["input"] = input;
-    context->saved_data["weight"] = weight->front();
-    return input * weight->front();
-  }
-  static Tensors backward(torch::autograd::AutogradContext* context, const Tensors& gradients) {
-    const at::AutoGradMode with_grad(true);
-    const at::Tensor input = context->saved_data["input"].toTensor().detach().requires_grad_();
-    (input * context->saved_data["weight"].toTensor()).backward(gradients[0]);
-    return {input.grad(), at::Tensor()};
-  }
-};
-
 TEST_P(TrueGradients, ReachTheLeavesOfAReentrantCheckpoint) {
   const at::Tensor input = ones();
   const Tensors weight = {(ones().detach() * 3).requires_grad_()};
   for (int pass = 0; pass < 2; ++pass)
     scaler.scale((Reentrant::apply(Reentrant::apply(input, &weight), &weight) + weight[0]).sum()).backward();
   EXPECT_TENSORS(torch::cat({input.grad(), weight[0].grad()}), torch::tensor({2 * 9, 2 * 7}));
+}
+
+TEST_P(TrueGradients, AreWhatAHookClipsInAReentrantCheckpoint) {
+  const Tensors weight = {ones()};
+  weight[0].register_hook([](const at::Tensor& gradient) { return gradient.clamp(-2, 2); });
+  for (const double gradient : {0.5, 8.0}) scaler.scale(Reentrant::apply(ones(), &weight).sum() * gradient).backward();
+  EXPECT_EQ(weight[0].grad().item<double>(), 0.5 + 2);
 }
 
 TEST_P(TrueGradients, AreThereForAReducersHookAndOnlyForTheInputsThatAreNamed) {

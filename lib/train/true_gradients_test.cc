@@ -4,6 +4,7 @@
 #include "ampguard/testing/expect.h"
 #include "ampguard/testing/on_backend.h"
 #include "ampguard/testing/rank_training.h"
+#include "ampguard/testing/reentrant.h"
 
 namespace ampguard::testing {
 namespace {
@@ -56,6 +57,34 @@ TEST_P(TrainersGradients, AHookOnASparseOneSeesItTrueAsUnderAScaler) {
   scaler.step(optimizer);
   EXPECT_THAT(seen, ::testing::ElementsAre(6, 6));
   EXPECT_TENSORS(table.flatten(), torch::tensor({0, -12, 0}));
+}
+
+TEST_P(TrainersGradients, AreTrueInAReentrantCheckpoint) {
+  const Tensors clipped = {ones()};
+  const Tensors plain = {ones()};
+  const Tensors other = {ones()};
+  const at::Tensor input = ones();
+  clipped[0].register_hook(clamped);
+  SGD optimizer(Tensors{input, clipped[0], plain[0]}, {.lr = 1});
+  const auto loss = [&](const Batch& /*batch*/) {
+    return Reentrant::apply(Reentrant::apply(Reentrant::apply(input, &clipped), &plain), &other).sum() * 8;
+  };
+  Trainer(model, optimizer, loss, {.scaler = kScale}).train_batch(slope(0));
+  EXPECT_TENSORS(torch::cat({input, clipped[0], plain[0], other[0].grad()}), torch::tensor({-7, -1, -7, 8}));
+}
+
+TEST_P(TrainersGradients, ACompressedSparseLeafGetsATrueOne) {
+  const at::Tensor weight = torch::ones({2, 1}, device()).requires_grad_();
+  const at::Tensor adjacency = torch::eye(2).to_sparse_csr().requires_grad_();
+  adjacency.register_hook([](const at::Tensor& gradient) { return gradient * 2; });
+  SGD optimizer(Tensors{weight}, {.lr = 1});
+  const auto loss = [&](const Batch& /*batch*/) { return adjacency.values().sum().to(device()) * weight.sum(); };
+  // The weights add up to 2 in the first batch, and to -2 in the second.
+  Trainer trainer(model, optimizer, loss, {.scaler = kScale});
+  trainer.train_batch(slope(0));
+  EXPECT_TENSORS(adjacency.grad().to_dense(), torch::eye(2) * 4);
+  trainer.train_batch(slope(0));
+  EXPECT_TENSORS(adjacency.grad().to_dense(), torch::zeros({2, 2}));
 }
 
 TEST_P(TrainersGradients, AnotherLeafGetsTheSumOfTrueOnesWhileTheScaleMoves) {

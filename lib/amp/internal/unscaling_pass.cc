@@ -15,7 +15,7 @@ class UnscalingPass : public std::enable_shared_from_this<UnscalingPass> {
 
   void watch(const std::vector<GraphNode>& graph) {
     for (const GraphNode& node : graph) {
-      if (is_unscaled(node) || node.has_programs_hooks()) node.divert(diversion_);
+      if (watches(node)) node.divert(diversion_);
       if (node.is_custom_function()) watch_nested_passes(node);
     }
   }
@@ -26,6 +26,7 @@ class UnscalingPass : public std::enable_shared_from_this<UnscalingPass> {
     const at::Tensor leaf = node.leaf();
     return leaf.defined() && !plan_.left_scaled.contains(identity_of(leaf));
   }
+  bool watches(const GraphNode& node) const { return is_unscaled(node) || node.has_programs_hooks(); }
   void add_to_leaves(std::vector<ScaledGradient> gradients) const {
     if (plan_.unscaler) plan_.unscaler->add(std::move(gradients), plan_.scale, plan_.loss);
   }
@@ -35,16 +36,19 @@ class UnscalingPass : public std::enable_shared_from_this<UnscalingPass> {
   struct Nested {
     std::mutex mutex;
     std::unordered_map<const void*, ScaledGradient> earlier;
-    std::shared_ptr<GraphNode::Diversion> set_aside = std::make_shared<GraphNode::Diversion>(
-        GraphNode::Diversion{.before_node = [this](const GraphNode& node, const at::Tensor& gradient) {
-          const std::scoped_lock lock(mutex);
-          const at::Tensor leaf = node.leaf();
-          if (earlier.try_emplace(identity_of(leaf), ScaledGradient{leaf, leaf.grad()}).second)
-            leaf.mutable_grad().reset();
-          return gradient;
-        }});
+    std::shared_ptr<GraphNode::Diversion> set_aside;
 
-    Nested() = default;
+    explicit Nested(UnscalingPass* pass) {
+      const auto before_node = [this, pass](const GraphNode& node, const at::Tensor& gradient) {
+        const std::scoped_lock lock(mutex);
+        const at::Tensor leaf = node.leaf();
+        if (pass->is_unscaled(node) && earlier.try_emplace(identity_of(leaf), ScaledGradient{leaf, leaf.grad()}).second)
+          leaf.mutable_grad().reset();
+        return pass->take_from_hooks(node, gradient, /*restores_type=*/true);
+      };
+      set_aside = std::make_shared<GraphNode::Diversion>(
+          GraphNode::Diversion{.before_node = before_node, .before_hooks = pass->diversion_->before_hooks});
+    }
     Nested(const Nested&) = delete;
     Nested& operator=(const Nested&) = delete;
     ~Nested() { take_back(); }
@@ -57,13 +61,13 @@ class UnscalingPass : public std::enable_shared_from_this<UnscalingPass> {
   };
 
   void watch_nested_passes(const GraphNode& function) {
-    const std::weak_ptr<Nested> nested = nested_.emplace_back(std::make_shared<Nested>());
+    const std::weak_ptr<Nested> nested = nested_.emplace_back(std::make_shared<Nested>(this));
     function.before([nested, weak = weak_from_this()] {
       if (nested.expired()) return;
       ThisPass::when_one_is_nested([nested, weak] {
         const std::shared_ptr<UnscalingPass> pass = weak.lock();
         for (const GraphNode& node : ThisPass::nodes()) {
-          if (pass && pass->is_unscaled(node)) node.divert(nested.lock()->set_aside);
+          if (pass && pass->watches(node) && ThisPass::runs(node)) node.divert(nested.lock()->set_aside);
         }
       });
     });
@@ -82,15 +86,23 @@ class UnscalingPass : public std::enable_shared_from_this<UnscalingPass> {
     const at::Tensor overflowed = stored_numbers(gradient).isinf().any();
     const std::scoped_lock lock(mutex_);
     shown_[node.node] = {.factor_back = scale.masked_fill(overflowed, NAN), .type = gradient.scalar_type()};
-    return widened(gradient) / scale;
+    return map_numbers(widened(gradient), [&](const at::Tensor& numbers) { return numbers / scale; });
   }
 
-  at::Tensor take(const GraphNode& node, at::Tensor gradient) {
+  // A leaf's node adds up only gradients of the type that it was sent, but the unscaler takes wide ones too.
+  at::Tensor take_from_hooks(const GraphNode& node, at::Tensor gradient, bool restores_type) {
     std::unique_lock lock(mutex_);
     const auto shown = shown_.extract(node.node);
     lock.unlock();
-    if (shown) gradient = gradient * shown.mapped().factor_back;
-    if (!is_unscaled(node)) return shown ? gradient.to(shown.mapped().type) : gradient;
+    if (!shown) return gradient;
+    gradient = map_numbers(gradient, [&](const at::Tensor& numbers) { return numbers * shown.mapped().factor_back; });
+    return restores_type ? gradient.to(shown.mapped().type) : gradient;
+  }
+
+  at::Tensor take(const GraphNode& node, at::Tensor gradient) {
+    const bool stays_scaled = !is_unscaled(node);
+    gradient = take_from_hooks(node, std::move(gradient), /*restores_type=*/stays_scaled);
+    if (stays_scaled) return gradient;
     // A hook after the node, such as a gradient reducer's, reads the leaf's gradient at once.
     if (node.has_watchers()) {
       add_to_leaves({{node.leaf(), std::move(gradient)}});

@@ -22,6 +22,13 @@ at::Tensor stored_numbers(const at::Tensor& gradient) {
   return values.is_complex() ? at::view_as_real(values.resolve_conj()) : values;
 }
 
+at::Tensor map_numbers(const at::Tensor& gradient, const std::function<at::Tensor(const at::Tensor&)>& change) {
+  if (gradient.layout() == at::kStrided || at::GradMode::is_enabled()) return change(gradient);
+  at::Tensor changed = gradient.clone();
+  stored_numbers(changed).copy_(change(stored_numbers(changed)));
+  return changed;
+}
+
 namespace {
 
 bool is_one_block(const at::Tensor& tensor) {
@@ -123,13 +130,8 @@ class Launch {
   // The kernel still notes the overflow, on one number that stands for the addend and one for the earlier sum.
   void add_with_aten(const ScaledGradient& gradient, bool adds, const std::shared_ptr<GradientState>& state) {
     at::Tensor& sum = gradient.leaf.mutable_grad();
-    at::Tensor addend = widened(gradient.values);
-    if (addend.is_sparse() && !at::GradMode::is_enabled()) {
-      addend = addend.clone();
-      unmerged_values(addend).div_(scale_);
-    } else {
-      addend = addend / scale_;
-    }
+    const at::Tensor addend =
+        map_numbers(widened(gradient.values), [&](const at::Tensor& numbers) { return numbers / scale_; });
     const at::Tensor is_finite_if_all_are = stored_numbers(addend).mul(0).sum().to(at::kFloat);
     const at::Tensor is_zero_if_all_are = adds ? stored_numbers(sum).ne(0).any().to(at::kFloat) : is_finite_if_all_are;
     if (sum.defined() && sum.layout() == at::kStrided && !at::GradMode::is_enabled()) {

@@ -15,6 +15,8 @@ struct ScaledGradient {
 
 // The result holds the values that a gradient of any layout stores, as real numbers.
 at::Tensor stored_numbers(const at::Tensor& gradient);
+// The result is a copy in which `change` has been applied to those values. LibTorch cannot divide most sparse layouts.
+at::Tensor map_numbers(const at::Tensor& gradient, const std::function<at::Tensor(const at::Tensor&)>& change);
 
 class Unscaler {
  public:
