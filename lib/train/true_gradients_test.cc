@@ -116,6 +116,46 @@ TEST_P(TrainersGradients, ASecondOptimizerStepsOnTrueOnesAndLeavesTheScaleAlone)
   EXPECT_EQ(trainer.scaler().get_scale(), 1024);
 }
 
+TEST_P(TrainersGradients, AStockSecondOptimizerSkipsAnOverflowThroughADisabledScaler) {
+  const at::Tensor weight = ones();
+  const at::Tensor other = ones(at::kHalf);
+  SGD optimizer(Tensors{weight}, {.lr = 1});
+  torch::optim::SGD second({other}, 1);
+  GradScaler guard(device(), {.enabled = false});
+  Trainer trainer(model, optimizer,
+                  [&](const Batch& batch) { return (weight + other).sum() * batch[0].item<double>(); },
+                  {.scaler = kScale});
+  for (const double gradient : {1, 4096, 2}) {
+    trainer.train_batch(slope(gradient));
+    guard.step(second);
+    guard.update();
+  }
+  EXPECT_EQ(other.item<double>(), 1 - 1 - 2);
+}
+
+// The two micro-batches have gradients of 1 and 8, and the mean of 1 and 2 is applied.
+TEST_P(TrainersGradients, AHookClipsEachMicroBatchThroughReplicasAndRecomputation) {
+  for (const bool replicates : {false, true}) {
+    nn::Linear layer(nn::LinearOptions(1, 1).bias(false));
+    layer->weight.data().zero_();
+    layer->to(device());
+    layer->weight.register_hook(clamped);
+    const auto factory = [] {
+      nn::Linear copy(nn::LinearOptions(1, 1).bias(false));
+      return Replica{copy.ptr(), [copy](const Tensors& in) mutable { return Tensors{copy(in[0])}; }};
+    };
+    DataParallel parallel(*layer, factory, {device(), device()});
+    const auto loss = [&](const Batch& batch) {
+      const at::Tensor rows = batch[0].to(device()).expand({2, 1});
+      const auto forward = [&](const Tensors& in) { return Tensors{layer(in[0])}; };
+      return (replicates ? parallel.forward({rows}) : recompute(*layer, forward, {rows}))[0].mean();
+    };
+    SGD optimizer(layer->named_parameters(), {.lr = 1});
+    Trainer(layer, optimizer, loss, {.accumulate = 2, .scaler = kScale}).fit(std::vector{slope(1), slope(8)});
+    EXPECT_EQ(layer->weight.item<double>(), -1.5);
+  }
+}
+
 TEST_P(TrainersGradients, AWindowThatRunsAgainAddsToAnotherLeafOnce) {
   const at::Tensor weight = ones(at::kHalf);
   const at::Tensor other = ones();

@@ -21,6 +21,7 @@ FILES = [
     "lib/optim/internal/fused_optimizer.cc",
     "lib/optim/internal/parameter_state.cc",
     "lib/optim/internal/stock_optimizer.cc",
+    "lib/optim/internal/stock_saving.cc",
     "lib/amp/grad_scaler.cc",
     "lib/amp/internal/scaled_backward.cc",
     "lib/amp/internal/unscaling_pass.cc",
