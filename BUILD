@@ -4,18 +4,18 @@ package(default_visibility = ["//visibility:public"])
 
 # tools/tests runs the examples of these pages apart from the others', and tools/consumer those of the first two.
 SPECIAL_PAGES = [
-    "docs/first_program.md",
-    "docs/own_cases.md",
-    "docs/cuda_graphs.md",
-    "docs/golden_runs.md",
-    "docs/new_case.md",
-    "docs/ranks.md",
+    "docs/library/first_program.md",
+    "docs/suite/own_cases.md",
+    "docs/library/cuda_graphs.md",
+    "docs/suite/golden_runs.md",
+    "docs/suite/new_case.md",
+    "docs/library/ranks.md",
 ]
 
 filegroup(
     name = "other_pages",
     srcs = glob(
-        ["docs/*.md"],
+        ["docs/**/*.md"],
         allow_empty = True,
         exclude = SPECIAL_PAGES,
     ),
@@ -23,7 +23,7 @@ filegroup(
 
 exports_files(SPECIAL_PAGES + [
     "README.md",
-    "docs/case_list.md",
+    "docs/suite/case_list.md",
     "fleet.toml",
     "tools/case_list",
     "tools/gate",

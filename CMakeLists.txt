@@ -1,4 +1,4 @@
-# docs/building.md lists the options. Sources are found by the same globs as in the BUILD files.
+# docs/development/building.md lists the options. Sources are found by the same globs as in the BUILD files.
 cmake_minimum_required(VERSION 3.24)
 project(ampguard VERSION 0.1.0 DESCRIPTION "Mixed-precision training for LibTorch" LANGUAGES CXX)
 

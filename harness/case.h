@@ -1,4 +1,4 @@
-// Everything that a case file needs. docs/cases.md shows how to write one.
+// Everything that a case file needs. docs/suite/cases.md shows how to write one.
 //
 //   AMPGUARD_CASE(failure) {
 //     failure.report = {.url = "https://...", .symptom = "...", .cause = "..."};

@@ -1,4 +1,4 @@
-"""Makes a test of each <family>/<name>.cc. docs/own_cases.md shows its use in another workspace."""
+"""Makes a test of each <family>/<name>.cc. docs/suite/own_cases.md shows its use in another workspace."""
 
 load("//tools/build:rules.bzl", "torch_test")
 

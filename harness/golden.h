@@ -1,4 +1,5 @@
-// A golden run asks whether a model still trains as it did. docs/golden_runs.md shows how to write and record one.
+// A golden run asks whether a model still trains as it did. docs/suite/golden_runs.md shows how to write and record
+// one.
 //
 //   AMPGUARD_CASE(failure) {
 //     add_golden_run(failure, "fp16", [](Run& run) { trainer_for(run, model, optimizer, loss).fit(batches); });

@@ -1,4 +1,4 @@
-// A case's row in docs/case_list.md, which its program prints when it is given --row.
+// A case's row in docs/suite/case_list.md, which its program prints when it is given --row.
 #pragma once
 
 #include <string>

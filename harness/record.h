@@ -1,4 +1,4 @@
-// What a check leaves behind for the report: one JSON object, described in docs/formats.md.
+// What a check leaves behind for the report: one JSON object, described in docs/library/formats.md.
 #pragma once
 
 #include <string>

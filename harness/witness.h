@@ -1,4 +1,5 @@
-// What a script saw when it ran a check's scenario on the real upstream release. docs/witnesses.md has the format.
+// What a script saw when it ran a check's scenario on the real upstream release. docs/suite/witnesses.md has the
+// format.
 #pragma once
 
 #include <filesystem>

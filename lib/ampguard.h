@@ -1,4 +1,4 @@
-// Mixed-precision training for LibTorch. docs/library.md is the manual.
+// Mixed-precision training for LibTorch. docs/library/own_loop.md is the manual.
 #pragma once
 
 #include "ampguard/amp/autocast.h"

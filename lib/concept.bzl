@@ -1,4 +1,4 @@
-"""The targets of one folder of lib/. docs/architecture.md says what each folder holds."""
+"""The targets of one folder of lib/. docs/development/architecture.md says what each folder holds."""
 
 load("@rules_cc//cc:defs.bzl", "cc_library")
 load("//tools/build:rules.bzl", "digested_sources", "if_cuda", "torch_library", "torch_test")

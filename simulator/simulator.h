@@ -1,5 +1,5 @@
-// Two CUDA devices for a LibTorch that has none. For tests only, and never a GPU run: docs/simulator.md says what it
-// shows and what it cannot.
+// Two CUDA devices for a LibTorch that has none. For tests only, and never a GPU run: docs/development/simulator.md
+// says what it shows and what it cannot.
 //
 //   const simulator::Scope devices;
 //   torch::ones({2}, torch::Device("cuda:1")).sum().item<float>();

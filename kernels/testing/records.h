@@ -1,4 +1,4 @@
-// What a test program tells the release gate, through GoogleTest's XML. docs/formats.md describes it.
+// What a test program tells the release gate, through GoogleTest's XML. docs/library/formats.md describes it.
 #pragma once
 
 #include <functional>

@@ -6,8 +6,8 @@
 //   scaler.update();                // once, after every optimizer has stepped
 //
 // It takes any torch::optim optimizer whose step needs no closure. With ampguard's own, a step is fused, none of these
-// calls waits for the device, and they can be captured in a CUDA graph, as docs/cuda_graphs.md describes. A call that
-// cannot come out right is refused.
+// calls waits for the device, and they can be captured in a CUDA graph, as docs/library/cuda_graphs.md describes. A
+// call that cannot come out right is refused.
 #pragma once
 
 #include <memory>

@@ -3,7 +3,7 @@
 //   trainer.save("run.safetensors");  // everything that a Trainer needs in order to go on
 //   ampguard::NamedTensors all = ampguard::read_checkpoint("run.safetensors");  // the weights are "model/<name>"
 //
-// The container is safetensors, so Python reads it too. docs/formats.md has the layout.
+// The container is safetensors, so Python reads it too. docs/library/formats.md has the layout.
 #pragma once
 
 #include <filesystem>

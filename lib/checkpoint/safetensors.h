@@ -3,7 +3,7 @@
 //   ampguard::write_safetensors("data.safetensors", {{"inputs", x}, {"targets", y}});
 //   ampguard::NamedTensors data = ampguard::read_safetensors("data.safetensors");
 //
-// Errors are CheckpointError. docs/weights.md lists the types and the limits.
+// Errors are CheckpointError. docs/library/weights.md lists the types and the limits.
 #pragma once
 
 #include <map>

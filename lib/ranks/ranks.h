@@ -1,4 +1,4 @@
-// The processes that train one model together. docs/ranks.md is the manual.
+// The processes that train one model together. docs/library/ranks.md is the manual.
 //
 //   std::shared_ptr<ampguard::Ranks> ranks = ampguard::join_ranks({.device = torch::kCUDA});
 //   model->to(ranks->device());

@@ -1,5 +1,5 @@
 // Throws random schedules of faults at random configurations, and follows each with a plain fp64 model of the table
-// in docs/library.md, in one process and on several ranks. AMPGUARD_FAULT_RUNS sets how many.
+// in docs/library/own_loop.md, in one process and on several ranks. AMPGUARD_FAULT_RUNS sets how many.
 #include <torch/torch.h>
 
 #include "ampguard/testing/dice.h"

@@ -1,5 +1,5 @@
 // Shows that cost grows with the job only: the time of calls at two sizes, and the memory that a save and a load need.
-// docs/performance.md has the method.
+// docs/library/performance.md has the method.
 #include <malloc.h>
 #include <torch/torch.h>
 #include <unistd.h>

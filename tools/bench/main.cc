@@ -1,4 +1,5 @@
-// Times the tail of an optimizer step against LibTorch's own ways of doing it. docs/performance.md has the method.
+// Times the tail of an optimizer step against LibTorch's own ways of doing it. docs/library/performance.md has the
+// method.
 #include <ATen/Parallel.h>
 #include <ATen/Version.h>
 #include <getopt.h>

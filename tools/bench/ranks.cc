@@ -1,6 +1,6 @@
 // Usage: mpiexec -n 2 ranks
 // Times a step on the CPUs of several ranks against its two parts: the same step in one process, and MPI's all-reduce
-// of its gradients. docs/performance.md has the method.
+// of its gradients. docs/library/performance.md has the method.
 #include <ATen/Parallel.h>
 #include <mpi.h>
 #include <torch/nn/modules/container/modulelist.h>

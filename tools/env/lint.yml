@@ -11,3 +11,5 @@ dependencies:
   - mypy=2.3.0
   - ruff=0.16.9
   - python=3.11
+  - jinja2=3.1.6
+  - pytest=9.1.1

@@ -1,4 +1,4 @@
-// verdict.json. Users keep these as baselines, so every later release has to read them; see docs/formats.md.
+// verdict.json. Users keep these as baselines, so every later release has to read them; see docs/library/formats.md.
 #include "tools/release/json.h"
 #include "tools/release/reports.h"
 #include "tools/release/text.h"

@@ -12,7 +12,7 @@ script_test(
     name = "case_list_test",
     src = "case_list_test.sh",
     data = [
-        "//:docs/case_list.md",
+        "//:docs/suite/case_list.md",
         "//cases:list",
     ],
 )
@@ -81,8 +81,8 @@ source_with_examples(
     name = "manual_on_cuda_source",
     out = "manual_on_cuda_test.cc",
     files = [
-        "//:docs/cuda_graphs.md",
-        "//:docs/ranks.md",
+        "//:docs/library/cuda_graphs.md",
+        "//:docs/library/ranks.md",
     ],
     template = "manual_on_cuda_test.cc.in",
 )
@@ -102,14 +102,14 @@ torch_test(
 source_with_examples(
     name = "manual_case_source",
     out = "manual/new_case.cc",
-    files = ["//:docs/new_case.md"],
+    files = ["//:docs/suite/new_case.md"],
     template = "manual_case.cc.in",
 )
 
 source_with_examples(
     name = "manual_golden_run_source",
     out = "manual/golden_run.cc",
-    files = ["//:docs/golden_runs.md"],
+    files = ["//:docs/suite/golden_runs.md"],
     template = "manual_golden_run.cc.in",
 )
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Usage: manual_cases_test.sh GOLDEN_RUN.cc
-# The case of docs/new_case.md is verified. The run of docs/golden_runs.md is red until it has been recorded.
+# The case of docs/suite/new_case.md is verified. The run of docs/suite/golden_runs.md is red until it has been recorded.
 set -euo pipefail
 # These are not among the suite's cases, and must stay out of its results and its count by back end.
 unset BAZEL_TEST XML_OUTPUT_FILE TEST_PREMATURE_EXIT_FILE

@@ -6,7 +6,7 @@
         run.observe("loss", loss)
         return loss != 2  # whether the symptom shows
 
-docs/witnesses.md describes the script's header and its record.
+docs/suite/witnesses.md describes the script's header and its record.
 """
 
 from __future__ import annotations

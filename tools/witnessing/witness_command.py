@@ -1,7 +1,7 @@
 """Runs a case's scenario on the upstream release that has the bug, and checks the committed record of what it saw.
 
 A script with no record, or one that has changed since, gets a new record. Exits with 1 if a witness fails, and with 2 on
-wrong usage. See docs/witnesses.md.
+wrong usage. See docs/suite/witnesses.md.
 """
 
 import argparse

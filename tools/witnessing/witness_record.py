@@ -1,4 +1,4 @@
-"""A witness script's header, and the record of what it saw. docs/witnesses.md describes both."""
+"""A witness script's header, and the record of what it saw. docs/suite/witnesses.md describes both."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-// What the library has to know of CUDA graphs. docs/cuda_graphs.md says what can be captured.
+// What the library has to know of CUDA graphs. docs/library/cuda_graphs.md says what can be captured.
 #pragma once
 
 #include <c10/core/Device.h>

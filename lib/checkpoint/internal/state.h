@@ -1,4 +1,4 @@
-// Saved state as named tensors, and the parts that it is made of. docs/formats.md describes the keys.
+// Saved state as named tensors, and the parts that it is made of. docs/library/formats.md describes the keys.
 #pragma once
 
 #include <ATen/ops/scalar_tensor.h>

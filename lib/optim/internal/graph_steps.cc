@@ -1,4 +1,5 @@
-// How a fused optimizer keeps the steps that CUDA graphs hold in line with itself. docs/cuda_graphs.md has the rules.
+// How a fused optimizer keeps the steps that CUDA graphs hold in line with itself. docs/library/cuda_graphs.md has the
+// rules.
 #include "ampguard/base/internal/capture.h"
 #include "ampguard/optim/internal/fused_optimizer.h"
 

@@ -1,5 +1,5 @@
-// A fused optimizer's weights and state as named tensors. docs/formats.md describes the keys, which later releases must
-// still read.
+// A fused optimizer's weights and state as named tensors. docs/library/formats.md describes the keys, which later
+// releases must still read.
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 
