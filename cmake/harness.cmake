@@ -58,7 +58,7 @@ else()
   target_link_libraries(ampguard_simulated_cuda PUBLIC ampguard_kernel_testing)
 
   ampguard_sources(sources simulator/torch/*.cc)
-  add_library(ampguard_simulated_devices STATIC ${sources} lib/engines/internal/nccl_engine.cc lib/base/internal/cuda_stream.cc)
+  add_library(ampguard_simulated_devices STATIC ${sources} lib/distributed/engines/nccl_engine.cc lib/core/internal/cuda_stream.cc)
   target_compile_definitions(ampguard_simulated_devices PRIVATE AMPGUARD_WITH_CUDA)
   target_link_libraries(ampguard_simulated_devices PRIVATE ampguard_simulated_cuda ampguard_mpi)
   ampguard_use_libtorch(ampguard_simulated_devices)

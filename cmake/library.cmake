@@ -82,7 +82,7 @@ file(CREATE_LINK "${PROJECT_SOURCE_DIR}/lib" "${PROJECT_BINARY_DIR}/include/ampg
 file(TOUCH "${PROJECT_BINARY_DIR}/include/DONT_FOLLOW_SYMLINKS_WHEN_TRAVERSING_THIS_DIRECTORY_VIA_A_RECURSIVE_TARGET_PATTERN")
 
 ampguard_sources(library_sources lib/*/*.cc lib/*/internal/*.cc)
-list(FILTER library_sources EXCLUDE REGEX "/lib/(testing|examples|engines)/(internal/)?[^/]*$")
+list(FILTER library_sources EXCLUDE REGEX "/lib/(testing|examples)/[^/]*$")
 add_library(ampguard STATIC ${library_sources})
 add_library(ampguard::ampguard ALIAS ampguard)
 # Nearly all of the time goes into LibTorch's headers, so they are read once for the whole library.

@@ -11,10 +11,10 @@ if(AMPGUARD_MPI)
   install(FILES cmake/find_engines.cmake DESTINATION "${config_folder}")
 endif()
 install(DIRECTORY lib/ DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/ampguard" FILES_MATCHING PATTERN "*.h"
-        REGEX "/lib/([a-z]+/internal|testing|examples|engines)$" EXCLUDE)
+        REGEX "/lib/([a-z]+/internal|testing|examples|distributed/engines)$" EXCLUDE)
 
 configure_file(cmake/ampguardConfig.cmake.in ampguardConfig.cmake @ONLY)
-write_basic_package_version_file(ampguardConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+write_basic_package_version_file(ampguardConfigVersion.cmake COMPATIBILITY SameMinorVersion)
 install(FILES cmake/find_libtorch.cmake "${PROJECT_BINARY_DIR}/ampguardConfig.cmake"
               "${PROJECT_BINARY_DIR}/ampguardConfigVersion.cmake" DESTINATION "${config_folder}")
 

@@ -3,7 +3,7 @@
 
 #include <torch/optim/optimizer.h>
 
-#include "ampguard/parallel/data_parallel.h"
+#include "ampguard/nn/data_parallel.h"
 #include "harness/models.h"
 
 namespace ampguard::harness {

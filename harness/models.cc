@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "ampguard/ranks/gathered.h"
+#include "ampguard/distributed/gathered.h"
 
 namespace ampguard::harness {
 namespace {

@@ -9,9 +9,9 @@
 #include <string>
 #include <vector>
 
-#include "ampguard/base/types.h"
-#include "ampguard/ranks/ranks.h"
-#include "ampguard/step/step_result.h"
+#include "ampguard/core/types.h"
+#include "ampguard/distributed/ranks.h"
+#include "ampguard/optim/step_result.h"
 #include "ampguard/train/trainer.h"
 
 namespace ampguard::harness {

@@ -8,9 +8,9 @@
 #include <string>
 #include <vector>
 
+#include "kernels/apply.h"
+#include "kernels/reduce.h"
 #include "kernels/step.h"
-#include "kernels/survey.h"
-#include "kernels/transfer.h"
 #include "kernels/unscale.h"
 
 namespace ampguard::kernels {
@@ -41,8 +41,8 @@ class Backend {
   virtual void decide(const Step& step, const Context& context) = 0;
   virtual void commit(const Step& step, const Context& context) = 0;
   virtual void unscale(const Unscale& unscale, const Context& context) = 0;
-  virtual void transfer(const Transfer& transfer, const Context& context) = 0;
-  virtual void survey(const Survey& survey, const Context& context) = 0;
+  virtual void apply(const Apply& apply, const Context& context) = 0;
+  virtual void reduce(const Reduce& reduce, const Context& context) = 0;
 
   // A number for the CUDA graph that is being captured on the stream, or 0.
   virtual uint64_t capture_on(const Context& /*context*/) { return 0; }

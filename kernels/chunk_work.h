@@ -49,7 +49,7 @@ AMPGUARD_ANYWHERE CommitWork commit_work(const Step& step, const Chunk& chunk) {
       .coefficients = step.coefficients[chunk.tensor],
       .span = span_of(chunk, slot.size),
       .unscale = unscale_factor(step),
-      .clip = step.verdict->clip * group.sign,
+      .clip = step.decision->clip * group.sign,
       .max_value = step.max_value,
       .largest_weight = largest_weight_of(slot),
   };

@@ -87,7 +87,7 @@ AMPGUARD_ANYWHERE ScaleState next_scale(const ScaleState& now, const ScalePolicy
 AMPGUARD_ANYWHERE Totals totals_of_shares(const Step& step) {
   Totals totals;
   for (int64_t rank = 0; rank < step.share_count; ++rank) {
-    const Verdict& share = step.shares[rank];
+    const Decision& share = step.shares[rank];
     totals = combine(totals, {.sum_of_squares = share.norm * share.norm,
                               .non_finite = share.non_finite,
                               .first_non_finite = share.non_finite > 0 ? share.first_non_finite : kNoTensor});
@@ -95,9 +95,9 @@ AMPGUARD_ANYWHERE Totals totals_of_shares(const Step& step) {
   return totals;
 }
 
-AMPGUARD_ANYWHERE Verdict judge(const Step& step, const Totals& own) {
+AMPGUARD_ANYWHERE Decision judge(const Step& step, const Totals& own) {
   const Totals totals = step.share_count > 0 ? totals_of_shares(step) : own;
-  Verdict verdict{
+  Decision decision{
       .next = step.pending != nullptr ? *step.pending : *step.scale,
       .norm = sqrt(totals.sum_of_squares),
       .non_finite = totals.non_finite,
@@ -106,40 +106,40 @@ AMPGUARD_ANYWHERE Verdict judge(const Step& step, const Totals& own) {
       .non_finite_loss = totals.non_finite_loss,
   };
   if (totals.non_finite == 0 && step.earlier != nullptr) {
-    verdict.non_finite = step.earlier->non_finite;
-    verdict.first_non_finite = step.earlier->first_non_finite;
+    decision.non_finite = step.earlier->non_finite;
+    decision.first_non_finite = step.earlier->first_non_finite;
   }
-  const double clip = step.max_norm > 0 ? fmin(1.0, step.max_norm / (verdict.norm + 1e-6)) : 1.0;
+  const double clip = step.max_norm > 0 ? fmin(1.0, step.max_norm / (decision.norm + 1e-6)) : 1.0;
   const double largest =
-      step.max_value > 0 ? fmin(verdict.norm * clip, static_cast<double>(step.max_value)) : verdict.norm * clip;
+      step.max_value > 0 ? fmin(decision.norm * clip, static_cast<double>(step.max_value)) : decision.norm * clip;
   // Its second moment would be infinite, and its weight would never move again.
-  if (verdict.non_finite == 0 && totals.first_non_finite != kNoTensor && largest * largest > kLargestFloat) {
-    verdict.non_finite = 1;
-    verdict.first_non_finite = totals.first_non_finite - kTooLarge;
+  if (decision.non_finite == 0 && totals.first_non_finite != kNoTensor && largest * largest > kLargestFloat) {
+    decision.non_finite = 1;
+    decision.first_non_finite = totals.first_non_finite - kTooLarge;
   }
-  const bool overflowed = verdict.non_finite > 0;
+  const bool overflowed = decision.non_finite > 0;
   const Setback of_others = step.pending != nullptr ? step.pending->setback : Setback::kNone;
   if (!step.has_gradient && !overflowed) {
-    verdict.next.setback = of_others;
-    return verdict;
+    decision.next.setback = of_others;
+    return decision;
   }
-  verdict.outcome = overflowed ? Outcome::kOverflow : Outcome::kApplied;
-  const Setback cause = verdict.non_finite_loss != 0 ? Setback::kNonFiniteLoss : Setback::kOverflow;
-  verdict.next = next_scale(*step.scale, step.policy, overflowed && cause > of_others ? cause : of_others);
-  if (!overflowed) verdict.clip = static_cast<float>(clip);
-  return verdict;
+  decision.outcome = overflowed ? Outcome::kOverflow : Outcome::kApplied;
+  const Setback cause = decision.non_finite_loss != 0 ? Setback::kNonFiniteLoss : Setback::kOverflow;
+  decision.next = next_scale(*step.scale, step.policy, overflowed && cause > of_others ? cause : of_others);
+  if (!overflowed) decision.clip = static_cast<float>(clip);
+  return decision;
 }
 
-// Writes the verdict, and gives its outcome.
-AMPGUARD_ANYWHERE Outcome pass_verdict(const Step& step, const Totals& own) {
-  Verdict verdict = judge(step, own);
+// Writes the decision, and gives its outcome.
+AMPGUARD_ANYWHERE Outcome pass_decision(const Step& step, const Totals& own) {
+  Decision decision = judge(step, own);
   if (step.latest != nullptr) {
-    verdict.steps = step.latest->steps + 1;
-    verdict.applied_steps = step.latest->applied_steps + (verdict.outcome == Outcome::kApplied ? 1 : 0);
-    *step.latest = verdict;
+    decision.steps = step.latest->steps + 1;
+    decision.applied_steps = step.latest->applied_steps + (decision.outcome == Outcome::kApplied ? 1 : 0);
+    *step.latest = decision;
   }
-  *step.verdict = verdict;
-  return verdict.outcome;
+  *step.decision = decision;
+  return decision.outcome;
 }
 
 // By squaring rather than with pow(), whose last bit differs between a CPU's library and a GPU's.
@@ -160,16 +160,16 @@ AMPGUARD_ANYWHERE void advance_tensor(const Step& step, int64_t tensor) {
   if (slot.gradient != nullptr) {
     const GroupRule& group = step.groups[slot.group];
     ++progress.steps;
-    coefficients.first_take =
-        group.first_starts_whole != 0 && progress.first_moment_begun == 0 ? 1.0F : group.first_take;
+    coefficients.one_minus_beta1 =
+        group.first_starts_whole != 0 && progress.first_moment_begun == 0 ? 1.0F : group.one_minus_beta1;
     if (slot.first_moment != nullptr) progress.first_moment_begun = 1;
     coefficients.step_size = static_cast<float>(
-        fmin(group.lr / (1 - integer_power(group.beta1, progress.steps)), static_cast<double>(kLargestFloat)));
-    coefficients.second_correction = static_cast<float>(1 / sqrt(1 - integer_power(group.beta2, progress.steps)));
+        fmin(group.lr / (1 - integer_power(group.bias_beta1, progress.steps)), static_cast<double>(kLargestFloat)));
+    coefficients.second_correction = static_cast<float>(1 / sqrt(1 - integer_power(group.bias_beta2, progress.steps)));
   }
   if (slot.average != nullptr) {
     ++progress.averaged;
-    coefficients.average_take = progress.averaged == 1 ? 1.0F : step.average_take;
+    coefficients.one_minus_ema_decay = progress.averaged == 1 ? 1.0F : step.one_minus_ema_decay;
   }
   step.progress[tensor] = progress;
   step.coefficients[tensor] = coefficients;

@@ -1,7 +1,7 @@
 // The data that one optimizer step works on. Plain structs, because the same bytes are read by a CPU or a GPU.
 //
 //   backend.measure(step, context);  // one read of all gradients
-//   backend.decide(step, context);   // one verdict: apply or skip, the clip factor, the next scale
+//   backend.decide(step, context);   // one decision: apply or skip, the clip factor, the next scale
 //   backend.commit(step, context);   // one pass over the weights; on a skip it writes nothing
 #pragma once
 
@@ -46,18 +46,18 @@ struct Chunk {
 // A parameter group's options, in the form in which each element uses them. Each update rule of lib/optim fills one in.
 struct GroupRule {
   double lr = 0;
-  double beta1 = 0;  // these two only correct the moments' bias, and 0 leaves it
-  double beta2 = 0;
+  double bias_beta1 = 0;  // these two only correct the moments' bias, and 0 leaves it
+  double bias_beta2 = 0;
   int16_t rule = 0;                // its number, for arithmetic that the rest cannot express
   int16_t first_starts_whole = 0;  // the first moment begins as the gradient itself
   int32_t nesterov = 0;
-  float sign = 1;          // -1 to maximize
-  float weight_decay = 0;  // added to the gradient
-  float weight_keep = 1;   // AdamW's factor on the weights
-  float first_keep = 0;    // momentum, or beta1
-  float first_take = 1;    // 1 - dampening, or 1 - beta1
-  float second_keep = 0;
-  float second_take = 0;
+  float sign = 1;             // -1 to maximize
+  float weight_decay = 0;     // added to the gradient
+  float decay_factor = 1;     // AdamW's factor on the weights
+  float beta1 = 0;            // momentum, or beta1
+  float one_minus_beta1 = 1;  // 1 - dampening, or 1 - beta1
+  float beta2 = 0;
+  float one_minus_beta2 = 0;
   float eps = 0;
 };
 
@@ -78,8 +78,8 @@ struct Progress {
 struct Coefficients {
   float step_size = 0;
   float second_correction = 1;
-  float first_take = 1;
-  float average_take = 1;
+  float one_minus_beta1 = 1;
+  float one_minus_ema_decay = 1;
 };
 
 struct ScalePolicy {
@@ -104,7 +104,7 @@ struct ScaleState {
 
 enum class Outcome : int32_t { kApplied, kOverflow, kNoGradient };
 
-struct Verdict {
+struct Decision {
   ScaleState next;
   double norm = 0;  // unscaled, before clipping
   int64_t non_finite = 0;
@@ -129,24 +129,24 @@ struct Step {
   Partial* partials = nullptr;   // one a chunk
   Progress* progress = nullptr;  // one a tensor; null to judge the gradients with no commit to follow
   Coefficients* coefficients = nullptr;
-  Verdict* verdict = nullptr;
-  Verdict* latest = nullptr;  // if there is one, it supplies the counts of steps and gets a copy of the verdict
+  Decision* decision = nullptr;
+  Decision* latest = nullptr;  // if there is one, it supplies the counts of steps and gets a copy of the decision
 
   const ScaleState* scale = nullptr;
-  // The `next` of an earlier verdict in this iteration, if there is one. With it several optimizers move the
+  // The `next` of an earlier decision in this iteration, if there is one. With it several optimizers move the
   // scale once between them, and updating the scale takes no launch of its own.
   const ScaleState* pending = nullptr;
-  // An earlier verdict on these same gradients, if there is one. Its overflow stands even if it was clamped away.
-  const Verdict* earlier = nullptr;
-  // With several ranks: a verdict on each one's share of the gradients. They stand in for this step's own partials.
-  const Verdict* shares = nullptr;
+  // An earlier decision on these same gradients, if there is one. Its overflow stands even if it was clamped away.
+  const Decision* earlier = nullptr;
+  // With several ranks: a decision on each one's share of the gradients. They stand in for this step's own partials.
+  const Decision* shares = nullptr;
   int64_t share_count = 0;
   ScalePolicy policy;
 
   double divisor = 1;   // the count that the gradients were summed over
   double max_norm = 0;  // 0 for no clipping, here and below
   float max_value = 0;
-  float average_take = 0;  // 1 - decay
+  float one_minus_ema_decay = 0;  // 1 - decay
   bool already_unscaled = false;
   bool has_gradient = false;
   bool keeps_squares = false;  // of all gradients, in an optimizer whose arrays are not in `tensors`

@@ -40,11 +40,11 @@ TEST_P(Step, AgreesWithFp64OnRandomProblems) {
     Fp64Optimizer reference(random.problem());
     for (int step = 0; step < 3; ++step) {
       const Gradients gradients = random.next_gradients();
-      const kernels::Verdict verdict = rig.step(gradients);
+      const kernels::Decision decision = rig.step(gradients);
       const double norm = reference.step(gradients);
-      ASSERT_EQ(verdict.outcome, Outcome::kApplied);
-      ASSERT_NEAR(verdict.norm, norm, norm * 2e-7);
-      ASSERT_EQ(verdict.next.scale, 2 * random.problem().scale);
+      ASSERT_EQ(decision.outcome, Outcome::kApplied);
+      ASSERT_NEAR(decision.norm, norm, norm * 2e-7);
+      ASSERT_EQ(decision.next.scale, 2 * random.problem().scale);
     }
     for (size_t index = 0; const TensorValues& actual : rig.values()) {
       const DType type = random.problem().tensors[index].weight_type;
@@ -77,11 +77,11 @@ TEST_P(Step, OneBadElementAnywhereSkipsAndWritesNothing) {
     gradients[tensor][std::array<size_t, 3>{0, size - 1, pick() % size}.at(seed % 3)] =
         std::array{INFINITY, -INFINITY, NAN}.at(pick() % 3);
 
-    const kernels::Verdict verdict = rig.step(gradients);
-    ASSERT_EQ(verdict.outcome, Outcome::kOverflow);
-    ASSERT_EQ(verdict.non_finite, 1);
-    ASSERT_EQ(verdict.first_non_finite, tensor);
-    ASSERT_EQ(verdict.next.scale, random.problem().scale / 2);
+    const kernels::Decision decision = rig.step(gradients);
+    ASSERT_EQ(decision.outcome, Outcome::kOverflow);
+    ASSERT_EQ(decision.non_finite, 1);
+    ASSERT_EQ(decision.first_non_finite, tensor);
+    ASSERT_EQ(decision.next.scale, random.problem().scale / 2);
     ASSERT_TRUE(rig.values() == before);
   }
 }
@@ -100,9 +100,9 @@ TEST_P(Step, ClipsFiniteGradientsOf1e20) {
   Problem problem = one_sgd_tensor(10000, DType::kFloat32, DType::kFloat32);
   problem.max_norm = 1;
   Rig rig(backend(), problem);
-  const kernels::Verdict verdict = rig.step({std::vector<double>(10000, 1e20)});
-  EXPECT_EQ(verdict.outcome, Outcome::kApplied);
-  EXPECT_NEAR(verdict.norm, 1e22, 1e15);
+  const kernels::Decision decision = rig.step({std::vector<double>(10000, 1e20)});
+  EXPECT_EQ(decision.outcome, Outcome::kApplied);
+  EXPECT_NEAR(decision.norm, 1e22, 1e15);
   EXPECT_THAT(rig.values()[0].master, Each(::testing::DoubleNear(-0.01, 1e-8)));
 }
 
@@ -123,9 +123,10 @@ TEST_P(Step, ChecksAfterUnscaling) {
 
 TEST_P(Step, LeavesTheScaleAloneWithNoGradient) {
   for (const size_t size : {0, 5}) {
-    const kernels::Verdict verdict = Rig(backend(), one_sgd_tensor(size, DType::kFloat32, DType::kFloat32)).step({{}});
-    EXPECT_EQ(verdict.outcome, Outcome::kNoGradient);
-    EXPECT_EQ(verdict.next.scale, 1);
+    const kernels::Decision decision =
+        Rig(backend(), one_sgd_tensor(size, DType::kFloat32, DType::kFloat32)).step({{}});
+    EXPECT_EQ(decision.outcome, Outcome::kNoGradient);
+    EXPECT_EQ(decision.next.scale, 1);
   }
 }
 
@@ -166,14 +167,14 @@ TEST_P(Step, ReachesOffsetsPast32Bits) {
                              .partials = memory.allocate<kernels::Partial>(1),
                              .progress = memory.hold(std::vector<kernels::Progress>(1)),
                              .coefficients = memory.allocate<kernels::Coefficients>(1),
-                             .verdict = memory.allocate<kernels::Verdict>(1),
+                             .decision = memory.allocate<kernels::Decision>(1),
                              .scale = memory.hold(std::vector<kernels::ScaleState>(1)),
                              .policy = {},
                              .has_gradient = true};
     backend().measure(step, {});
     backend().decide(step, {});
     backend().commit(step, {});
-    EXPECT_DOUBLE_EQ(memory.read(step.verdict, 1)[0].norm, std::sqrt(4.0 * kTail));
+    EXPECT_DOUBLE_EQ(memory.read(step.decision, 1)[0].norm, std::sqrt(4.0 * kTail));
     EXPECT_THAT(memory.read(weights, kTail), Each(3));
   }
 }

@@ -31,6 +31,6 @@ std::vector<Chunk> chunks_of(std::span<const Sized> tensors) {
 std::vector<Chunk> make_chunks(std::span<const TensorSlot> tensors) { return chunks_of(tensors); }
 std::vector<Chunk> make_chunks(std::span<const Addend> addends) { return chunks_of(addends); }
 std::vector<Chunk> make_chunks(std::span<const Move> moves) { return chunks_of(moves); }
-std::vector<Chunk> make_chunks(std::span<const Question> questions) { return chunks_of(questions); }
+std::vector<Chunk> make_chunks(std::span<const Reduction> reductions) { return chunks_of(reductions); }
 
 }  // namespace ampguard::kernels

@@ -1,12 +1,12 @@
-// Builds the tables of a Step, an Unscale, a Transfer or a Survey on the host.
+// Builds the tables of a Step, an Unscale, a Apply or a Reduce on the host.
 #pragma once
 
 #include <span>
 #include <vector>
 
+#include "kernels/apply.h"
+#include "kernels/reduce.h"
 #include "kernels/step.h"
-#include "kernels/survey.h"
-#include "kernels/transfer.h"
 #include "kernels/unscale.h"
 
 namespace ampguard::kernels {
@@ -16,6 +16,6 @@ namespace ampguard::kernels {
 std::vector<Chunk> make_chunks(std::span<const TensorSlot> tensors);
 std::vector<Chunk> make_chunks(std::span<const Addend> addends);
 std::vector<Chunk> make_chunks(std::span<const Move> moves);
-std::vector<Chunk> make_chunks(std::span<const Question> questions);
+std::vector<Chunk> make_chunks(std::span<const Reduction> reductions);
 
 }  // namespace ampguard::kernels

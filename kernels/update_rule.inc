@@ -68,13 +68,13 @@ AMPGUARD_ANYWHERE Stepped<Lanes> apply_rule(const CommitWork& work, int64_t at, 
 
   auto direction = gradient;
   if (slot.first_moment != nullptr) {
-    first = Lanes::splat(group.first_keep) * first + Lanes::splat(work.coefficients.first_take) * gradient;
+    first = Lanes::splat(group.beta1) * first + Lanes::splat(work.coefficients.one_minus_beta1) * gradient;
     if (kLimited) first = within<Lanes>(first);
-    direction = group.nesterov != 0 ? gradient + Lanes::splat(group.first_keep) * first : first;
+    direction = group.nesterov != 0 ? gradient + Lanes::splat(group.beta1) * first : first;
   }
   auto largest_second = second;
   if (slot.second_moment != nullptr) {
-    second = Lanes::splat(group.second_keep) * second + Lanes::splat(group.second_take) * gradient * gradient;
+    second = Lanes::splat(group.beta2) * second + Lanes::splat(group.one_minus_beta2) * gradient * gradient;
     largest_second = second = Lanes::min(second, Lanes::splat(kLargestFloat));
     if (slot.max_second_moment != nullptr)
       largest_second = Lanes::max(second, Lanes::load(slot.max_second_moment + at));
@@ -83,7 +83,7 @@ AMPGUARD_ANYWHERE Stepped<Lanes> apply_rule(const CommitWork& work, int64_t at, 
   }
   if (kLimited) direction = within<Lanes>(direction);
   return {first, second, largest_second,
-          weight * Lanes::splat(group.weight_keep) - Lanes::splat(work.coefficients.step_size) * direction};
+          weight * Lanes::splat(group.decay_factor) - Lanes::splat(work.coefficients.step_size) * direction};
 }
 
 template <class Lanes>
@@ -119,12 +119,12 @@ template <class Lanes>
 AMPGUARD_ANYWHERE void move_average(const CommitWork& work, int64_t at, const typename Lanes::Value& weight) {
   const TensorSlot& slot = work.slot;
   if (slot.average == nullptr) return;
-  if (work.coefficients.average_take == 1) {
+  if (work.coefficients.one_minus_ema_decay == 1) {
     Lanes::store(slot.average + at, weight);
   } else {
     const auto average = Lanes::load(slot.average + at);
     Lanes::store(slot.average + at,
-                 average + Lanes::splat(work.coefficients.average_take) * within<Lanes>(weight - average));
+                 average + Lanes::splat(work.coefficients.one_minus_ema_decay) * within<Lanes>(weight - average));
   }
 }
 

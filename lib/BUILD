@@ -1,6 +1,6 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
 load("//tools/build:rules.bzl", "digested_sources")
-load(":concept.bzl", "FOLDERS", "headers")
+load(":folder.bzl", "FOLDERS", "headers")
 
 headers(
     name = "headers",
@@ -10,7 +10,7 @@ headers(
 cc_library(
     name = "ampguard",
     visibility = ["//visibility:public"],
-    deps = [":headers"] + ["//lib/" + folder for folder in FOLDERS if folder != "engines"],
+    deps = [":headers"] + ["//lib/" + folder for folder in FOLDERS],
 )
 
 # join_ranks(), with MPI and, under --config=cuda, NCCL.
@@ -19,39 +19,14 @@ cc_library(
     visibility = ["//visibility:public"],
     deps = [
         ":ampguard",
-        "//lib/engines",
+        "//lib/distributed/engines",
     ],
 )
-
-# These tests were released as //lib:<name>, which still runs them.
-[
-    test_suite(
-        name = test.split(":")[1],
-        tests = [test],
-    )
-    for test in [
-        "//lib/amp:autocast_test",
-        "//lib/amp:grad_scaler_test",
-        "//lib/amp:recompute_test",
-        "//lib/checkpoint:checkpoint_test",
-        "//lib/diagnose:diagnoser_test",
-        "//lib/optim:allocation_test",
-        "//lib/optim:optimizers_test",
-        "//lib/parallel:data_parallel_test",
-        "//lib/ranks:collectives_test",
-        "//lib/train:fault_schedule_test",
-        "//lib/train:rank_checkpoint_test",
-        "//lib/train:rank_failure_test",
-        "//lib/train:rank_training_test",
-        "//lib/train:reference_test",
-        "//lib/train:resume_test",
-        "//lib/train:trainer_test",
-    ]
-]
 
 digested_sources(
     name = "sources",
     more = ["//lib/%s:sources" % folder for folder in FOLDERS + [
+        "distributed/engines",
         "examples",
         "testing",
     ]],

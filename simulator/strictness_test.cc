@@ -217,8 +217,8 @@ TEST_F(Simulator, HoldsAKernelToItsDeviceAndTracksWhatItTouches) {
   const kernels::ScaleState state = {.scale = 8};
   auto* const scale = static_cast<kernels::ScaleState*>(backend.allocate(sizeof(state)));
   backend.upload(scale, &state, sizeof(state), {});
-  const at::Tensor verdict = torch::empty({sizeof(kernels::Verdict)}, at::device(kFirst).dtype(at::kByte));
-  kernels::Step step = {.verdict = static_cast<kernels::Verdict*>(verdict.data_ptr()), .scale = scale, .policy = {}};
+  const at::Tensor decision = torch::empty({sizeof(kernels::Decision)}, at::device(kFirst).dtype(at::kByte));
+  kernels::Step step = {.decision = static_cast<kernels::Decision*>(decision.data_ptr()), .scale = scale, .policy = {}};
   const kernels::Context on_side = {.stream = handle_of(stream_of(side))};
   {
     const c10::DeviceGuard elsewhere(kSecond);
@@ -226,7 +226,7 @@ TEST_F(Simulator, HoldsAKernelToItsDeviceAndTracksWhatItTouches) {
     EXPECT_THAT([&] { backend.decide(step, {}); }, throws("has to be on cuda:1, but is on cuda:0"));
   }
   backend.decide(step, on_side);
-  verdict.cpu();
+  decision.cpu();
   EXPECT_THAT(take_findings(), has_finding("a read by aten::copy_", "a write by a kernel of the step"));
   backend.release(scale);
   EXPECT_THAT([&] { backend.decide(step, {}); }, throws("has been freed"));

@@ -8,7 +8,7 @@
 
 #include <functional>
 
-#include "ampguard/base/types.h"
+#include "ampguard/core/types.h"
 
 namespace ampguard::upstream {
 

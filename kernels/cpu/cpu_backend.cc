@@ -57,12 +57,12 @@ class CpuBackend final : public Backend {
   void decide(const Step& step, const Context& /*context*/) override {
     Totals totals;
     for (int64_t chunk = 0; chunk < step.chunk_count; ++chunk) totals = combine(totals, totals_of_chunk(step, chunk));
-    if (pass_verdict(step, totals) != Outcome::kApplied || step.progress == nullptr) return;
+    if (pass_decision(step, totals) != Outcome::kApplied || step.progress == nullptr) return;
     for (int64_t tensor = 0; tensor < step.tensor_count; ++tensor) advance_tensor(step, tensor);
   }
 
   void commit(const Step& step, const Context& context) override {
-    if (step.verdict->outcome != Outcome::kApplied) return;
+    if (step.decision->outcome != Outcome::kApplied) return;
     // The gradients that were measured last are still in the cache.
     for_each_chunk(step, context, Direction::kFromTheBack, [&](int64_t index) {
       const Chunk chunk = step.chunks[index];
@@ -84,20 +84,20 @@ class CpuBackend final : public Backend {
   }
 
   // Plain, because the library leaves such work on CPU tensors to ATen, where it costs no launch.
-  void transfer(const Transfer& transfer, const Context& /*context*/) override {
-    for (const Move& move : std::span(transfer.moves, transfer.move_count)) {
-      for (int64_t at = 0; at < move.size; ++at) move_element(move, factor_of(transfer), at);
+  void apply(const Apply& apply, const Context& /*context*/) override {
+    for (const Move& move : std::span(apply.moves, apply.move_count)) {
+      for (int64_t at = 0; at < move.size; ++at) move_element(move, factor_of(apply), at);
     }
   }
-  void survey(const Survey& survey, const Context& /*context*/) override {
-    for (int32_t index = 0; index < survey.question_count; ++index) {
-      const Question question = survey.questions[index];
+  void reduce(const Reduce& reduce, const Context& /*context*/) override {
+    for (int32_t index = 0; index < reduce.reduction_count; ++index) {
+      const Reduction reduction = reduce.reductions[index];
       // The compiler vectorises a loop whose length it knows.
       constexpr int64_t kBlock = 256;
       int64_t at = 0;
-      for (; at + kBlock <= question.size; at += kBlock)
-        survey.answers[index] += answer_over(question, at, at + kBlock, 1);
-      survey.answers[index] += answer_over(question, at, question.size, 1);
+      for (; at + kBlock <= reduction.size; at += kBlock)
+        reduce.results[index] += reduce_over(reduction, at, at + kBlock, 1);
+      reduce.results[index] += reduce_over(reduction, at, reduction.size, 1);
     }
   }
 

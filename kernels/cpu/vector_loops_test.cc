@@ -47,12 +47,13 @@ class Trial {
     work_.span = {.end = kSize};
     work_.group = {.nesterov = below(4) == 0 ? 1 : 0,
                    .weight_decay = below(4) == 0 ? 0.1F : 0,
-                   .weight_keep = std::array{1.0F, 0.99F, 0.5F, 0.0F}.at(below(4)),
-                   .first_keep = 0.9F,
-                   .second_keep = 0.9F,
-                   .second_take = 0.1F,
+                   .decay_factor = std::array{1.0F, 0.99F, 0.5F, 0.0F}.at(below(4)),
+                   .beta1 = 0.9F,
+                   .beta2 = 0.9F,
+                   .one_minus_beta2 = 0.1F,
                    .eps = below(4) == 0 ? 0 : 1e-8F};
-    work_.coefficients = {.step_size = std::array{0.0F, 1e-36F, 0.01F, 100.0F}.at(below(4)), .average_take = 0.1F};
+    work_.coefficients = {.step_size = std::array{0.0F, 1e-36F, 0.01F, 100.0F}.at(below(4)),
+                          .one_minus_ema_decay = 0.1F};
     moments_ = below(4);
     has_average_ = below(2) == 0;
   }

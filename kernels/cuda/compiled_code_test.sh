@@ -10,7 +10,7 @@ set -euo pipefail
     if (found < wanted) fault(what " must be at least " wanted)
   }
   /^arch = / { arch = $3 }
-  /Function/ && match($0, /(unscale|measure|decide|commit|transfer|survey)_kernel/) { kernel = substr($0, RSTART, RLENGTH) " on " arch }
+  /Function/ && match($0, /(unscale|measure|decide|commit|apply|reduce)_kernel/) { kernel = substr($0, RSTART, RLENGTH) " on " arch }
   /REG:.*STACK:/ {
     seen[kernel] = 1
     print kernel ":" $0
@@ -31,8 +31,8 @@ set -euo pipefail
       # Unscale reads a gradient of either kind and the sum so far, and writes that sum.
       if (kernel ~ /^unscale/) at_least(3 + 2, loads[kernel], "128-bit loads in " kernel)
       if (kernel ~ /^unscale/) at_least(2, stores[kernel], "128-bit stores in " kernel)
-      # A transfer reads bytes, an fp32 or a narrow array, and the sum so far.
-      if (kernel ~ /^transfer/) at_least(1 + 3 + 2, loads[kernel], "128-bit loads in " kernel)
+      # The apply kernel reads bytes, an fp32 or a narrow array, and the sum so far.
+      if (kernel ~ /^apply/) at_least(1 + 3 + 2, loads[kernel], "128-bit loads in " kernel)
     }
     at_least(6, kernels, "kernels with machine code")
     exit failed

@@ -85,12 +85,12 @@ void run_warp(int first, int size) {
       if (warp[lane].state != State::kRunnable) continue;
       machine.thread = first + lane;
       warp[lane].fiber->resume();
-      if (!machine.fault.empty()) throw Fault(machine.fault);
+      if (!machine.fault.empty()) throw KernelError(machine.fault);
     }
     const auto shuffling = std::ranges::count(warp, State::kAtShuffle, &Thread::state);
     if (shuffling == 0) return;
     if (shuffling != kWarpSize) {
-      throw Fault("only " + std::to_string(shuffling) + " threads of a warp reach a shuffle that names all 32");
+      throw KernelError("only " + std::to_string(shuffling) + " threads of a warp reach a shuffle that names all 32");
     }
     for (int lane = 0; lane < kWarpSize; ++lane) {
       const int source = lane + warp[lane].distance;
@@ -114,16 +114,16 @@ void run_block(int size) {
       return thread.state == State::kAtBarrier && thread.barrier_line == waiting->barrier_line;
     });
     if (there != size) {
-      throw Fault("only " + std::to_string(there) + " of " + std::to_string(size) +
-                  " threads reach the barrier on line " + std::to_string(waiting->barrier_line));
+      throw KernelError("only " + std::to_string(there) + " of " + std::to_string(size) +
+                        " threads reach the barrier on line " + std::to_string(waiting->barrier_line));
     }
   }
 }
 
 void check_limit(const char* what, int64_t value, int64_t least, int64_t most) {
   if (value >= least && value <= most) return;
-  throw Fault("asks for " + std::to_string(value) + " " + what + ", and CUDA allows " + std::to_string(least) + " to " +
-              std::to_string(most));
+  throw KernelError("asks for " + std::to_string(value) + " " + what + ", and CUDA allows " + std::to_string(least) +
+                    " to " + std::to_string(most));
 }
 
 }  // namespace
@@ -149,11 +149,11 @@ void run_grid(const char* name, int64_t blocks, int threads, size_t argument_byt
       machine.block = block;
       run_block(threads);
     }
-  } catch (const Fault& fault) {
+  } catch (const KernelError& fault) {
     // Some fibers are stuck inside the kernel.
     for (Thread& thread : machine.threads) thread = {};
     machine.fault.clear();
-    throw Fault(std::string("kernel ") + name + ", block " + std::to_string(machine.block) + ": " + fault.what());
+    throw KernelError(std::string("kernel ") + name + ", block " + std::to_string(machine.block) + ": " + fault.what());
   }
 }
 
@@ -184,7 +184,7 @@ void* shared_memory(size_t bytes) {
 
 void check_alignment(const void* address, size_t alignment) {
   if (reinterpret_cast<uintptr_t>(address) % alignment != 0) {
-    throw Fault("makes a misaligned " + std::to_string(alignment) + "-byte access");
+    throw KernelError("makes a misaligned " + std::to_string(alignment) + "-byte access");
   }
 }
 

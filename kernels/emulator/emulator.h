@@ -2,7 +2,7 @@
 // it knows nothing of streams, of memory order, or of threads that truly run at once.
 //
 //   emulator::set_schedule({.order = emulator::Order::kShuffled, .seed = 7});
-//   emulator::backend().measure(step, {});  // throws emulator::Fault where a GPU would hang or misbehave
+//   emulator::backend().measure(step, {});  // throws emulator::KernelError where a GPU would hang or misbehave
 #pragma once
 
 #include <cstddef>
@@ -18,7 +18,7 @@ namespace ampguard::kernels::emulator {
 // The CUDA kernels and their launch code, compiled for this emulator.
 Backend& backend();
 
-class Fault : public std::runtime_error {
+class KernelError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };

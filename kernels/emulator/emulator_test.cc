@@ -26,7 +26,7 @@ void run(int64_t blocks, int threads, const std::function<void()>& body) {
 std::string fault_of(int64_t blocks, int threads, const std::function<void()>& body) {
   try {
     run(blocks, threads, body);
-  } catch (const Fault& fault) {
+  } catch (const KernelError& fault) {
     return fault.what();
   }
   return "no fault";
@@ -113,7 +113,7 @@ TEST_F(Emulator, EnforcesLaunchLimits) {
   EXPECT_THAT(fault_of(1, 1025, [] {}), HasSubstr("1025 threads"));
   EXPECT_THAT(fault_of(1, 1, [] { device::shared<std::array<char, 49153>>(); }), HasSubstr("shared memory"));
   using Large = std::array<char, 4097>;
-  EXPECT_THROW(device::launch("large", +[](Large /*argument*/) {}, 1, 1, nullptr, Large{}), Fault);
+  EXPECT_THROW(device::launch("large", +[](Large /*argument*/) {}, 1, 1, nullptr, Large{}), KernelError);
 }
 
 }  // namespace

@@ -8,10 +8,10 @@
 #include "kernels/backend.h"
 #include "kernels/chunk_work.h"
 #include "kernels/decision.h"
+#include "kernels/gpu/apply_kernel.cuh"
 #include "kernels/gpu/device.h"
 #include "kernels/gpu/packed_lanes.cuh"
-#include "kernels/gpu/survey_kernel.cuh"
-#include "kernels/gpu/transfer_kernel.cuh"
+#include "kernels/gpu/reduce_kernel.cuh"
 
 // Both compilations end up in one test program, so they differ in a namespace.
 namespace ampguard::kernels::gpu::AMPGUARD_DEVICE_NAMESPACE {
@@ -103,7 +103,7 @@ AMPGUARD_KERNEL(kChunkThreads) measure_kernel(const Step step) {
   if (thread == 0) step.partials[index] = {.sum_of_squares = sum.sum_of_squares, .non_finite = sum.non_finite};
 }
 
-// One block, because the verdict needs every partial and a barrier reaches no further than a block.
+// One block, because the decision needs every partial and a barrier reaches no further than a block.
 AMPGUARD_ONE_BLOCK_KERNEL(kDecideThreads) decide_kernel(const Step step) {
   const int64_t thread = device::thread_index();
   auto& memory = device::shared<BlockMemory<kDecideThreads>>();
@@ -113,7 +113,7 @@ AMPGUARD_ONE_BLOCK_KERNEL(kDecideThreads) decide_kernel(const Step step) {
     mine = combine(mine, totals_of_chunk(step, chunk));
   }
   const Totals sum = sum_over_block(mine, memory);
-  if (thread == 0) memory.outcome = pass_verdict(step, sum);
+  if (thread == 0) memory.outcome = pass_decision(step, sum);
   device::sync_block();
 
   if (memory.outcome != Outcome::kApplied || step.progress == nullptr) return;
@@ -122,7 +122,7 @@ AMPGUARD_ONE_BLOCK_KERNEL(kDecideThreads) decide_kernel(const Step step) {
 
 AMPGUARD_KERNEL(kChunkThreads) commit_kernel(const Step step) {
   const Chunk chunk = step.chunks[device::block_index()];
-  if (step.verdict->outcome != Outcome::kApplied || !has_work(step.tensors[chunk.tensor])) return;
+  if (step.decision->outcome != Outcome::kApplied || !has_work(step.tensors[chunk.tensor])) return;
   const int64_t thread = device::thread_index();
   const CommitWork work = commit_work(step, chunk);
   const TensorSlot& slot = work.slot;
@@ -160,13 +160,13 @@ class GpuBackend final : public Backend {
     if (unscale.chunk_count == 0) return;
     device::launch("unscale", unscale_kernel, unscale.chunk_count, kChunkThreads, context.stream, unscale);
   }
-  void transfer(const Transfer& transfer, const Context& context) override {
-    if (transfer.chunk_count == 0) return;
-    device::launch("transfer", transfer_kernel, transfer.chunk_count, kTransferThreads, context.stream, transfer);
+  void apply(const Apply& apply, const Context& context) override {
+    if (apply.chunk_count == 0) return;
+    device::launch("apply", apply_kernel, apply.chunk_count, kApplyThreads, context.stream, apply);
   }
-  void survey(const Survey& survey, const Context& context) override {
-    if (survey.chunk_count == 0) return;
-    device::launch("survey", survey_kernel, survey.chunk_count, kSurveyThreads, context.stream, survey);
+  void reduce(const Reduce& reduce, const Context& context) override {
+    if (reduce.chunk_count == 0) return;
+    device::launch("reduce", reduce_kernel, reduce.chunk_count, kReduceThreads, context.stream, reduce);
   }
 
   uint64_t capture_on(const Context& context) override { return device::capture_on(context.stream); }

@@ -10,7 +10,7 @@ namespace ampguard::testing {
 namespace {
 
 // Prints a line for each test of a back end, which tools/build/backend_summary adds up.
-class Tally final : public ::testing::EmptyTestEventListener {
+class MetricAccumulator final : public ::testing::EmptyTestEventListener {
  public:
   void OnTestEnd(const ::testing::TestInfo& test) override {
     const char* outcome = test.result()->Failed() ? "failed" : "passed";
@@ -32,8 +32,8 @@ class Tally final : public ::testing::EmptyTestEventListener {
 };
 
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization): as GoogleTest registers its tests
-Tally* const kTally = [] {
-  auto* tally = new Tally;
+MetricAccumulator* const kTally = [] {
+  auto* tally = new MetricAccumulator;
   ::testing::UnitTest::GetInstance()->listeners().Append(tally);
   return tally;
 }();

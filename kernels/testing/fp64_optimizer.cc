@@ -62,10 +62,10 @@ double Fp64Optimizer::step(const Gradients& gradients) {
       update(tensor, at, std::clamp(gradients[index][at] * unscale * clip, -limit, limit),
              problem_.groups[problem_.tensors[index].group]);
     }
-    if (problem_.average_take == 0) continue;
+    if (problem_.one_minus_ema_decay == 0) continue;
     if (tensor.average.empty()) tensor.average = tensor.weights;
     for (size_t at = 0; at < tensor.weights.size(); ++at) {
-      tensor.average[at] += problem_.average_take * (tensor.weights[at] - tensor.average[at]);
+      tensor.average[at] += problem_.one_minus_ema_decay * (tensor.weights[at] - tensor.average[at]);
     }
   }
   return norm;

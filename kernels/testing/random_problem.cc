@@ -38,7 +38,7 @@ RandomProblem::RandomProblem(uint64_t seed) : random_(seed) {
   problem_.divisor = chance(0.3) ? 3 : 1;
   problem_.max_norm = chance(0.5) ? 20 : 0;
   problem_.max_value = chance(0.2) ? 0.1 : 0;
-  problem_.average_take = chance(0.4) ? 0.1 : 0;
+  problem_.one_minus_ema_decay = chance(0.4) ? 0.1 : 0;
   for (int groups = 1 + below(3); groups > 0; --groups) problem_.groups.push_back(random_group());
 
   std::normal_distribution<double> normal;

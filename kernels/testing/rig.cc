@@ -46,7 +46,7 @@ Rig::Rig(kernels::Backend& backend, Problem problem)
         .first_moment = zeros_if(adam || group.options.momentum != 0),
         .second_moment = zeros_if(adam),
         .max_second_moment = zeros_if(group.amsgrad),
-        .average = zeros_if(problem_.average_take != 0),
+        .average = zeros_if(problem_.one_minus_ema_decay != 0),
         .size = std::ssize(tensor.weights),
         .gradient_type = tensor.gradient_type,
         .narrow_type = tensor.weight_type,
@@ -56,7 +56,7 @@ Rig::Rig(kernels::Backend& backend, Problem problem)
   progress_ = memory_.hold(std::vector<kernels::Progress>(slots_.size()));
 }
 
-kernels::Verdict Rig::step(const Gradients& gradients, const kernels::Context& context) {
+kernels::Decision Rig::step(const Gradients& gradients, const kernels::Context& context) {
   bool has_gradient = false;
   for (size_t index = 0; index < slots_.size(); ++index) {
     const TensorSpec& tensor = problem_.tensors[index];
@@ -79,7 +79,7 @@ kernels::Verdict Rig::step(const Gradients& gradients, const kernels::Context& c
       .partials = memory_.allocate<kernels::Partial>(chunks.size()),
       .progress = progress_,
       .coefficients = memory_.allocate<kernels::Coefficients>(slots_.size()),
-      .verdict = memory_.allocate<kernels::Verdict>(1),
+      .decision = memory_.allocate<kernels::Decision>(1),
       .scale = memory_.hold(std::vector<kernels::ScaleState>{{.scale = problem_.scale}}),
       .policy = {.growth_factor = 2,
                  .backoff_factor = 0.5,
@@ -89,13 +89,13 @@ kernels::Verdict Rig::step(const Gradients& gradients, const kernels::Context& c
       .divisor = problem_.divisor,
       .max_norm = problem_.max_norm,
       .max_value = static_cast<float>(problem_.max_value),
-      .average_take = static_cast<float>(problem_.average_take),
+      .one_minus_ema_decay = static_cast<float>(problem_.one_minus_ema_decay),
       .has_gradient = has_gradient,
   };
   backend_.measure(step, context);
   backend_.decide(step, context);
   backend_.commit(step, context);
-  return memory_.read(step.verdict, 1).front();
+  return memory_.read(step.decision, 1).front();
 }
 
 std::vector<TensorValues> Rig::values() const {
@@ -127,17 +127,17 @@ kernels::GroupRule make_group_rule(const Hyperparameters& options) {
   // Differences are taken in double: 1 - 0.999f is off by one part in 80,000.
   return {
       .lr = options.lr,
-      .beta1 = options.beta1,
-      .beta2 = options.beta2,
+      .bias_beta1 = options.beta1,
+      .bias_beta2 = options.beta2,
       .first_starts_whole = static_cast<int16_t>(sgd),
       .nesterov = options.nesterov ? 1 : 0,
       .sign = options.maximize ? -1.0F : 1.0F,
       .weight_decay = static_cast<float>(decoupled ? 0 : options.weight_decay),
-      .weight_keep = static_cast<float>(decoupled ? 1 - (options.lr * options.weight_decay) : 1),
-      .first_keep = static_cast<float>(sgd ? options.momentum : options.beta1),
-      .first_take = static_cast<float>(1 - (sgd ? options.dampening : options.beta1)),
-      .second_keep = static_cast<float>(options.beta2),
-      .second_take = static_cast<float>(1 - options.beta2),
+      .decay_factor = static_cast<float>(decoupled ? 1 - (options.lr * options.weight_decay) : 1),
+      .beta1 = static_cast<float>(sgd ? options.momentum : options.beta1),
+      .one_minus_beta1 = static_cast<float>(1 - (sgd ? options.dampening : options.beta1)),
+      .beta2 = static_cast<float>(options.beta2),
+      .one_minus_beta2 = static_cast<float>(1 - options.beta2),
       .eps = static_cast<float>(options.eps),
   };
 }

@@ -52,7 +52,7 @@ struct Problem {
   double divisor = 1;
   double max_norm = 0;
   double max_value = 0;
-  double average_take = 0;  // 0 for no average
+  double one_minus_ema_decay = 0;  // 0 for no average
 };
 
 // One for each tensor, still scaled. One whose size is not the tensor's stands for a missing gradient.
@@ -104,7 +104,7 @@ class Rig {
  public:
   Rig(kernels::Backend& backend, Problem problem);
 
-  kernels::Verdict step(const Gradients& gradients, const kernels::Context& context = {});
+  kernels::Decision step(const Gradients& gradients, const kernels::Context& context = {});
   std::vector<TensorValues> values() const;
 
  private:

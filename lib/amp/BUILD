@@ -1,12 +1,3 @@
-load("//lib:concept.bzl", "concept")
+load("//lib:folder.bzl", "library_folder")
 
-concept(
-    name = "amp",
-    uses = [
-        "base",
-        "data",
-        "optim",
-        "step",
-        "weights",
-    ],
-)
+library_folder(name = "amp")

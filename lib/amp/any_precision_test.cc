@@ -3,7 +3,7 @@
 #include <torch/torch.h>
 
 #include "ampguard/ampguard.h"
-#include "ampguard/testing/expect.h"
+#include "ampguard/testing/assertions.h"
 #include "ampguard/testing/on_backend.h"
 
 namespace ampguard::testing {

@@ -4,9 +4,9 @@
 #include <ATen/record_function.h>
 
 #include "ampguard/amp/internal/autocast_rules.h"
-#include "ampguard/base/internal/checks.h"
-#include "ampguard/base/internal/device.h"
-#include "ampguard/base/internal/precision.h"
+#include "ampguard/core/internal/checks.h"
+#include "ampguard/core/internal/device_access.h"
+#include "ampguard/core/internal/precision.h"
 
 namespace ampguard {
 namespace {

@@ -7,7 +7,7 @@
 #include <future>
 
 #include "ampguard/amp/cast_weights.h"
-#include "ampguard/testing/expect.h"
+#include "ampguard/testing/assertions.h"
 #include "ampguard/testing/on_backend.h"
 #include "ampguard/testing/rnn_watch.h"
 

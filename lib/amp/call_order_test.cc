@@ -4,8 +4,8 @@
 #include <torch/torch.h>
 
 #include "ampguard/ampguard.h"
+#include "ampguard/testing/assertions.h"
 #include "ampguard/testing/dice.h"
-#include "ampguard/testing/expect.h"
 #include "ampguard/testing/on_backend.h"
 
 namespace ampguard::testing {

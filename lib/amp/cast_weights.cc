@@ -1,9 +1,9 @@
 #include "ampguard/amp/cast_weights.h"
 
-#include "ampguard/base/internal/checks.h"
-#include "ampguard/base/internal/modules.h"
-#include "ampguard/base/internal/precision.h"
-#include "ampguard/weights/internal/directory.h"
+#include "ampguard/core/internal/checks.h"
+#include "ampguard/core/internal/modules.h"
+#include "ampguard/core/internal/precision.h"
+#include "ampguard/io/internal/parameter_registry.h"
 
 namespace ampguard {
 

@@ -3,7 +3,7 @@
 #include <unordered_map>
 
 #include "ampguard/amp/internal/scaled_backward.h"
-#include "ampguard/base/internal/precision.h"
+#include "ampguard/core/internal/precision.h"
 #include "ampguard/optim/internal/due_gradients.h"
 
 namespace ampguard {
@@ -18,7 +18,7 @@ constexpr const char* kOrder =
 struct GradScaler::Impl {
   // One optimizer's part in the current iteration.
   struct Turn {
-    internal::SharedVerdict after_unscaling;
+    internal::SharedDecision after_unscaling;
     bool stepped = false;
   };
 
@@ -78,9 +78,9 @@ void GradScaler::unscale(torch::optim::Optimizer& optimizer, double count) {
 
   internal::DueGradients gradients(optimizer, /*allows_unscaled_fp16=*/!options().enabled);
   gradients.divide_by(count, *impl_->scale);
-  const internal::SharedVerdict verdict = gradients.judge(impl_->inspection, scaling);
-  impl_->scale->note(verdict);
-  impl_->set_turn(optimizer, {.after_unscaling = verdict});
+  const internal::SharedDecision decision = gradients.judge(impl_->inspection, scaling);
+  impl_->scale->note(decision);
+  impl_->set_turn(optimizer, {.after_unscaling = decision});
 }
 
 StepResult GradScaler::step(torch::optim::Optimizer& optimizer, double count) {
@@ -99,10 +99,10 @@ StepResult GradScaler::step(torch::optim::Optimizer& optimizer, double count) {
       "set gradients in true units.");
   if (!turn.after_unscaling) gradients.divide_by(count, *impl_->scale);
   scaling.earlier = turn.after_unscaling;
-  const internal::SharedVerdict verdict = gradients.step(scaling);
-  impl_->scale->note(verdict);
+  const internal::SharedDecision decision = gradients.step(scaling);
+  impl_->scale->note(decision);
   impl_->set_turn(optimizer, {.after_unscaling = nullptr, .stepped = true});
-  return StepResult(verdict);
+  return StepResult(decision);
 }
 
 void GradScaler::update() {

@@ -12,9 +12,9 @@
 
 #include <memory>
 
-#include "ampguard/base/types.h"
-#include "ampguard/step/scale_options.h"
-#include "ampguard/step/step_result.h"
+#include "ampguard/core/types.h"
+#include "ampguard/optim/scale_options.h"
+#include "ampguard/optim/step_result.h"
 
 namespace torch::optim {
 class Optimizer;

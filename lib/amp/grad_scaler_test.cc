@@ -6,7 +6,7 @@
 #include <atomic>
 
 #include "ampguard/optim/optimizers.h"
-#include "ampguard/testing/expect.h"
+#include "ampguard/testing/assertions.h"
 #include "ampguard/testing/on_backend.h"
 
 namespace ampguard::testing {

@@ -1,7 +1,7 @@
 // Options, gradients and parameters that a loop seldom has. Each comes out right, or is refused with its cause.
 #include <torch/torch.h>
 
-#include "ampguard/testing/expect.h"
+#include "ampguard/testing/assertions.h"
 #include "ampguard/testing/on_backend.h"
 #include "ampguard/testing/slope.h"
 

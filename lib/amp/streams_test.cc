@@ -64,11 +64,11 @@ TEST_P(Streams, ScalingOnAnotherStreamKeepsTheScale) {
   EXPECT_EQ(scaled.item<double>(), 4);
 }
 
-TEST_P(Streams, AnUpdateOnAnotherStreamKeepsTheVerdict) {
+TEST_P(Streams, AnUpdateOnAnotherStreamKeepsTheDecision) {
   const c10::Stream side = new_stream(device());
   const at::Tensor weight = torch::zeros({3}, at::device(device()).requires_grad(true));
   torch::optim::SGD optimizer({weight}, 1);
-  // With that limit, each update() looks at the verdict's streak.
+  // With that limit, each update() looks at the decision's streak.
   GradScaler scaler(device(), {.max_overflows_at_floor = 1});
   scaler.scale(weight.sum()).backward();
   scaler.step(optimizer);
@@ -77,7 +77,7 @@ TEST_P(Streams, AnUpdateOnAnotherStreamKeepsTheVerdict) {
     const c10::StreamGuard on_side(side);
     scaler.update();
   }
-  // This gives the verdict's memory back to the default stream's pool.
+  // This gives the decision's memory back to the default stream's pool.
   scaler.load_state({.scale = 2});
   EXPECT_TENSORS(torch::ones({3}, device()) + weight, torch::zeros({3}));
 }

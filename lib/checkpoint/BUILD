@@ -1,7 +1,6 @@
-load("//lib:concept.bzl", "concept")
+load("//lib:folder.bzl", "library_folder")
 
-concept(
+library_folder(
     name = "checkpoint",
     implementation_deps = ["@ampguard_libraries//:json"],
-    uses = ["base"],
 )

@@ -1,155 +1,350 @@
-#include "ampguard/checkpoint/checkpoint.h"
+#include <torch/torch.h>
 
-#include <sys/resource.h>
-#include <sys/stat.h>
-#include <sys/wait.h>
-#include <torch/types.h>
-
-#include <csignal>
-#include <future>
-#include <nlohmann/json.hpp>
-
-#include "ampguard/testing/expect.h"
+#include "ampguard/testing/rank_training.h"
 #include "ampguard/testing/scratch.h"
+#include "ampguard/testing/slope.h"
 
 namespace ampguard::testing {
 namespace {
 
-class CheckpointFile : public ::testing::Test {
- protected:
-  CheckpointFile() { write_checkpoint(path, older); }
+namespace nn = torch::nn;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
 
-  std::string refusal_of(const std::string& bytes) const {
-    std::ofstream(scratch / "bad", std::ios::binary) << bytes;
-    try {
-      read_checkpoint(scratch / "bad");
-    } catch (const CheckpointError& error) {
-      return error.what();
-    }
-    return "accepted";
+struct History : Stateful {
+  NamedTensors state_dict() const override { return {{"losses", torch::tensor(losses, at::kDouble)}}; }
+  void load_state_dict(const NamedTensors& state) override {
+    losses.clear();
+    for (const at::Tensor& loss : state["losses"].unbind()) losses.push_back(loss.item<double>());
+    if (std::exchange(refuses_once, false)) throw std::runtime_error("not this history");
   }
-
-  // With the header's length put right, as a bit flip would not.
-  std::string with_header_text(const std::string& from, const std::string& to) const {
-    std::string bytes = contents_of(path);
-    bytes.replace(bytes.find(from), from.size(), to);
-    uint64_t length = 0;
-    std::memcpy(&length, bytes.data(), sizeof(length));
-    length += to.size() - from.size();
-    std::memcpy(bytes.data(), &length, sizeof(length));
-    return bytes;
-  }
-
-  Scratch scratch;
-  std::filesystem::path path = scratch / "run.safetensors";
-  NamedTensors older = {{"weight", torch::arange(6, at::kFloat).view({2, 3})}, {"flag", torch::tensor({true, false})}};
-  NamedTensors newer = {{"weight", torch::ones({3, 5})}};
+  std::vector<double> losses;
+  bool refuses_once = false;
 };
 
-TEST_F(CheckpointFile, KeepsNamesTypesAndValues) {
-  NamedTensors tensors = {{"a \"quoted\"\\\n name, é", torch::tensor(NAN)},
-                          {"empty", torch::ones({0, 3})},
-                          {"transposed", torch::randn({3, 2}).t()}};
-  for (const at::ScalarType type : {at::kByte, at::kDouble, at::kHalf, at::kBFloat16, at::kLong, at::kInt, at::kBool}) {
-    tensors.insert(c10::toString(type), torch::arange(3).to(type));
+// One optimizer is ours. The other is LibTorch's, on fp16 weights whose masters are in the scaler.
+struct Gan {
+  explicit Gan(at::Device where) : device(where), scaler(where, {.init_scale = 256, .growth_interval = 3}) {
+    checkpoint.add("schedule", schedule).add("maker", maker).add("judge", judge).add("scaler", scaler);
+    checkpoint.add("makers", makers)
+        .add("judges", judges)
+        .add("decay", decay)
+        .add("average", average)
+        .add("noise", noise);
+    checkpoint.add("steps", steps).add("note", note).add("last", last).add("history", history);
   }
-  write_checkpoint(path, tensors);
-  const NamedTensors read = read_checkpoint(path);
-  EXPECT_TENSORS(read, tensors);
-  for (const auto& item : tensors) EXPECT_EQ(read[item.key()].scalar_type(), item->scalar_type());
-}
-
-TEST_F(CheckpointFile, RefusesEveryTruncationAndEveryFlippedBit) {
-  const std::string whole = contents_of(path);
-  ASSERT_EQ(refusal_of(whole), "accepted");
-  EXPECT_THAT(refusal_of(whole + "x"), ::testing::HasSubstr("bad: it is corrupt"));
-  for (size_t at = 0; at < whole.size(); ++at) {
-    ASSERT_THAT(refusal_of(whole.substr(0, at)), ::testing::HasSubstr("bad: it is truncated")) << at;
-    for (int bit = 0; bit < 8; ++bit) {
-      std::string flipped = whole;
-      flipped[at] = static_cast<char>(flipped[at] ^ (1 << bit));
-      ASSERT_THAT(refusal_of(flipped), ::testing::HasSubstr("cannot read")) << at << " " << bit;
+  nn::Sequential placed(nn::Sequential model, at::ScalarType type) const {
+    model->to(device);
+    cast_weights(*model, type);
+    return model;
+  }
+  void train_to(int end) {
+    for (; steps < end; ++steps) {
+      const Autocast autocast(device, at::kHalf);
+      last = maker->forward(torch::randn({6, 2}, noise).to(device));
+      judges.zero_grad();
+      scaler.scale((judge->forward(last.detach()) - judge->forward(torch::randn({6, 2}, device))).sigmoid().mean())
+          .backward();
+      scaler.step(judges);
+      makers.zero_grad();
+      const at::Tensor loss = -judge->forward(last).mean();
+      scaler.scale(loss).backward();
+      scaler.step(makers);
+      scaler.update();
+      schedule.step();
+      decay.step();
+      average.update(makers.master_weights());
+      history.losses.push_back(loss.item<double>());
+      last = last.detach().cpu();
+      note += "x";
+      if (steps == 1) maker[0]->parameters()[1].set_requires_grad(false);
     }
   }
-}
 
-TEST_F(CheckpointFile, RefusesANewerFileAndSizesThatWouldExhaustMemory) {
-  using ::testing::HasSubstr;
-  EXPECT_THAT(refusal_of(with_header_text(R"("ampguard":"2")", R"("ampguard":"3")")), HasSubstr("format version 3"));
-  EXPECT_THAT(refusal_of(with_header_text("[2,3]", "[2000000,3000000]")), HasSubstr("'weight' disagree"));
-  EXPECT_THAT(refusal_of(with_header_text("[2,3]", "[4294967296,4294967296]")), HasSubstr("'weight' disagree"));
-  EXPECT_THAT(refusal_of(with_header_text(R"([2],"data_offsets":[24,26])",
-                                          R"([900000000000],"data_offsets":[24,900000000024])")),
-              HasSubstr("truncated"));
-  EXPECT_THAT(refusal_of(std::string(64, '\x7f')), HasSubstr("not a checkpoint"));
-  EXPECT_ERROR("no such file", read_checkpoint(scratch / "missing"));
-}
+  at::Device device;
+  nn::Sequential maker =
+      placed(nn::Sequential(nn::Linear(2, 4), nn::BatchNorm1d(4), nn::Dropout(), nn::Linear(4, 2)), at::kFloat);
+  nn::Sequential judge = placed(nn::Sequential(nn::Linear(2, 4), nn::Tanh(), nn::Linear(4, 1)), at::kHalf);
+  AdamW makers{maker->named_parameters(), {.lr = 0.01}};
+  torch::optim::Adam judges{judge->parameters(), 0.001};
+  OneCycle schedule{makers, {.steps = 10}};
+  torch::optim::StepLR decay{judges, 2, 0.5};
+  GradScaler scaler;
+  WeightAverage average;
+  at::Generator noise = at::make_generator<at::CPUGeneratorImpl>(5);
+  int steps = 0;
+  std::string note;
+  at::Tensor last;
+  History history;
+  Checkpoint checkpoint;
+};
 
-// A limit on the size of files stops a process at an exact byte: by killing it, or else as a full disk does.
-TEST_F(CheckpointFile, SurvivesAKillOrAFullDiskAtAnyPointOfASave) {
-  write_checkpoint(scratch / "measured", newer);
-  const auto size = std::filesystem::file_size(scratch / "measured");
-  std::filesystem::remove(scratch / "measured");
-  for (const bool killed : {false, true}) {
-    for (rlim_t limit = 0; limit < size; limit += 3) {
-      const pid_t child = fork();
-      if (child == 0) {
-        const rlimit bytes{limit, limit};
-        setrlimit(RLIMIT_FSIZE, &bytes);
-        signal(SIGXFSZ, killed ? +[](int /*signal*/) { raise(SIGKILL); } : SIG_IGN);
-        _exit(error_from([&] { write_checkpoint(path, newer); }).find("cannot write") != std::string::npos ? 7 : 0);
-      }
-      int status = 0;
-      waitpid(child, &status, 0);
-      ASSERT_TRUE(killed ? WIFSIGNALED(status) : WEXITSTATUS(status) == 7) << limit;
-      EXPECT_TENSORS(read_checkpoint(path), older);
-    }
-    EXPECT_EQ(scratch.file_count(), killed ? 2 : 1);
+class OneCheckpoint : public LibraryTest {
+ protected:
+  NamedTensors everything(Gan& gan) const {
+    gan.checkpoint.save(scratch / "now");
+    return read_checkpoint(scratch / "now");
   }
-  write_checkpoint(path, newer);
-  EXPECT_EQ(scratch.file_count(), 1);
-  EXPECT_ERROR("cannot write", write_checkpoint(scratch / "no/such/folder", newer));
+  Scratch scratch;
+};
+AMPGUARD_RUN_ON_EACH_BACKEND(OneCheckpoint);
+
+TEST_P(OneCheckpoint, ResumesAGanExactlyFromEachStep) {
+  for (int broken_at = 0; broken_at < 5; ++broken_at) {
+    Gan unbroken(device());
+    unbroken.train_to(broken_at);
+    unbroken.checkpoint.save(scratch / "gan");
+    unbroken.train_to(7);
+    const NamedTensors expected = everything(unbroken);
+    Gan resumed(device());
+    const LoadReport report = resumed.checkpoint.load(scratch / "gan");
+    EXPECT_THAT(report.kept, ::testing::IsSupersetOf({"maker", "judges", "scaler", "history"}));
+    EXPECT_THAT(report.changed, ElementsAre());
+    resumed.train_to(7);
+    EXPECT_TENSORS(everything(resumed), expected) << broken_at;
+  }
 }
 
-TEST_F(CheckpointFile, KeepsANameThatIsNotTextInAHeaderThatIsJson) {
-  const NamedTensors tensors = {{"caf\xE9", torch::ones({1})}, {"é", torch::zeros({1})}};
-  write_checkpoint(path, tensors);
-  EXPECT_TENSORS(read_checkpoint(path), tensors);
-  const std::string bytes = contents_of(path);
-  EXPECT_TRUE(nlohmann::json::accept(bytes.substr(8, bytes.size() - 16)));
-  // Written by the first release, which left such bytes as they were.
-  EXPECT_TENSORS(read_checkpoint("lib/testing/saved/bare_bytes_v1.safetensors"), tensors);
-}
-
-TEST_F(CheckpointFile, KeepsTheModeAndTheLinksOfTheFileThatItReplaces) {
-  namespace fs = std::filesystem;
-  const fs::perms mode = fs::perms::owner_read | fs::perms::owner_write | fs::perms::group_read;
-  fs::permissions(path, mode);
-  fs::create_symlink(path.filename(), scratch / "latest");
-  write_checkpoint(scratch / "latest", newer);
-  EXPECT_TRUE(fs::is_symlink(scratch / "latest"));
-  EXPECT_EQ(fs::status(path).permissions(), mode);
-  EXPECT_TENSORS(read_checkpoint(path), newer);
-
-  const std::string longest(255, 'n');
-  fs::create_symlink(longest, scratch / "dangling");
-  write_checkpoint(scratch / "dangling", newer);
-  EXPECT_TENSORS(read_checkpoint(scratch / longest), newer);
-  fs::create_symlink("loop", scratch / "loop");
-  EXPECT_ERROR("levels of symbolic links", write_checkpoint(scratch / "loop", newer));
-  mkfifo((scratch / "pipe").c_str(), 0600);
-  EXPECT_ERROR("not a regular file", write_checkpoint(scratch / "pipe", newer));
-}
-
-TEST_F(CheckpointFile, TakesSeveralWritersAtOnce) {
-  const auto write_often = [&] {
-    for (int time = 0; time < 50; ++time) write_checkpoint(path, newer);
+TEST_P(OneCheckpoint, ALoadThatAnyPartRefusesLeavesNoTrace) {
+  Gan other(device());
+  other.train_to(4);
+  other.checkpoint.save(scratch / "other");
+  const auto course = [&](bool tries) {
+    torch::manual_seed(2);
+    Gan gan(device());
+    gan.train_to(2);
+    gan.history.refuses_once = tries;
+    if (tries) {
+      EXPECT_THROW(gan.checkpoint.load(scratch / "other"), CheckpointError);
+    }
+    gan.train_to(4);
+    return everything(gan);
   };
-  std::future<void> other = std::async(std::launch::async, write_often);
-  write_often();
-  other.get();
-  EXPECT_TENSORS(read_checkpoint(path), newer);
-  EXPECT_EQ(scratch.file_count(), 1);
+  EXPECT_TENSORS(course(/*tries=*/true), course(/*tries=*/false));
+
+  EXPECT_ERROR("its 'maker' is a model, not a number", Checkpoint().add("maker", other.steps).load(scratch / "other"));
+  EXPECT_ERROR("already has a part 'maker'", other.checkpoint.add("maker", other.steps));
+  EXPECT_ERROR("cannot be named 'a/b'", other.checkpoint.add("a/b", other.steps));
+  other.scaler.step(other.makers);
+  EXPECT_ERROR("call its update() first", other.checkpoint.save(scratch / "other"));
+}
+
+TEST_P(OneCheckpoint, PassesOverOtherPartsOnlyWhenAsked) {
+  Gan trained(device());
+  trained.train_to(2);
+  trained.checkpoint.save(scratch / "gan");
+  Gan fresh(device());
+  double unsaved = 3;
+  const Checkpoint some = Checkpoint().add("maker", fresh.maker).add("unsaved", unsaved);
+  EXPECT_ERROR("no part 'unsaved'. To go on all the same, load it with other_parts", some.load(scratch / "gan"));
+  const LoadReport report = some.load(scratch / "gan", {.other_parts = true});
+  EXPECT_THAT(report.kept, ElementsAre("maker"));
+  EXPECT_THAT(report.changed, ::testing::Contains(HasSubstr("judges: it has a part 'judges'")));
+  EXPECT_TENSORS(state_of(*fresh.maker), state_of(*trained.maker));
+  EXPECT_EQ(unsaved, 3);
+}
+
+TEST_P(OneCheckpoint, HoldsTwoTrainersThatTakeTurnsOnSeveralRanks) {
+  on_ranks(2, device(), [&](const SharedRanks& ranks) {
+    const auto course = [&](int64_t end, bool resumes) {
+      Slope first(ranks->device());
+      Slope second(ranks->device());
+      ranks->seed_each_rank(1);
+      const auto noisy = [&](Slope& own, Slope& other) {
+        return [&](const Batch& /*batch*/) {
+          return (own.weight * (other.weight.detach() + torch::rand({1}, ranks->device()))).sum();
+        };
+      };
+      Trainer one(first, first.optimizer, noisy(first, second), {.ranks = ranks});
+      Trainer two(second, second.optimizer, noisy(second, first), {.ranks = ranks, .sharded = true});
+      int64_t round = 0;
+      const Checkpoint both = Checkpoint().add("one", one).add("two", two).add("round", round);
+      if (resumes) both.load(scratch / "both");
+      while (round++ < end) {
+        for (Trainer* trainer : {&one, &two}) trainer->fit(Slope::batches(2), {.epochs = round});
+      }
+      --round;
+      both.save(scratch / "both");
+      EXPECT_ERROR("it has no part 'options'", one.load(scratch / "both"));
+      return std::pair(first.value(), second.value());
+    };
+    const auto unbroken = course(3, /*resumes=*/false);
+    course(1, /*resumes=*/false);
+    EXPECT_EQ(course(3, /*resumes=*/true), unbroken);
+  });
+}
+
+TEST_P(OneCheckpoint, HoldsAWrappedModelWithItsShardedOptimizer) {
+  on_ranks(2, device(), [&](const SharedRanks& ranks) {
+    const at::Tensor rows = Tagger::rows(8);
+    Tagger model(ranks->device());
+    Adam optimizer(model.named_parameters());
+    Trainer trainer(model, optimizer, model.loss_function(),
+                    with_ranks({}, ranks, Split::kModulesToo, model.wrappable()));
+    trainer.fit(sampled(rows, 4, ranks));
+    const Checkpoint both = Checkpoint().add("model", model).add("optimizer", optimizer);
+    both.save(scratch / "both");
+    const auto [weights, state] = std::pair(model.whole(), optimizer.state_dict());
+    trainer.fit(sampled(rows, 4, ranks), {.epochs = 2});
+    const NamedTensors later = model.whole();
+    EXPECT_ERROR("belongs to a wrapped module",
+                 Checkpoint().add("model", model).load(scratch / "both", {.other_parts = true}));
+    EXPECT_TENSORS(model.whole(), later);
+    both.load(scratch / "both");
+    EXPECT_TENSORS(model.whole(), weights);
+    EXPECT_TENSORS(optimizer.state_dict(), state);
+  });
+}
+
+// Never save this file again: it stands for what users have stored. In it one weight, from 0, has had a step of SGD
+// at momentum 0.5 on a gradient of 1, at a quarter of rate 1.
+TEST_P(OneCheckpoint, LoadsFormatVersion1) {
+  Slope model(device());
+  model.optimizer.set_group_options(0, {.momentum = 0.5});
+  WarmupConstant schedule(model.optimizer, {.warmup = 4});
+  GradScaler scaler(device(), {.init_scale = 8});
+  int steps = 0;
+  const Checkpoint checkpoint = Checkpoint()
+                                    .add("model", model)
+                                    .add("optimizer", model.optimizer)
+                                    .add("schedule", schedule)
+                                    .add("scaler", scaler)
+                                    .add("steps", steps);
+  const auto step = [&] {
+    model.optimizer.zero_grad();
+    scaler.scale(model.weight.sum()).backward();
+    scaler.step(model.optimizer);
+    scaler.update();
+    schedule.step();
+    ++steps;
+  };
+  checkpoint.load("lib/testing/saved/parts_v1.safetensors");
+  step();
+  EXPECT_EQ(model.value(), -0.25 - (0.5 * 1.5));
+  EXPECT_EQ(std::pair(steps, scaler.state()), std::pair(2, GradScalerState{.scale = 8, .clean_streak = 2}));
+}
+
+// Each is of a Trainer that has taken one step of torch::optim::SGD, at rate 0.5 with momentum 0.5, on a gradient of 1.
+TEST_P(OneCheckpoint, LoadsBothCommittedFormsOfAStockOptimizer) {
+  for (const std::string form : {"archive", "tensors"}) {
+    Slope model(device());
+    torch::optim::SGD optimizer(model.parameters(), torch::optim::SGDOptions(7).momentum(0.5));
+    Trainer trainer(model, optimizer, model.loss_function());
+    trainer.load("lib/testing/saved/stock_" + form + "_v1.safetensors");
+    trainer.train_batch({torch::ones({1})});
+    EXPECT_EQ(model.value(), -0.5 - (0.5 * 1.5)) << form;
+  }
+}
+
+TEST_P(OneCheckpoint, ResumesEachOfLibTorchsOptimizersAndAClassDerivedFromOne) {
+  namespace optim = torch::optim;
+  struct Derived : optim::Adam {
+    using Adam::Adam;
+  };
+  using Made = std::shared_ptr<optim::Optimizer>;
+  const std::vector<std::function<Made(const Tensors&, double)>> makers = {
+      [](const Tensors& all, double rate) {
+        return std::make_shared<optim::SGD>(all, optim::SGDOptions(rate).momentum(0.5));
+      },
+      [](const Tensors& all, double rate) {
+        return std::make_shared<optim::Adam>(all, optim::AdamOptions(rate).amsgrad(true));
+      },
+      [](const Tensors& all, double rate) {
+        return std::make_shared<optim::AdamW>(all, optim::AdamWOptions(rate).weight_decay(rate));
+      },
+      [](const Tensors& all, double rate) {
+        return std::make_shared<optim::Adagrad>(all, optim::AdagradOptions(rate).lr_decay(0.5));
+      },
+      [](const Tensors& all, double rate) {
+        return std::make_shared<optim::RMSprop>(all, optim::RMSpropOptions(rate).momentum(0.5).centered(true));
+      },
+      [](const Tensors& all, double rate) { return std::make_shared<Derived>(all, rate); }};
+  for (size_t kind = 0; kind < makers.size(); ++kind) {
+    const auto end_of_run = [&](bool resumes) {
+      Slope model(device());
+      const Made optimizer = makers[kind](model.parameters(), 0.1);
+      Trainer trainer(model, *optimizer, model.loss_function());
+      for (const float gradient : {9.0F, resumes ? 5.0F : -2.0F}) trainer.train_batch({torch::full({1}, gradient)});
+      if (resumes) optimizer->param_groups()[0].options().set_lr(0.9);
+      resumes ? static_cast<void>(trainer.load(scratch / "run")) : trainer.save(scratch / "run");
+      trainer.train_batch({torch::full({1}, 0.5)});
+      return model.value();
+    };
+    const double unbroken = end_of_run(/*resumes=*/false);
+    EXPECT_EQ(end_of_run(/*resumes=*/true), unbroken) << kind;
+  }
+}
+
+// Its archive can be checked only by loading it, which has to be undone when a later part refuses.
+TEST_P(OneCheckpoint, ARefusedLoadLeavesNoTraceInAnOptimizerOfAClassOfTheUsers) {
+  struct Derived : torch::optim::SGD {
+    using SGD::SGD;
+  };
+  Slope model(device());
+  Derived optimizer(model.parameters(), torch::optim::SGDOptions(1).momentum(0.5));
+  History history;
+  const Checkpoint checkpoint = Checkpoint().add("optimizer", optimizer).add("history", history);
+  const auto step = [&](double gradient) {
+    model.weight.mutable_grad() = torch::full({1}, gradient, device());
+    optimizer.step();
+  };
+  step(8);
+  checkpoint.save(scratch / "run");
+  optimizer.param_groups()[0].options().set_lr(0.5);
+  step(2);
+  history.refuses_once = true;
+  EXPECT_ERROR("not this history", checkpoint.load(scratch / "run"));
+  step(1);
+  EXPECT_EQ(model.value(), -8 - (0.5 * 6) - (0.5 * 4));
+}
+
+TEST_P(OneCheckpoint, AWeightThatWasWrittenSinceTheLastStepIsSavedAsItsOwnMaster) {
+  const at::Tensor weight = torch::ones({2}, at::device(device()).dtype(at::kHalf)).requires_grad_();
+  SGD optimizer({{"weight", weight}}, {.lr = 0x1p-13});
+  weight.mutable_grad() = torch::ones_like(weight);
+  optimizer.step();
+  weight.detach()[0].fill_(3);
+  Checkpoint().add("optimizer", optimizer).save(scratch / "run");
+  EXPECT_TENSORS(read_checkpoint(scratch / "run")["optimizer/parameter/weight/master"],
+                 torch::tensor({3.0, 1 - 0x1p-13}));
+}
+
+TEST_P(OneCheckpoint, HoldsAnOptimizerThatNeedsAClosure) {
+  std::vector<double> ends;
+  for (const bool resumes : {false, true}) {
+    Slope model(at::kCPU);
+    torch::optim::LBFGS optimizer(model.parameters(), torch::optim::LBFGSOptions(1).max_iter(2));
+    const auto closure = [&] {
+      optimizer.zero_grad();
+      at::Tensor loss = (model.weight - 3).pow(4).sum();
+      loss.backward();
+      return loss;
+    };
+    const Checkpoint checkpoint = Checkpoint().add("model", model).add("optimizer", optimizer);
+    if (resumes) {
+      checkpoint.load(scratch / "run");
+    } else {
+      optimizer.step(closure);
+      checkpoint.save(scratch / "run");
+    }
+    optimizer.step(closure);
+    ends.push_back(model.value());
+  }
+  EXPECT_EQ(ends[0], ends[1]);
+}
+
+TEST_P(OneCheckpoint, ATrainerSavesStateOfTheUsersWithItsOwn) {
+  for (const int64_t steps : {2, 5}) {
+    Slope model(device());
+    int64_t told = 0;
+    Trainer trainer(model, model.optimizer, model.loss_function(),
+                    {.callbacks = {.on_step = [&](const StepResult& /*step*/) { ++told; }},
+                     .also_saved = Checkpoint().add("told", told)});
+    if (steps == 5) trainer.load(scratch / "run");
+    trainer.fit(Slope::batches(3), {.max_steps = steps, .save_to = scratch / "run"});
+    EXPECT_EQ(told, steps);
+  }
+  EXPECT_ERROR("load it with other_parts", Checkpoint().load(scratch / "run"));
 }
 
 }  // namespace

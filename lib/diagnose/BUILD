@@ -1,10 +1,3 @@
-load("//lib:concept.bzl", "concept")
+load("//lib:folder.bzl", "library_folder")
 
-concept(
-    name = "diagnose",
-    uses = [
-        "amp",
-        "base",
-        "data",
-    ],
-)
+library_folder(name = "diagnose")

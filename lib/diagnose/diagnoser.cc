@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "ampguard/base/internal/checks.h"
-#include "ampguard/base/internal/modules.h"
-#include "ampguard/base/internal/precision.h"
+#include "ampguard/core/internal/checks.h"
+#include "ampguard/core/internal/modules.h"
+#include "ampguard/core/internal/precision.h"
 #include "ampguard/diagnose/internal/probe.h"
 
 namespace ampguard {
@@ -33,7 +33,7 @@ std::vector<int64_t> Diagnoser::bad_rows(const Batch& batch, std::vector<std::op
 
   const internal::Probe probe(*model_, loss_);
   // Over one row BatchNorm would find no variance, and blow healthy gradients up. It uses its running statistics.
-  const internal::OnExit modes = internal::keep_modes(*model_);
+  const internal::ScopeGuard modes = internal::keep_modes(*model_);
   for (torch::nn::Module* module : internal::all_modules(*model_)) {
     if (internal::batch_norm_options(*module) != nullptr) module->eval();
   }

@@ -12,7 +12,7 @@
 #include <string>
 #include <vector>
 
-#include "ampguard/data/loss.h"
+#include "ampguard/core/loss.h"
 
 namespace torch::nn {
 class Module;

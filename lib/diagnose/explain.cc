@@ -2,7 +2,7 @@
 #include <iomanip>
 #include <sstream>
 
-#include "ampguard/base/internal/precision.h"
+#include "ampguard/core/internal/precision.h"
 #include "ampguard/diagnose/diagnoser.h"
 #include "ampguard/diagnose/internal/probe.h"
 #include "ampguard/diagnose/internal/watch.h"

@@ -1,13 +1,3 @@
-load("//lib:concept.bzl", "concept")
+load("//lib:folder.bzl", "library_folder")
 
-concept(
-    name = "distributed",
-    uses = [
-        "base",
-        "buffers",
-        "optim",
-        "ranks",
-        "step",
-        "weights",
-    ],
-)
+library_folder(name = "distributed")

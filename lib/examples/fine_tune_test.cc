@@ -1,6 +1,6 @@
 #include "lib/examples/fine_tune.h"
 
-#include "ampguard/testing/expect.h"
+#include "ampguard/testing/assertions.h"
 #include "ampguard/testing/on_backend.h"
 #include "ampguard/testing/reference.h"
 #include "ampguard/testing/scratch.h"

@@ -1,12 +1,3 @@
-load("//lib:concept.bzl", "concept")
+load("//lib:folder.bzl", "library_folder")
 
-concept(
-    name = "optim",
-    uses = [
-        "base",
-        "checkpoint",
-        "ranks",
-        "step",
-        "weights",
-    ],
-)
+library_folder(name = "optim")

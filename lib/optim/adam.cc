@@ -12,14 +12,14 @@ internal::GroupPlan plan_adam(const GroupOptions& options) {
   const auto [beta1, beta2] = options.betas.value_or(std::pair(0, 0));
   const double decay = options.weight_decay.value_or(0);
   // Differences are taken in double: 1 - 0.999f is off by one part in 80,000.
-  return {.arithmetic = {.beta1 = beta1,
-                         .beta2 = beta2,
+  return {.arithmetic = {.bias_beta1 = beta1,
+                         .bias_beta2 = beta2,
                          .weight_decay = static_cast<float>(kDecoupled ? 0 : decay),
-                         .weight_keep = static_cast<float>(kDecoupled ? 1 - (options.lr.value_or(0) * decay) : 1),
-                         .first_keep = static_cast<float>(beta1),
-                         .first_take = static_cast<float>(1 - beta1),
-                         .second_keep = static_cast<float>(beta2),
-                         .second_take = static_cast<float>(1 - beta2),
+                         .decay_factor = static_cast<float>(kDecoupled ? 1 - (options.lr.value_or(0) * decay) : 1),
+                         .beta1 = static_cast<float>(beta1),
+                         .one_minus_beta1 = static_cast<float>(1 - beta1),
+                         .beta2 = static_cast<float>(beta2),
+                         .one_minus_beta2 = static_cast<float>(1 - beta2),
                          .eps = static_cast<float>(options.eps.value_or(0))},
           .first_moment = true,
           .second_moment = true,
@@ -30,12 +30,12 @@ constexpr internal::UpdateRule kAdam = {
     .number = 1,
     .name = "Adam",
     .plan = plan_adam<false>,
-    .twin = internal::stock_twin<torch::optim::AdamOptions, torch::optim::AdamParamState>()};
+    .twin = internal::stock_types<torch::optim::AdamOptions, torch::optim::AdamParamState>()};
 constexpr internal::UpdateRule kAdamW = {
     .number = 2,
     .name = "AdamW",
     .plan = plan_adam<true>,
-    .twin = internal::stock_twin<torch::optim::AdamWOptions, torch::optim::AdamWParamState>()};
+    .twin = internal::stock_types<torch::optim::AdamWOptions, torch::optim::AdamWParamState>()};
 
 template <class Options>
 std::unique_ptr<torch::optim::OptimizerOptions> adam_settings(const internal::UpdateRule& rule,

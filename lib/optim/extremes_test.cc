@@ -5,7 +5,7 @@
 
 #include "ampguard/ampguard.h"
 #include "ampguard/optim/internal/group_settings.h"
-#include "ampguard/testing/expect.h"
+#include "ampguard/testing/assertions.h"
 #include "ampguard/testing/on_backend.h"
 
 namespace ampguard::testing {
@@ -144,8 +144,8 @@ TEST_P(Stepping, RefusesADamagedArchive) {
 // All that a new rule takes, besides its declaration in optimizers.h: RMSprop, with its alpha as the second beta.
 internal::GroupPlan plan_rmsprop(const GroupOptions& options) {
   const double alpha = options.betas.value_or(std::pair(0, 0)).second;
-  return {.arithmetic = {.second_keep = static_cast<float>(alpha),
-                         .second_take = static_cast<float>(1 - alpha),
+  return {.arithmetic = {.beta2 = static_cast<float>(alpha),
+                         .one_minus_beta2 = static_cast<float>(1 - alpha),
                          .eps = static_cast<float>(options.eps.value_or(0))},
           .second_moment = true};
 }
@@ -155,7 +155,7 @@ struct RMSprop : Optimizer {
       .number = 3,
       .name = "RMSprop",
       .plan = plan_rmsprop,
-      .twin = internal::stock_twin<torch::optim::RMSpropOptions, torch::optim::RMSpropParamState>()};
+      .twin = internal::stock_types<torch::optim::RMSpropOptions, torch::optim::RMSpropParamState>()};
   explicit RMSprop(const NamedTensors& parameters)
       : Optimizer(parameters, internal::GroupSettings(kRule, {.lr = 0.01, .betas = {{0, 0.99}}, .eps = 1e-8}).held(),
                   {}, {}) {}

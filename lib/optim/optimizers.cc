@@ -3,9 +3,9 @@
 #include <c10/core/GradMode.h>
 #include <torch/serialize/archive.h>
 
-#include "ampguard/base/internal/checks.h"
-#include "ampguard/base/internal/deferred.h"
-#include "ampguard/base/internal/on_exit.h"
+#include "ampguard/core/internal/checks.h"
+#include "ampguard/core/internal/deferred.h"
+#include "ampguard/core/internal/scope_guard.h"
 #include "ampguard/optim/internal/fused_optimizer.h"
 #include "ampguard/optim/internal/group_settings.h"
 
@@ -57,7 +57,7 @@ void Optimizer::add_param_group(const torch::optim::OptimizerParamGroup& group) 
   fused_->refuse_while_in_graphs("a change of the parameter groups");
   // LibTorch refuses a parameter that has state, but ours follows a parameter from one group to another.
   auto marks = std::exchange(state(), {});
-  const internal::OnExit put_back([&] { state() = std::move(marks); });
+  const internal::ScopeGuard put_back([&] { state() = std::move(marks); });
   torch::optim::Optimizer::add_param_group(group);
 }
 
@@ -89,13 +89,13 @@ at::Tensor Optimizer::step(LossClosure closure) {
 }
 
 StepResult Optimizer::last_step() const {
-  TORCH_CHECK(fused_->last_verdict(), "ampguard: last_step() before any step");
-  return StepResult(fused_->last_verdict());
+  TORCH_CHECK(fused_->last_decision(), "ampguard: last_step() before any step");
+  return StepResult(fused_->last_decision());
 }
 
-NamedTensors Optimizer::master_weights() const { return fused_->joined(fused_->own_weights()); }
+NamedTensors Optimizer::master_weights() const { return fused_->joined(fused_->local_weights()); }
 NamedTensors Optimizer::master_weights(ModuleRef model) const {
-  return fused_->as_weights_of(*model, fused_->own_weights());
+  return fused_->as_weights_of(*model, fused_->local_weights());
 }
 
 void Optimizer::load_weights(const NamedTensors& weights) {
@@ -114,8 +114,10 @@ void Optimizer::enable_ema(double decay) {
   fused_->change_settings({.clipping = fused_->clipping(), .ema_decay = decay});
 }
 
-NamedTensors Optimizer::ema_weights() const { return fused_->joined(fused_->own_ema()); }
-NamedTensors Optimizer::ema_weights(ModuleRef model) const { return fused_->as_weights_of(*model, fused_->own_ema()); }
+NamedTensors Optimizer::ema_weights() const { return fused_->joined(fused_->local_ema()); }
+NamedTensors Optimizer::ema_weights(ModuleRef model) const {
+  return fused_->as_weights_of(*model, fused_->local_ema());
+}
 
 NamedTensors Optimizer::state_dict() const {
   NamedTensors state = fused_->borrowed_state();

@@ -22,9 +22,9 @@
 #include <optional>
 #include <utility>
 
-#include "ampguard/base/module_ref.h"
-#include "ampguard/base/types.h"
-#include "ampguard/step/step_result.h"
+#include "ampguard/core/module_ref.h"
+#include "ampguard/core/types.h"
+#include "ampguard/optim/step_result.h"
 
 namespace ampguard {
 

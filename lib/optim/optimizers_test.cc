@@ -6,7 +6,7 @@
 
 #include "ampguard/amp/cast_weights.h"
 #include "ampguard/amp/grad_scaler.h"
-#include "ampguard/testing/expect.h"
+#include "ampguard/testing/assertions.h"
 #include "ampguard/testing/on_backend.h"
 
 namespace ampguard::testing {

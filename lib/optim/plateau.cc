@@ -1,7 +1,7 @@
 #include "ampguard/optim/plateau.h"
 
-#include "ampguard/base/internal/checks.h"
-#include "ampguard/optim/internal/stepper.h"
+#include "ampguard/core/internal/checks.h"
+#include "ampguard/optim/internal/optimizer_adapter.h"
 
 namespace ampguard {
 

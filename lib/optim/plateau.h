@@ -10,7 +10,7 @@
 
 #include <optional>
 
-#include "ampguard/checkpoint/stateful.h"
+#include "ampguard/core/stateful.h"
 
 namespace ampguard {
 

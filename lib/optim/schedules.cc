@@ -3,8 +3,8 @@
 #include <iomanip>
 #include <numbers>
 
-#include "ampguard/base/internal/checks.h"
-#include "ampguard/optim/internal/stepper.h"
+#include "ampguard/core/internal/checks.h"
+#include "ampguard/optim/internal/optimizer_adapter.h"
 #include "kernels/ieee.h"
 
 namespace ampguard {
@@ -81,7 +81,7 @@ Schedule::Schedule(Shape shape, torch::optim::Optimizer& optimizer)
 }
 
 std::pair<int64_t, int64_t> Schedule::steps_and_applied_steps() const {
-  const kernels::Verdict last = adapter_->last_verdict() ? adapter_->last_verdict()->read() : kernels::Verdict{};
+  const kernels::Decision last = adapter_->last_decision() ? adapter_->last_decision()->read() : kernels::Decision{};
   return {last.steps, last.applied_steps};
 }
 

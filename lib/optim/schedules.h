@@ -18,12 +18,12 @@
 #include <memory>
 #include <optional>
 
-#include "ampguard/checkpoint/stateful.h"
+#include "ampguard/core/stateful.h"
 
 namespace ampguard {
 
 namespace internal {
-class Stepper;
+class OptimizerAdapter;
 struct RateFactor;
 }  // namespace internal
 
@@ -64,7 +64,7 @@ class Schedule : public torch::optim::LRScheduler, public Stateful {
 
   torch::optim::Optimizer& scheduled_;
   Shape shape_;
-  std::shared_ptr<internal::Stepper> adapter_;
+  std::shared_ptr<internal::OptimizerAdapter> adapter_;
   std::shared_ptr<internal::RateFactor> factor_;
   std::vector<Schedule*> chained_;
   std::pair<int64_t, int64_t> steps_seen_;

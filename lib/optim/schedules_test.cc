@@ -1,7 +1,7 @@
 #include <torch/torch.h>
 
 #include "ampguard/ampguard.h"
-#include "ampguard/testing/expect.h"
+#include "ampguard/testing/assertions.h"
 #include "ampguard/testing/on_backend.h"
 #include "ampguard/testing/reference.h"
 #include "ampguard/testing/scratch.h"

@@ -15,8 +15,8 @@ internal::GroupPlan plan_sgd(const GroupOptions& options) {
   return {.arithmetic = {.first_starts_whole = 1,
                          .nesterov = nesterov ? 1 : 0,
                          .weight_decay = static_cast<float>(options.weight_decay.value_or(0)),
-                         .first_keep = static_cast<float>(momentum),
-                         .first_take = static_cast<float>(1 - dampening)},
+                         .beta1 = static_cast<float>(momentum),
+                         .one_minus_beta1 = static_cast<float>(1 - dampening)},
           .first_moment = momentum != 0};
 }
 
@@ -24,7 +24,7 @@ constexpr internal::UpdateRule kSgd = {
     .number = 0,
     .name = "SGD",
     .plan = plan_sgd,
-    .twin = internal::stock_twin<torch::optim::SGDOptions, torch::optim::SGDParamState>()};
+    .twin = internal::stock_types<torch::optim::SGDOptions, torch::optim::SGDParamState>()};
 
 }  // namespace
 

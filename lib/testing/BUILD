@@ -1,4 +1,4 @@
-load("//lib:concept.bzl", "headers")
+load("//lib:folder.bzl", "headers")
 load("//tools/build:rules.bzl", "digested_sources", "if_cuda", "only_without_cuda", "torch_library")
 
 # The library's code for CUDA, as it is, against the simulator's stand-ins for CUDA's and NCCL's headers.
@@ -6,8 +6,8 @@ torch_library(
     name = "on_simulator",
     testonly = True,
     srcs = [
-        "//lib/base:internal/cuda_stream.cc",
-        "//lib/engines:internal/nccl_engine.cc",
+        "//lib/core:internal/cuda_stream.cc",
+        "//lib/distributed/engines:nccl_engine.cc",
     ],
     implementation_deps = ["//simulator:cuda"],
     local_defines = ["AMPGUARD_WITH_CUDA"],

@@ -5,7 +5,7 @@
 #include <torch/nn/modules/normalization.h>
 #include <torch/nn/modules/rnn.h>
 
-#include "ampguard/data/batches.h"
+#include "ampguard/core/batches.h"
 #include "ampguard/testing/reference.h"
 #include "ampguard/testing/tensors.h"
 

@@ -3,7 +3,7 @@
 #ifdef AMPGUARD_WITH_CUDA
 #include <ATen/cuda/CUDAGraph.h>
 
-#include "ampguard/base/internal/on_exit.h"
+#include "ampguard/core/internal/scope_guard.h"
 #else
 #include "simulator/simulator.h"
 #endif
@@ -14,7 +14,7 @@ std::function<void()> capture_graph(const std::function<void()>& work) {
 #ifdef AMPGUARD_WITH_CUDA
   const auto graph = std::make_shared<at::cuda::CUDAGraph>();
   graph->capture_begin();
-  const internal::OnExit end([&] { graph->capture_end(); });
+  const internal::ScopeGuard end([&] { graph->capture_end(); });
   work();
   return [graph] { graph->replay(); };
 #else

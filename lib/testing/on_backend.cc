@@ -3,7 +3,7 @@
 #include <ATen/Context.h>
 #include <torch/cuda.h>
 
-#include "ampguard/base/internal/device.h"
+#include "ampguard/core/internal/device_access.h"
 
 #ifdef AMPGUARD_WITH_CUDA
 #include <c10/cuda/CUDAFunctions.h>

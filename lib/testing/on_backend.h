@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "ampguard/base/repeatable.h"
+#include "ampguard/core/repeatable.h"
 #include "kernels/testing/backends.h"
 #include "simulator/simulator.h"
 

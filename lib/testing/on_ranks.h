@@ -12,7 +12,7 @@
 #include <string>
 #include <vector>
 
-#include "ampguard/ranks/ranks.h"
+#include "ampguard/distributed/ranks.h"
 
 namespace ampguard::testing {
 

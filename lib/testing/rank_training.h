@@ -8,7 +8,7 @@
 #include <array>
 
 #include "ampguard/ampguard.h"
-#include "ampguard/testing/expect.h"
+#include "ampguard/testing/assertions.h"
 #include "ampguard/testing/on_backend.h"
 #include "ampguard/testing/on_ranks.h"
 

@@ -3,7 +3,7 @@
 
 #include <torch/csrc/autograd/custom_function.h>
 
-#include "ampguard/base/types.h"
+#include "ampguard/core/types.h"
 
 namespace ampguard::testing {
 

@@ -6,7 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <string>
 
-#include "ampguard/base/types.h"
+#include "ampguard/core/types.h"
 
 namespace ampguard::testing {
 

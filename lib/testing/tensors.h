@@ -5,7 +5,7 @@
 
 #include <string>
 
-#include "ampguard/base/types.h"
+#include "ampguard/core/types.h"
 
 namespace ampguard::testing {
 

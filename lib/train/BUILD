@@ -1,22 +1,6 @@
-load("//lib:concept.bzl", "concept")
+load("//lib:folder.bzl", "library_folder")
 
-concept(
+library_folder(
     name = "train",
     implementation_deps = ["@ampguard_libraries//:json"],
-    uses = [
-        "amp",
-        "averaging",
-        "base",
-        "buffers",
-        "checkpoint",
-        "data",
-        "diagnose",
-        "distributed",
-        "optim",
-        "ranks",
-        "script",
-        "state",
-        "validation",
-        "weights",
-    ],
 )

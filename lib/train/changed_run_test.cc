@@ -1,7 +1,7 @@
 // A run that goes on from a checkpoint with other settings.
 #include <torch/torch.h>
 
-#include "ampguard/testing/expect.h"
+#include "ampguard/testing/assertions.h"
 #include "ampguard/testing/on_backend.h"
 #include "ampguard/testing/scratch.h"
 #include "ampguard/testing/slope.h"

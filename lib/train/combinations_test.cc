@@ -1,6 +1,6 @@
 // Faults lie where two features meet. So a job with options drawn at random is stopped, paused, broken off, killed and
 // resumed at random points, also on other ranks. It has to end as the unbroken job does, and to have had each row once.
-#include "ampguard/ranks/internal/meetings.h"
+#include "ampguard/distributed/internal/control_plane.h"
 #include "ampguard/testing/random_job.h"
 #include "ampguard/testing/scratch.h"
 
@@ -124,7 +124,8 @@ void expect_the_run_of_one_process(int seed, const std::array<SharedRanks, 3>& t
   NamedTensors expected;
   clear(file, all);
   if (all->rank() == 0) expected = finish(job.emplace(recipe, all->device(), nullptr, Split::kNothing, unbroken), file);
-  const int64_t epochs = all->meetings().meet(internal::Call::kBarrier, job ? job->trainer->epochs_done() : 0).front();
+  const int64_t epochs =
+      all->control_plane().exchange(internal::Call::kBarrier, job ? job->trainer->epochs_done() : 0).front();
   clear(file, all);
   for (int index = 0; index <= kLegs; ++index) {
     const Leg leg(dice);

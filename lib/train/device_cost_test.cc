@@ -2,8 +2,8 @@
 #include <torch/torch.h>
 
 #include "ampguard/ampguard.h"
+#include "ampguard/testing/assertions.h"
 #include "ampguard/testing/device_cost.h"
-#include "ampguard/testing/expect.h"
 #include "ampguard/testing/on_backend.h"
 
 namespace ampguard::testing {

@@ -1,7 +1,7 @@
 // How batches are weighed and scored, how fit() ends, and which mistakes of set-up it refuses.
 #include <torch/torch.h>
 
-#include "ampguard/testing/expect.h"
+#include "ampguard/testing/assertions.h"
 #include "ampguard/testing/on_backend.h"
 #include "ampguard/testing/scratch.h"
 #include "ampguard/testing/slope.h"

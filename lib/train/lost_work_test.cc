@@ -1,7 +1,7 @@
 // Nothing is overridden or dropped in silence: not a file by a new run, nor state by a save, nor the program by a load.
 #include <torch/torch.h>
 
-#include "ampguard/testing/expect.h"
+#include "ampguard/testing/assertions.h"
 #include "ampguard/testing/on_backend.h"
 #include "ampguard/testing/scratch.h"
 #include "ampguard/testing/slope.h"

@@ -4,7 +4,7 @@
 #include <future>
 #include <latch>
 
-#include "ampguard/testing/expect.h"
+#include "ampguard/testing/assertions.h"
 #include "ampguard/testing/on_backend.h"
 #include "ampguard/testing/scratch.h"
 #include "ampguard/testing/slope.h"

@@ -194,8 +194,8 @@ TEST_P(RankTraining, ReducesOnceAWindowAndDuringBackward) {
     EXPECT_EQ(traffic.bytes, before);
     trainer.train_batch(batch);
     EXPECT_EQ(halfway - before, kLayerInFp32);
-    // The rest is the verdict.
-    EXPECT_EQ(traffic.bytes - before, (2 * kLayerInFp32) + sizeof(kernels::Verdict));
+    // The rest is the decision.
+    EXPECT_EQ(traffic.bytes - before, (2 * kLayerInFp32) + sizeof(kernels::Decision));
   });
 }
 

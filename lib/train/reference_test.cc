@@ -6,7 +6,7 @@
 #include <cstdlib>
 
 #include "ampguard/ampguard.h"
-#include "ampguard/testing/expect.h"
+#include "ampguard/testing/assertions.h"
 #include "ampguard/testing/forecaster.h"
 #include "ampguard/testing/on_backend.h"
 

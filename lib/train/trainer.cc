@@ -1,24 +1,24 @@
 // internal/epoch_loop.cc has the order of a run from one epoch to the next, and internal/batch_loop.cc that within one.
 #include "ampguard/train/trainer.h"
 
-#include "ampguard/ranks/ranks.h"
-#include "ampguard/state/internal/generators.h"
-#include "ampguard/state/internal/members.h"
+#include "ampguard/checkpoint/internal/entries.h"
+#include "ampguard/checkpoint/internal/generators.h"
+#include "ampguard/distributed/ranks.h"
 #include "ampguard/train/internal/epoch_loop.h"
 #include "ampguard/train/internal/fixed_options.h"
 
 namespace ampguard {
 namespace {
 
-using internal::Member;
+using internal::Entry;
 using internal::Part;
 
 // An option that only one rank refuses has to stop the others too.
 template <class Thing, class... Arguments>
 std::unique_ptr<Thing> made_on_all_ranks(const TrainerOptions& options, Arguments&&... arguments) {
   std::unique_ptr<Thing> made;
-  internal::Meetings alone;
-  (options.ranks ? options.ranks->meetings() : alone).together(internal::Call::kStart, [&] {
+  internal::ControlPlane alone;
+  (options.ranks ? options.ranks->control_plane() : alone).run_on_all(internal::Call::kStart, [&] {
     made = std::make_unique<Thing>(std::forward<Arguments>(arguments)..., options);
   });
   return made;
@@ -47,15 +47,15 @@ struct Trainer::Impl {
       : held_setup(made_on_all_ranks<internal::Setup>(options, model, optimizer, std::move(loss))),
         reporter(made_on_all_ranks<internal::Reporter>(options)) {
     list_state();
-    internal::Members::generators_of(checkpoint).remember_loads();
+    internal::Entries::generators_of(checkpoint).remember_loads();
   }
 
   // Whatever shapes a run is listed here, and is saved and loaded by being listed. The names are part of the format.
   void list_state() {
     using internal::always;
     using internal::borrowed;
-    const auto add = [&](const char* name, const Member& member) {
-      const internal::SharedMember shared = std::make_shared<Member>(member);
+    const auto add = [&](const char* name, const Entry& entry) {
+      const internal::SharedEntry shared = std::make_shared<Entry>(entry);
       checkpoint.add(name, shared);
     };
     const auto add_own = [&](const char* name, const std::shared_ptr<Part>& part) {
@@ -72,14 +72,14 @@ struct Trainer::Impl {
                         [this](const char* call) {
                           std::string_view(call) == "save" ? prepare_to_save() : setup.check_ready_for_a_load();
                         },
-                    .meetings = &setup.meetings});
+                    .control_plane = &setup.control_plane});
     add("model", {.kind = "a model", .model = &setup.model, .switches = switches});
     checkpoint.add("optimizer", setup.optimizer).add("scaler", setup.scaler);
     add("scheduler", {.kind = "a scheduler",
                       .part_for = always(std::make_shared<internal::SchedulerState>(setup.options.scheduler))});
     add_own("plateau", plateau_state(setup.options.plateau));
     add_own("extra",
-            std::make_shared<internal::WeightsState>(outside, [] { return NamedTensors(); }, setup.stepper.get()));
+            std::make_shared<internal::WeightsState>(outside, [] { return NamedTensors(); }, setup.adapter.get()));
     add_own("swa", borrowed(loop.averages));
     add_own("position", borrowed(loop.position));
     add_own("epoch", borrowed(loop.epoch));
@@ -93,7 +93,9 @@ struct Trainer::Impl {
   }
 
   static internal::PartFor nested(const Checkpoint& inner) {
-    return [&inner](internal::Meetings& meetings) { return std::make_shared<internal::Members>(inner, &meetings); };
+    return [&inner](internal::ControlPlane& control_plane) {
+      return std::make_shared<internal::Entries>(inner, &control_plane);
+    };
   }
 
   void prepare_to_save() {
@@ -105,14 +107,14 @@ struct Trainer::Impl {
 
   void begin_run() {
     switches->begin_run();
-    internal::Members::generators_of(checkpoint).begin_run();
+    internal::Entries::generators_of(checkpoint).begin_run();
   }
 
   std::unique_ptr<internal::Setup> held_setup;
   internal::Setup& setup = *held_setup;
   std::unique_ptr<internal::Reporter> reporter;
   internal::BatchLoop loop{setup, *reporter, [this] { begin_run(); }};
-  internal::FitState fit{.data = {setup.device, setup.meetings}};
+  internal::FitState fit{.data = {setup.device, setup.control_plane}};
   std::shared_ptr<internal::Switches> switches = std::make_shared<internal::Switches>(setup.model, &setup.optimizer);
   Checkpoint checkpoint;
   internal::RunFiles files{setup, checkpoint, loop.position};
@@ -138,7 +140,7 @@ void Trainer::finish_data() {
 
 std::vector<EpochResult> Trainer::fit(const Batches& batches, const FitOptions& options) {
   internal::EpochLoop epochs(impl_->setup, impl_->loop, impl_->fit, impl_->files, *impl_->reporter, batches, options);
-  internal::Members::generators_of(impl_->checkpoint).go_back_to_the_load();
+  internal::Entries::generators_of(impl_->checkpoint).go_back_to_the_load();
   impl_->begin_run();
   return epochs.fit();
 }
@@ -160,13 +162,13 @@ ValidationResult Trainer::validate(const Batches& batches, const ValidationOptio
 }
 
 void Trainer::set_max_grad_norm(std::optional<double> threshold) {
-  internal::Stepper& stepper = *impl_->setup.stepper;
-  stepper.set_clipping({.max_norm = threshold, .max_value = stepper.clipping().max_value});
+  internal::OptimizerAdapter& adapter = *impl_->setup.adapter;
+  adapter.set_clipping({.max_norm = threshold, .max_value = adapter.clipping().max_value});
 }
 
 void Trainer::set_max_grad_value(std::optional<double> threshold) {
-  internal::Stepper& stepper = *impl_->setup.stepper;
-  stepper.set_clipping({.max_norm = stepper.clipping().max_norm, .max_value = threshold});
+  internal::OptimizerAdapter& adapter = *impl_->setup.adapter;
+  adapter.set_clipping({.max_norm = adapter.clipping().max_norm, .max_value = threshold});
 }
 
 void Trainer::save(const std::filesystem::path& path) const { impl_->files.save(path); }
@@ -175,11 +177,11 @@ LoadReport Trainer::load(const std::filesystem::path& path, const LoadOptions& o
   return impl_->files.load(path, options);
 }
 
-internal::SharedMember Trainer::as_member() {
-  return std::make_shared<Member>(Member{.kind = "a Trainer",
-                                         .part_for = Impl::nested(impl_->checkpoint),
-                                         .meetings = &impl_->setup.meetings,
-                                         .device = impl_->setup.device});
+internal::SharedEntry Trainer::as_entry() {
+  return std::make_shared<Entry>(Entry{.kind = "a Trainer",
+                                       .part_for = Impl::nested(impl_->checkpoint),
+                                       .control_plane = &impl_->setup.control_plane,
+                                       .device = impl_->setup.device});
 }
 
 Diagnoser Trainer::diagnoser() const {

@@ -22,13 +22,13 @@
 #include <vector>
 
 #include "ampguard/amp/grad_scaler.h"
-#include "ampguard/averaging/weight_average.h"
-#include "ampguard/buffers/buffer_rules.h"
-#include "ampguard/data/loss.h"
+#include "ampguard/checkpoint/checkpoint.h"
+#include "ampguard/core/loss.h"
 #include "ampguard/diagnose/diagnoser.h"
+#include "ampguard/distributed/buffer_rules.h"
 #include "ampguard/optim/plateau.h"
-#include "ampguard/state/checkpoint.h"
-#include "ampguard/validation/validation.h"
+#include "ampguard/optim/weight_average.h"
+#include "ampguard/train/validation.h"
 
 namespace ampguard {
 
@@ -76,7 +76,7 @@ struct Callbacks {
   // After each of fit()'s validations, and after the best checkpoint has been written.
   std::function<void(const ValidationResult&)> on_validation = nullptr;
   // Gets the window's mean gradients, unscaled, unclipped and in fp32 or wider, unless they have overflowed. It may
-  // change them in place. If the optimizer is sharded they are this rank's pieces, flattened, and one may be empty.
+  // change them in place. If the optimizer is sharded they are this rank's shards, flattened, and one may be empty.
   std::function<void(const NamedTensors& gradients)> before_step = nullptr;
 };
 
@@ -221,7 +221,7 @@ class Trainer {
   int64_t applied_steps() const;
   int64_t epochs_done() const;
   const GradScaler& scaler() const;
-  // It leaves out what has been frozen all along. If the optimizer is sharded, it has this rank's pieces, flattened.
+  // It leaves out what has been frozen all along. If the optimizer is sharded, it has this rank's shards, flattened.
   const WeightAverage& average() const;
   // The trained parameters, whole and on the CPU, under the model's names: for export_weights(). Every rank calls it.
   NamedTensors weights(Weights kind) const;
@@ -230,7 +230,7 @@ class Trainer {
 
  private:
   friend class Checkpoint;
-  internal::SharedMember as_member();
+  internal::SharedEntry as_entry();
 
   struct Impl;
   std::unique_ptr<Impl> impl_;

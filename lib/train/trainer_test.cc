@@ -3,7 +3,7 @@
 #include <torch/torch.h>
 
 #include "ampguard/optim/optimizers.h"
-#include "ampguard/testing/expect.h"
+#include "ampguard/testing/assertions.h"
 #include "ampguard/testing/on_backend.h"
 #include "ampguard/testing/reference.h"
 #include "ampguard/testing/scratch.h"
@@ -185,8 +185,8 @@ TEST_P(Training, FitsFromADataLoaderWithAStockOptimizer) {
 TEST_P(Training, ANanOrAnOverflowNeverReachesBatchNormsStatistics) {
   nn::Sequential net(nn::Linear(1, 2), nn::BatchNorm1d(2));
   net->to(device());
-  SGD stepper(net->named_parameters());
-  Trainer trainer(*net, stepper, [&](const Batch& rows) { return net->forward(rows[0]).square().mean(); },
+  SGD adapter(net->named_parameters());
+  Trainer trainer(*net, adapter, [&](const Batch& rows) { return net->forward(rows[0]).square().mean(); },
                   {.precision = at::kHalf});
   const NamedTensors before = state_of(*net);
   for (const float bad : {NAN, 1e5F}) trainer.train_batch({torch::tensor({{1.0F}, {bad}}).to(device())});
@@ -221,9 +221,9 @@ TEST_P(Training, ARetriedWindowEqualsOneThatNeverOverflowed) {
     torch::manual_seed(2);
     nn::Sequential net(nn::Linear(2, 4), nn::BatchNorm1d(4), nn::Dropout(0.3), nn::Linear(4, 1));
     net->to(device());
-    SGD stepper(net->named_parameters(), {.lr = 0.1});
+    SGD adapter(net->named_parameters(), {.lr = 0.1});
     Trainer trainer(
-        *net, stepper, [&](const Batch& rows) { return net->forward(rows[0].mul_(2)).square().mean(); },
+        *net, adapter, [&](const Batch& rows) { return net->forward(rows[0].mul_(2)).square().mean(); },
         {.precision = at::kHalf, .accumulate = 2, .scaler = {{.init_scale = scale}}, .retry_overflow = true});
     trainer.train_batch({torch::randn({4, 2}, device())});
     EXPECT_TRUE(trainer.train_batch({torch::randn({4, 2}, device())}).step->applied());

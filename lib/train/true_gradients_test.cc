@@ -1,7 +1,7 @@
 // A Trainer's loss scale reaches neither a hook on a parameter, nor a leaf that is not its optimizer's.
 #include <torch/torch.h>
 
-#include "ampguard/testing/expect.h"
+#include "ampguard/testing/assertions.h"
 #include "ampguard/testing/on_backend.h"
 #include "ampguard/testing/rank_training.h"
 #include "ampguard/testing/reentrant.h"

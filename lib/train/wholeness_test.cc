@@ -1,7 +1,7 @@
 // A load or a step happens whole or leaves no trace, and a checkpoint holds all that shapes the run.
 #include <torch/torch.h>
 
-#include "ampguard/testing/expect.h"
+#include "ampguard/testing/assertions.h"
 #include "ampguard/testing/on_backend.h"
 #include "ampguard/testing/scratch.h"
 #include "ampguard/testing/slope.h"

@@ -35,7 +35,7 @@ cudaError_t status_of(const std::function<void()>& call) {
 // A kernel's faults show what it does in device memory, but nothing would show that it followed a host pointer.
 void check_pointers(const kernels::Step& step, int device) {
   for (const void* table : std::initializer_list<const void*>{
-           step.tensors, step.chunks, step.groups, step.partials, step.progress, step.coefficients, step.verdict,
+           step.tensors, step.chunks, step.groups, step.partials, step.progress, step.coefficients, step.decision,
            step.latest, step.scale, step.pending, step.earlier, step.shares}) {
     check_on_device("a kernel's table", table, 0, device);
   }
@@ -66,26 +66,28 @@ void check_pointers(const kernels::Unscale& unscale, int device) {
   }
 }
 
-void check_pointers(const kernels::Transfer& transfer, int device) {
-  for (const void* table : std::initializer_list<const void*>{transfer.moves, transfer.chunks, transfer.held_factor}) {
+void check_pointers(const kernels::Apply& apply, int device) {
+  for (const void* table : std::initializer_list<const void*>{apply.moves, apply.chunks, apply.held_factor}) {
     check_on_device("a kernel's table", table, 0, device);
   }
-  for (const auto& move : std::span(static_cast<const kernels::Move*>(behind(transfer.moves)), transfer.move_count)) {
+  for (const auto& move : std::span(static_cast<const kernels::Move*>(behind(apply.moves)), apply.move_count)) {
     if (move.size == 0) continue;
     const auto reach = [&](const kernels::Layout& layout) { return kernels::offset_of(layout, move.size - 1) + 1; };
-    check_on_device("a transfer's source", move.from, reach(move.from_layout) * bytes_of_source(move), device);
-    check_on_device("a transfer's destination", move.to, reach(move.to_layout) * bytes_of_result(move), device);
+    check_on_device("a multi-tensor apply's source", move.from, reach(move.from_layout) * bytes_of_source(move),
+                    device);
+    check_on_device("a multi-tensor apply's destination", move.to, reach(move.to_layout) * bytes_of_result(move),
+                    device);
   }
 }
 
-void check_pointers(const kernels::Survey& survey, int device) {
-  for (const void* table : std::initializer_list<const void*>{survey.questions, survey.chunks, survey.answers}) {
+void check_pointers(const kernels::Reduce& reduce, int device) {
+  for (const void* table : std::initializer_list<const void*>{reduce.reductions, reduce.chunks, reduce.results}) {
     check_on_device("a kernel's table", table, 0, device);
   }
-  for (const auto& question :
-       std::span(static_cast<const kernels::Question*>(behind(survey.questions)), survey.question_count)) {
-    for (const void* words : {question.words, question.others})
-      check_on_device("a survey's tensor", words, question.size * question.word_bytes, device);
+  for (const auto& reduction :
+       std::span(static_cast<const kernels::Reduction*>(behind(reduce.reductions)), reduce.reduction_count)) {
+    for (const void* words : {reduction.words, reduction.others})
+      check_on_device("a multi-tensor reduce's tensor", words, reduction.size * reduction.word_bytes, device);
   }
 }
 
@@ -133,12 +135,12 @@ cudaError_t launch(cudaStream_t stream, const kernels::Unscale& unscale, const s
   return launch_checked(stream_of(stream), "an unscale kernel", unscale, kernel);
 }
 
-cudaError_t launch(cudaStream_t stream, const kernels::Transfer& transfer, const std::function<void()>& kernel) {
-  return launch_checked(stream_of(stream), "a transfer kernel", transfer, kernel);
+cudaError_t launch(cudaStream_t stream, const kernels::Apply& apply, const std::function<void()>& kernel) {
+  return launch_checked(stream_of(stream), "the apply kernel", apply, kernel);
 }
 
-cudaError_t launch(cudaStream_t stream, const kernels::Survey& survey, const std::function<void()>& kernel) {
-  return launch_checked(stream_of(stream), "a survey kernel", survey, kernel);
+cudaError_t launch(cudaStream_t stream, const kernels::Reduce& reduce, const std::function<void()>& kernel) {
+  return launch_checked(stream_of(stream), "the reduce kernel", reduce, kernel);
 }
 
 }  // namespace ampguard::simulator

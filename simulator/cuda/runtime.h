@@ -5,9 +5,9 @@
 
 #include <functional>
 
+#include "kernels/apply.h"
+#include "kernels/reduce.h"
 #include "kernels/step.h"
-#include "kernels/survey.h"
-#include "kernels/transfer.h"
 #include "kernels/unscale.h"
 #include "simulator/core/machine.h"
 
@@ -22,7 +22,7 @@ void check_on_device(const char* what, const void* address, size_t bytes, int de
 // Runs `kernel`, unless the stream or a pointer in `step` is not the current device's.
 cudaError_t launch(cudaStream_t stream, const kernels::Step& step, const std::function<void()>& kernel);
 cudaError_t launch(cudaStream_t stream, const kernels::Unscale& unscale, const std::function<void()>& kernel);
-cudaError_t launch(cudaStream_t stream, const kernels::Transfer& transfer, const std::function<void()>& kernel);
-cudaError_t launch(cudaStream_t stream, const kernels::Survey& survey, const std::function<void()>& kernel);
+cudaError_t launch(cudaStream_t stream, const kernels::Apply& apply, const std::function<void()>& kernel);
+cudaError_t launch(cudaStream_t stream, const kernels::Reduce& reduce, const std::function<void()>& kernel);
 
 }  // namespace ampguard::simulator

@@ -7,9 +7,9 @@
 #include <memory>
 
 #include "ampguard/amp/grad_scaler.h"
-#include "ampguard/optim/internal/stepper.h"
+#include "ampguard/optim/internal/optimizer_adapter.h"
+#include "ampguard/optim/internal/unscaler.h"
 #include "ampguard/optim/optimizers.h"
-#include "ampguard/step/internal/unscaler.h"
 
 namespace ampguard::bench {
 namespace {
@@ -129,7 +129,7 @@ Contender as_in_a_trainer(const std::shared_ptr<Optimizer>& optimizer, const Ten
   }
   contender.step = [=] {
     if (by_backward) loss->backward();
-    scale->note(internal::stepper_for(*optimizer)->step(scale->scaling()));
+    scale->note(internal::steppable_adapter_of(*optimizer)->step(scale->scaling()));
     scale->update();
   };
   return contender;

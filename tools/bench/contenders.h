@@ -4,7 +4,7 @@
 #include <functional>
 #include <string>
 
-#include "ampguard/base/types.h"
+#include "ampguard/core/types.h"
 #include "tools/bench/workloads.h"
 
 namespace ampguard::bench {

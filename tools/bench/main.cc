@@ -13,7 +13,7 @@
 #include <iostream>
 #include <sstream>
 
-#include "ampguard/base/internal/device.h"
+#include "ampguard/core/internal/device_access.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "tools/bench/measure.h"
 #include "tools/build/source_digest.h"

@@ -12,6 +12,8 @@ def _libraries_impl(ctx):
         ctx,
         header_library("gtest", ["include/gtest/**", "include/gmock/**"], linkopts = search + ["-lgmock", "-lgtest"]),
         header_library("gtest_main", [], linkopts = ["-lgtest_main"], deps = [":gtest"]),
+        header_library("cli11", ["include/CLI/**"]),
+        header_library("reproc", ["include/reproc/**", "include/reproc++/**"], linkopts = search + ["-lreproc++", "-lreproc"]),
         header_library("highway", ["include/hwy/**"]),
         header_library("json", ["include/nlohmann/**"]),
     )

@@ -1,6 +1,6 @@
 // A program of someone else's: under `mpiexec -n 2` it fails unless the two ranks find each other.
 #include <ATen/ops/ones.h>
-#include <ampguard/ranks/ranks.h>
+#include <ampguard/distributed/ranks.h>
 
 int main() {
   const std::shared_ptr<ampguard::Ranks> ranks = ampguard::join_ranks();

@@ -12,15 +12,15 @@ from pathlib import Path
 HERE = Path(__file__).parent
 FILES = [
     "kernels/decision.h",
-    "lib/step/internal/transaction.cc",
-    "lib/step/internal/verdict_cell.cc",
-    "lib/step/internal/loss_scale.cc",
-    "lib/step/internal/gradient_state.cc",
-    "lib/step/internal/unscaler.cc",
+    "lib/optim/internal/transaction.cc",
+    "lib/optim/internal/decision_cell.cc",
+    "lib/optim/internal/loss_scale.cc",
+    "lib/optim/internal/gradient_state.cc",
+    "lib/optim/internal/unscaler.cc",
     "lib/optim/internal/due_gradients.cc",
     "lib/optim/internal/fused_optimizer.cc",
     "lib/optim/internal/parameter_state.cc",
-    "lib/optim/internal/stock_optimizer.cc",
+    "lib/optim/internal/stock_adapter.cc",
     "lib/optim/internal/stock_saving.cc",
     "lib/amp/grad_scaler.cc",
     "lib/amp/internal/scaled_backward.cc",
@@ -31,8 +31,8 @@ FILES = [
     "lib/train/internal/batch_accounts.cc",
     "lib/train/internal/batch_loop.cc",
     "lib/train/internal/epoch_loop.cc",
-    "lib/train/internal/window.cc",
-    "lib/step/internal/gradient_sums.cc",
+    "lib/train/internal/gradient_accumulator.cc",
+    "lib/optim/internal/gradient_sums.cc",
 ]
 
 # What goes before and after the site. ON stands for its switch.

@@ -1,4 +1,4 @@
-load("//lib:concept.bzl", "FOLDERS")
+load("//lib:folder.bzl", "FOLDERS")
 load("//tools/build:rules.bzl", "if_cuda", "torch_binary", "torch_test")
 load("//tools/build:script.bzl", "script_test")
 load(":examples.bzl", "source_with_examples")

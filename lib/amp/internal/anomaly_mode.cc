@@ -6,7 +6,7 @@
 
 #include <mutex>
 
-#include "ampguard/base/internal/libtorch_private.h"
+#include "ampguard/core/internal/libtorch_private.h"
 
 namespace ampguard::internal {
 namespace {
@@ -24,12 +24,12 @@ bool libtorch_checks_for_nan() {
   return AnomalyMode::is_enabled() && (quiet_scopes > 0 || AnomalyMode::should_check_nan());
 }
 
-OnExit quieten_anomalies() {
-  if (!libtorch_checks_for_nan()) return OnExit(nullptr);
+ScopeGuard quieten_anomalies() {
+  if (!libtorch_checks_for_nan()) return ScopeGuard(nullptr);
   const std::scoped_lock lock(mode_mutex);
   ++quiet_scopes;
   AnomalyMode::set_enabled(true, /*check_nan=*/false);
-  return OnExit([] {
+  return ScopeGuard([] {
     const std::scoped_lock again(mode_mutex);
     if (--quiet_scopes == 0) AnomalyMode::set_enabled(AnomalyMode::is_enabled(), /*check_nan=*/true);
   });
@@ -38,7 +38,7 @@ OnExit quieten_anomalies() {
 void quieten_this_backward_pass() {
   if (!libtorch_checks_for_nan()) return;
   struct Quiet {
-    OnExit scope = quieten_anomalies();
+    ScopeGuard scope = quieten_anomalies();
   };
   at_end_of_backward([quiet = std::make_shared<Quiet>()]() mutable { quiet.reset(); });
 }

@@ -1,8 +1,8 @@
 // LibTorch's anomaly mode raises on any NaN in backward, and a routine overflow makes NaNs too.
 #pragma once
 
-#include "ampguard/base/internal/on_exit.h"
-#include "ampguard/base/types.h"
+#include "ampguard/core/internal/scope_guard.h"
+#include "ampguard/core/types.h"
 
 namespace ampguard::internal {
 
@@ -10,7 +10,7 @@ bool libtorch_checks_for_nan();
 
 // While the result lives, the mode, if it is on, goes on recording tracebacks but does not raise. It is one for the
 // whole process.
-[[nodiscard]] OnExit quieten_anomalies();
+[[nodiscard]] ScopeGuard quieten_anomalies();
 
 // From a hook: likewise, for the rest of the backward pass that called the hook.
 void quieten_this_backward_pass();

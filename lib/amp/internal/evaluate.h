@@ -1,9 +1,9 @@
 #pragma once
 
 #include "ampguard/amp/autocast.h"
-#include "ampguard/base/internal/checks.h"
-#include "ampguard/base/internal/rollback_scope.h"
-#include "ampguard/data/loss.h"
+#include "ampguard/core/internal/checks.h"
+#include "ampguard/core/internal/rollback_scope.h"
+#include "ampguard/core/loss.h"
 
 namespace ampguard::internal {
 

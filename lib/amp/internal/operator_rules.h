@@ -7,8 +7,8 @@
 #include <array>
 #include <span>
 
-#include "ampguard/base/internal/libtorch_private.h"
-#include "ampguard/base/internal/precision.h"
+#include "ampguard/core/internal/libtorch_private.h"
+#include "ampguard/core/internal/precision.h"
 
 namespace ampguard::internal {
 

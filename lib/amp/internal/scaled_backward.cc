@@ -5,7 +5,7 @@
 
 #include "ampguard/amp/internal/anomaly_mode.h"
 #include "ampguard/amp/internal/unscaling_pass.h"
-#include "ampguard/step/internal/gradient_state.h"
+#include "ampguard/optim/internal/gradient_state.h"
 
 namespace ampguard::internal {
 namespace {
@@ -30,9 +30,9 @@ void check_all_scaled(const std::vector<GraphNode>& behind, const std::unordered
 
 struct ScaledBackward::ScaledLoss {
   GraphNode scaling;  // the node that multiplies by the scale, and owns this
-  SharedVerdict scale;
-  at::Tensor verdict_on_loss;  // an fp32 scalar that is finite if the loss is; undefined if the loss used the scale
-  bool was_tried = false;      // by anomaly mode, at scale 1
+  SharedDecision scale;
+  at::Tensor decision_on_loss;  // an fp32 scalar that is finite if the loss is; undefined if the loss used the scale
+  bool was_tried = false;       // by anomaly mode, at scale 1
   int pass = -1;
 };
 
@@ -49,11 +49,11 @@ at::Tensor ScaledBackward::scale(const at::Tensor& loss) {
     if (!scale_->is_always_one()) constant_was_scaled_in_ = scale_->iteration();
     return scaled;
   }
-  at::Tensor verdict = scale_was_used_in_.expired() ? loss.detach() : at::Tensor();
-  if (verdict.defined() && (verdict.numel() != 1 || verdict.scalar_type() != at::kFloat))
-    verdict = verdict.abs().mul(0).sum().to(at::kFloat);
-  const auto one = std::make_shared<ScaledLoss>(
-      ScaledLoss{.scaling = node_of(scaled), .scale = scale_->cell(), .verdict_on_loss = verdict, .was_tried = tried});
+  at::Tensor decision = scale_was_used_in_.expired() ? loss.detach() : at::Tensor();
+  if (decision.defined() && (decision.numel() != 1 || decision.scalar_type() != at::kFloat))
+    decision = decision.abs().mul(0).sum().to(at::kFloat);
+  const auto one = std::make_shared<ScaledLoss>(ScaledLoss{
+      .scaling = node_of(scaled), .scale = scale_->cell(), .decision_on_loss = decision, .was_tried = tried});
   std::erase_if(losses_, [](const auto& other) { return other.expired(); });
   losses_.push_back(one);
   one->scaling.before([self = shared_from_this(), one] { self->begin_pass(one); });
@@ -84,13 +84,13 @@ void ScaledBackward::begin_pass(const std::shared_ptr<ScaledLoss>& first) {
   if (losses.empty()) return;
   std::vector<GraphNode> scalings;
   std::unordered_set<const void*> scaling_nodes;
-  at::Tensor verdict = first->verdict_on_loss;
+  at::Tensor decision = first->decision_on_loss;
   for (const auto& loss : losses) {
     scaling_nodes.insert(scalings.emplace_back(loss->scaling).node);
     if (loss->was_tried) quieten_this_backward_pass();
-    if (loss == first || !verdict.defined()) continue;
-    const at::Tensor& other = loss->verdict_on_loss;
-    verdict = other.defined() ? verdict.mul(0) + other.to(verdict.device()) : other;
+    if (loss == first || !decision.defined()) continue;
+    const at::Tensor& other = loss->decision_on_loss;
+    decision = other.defined() ? decision.mul(0) + other.to(decision.device()) : other;
   }
   const std::vector<GraphNode> graph = graph_behind_nodes(scalings);
   if (std::ranges::none_of(graph,
@@ -105,7 +105,7 @@ void ScaledBackward::begin_pass(const std::shared_ptr<ScaledLoss>& first) {
   }
   before_each_();
   if (!scale_->is_always_one()) check_all_scaled(graph, scaling_nodes);
-  unscale_this_pass(graph, {.unscaler = unscaler_, .scale = first->scale->next_scale(), .loss = verdict});
+  unscale_this_pass(graph, {.unscaler = unscaler_, .scale = first->scale->next_scale(), .loss = decision});
 }
 
 }  // namespace ampguard::internal

@@ -2,7 +2,7 @@
 // the scale.
 #pragma once
 
-#include "ampguard/step/internal/unscaler.h"
+#include "ampguard/optim/internal/unscaler.h"
 
 namespace ampguard::internal {
 

@@ -4,7 +4,7 @@
 
 #include <unordered_map>
 
-#include "ampguard/base/internal/precision.h"
+#include "ampguard/core/internal/precision.h"
 
 namespace ampguard::internal {
 namespace {

@@ -4,7 +4,7 @@
 //   node_of(scaled_loss).before([=] { unscale_this_pass(graph_behind({scaled_loss}), {.unscaler = u, .scale = s}); });
 #pragma once
 
-#include "ampguard/step/internal/unscaler.h"
+#include "ampguard/optim/internal/unscaler.h"
 
 namespace ampguard::internal {
 

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "ampguard/base/internal/precision.h"
+#include "ampguard/core/internal/precision.h"
 #include "ampguard/diagnose/internal/watch.h"
 
 namespace ampguard::internal {

@@ -1,7 +1,7 @@
 // Anomaly detection that can tell a scale that is too high from a fault in the model.
 #pragma once
 
-#include "ampguard/base/types.h"
+#include "ampguard/core/types.h"
 
 namespace ampguard::internal {
 

@@ -5,9 +5,9 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "ampguard/base/internal/libtorch_private.h"
-#include "ampguard/base/internal/on_exit.h"
-#include "ampguard/base/internal/precision.h"
+#include "ampguard/core/internal/libtorch_private.h"
+#include "ampguard/core/internal/precision.h"
+#include "ampguard/core/internal/scope_guard.h"
 
 namespace ampguard::internal {
 namespace {
@@ -21,7 +21,7 @@ void run_watched(const std::vector<GraphNode>& graph, const NodeWatcher& watcher
                  const std::function<void()>& backward) {
   std::mutex engine_threads;
   std::vector<uintptr_t> hooks;
-  const OnExit unhook([&] {
+  const ScopeGuard unhook([&] {
     for (size_t index = 0; index < hooks.size(); ++index) graph[index].forget(hooks[index]);
   });
   hooks.reserve(graph.size());

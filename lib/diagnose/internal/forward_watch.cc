@@ -9,8 +9,8 @@
 #include <span>
 #include <string_view>
 
-#include "ampguard/base/internal/on_exit.h"
-#include "ampguard/base/internal/precision.h"
+#include "ampguard/core/internal/precision.h"
+#include "ampguard/core/internal/scope_guard.h"
 #include "kernels/ieee.h"
 
 // RecordFunction::inputs() checks a field that only a LibTorch built without NDEBUG sets, and no release is.
@@ -78,7 +78,7 @@ std::optional<ForwardCulprit> watch_forward(const std::function<void()>& forward
                                      .needsInputs(true)
                                      .needsOutputs(true)
                                      .scopes({at::RecordScope::FUNCTION}));
-  const OnExit stop([&] {
+  const ScopeGuard stop([&] {
     watching = false;
     at::removeCallback(handle);
     first_culprit.reset();

@@ -5,7 +5,7 @@
 #include <torch/nn/modules/linear.h>
 #include <torch/nn/modules/normalization.h>
 
-#include "ampguard/base/internal/parameters.h"
+#include "ampguard/core/internal/parameters.h"
 
 namespace ampguard::internal {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <torch/nn/module.h>
 
-#include "ampguard/data/batches.h"
+#include "ampguard/core/batches.h"
 
 namespace ampguard::internal {
 

@@ -7,8 +7,8 @@
 
 #include "ampguard/amp/internal/anomaly_mode.h"
 #include "ampguard/amp/internal/evaluate.h"
-#include "ampguard/base/internal/libtorch_private.h"
-#include "ampguard/base/internal/precision.h"
+#include "ampguard/core/internal/libtorch_private.h"
+#include "ampguard/core/internal/precision.h"
 
 namespace ampguard::internal {
 namespace {
@@ -37,7 +37,7 @@ at::Tensor Probe::loss(const Batch& batch, at::ScalarType precision) const {
 
 void Probe::with_fp32_loss(const Batch& batch, const std::function<void(const at::Tensor&)>& use) const {
   std::vector<std::pair<at::Tensor, at::Tensor>> swapped;
-  const OnExit swap_back([&] {
+  const ScopeGuard swap_back([&] {
     for (const auto& [tensor, narrow] : swapped) tensor.set_data(narrow);
   });
   for (const Tensors& tensors : {model_.parameters(), model_.buffers()}) {
@@ -54,7 +54,7 @@ void Probe::with_fp32_loss(const Batch& batch, const std::function<void(const at
 
 Tensors Probe::gradients(const at::Tensor& loss, double scale) const {
   if (!loss.requires_grad()) return Tensors(trainable_.size());
-  const OnExit quiet = quieten_anomalies();
+  const ScopeGuard quiet = quieten_anomalies();
   return torch::autograd::grad({loss}, trainable_.values(), {at::full_like(loss, scale)}, /*retain_graph=*/true,
                                /*create_graph=*/false, /*allow_unused=*/true);
 }

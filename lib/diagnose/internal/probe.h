@@ -3,9 +3,9 @@
 
 #include <functional>
 
-#include "ampguard/base/internal/on_exit.h"
-#include "ampguard/base/internal/random_scope.h"
-#include "ampguard/data/loss.h"
+#include "ampguard/core/internal/random_scope.h"
+#include "ampguard/core/internal/scope_guard.h"
+#include "ampguard/core/loss.h"
 
 namespace ampguard::internal {
 
@@ -37,7 +37,7 @@ class Probe {
   at::Device device_;
   BufferSnapshot buffers_{model_};
   mutable RandomScope random_{device_, RnnMasks::kAlways};
-  OnExit at_the_end_{[this] { go_back(); }};
+  ScopeGuard at_the_end_{[this] { go_back(); }};
 };
 
 }  // namespace ampguard::internal

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "ampguard/base/internal/libtorch_private.h"
+#include "ampguard/core/internal/libtorch_private.h"
 
 namespace ampguard::internal {
 

@@ -2,13 +2,13 @@
 #include <torch/optim.h>
 
 #include "ampguard/optim/internal/fused_optimizer.h"
-#include "ampguard/optim/internal/stock_optimizer.h"
+#include "ampguard/optim/internal/stock_adapter.h"
 
 namespace ampguard::internal {
 namespace {
 
 struct AdapterSlot {
-  std::shared_ptr<StockOptimizer> adapter = nullptr;
+  std::shared_ptr<StockAdapter> adapter = nullptr;
 };
 
 // The optimizer's defaults, which it owns and never replaces. A clone of them is a plain `Options`.
@@ -41,7 +41,7 @@ AdapterSlot& slot_in_first_parameter(const at::Tensor& parameter, torch::optim::
 
 }  // namespace
 
-std::shared_ptr<Stepper> adapter_of(torch::optim::Optimizer& optimizer) {
+std::shared_ptr<OptimizerAdapter> adapter_of(torch::optim::Optimizer& optimizer) {
   namespace optim = torch::optim;
   if (auto* ours = dynamic_cast<Optimizer*>(&optimizer))
     return {std::shared_ptr<void>(), &FusedOptimizer::behind(*ours)};
@@ -52,12 +52,12 @@ std::shared_ptr<Stepper> adapter_of(torch::optim::Optimizer& optimizer) {
     const Tensors parameters = parameters_of(optimizer);
     slot = parameters.empty() ? &unkept : &slot_in_first_parameter(parameters.front(), optimizer);
   }
-  if (!slot->adapter) slot->adapter = std::make_shared<StockOptimizer>(optimizer);
+  if (!slot->adapter) slot->adapter = std::make_shared<StockAdapter>(optimizer);
   slot->adapter->follow(optimizer);
   return slot->adapter;
 }
 
-std::shared_ptr<Stepper> stepper_for(torch::optim::Optimizer& optimizer) {
+std::shared_ptr<OptimizerAdapter> steppable_adapter_of(torch::optim::Optimizer& optimizer) {
   TORCH_CHECK_VALUE(dynamic_cast<torch::optim::LBFGS*>(&optimizer) == nullptr,
                     "ampguard: LBFGS steps with a closure, which neither a GradScaler nor a Trainer takes");
   return adapter_of(optimizer);

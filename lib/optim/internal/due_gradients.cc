@@ -2,42 +2,42 @@
 
 #include <c10/core/GradMode.h>
 
-#include "ampguard/base/internal/look_ahead.h"
-#include "ampguard/base/internal/precision.h"
-#include "ampguard/optim/internal/stock_optimizer.h"
-#include "ampguard/weights/internal/directory.h"
+#include "ampguard/core/internal/look_ahead.h"
+#include "ampguard/core/internal/precision.h"
+#include "ampguard/io/internal/parameter_registry.h"
+#include "ampguard/optim/internal/stock_adapter.h"
 
 namespace ampguard::internal {
 
-void multiply_gradient(at::Tensor& gradient, Bulk& bulk) {
+void multiply_gradient(at::Tensor& gradient, MultiTensorApply& multi_apply) {
   if (gradient.is_sparse()) {
     refuse_capture(gradient.device(), "a sparse gradient", "Its number of rows changes from step to step.");
     // Repeated rows are summed here, so that an overflow in their sum is there to be found.
     gradient = widened(gradient).coalesce().clone();
-    bulk.multiply(unmerged_values(gradient));
+    multi_apply.multiply(unmerged_values(gradient));
   } else if (is_narrow(gradient.scalar_type()) || !gradient.is_non_overlapping_and_dense()) {
-    gradient = bulk.product(gradient);
+    gradient = multi_apply.product(gradient);
   } else {
-    bulk.multiply(gradient);
+    multi_apply.multiply(gradient);
   }
 }
 
 DueGradients::DueGradients(torch::optim::Optimizer& optimizer, bool allows_unscaled_fp16)
-    : stepper_(stepper_for(optimizer)),
-      parameters_(stepper_->listing().parameters),
-      due_(stepper_->listing().states),
+    : adapter_(steppable_adapter_of(optimizer)),
+      parameters_(adapter_->listing().parameters),
+      due_(adapter_->listing().states),
       put_back_([this] {
         for (auto& [index, gradient] : spent_) parameters_[index].mutable_grad() = std::move(gradient);
         parameters_.clear();
         due_.clear();
       }) {
-  stepper_->fill_listing();
-  const Names names = stepper_->names();
+  adapter_->fill_listing();
+  const Names names = adapter_->names();
   check_not_swapped(parameters_, *names, "step");
   for (size_t index = 0; index < parameters_.size(); ++index) {
     look_ahead(parameters_[index], parameters_);
     at::Tensor& gradient = parameters_[index].mutable_grad();
-    if (gradient.defined() && due_[index]->is_due(gradient, stepper_->number(), (*names)[index], allows_unscaled_fp16))
+    if (gradient.defined() && due_[index]->is_due(gradient, adapter_->number(), (*names)[index], allows_unscaled_fp16))
       continue;
     due_[index] = nullptr;
     if (gradient.defined()) spent_.emplace_back(index, std::exchange(gradient, {}));
@@ -62,21 +62,21 @@ void DueGradients::divide_by(double count, const LossScale& scale) {
   }
   if (count == 1) return;
   const at::NoGradGuard no_grad;
-  Bulk bulk(1 / count);
+  MultiTensorApply multi_apply(1 / count);
   // After an error too, for the gradients that are by then recorded as divided.
-  const OnExit launch([&] { bulk.launch(); });
+  const ScopeGuard launch([&] { multi_apply.launch(); });
   for (size_t index = 0; index < due_.size(); ++index) {
     if (due_[index] == nullptr || due_[index]->count() == count) continue;
     at::Tensor& gradient = parameters_[index].mutable_grad();
     due_[index]->refuse_widening_if_pinned(gradient);
-    multiply_gradient(gradient, bulk);
+    multiply_gradient(gradient, multi_apply);
     due_[index]->note_count(gradient, count, scale.iteration());
   }
 }
 
 Scaling DueGradients::in_true_units(Scaling scaling) const {
   scaling.already_unscaled = true;
-  std::vector<const NotedOverflows*>& overflows = stepper_->listing().overflows;
+  std::vector<const NotedOverflows*>& overflows = adapter_->listing().overflows;
   overflows.assign(due_.size(), nullptr);
   scaling.overflows = overflows;
   for (size_t index = 0; index < due_.size(); ++index) {
@@ -87,27 +87,27 @@ Scaling DueGradients::in_true_units(Scaling scaling) const {
   return scaling;
 }
 
-SharedVerdict DueGradients::judge(Transaction& transaction, const Scaling& scaling) const {
-  return judge_gradients(parameters_, stepper_->names(), transaction, in_true_units(scaling));
+SharedDecision DueGradients::judge(Transaction& transaction, const Scaling& scaling) const {
+  return judge_gradients(parameters_, adapter_->names(), transaction, in_true_units(scaling));
 }
 
-SharedVerdict DueGradients::step(const Scaling& scaling) {
-  stepper_->rates().follow_groups(stepper_->optimizer());
+SharedDecision DueGradients::step(const Scaling& scaling) {
+  adapter_->rates().follow_groups(adapter_->optimizer());
   // A torch::optim optimizer is given widened and clipped gradients in their place.
   Tensors given;
-  for (size_t index = 0; index < due_.size() && !stepper_->is_fused(); ++index)
+  for (size_t index = 0; index < due_.size() && !adapter_->is_fused(); ++index)
     given.push_back(parameters_[index].grad());
-  SharedVerdict verdict;
+  SharedDecision decision;
   {
-    const OnExit put_back([&] {
+    const ScopeGuard put_back([&] {
       for (size_t index = 0; index < given.size(); ++index) parameters_[index].mutable_grad() = given[index];
     });
-    verdict = stepper_->step(in_true_units(scaling));
+    decision = adapter_->step(in_true_units(scaling));
   }
   for (size_t index = 0; index < due_.size(); ++index) {
-    if (due_[index] != nullptr) due_[index]->spend(parameters_[index].grad(), stepper_->number());
+    if (due_[index] != nullptr) due_[index]->spend(parameters_[index].grad(), adapter_->number());
   }
-  return verdict;
+  return decision;
 }
 
 }  // namespace ampguard::internal

@@ -7,9 +7,9 @@
 
 #include <algorithm>
 
-#include "ampguard/base/internal/bulk.h"
-#include "ampguard/base/internal/on_exit.h"
-#include "ampguard/optim/internal/stepper.h"
+#include "ampguard/core/internal/multi_tensor_apply.h"
+#include "ampguard/core/internal/scope_guard.h"
+#include "ampguard/optim/internal/optimizer_adapter.h"
 
 namespace ampguard::internal {
 
@@ -23,20 +23,20 @@ class DueGradients {
   std::shared_ptr<LossScale> scale() const;
   // Each is divided once, whichever optimizers share it.
   void divide_by(double count, const LossScale& scale);
-  SharedVerdict judge(Transaction& transaction, const Scaling& scaling) const;
-  SharedVerdict step(const Scaling& scaling);
+  SharedDecision judge(Transaction& transaction, const Scaling& scaling) const;
+  SharedDecision step(const Scaling& scaling);
 
  private:
   Scaling in_true_units(Scaling scaling) const;
 
-  std::shared_ptr<Stepper> stepper_;
+  std::shared_ptr<OptimizerAdapter> adapter_;
   Tensors& parameters_;
   std::vector<GradientState*>& due_;  // null for a parameter whose gradient is absent
   std::vector<std::pair<size_t, at::Tensor>> spent_;
-  OnExit put_back_;
+  ScopeGuard put_back_;
 };
 
 // By the factor of `bulk`, once that is launched. A narrow gradient is replaced by an fp32 one.
-void multiply_gradient(at::Tensor& gradient, Bulk& bulk);
+void multiply_gradient(at::Tensor& gradient, MultiTensorApply& multi_apply);
 
 }  // namespace ampguard::internal

@@ -5,12 +5,12 @@
 #include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 
-#include "ampguard/base/internal/capture.h"
-#include "ampguard/base/internal/checks.h"
-#include "ampguard/base/internal/device.h"
-#include "ampguard/base/internal/precision.h"
+#include "ampguard/core/internal/checks.h"
+#include "ampguard/core/internal/device_access.h"
+#include "ampguard/core/internal/graph_capture.h"
+#include "ampguard/core/internal/precision.h"
+#include "ampguard/io/internal/parameter_registry.h"
 #include "ampguard/optim/internal/due_gradients.h"
-#include "ampguard/weights/internal/directory.h"
 
 namespace ampguard::internal {
 
@@ -20,7 +20,7 @@ void FusedOptimizer::Settings::check() const {
 }
 
 FusedOptimizer::FusedOptimizer(torch::optim::Optimizer& owner, const Settings& settings)
-    : Stepper(owner), settings_(settings), progress_(at::zeros({0, kCountsEach}, at::kLong)) {
+    : OptimizerAdapter(owner), settings_(settings), progress_(at::zeros({0, kCountsEach}, at::kLong)) {
   settings.check();
 }
 
@@ -205,13 +205,13 @@ void FusedOptimizer::shard(Sharding sharding) {
   refuse_while_in_graphs("sharding");
   // Before any look at the groups, because the parameters of wrapped modules have no memory any more.
   for (ParameterState& parameter : parameters_) parameter.shard(*sharding.shards);
-  Stepper::shard(std::move(sharding));
+  OptimizerAdapter::shard(std::move(sharding));
   follow_groups();
 }
 
-at::Tensor FusedOptimizer::share_verdict(const at::Tensor& mine) const {
+at::Tensor FusedOptimizer::share_decision(const at::Tensor& mine) const {
   // A rank that has failed on its way here says so now, while nothing has been written.
-  deciders_->meetings().meet(Call::kStep);
+  deciders_->control_plane().exchange(Call::kStep);
   if (!shards().are_split()) {
     // All have the same gradients, but processors of different kinds would add up their norm in different orders.
     deciders_->collectives().broadcast(mine, 0).wait_on_stream();
@@ -222,7 +222,7 @@ at::Tensor FusedOptimizer::share_verdict(const at::Tensor& mine) const {
   return all;
 }
 
-SharedVerdict FusedOptimizer::step(const Scaling& scaling) {
+SharedDecision FusedOptimizer::step(const Scaling& scaling) {
   TORCH_CHECK(!shards().are_split() || deciders_ != nullptr,
               "ampguard: a sharded optimizer is stepped only by a Trainer on its ranks");
   const at::NoGradGuard no_grad;
@@ -260,8 +260,8 @@ SharedVerdict FusedOptimizer::step(const Scaling& scaling) {
   Update update{.progress = progress_,
                 .max_norm = settings_.clipping.max_norm.value_or(0),
                 .max_value = settings_.clipping.max_value.value_or(0),
-                .average_take = 1 - settings_.ema_decay.value_or(0)};
-  if (deciders_ != nullptr) update.share = [this](const at::Tensor& mine) { return share_verdict(mine); };
+                .one_minus_ema_decay = 1 - settings_.ema_decay.value_or(0)};
+  if (deciders_ != nullptr) update.share = [this](const at::Tensor& mine) { return share_decision(mine); };
   mark_state();
   return transaction_.run(scaling, update);
 }

@@ -3,12 +3,12 @@
 #pragma once
 
 #include "ampguard/optim/internal/memory_map.h"
+#include "ampguard/optim/internal/optimizer_adapter.h"
 #include "ampguard/optim/internal/parameter_state.h"
-#include "ampguard/optim/internal/stepper.h"
 
 namespace ampguard::internal {
 
-class FusedOptimizer final : public Stepper {
+class FusedOptimizer final : public OptimizerAdapter {
  public:
   enum Count : uint8_t { kSteps, kAveraged, kFirstMomentBegun, kCountsEach };
   static_assert(sizeof(kernels::Progress) == kCountsEach * sizeof(int64_t));
@@ -26,17 +26,17 @@ class FusedOptimizer final : public Stepper {
 
   Names names() override;
   bool is_fused() const override { return true; }
-  SharedVerdict step(const Scaling& scaling) override;
-  const SharedVerdict& last_verdict() const override { return transaction_.latest(); }
+  SharedDecision step(const Scaling& scaling) override;
+  const SharedDecision& last_decision() const override { return transaction_.latest(); }
   void fill_listing() override;
   const Clipping& clipping() const override { return settings_.clipping; }
   void set_clipping(const Clipping& clipping) override {
     change_settings({.clipping = clipping, .ema_decay = settings_.ema_decay});
   }
   NamedTensors averaged_parameters(const torch::nn::Module& model) override;
-  NamedTensors own_weights(const NamedTensors& wanted) override;
-  void load_own_weights(const torch::nn::Module& model, const NamedTensors& own) override;
-  NamedTensors own_ema() override;
+  NamedTensors local_weights(const NamedTensors& wanted) override;
+  void load_local_weights(const torch::nn::Module& model, const NamedTensors& own) override;
+  NamedTensors local_ema() override;
   NamedTensors borrowed_state() override;
   Part::Restore check_state(const StateReader& in) override;
   void save_group(size_t group, const StateWriter& out) override;
@@ -58,8 +58,8 @@ class FusedOptimizer final : public Stepper {
     return GroupSettings::of(optimizer(), optimizer().param_groups()[group].options());
   }
 
-  NamedTensors own_weights();
-  // Collective: from a piece of each parameter to the whole.
+  NamedTensors local_weights();
+  // Collective: from a shard of each parameter to the whole.
   NamedTensors joined(NamedTensors own);
 
  private:
@@ -83,7 +83,7 @@ class FusedOptimizer final : public Stepper {
   // Puts an entry for each parameter into the base class's state(), so that erasing it can be noticed.
   void mark_state();
   void forget_unmarked_state();
-  at::Tensor share_verdict(const at::Tensor& mine) const;
+  at::Tensor share_decision(const at::Tensor& mine) const;
 
   Settings settings_;
   std::vector<ParameterState> parameters_;

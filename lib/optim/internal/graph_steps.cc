@@ -1,15 +1,15 @@
 // How a fused optimizer keeps the steps that CUDA graphs hold in line with itself. docs/library/cuda_graphs.md has the
 // rules.
-#include "ampguard/base/internal/capture.h"
+#include "ampguard/core/internal/graph_capture.h"
 #include "ampguard/optim/internal/fused_optimizer.h"
 
 namespace ampguard::internal {
 
 void FusedOptimizer::watch_rate_of(size_t group) {
   torch::optim::OptimizerParamGroup& members = optimizer().param_groups()[group];
-  if (dynamic_cast<HeldSettings*>(&members.options()) == nullptr) members.set_options(settings_of(group).held());
+  if (dynamic_cast<ExtraGroupOptions*>(&members.options()) == nullptr) members.set_options(settings_of(group).held());
   // Options can be cloned, and so outlive the optimizer.
-  dynamic_cast<HeldSettings&>(members.options()).on_new_rate = [alive = std::weak_ptr(self_), group] {
+  dynamic_cast<ExtraGroupOptions&>(members.options()).on_new_rate = [alive = std::weak_ptr(self_), group] {
     if (const auto self = alive.lock()) (*self)->tell_graphs_of(group);
   };
 }

@@ -47,9 +47,9 @@ GroupSettings::GroupSettings(const UpdateRule& rule, const GroupOptions& options
 }
 
 GroupSettings GroupSettings::of(const torch::optim::Optimizer& optimizer, const torch::optim::OptimizerOptions& held) {
-  const auto* own = dynamic_cast<const HeldSettings*>(&held);
+  const auto* own = dynamic_cast<const ExtraGroupOptions*>(&held);
   const GroupSettings& known =
-      (own != nullptr ? *own : dynamic_cast<const HeldSettings&>(optimizer.defaults())).settings;
+      (own != nullptr ? *own : dynamic_cast<const ExtraGroupOptions&>(optimizer.defaults())).settings;
   GroupOptions options = known.options_;
   TORCH_CHECK(known.rule_->twin.read(held, options), "ampguard: a parameter group of ", known.rule_->name,
               " holds another optimizer's options; use add_group() or set_group_options()");

@@ -4,8 +4,8 @@
 #include <functional>
 #include <memory>
 
-#include "ampguard/base/internal/checks.h"
-#include "ampguard/base/internal/on_exit.h"
+#include "ampguard/core/internal/checks.h"
+#include "ampguard/core/internal/scope_guard.h"
 #include "ampguard/optim/optimizers.h"
 #include "kernels/step.h"
 
@@ -27,8 +27,8 @@ struct GroupPlan {
 class GroupSettings;
 
 // A program that was written for torch::optim casts a group's options, and a parameter's state, to LibTorch's classes
-// without asking. So that is what they are. stock_twin() makes one of these.
-struct StockTwin {
+// without asking. So that is what they are. stock_types() makes one of these.
+struct StockTypes {
   std::unique_ptr<torch::optim::OptimizerOptions> (*hold)(const GroupSettings& settings);
   // Sets those of `options` that LibTorch's class has. False if `held` is of another class.
   bool (*read)(const torch::optim::OptimizerOptions& held, GroupOptions& options);
@@ -41,7 +41,7 @@ struct UpdateRule {
   const char* name;
   // Throws for options that do not go together.
   GroupPlan (*plan)(const GroupOptions& options);
-  StockTwin twin;
+  StockTypes twin;
 };
 
 class GroupSettings {
@@ -68,7 +68,7 @@ class GroupSettings {
 };
 
 // Holds the options that LibTorch's class lacks.
-struct HeldSettings {
+struct ExtraGroupOptions {
   GroupSettings settings;
   std::function<void()> on_new_rate = nullptr;
 };
@@ -87,16 +87,18 @@ void for_each_shared_option(Stock& stock, Options& ours, Visit visit) {
 }
 
 template <class Stock>
-struct HeldAs final : Stock, HeldSettings {
-  explicit HeldAs(const GroupSettings& given) : Stock(0), HeldSettings{given} {
+struct StockGroupOptions final : Stock, ExtraGroupOptions {
+  explicit StockGroupOptions(const GroupSettings& given) : Stock(0), ExtraGroupOptions{given} {
     for_each_shared_option(*this, given.options(), [](auto& theirs, const auto& ours) {
       if (ours) theirs = *ours;
     });
   }
-  std::unique_ptr<torch::optim::OptimizerOptions> clone() const override { return std::make_unique<HeldAs>(*this); }
+  std::unique_ptr<torch::optim::OptimizerOptions> clone() const override {
+    return std::make_unique<StockGroupOptions>(*this);
+  }
   void set_lr(double rate) override {
     check_non_negative("lr", rate);
-    OnExit on_error([this, before = Stock::get_lr()] { Stock::set_lr(before); });
+    ScopeGuard on_error([this, before = Stock::get_lr()] { Stock::set_lr(before); });
     Stock::set_lr(rate);
     if (on_new_rate) on_new_rate();
     on_error.release();
@@ -104,9 +106,9 @@ struct HeldAs final : Stock, HeldSettings {
 };
 
 template <class StockOptions, class StockState>
-constexpr StockTwin stock_twin() {
+constexpr StockTypes stock_types() {
   return {.hold = [](const GroupSettings& settings) -> std::unique_ptr<torch::optim::OptimizerOptions> {
-            return std::make_unique<HeldAs<StockOptions>>(settings);
+            return std::make_unique<StockGroupOptions<StockOptions>>(settings);
           },
           .read =
               [](const torch::optim::OptimizerOptions& held, GroupOptions& options) {

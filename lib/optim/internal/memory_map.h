@@ -4,7 +4,7 @@
 #include <map>
 #include <string>
 
-#include "ampguard/base/internal/libtorch_private.h"
+#include "ampguard/core/internal/libtorch_private.h"
 
 namespace ampguard::internal {
 

@@ -3,8 +3,8 @@
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 
-#include "ampguard/base/internal/capture.h"
-#include "ampguard/checkpoint/internal/state.h"
+#include "ampguard/core/internal/graph_capture.h"
+#include "ampguard/core/internal/state.h"
 #include "ampguard/optim/internal/fused_optimizer.h"
 
 namespace ampguard::internal {
@@ -35,14 +35,14 @@ NamedTensors FusedOptimizer::averaged_parameters(const torch::nn::Module& /*mode
   return named;
 }
 
-NamedTensors FusedOptimizer::own_weights() {
+NamedTensors FusedOptimizer::local_weights() {
   NamedTensors masters;
   for (const ParameterState& parameter : parameters())
     masters.insert(parameter.name(), parameter.precise_weight(shards()));
   return masters;
 }
 
-NamedTensors FusedOptimizer::own_weights(const NamedTensors& wanted) {
+NamedTensors FusedOptimizer::local_weights(const NamedTensors& wanted) {
   NamedTensors masters;
   for (const ParameterState& parameter : parameters()) {
     if (wanted.contains(parameter.name())) masters.insert(parameter.name(), parameter.precise_weight(shards()));
@@ -50,9 +50,9 @@ NamedTensors FusedOptimizer::own_weights(const NamedTensors& wanted) {
   return masters;
 }
 
-NamedTensors FusedOptimizer::own_ema() {
+NamedTensors FusedOptimizer::local_ema() {
   TORCH_CHECK(settings_.ema_decay, "ampguard: ema_weights() without enable_ema()");
-  NamedTensors weights = own_weights();
+  NamedTensors weights = local_weights();
   for (int64_t index = 0; const ParameterState& parameter : parameters()) {
     const at::Tensor& average = parameter.array(ParameterState::kAverage);
     // A skipped step makes the array too, but only an applied one begins the average.
@@ -64,16 +64,16 @@ NamedTensors FusedOptimizer::own_ema() {
 }
 
 // One at a time, so that a sharded model is never whole.
-void FusedOptimizer::load_own_weights(const torch::nn::Module& /*model*/, const NamedTensors& own) {
-  shards().meetings().meet(Call::kOptimizerState);
+void FusedOptimizer::load_local_weights(const torch::nn::Module& /*model*/, const NamedTensors& own) {
+  shards().control_plane().exchange(Call::kOptimizerState);
   for (ParameterState& parameter : parameters()) {
-    const at::Tensor* piece = own.find(parameter.name());
-    if (piece != nullptr) parameter.load(shards().join(*piece, parameter.parameter().sizes()), shards());
+    const at::Tensor* local_shard = own.find(parameter.name());
+    if (local_shard != nullptr) parameter.load(shards().join(*local_shard, parameter.parameter().sizes()), shards());
   }
 }
 
 NamedTensors FusedOptimizer::joined(NamedTensors own) {
-  shards().meetings().meet(Call::kOptimizerState);
+  shards().control_plane().exchange(Call::kOptimizerState);
   for (const ParameterState& parameter : parameters()) {
     own[parameter.name()] = shards().join(own[parameter.name()], parameter.parameter().sizes());
   }
@@ -98,7 +98,8 @@ void FusedOptimizer::set_options_of(std::optional<size_t> group, const NamedNumb
 NamedTensors FusedOptimizer::borrowed_state() {
   refuse_capture(progress_.device(), "saving an optimizer", "Save it between two replays.");
   follow_groups();
-  shards().meetings().meet(Call::kOptimizerState);  // finds a rank that is in another call, before any array is joined
+  shards().control_plane().exchange(
+      Call::kOptimizerState);  // finds a rank that is in another call, before any array is joined
   NamedTensors state;
   state.insert("version", at::tensor({kFormatVersion}, at::kLong));
   state.insert("settings",
@@ -114,7 +115,7 @@ NamedTensors FusedOptimizer::borrowed_state() {
   const at::Tensor progress = progress_.cpu();
   for (int64_t index = 0; const ParameterState& parameter : parameters_) {
     const auto add_array = [&](const std::string& key, const at::Tensor& own) {
-      state.insert(key, shards().join_to_save(own, parameter.parameter().sizes()));
+      state.insert(key, shards().unshard_to_save(own, parameter.parameter().sizes()));
     };
     const at::Tensor counts = progress[index++];
     state.insert(parameter_key(parameter, "counts"), counts.narrow(0, 0, kSavedCounts).clone());
@@ -125,7 +126,8 @@ NamedTensors FusedOptimizer::borrowed_state() {
       // A skipped step allocates arrays too. Leaving out those that hold nothing yet keeps it traceless.
       if (which == ParameterState::kMaster) {
         const ParameterState::Master master = parameter.borrowed_master(shards());
-        if (shards().meetings().on_any_rank(Call::kOptimizerState, master.more_bits)) add_array(key, master.values);
+        if (shards().control_plane().on_any_rank(Call::kOptimizerState, master.more_bits))
+          add_array(key, master.values);
       } else if (counts[count_that_fills(which)].item<int64_t>() > 0) {
         add_array(key, array);
       }

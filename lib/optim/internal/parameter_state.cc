@@ -2,13 +2,13 @@
 
 #include <ATen/ops/empty_strided.h>
 
-#include "ampguard/base/internal/capture.h"
-#include "ampguard/base/internal/deferred.h"
-#include "ampguard/base/internal/device.h"
-#include "ampguard/base/internal/libtorch_private.h"
-#include "ampguard/base/internal/look_ahead.h"
-#include "ampguard/base/internal/precision.h"
-#include "ampguard/ranks/internal/shards.h"
+#include "ampguard/core/internal/deferred.h"
+#include "ampguard/core/internal/device_access.h"
+#include "ampguard/core/internal/graph_capture.h"
+#include "ampguard/core/internal/libtorch_private.h"
+#include "ampguard/core/internal/look_ahead.h"
+#include "ampguard/core/internal/precision.h"
+#include "ampguard/distributed/internal/shards.h"
 
 namespace ampguard::internal {
 
@@ -22,7 +22,7 @@ ParameterState::ParameterState(std::string name, at::Tensor weight)
 }
 
 void ParameterState::shard(Shards& shards) {
-  weight_ = shards.piece_of(parameter_);
+  weight_ = shards.shard_of(parameter_);
   addresses_ = {};
   for (at::Tensor& array : arrays_) {
     if (array.defined()) array = shards.cut(array);
@@ -74,7 +74,7 @@ void ParameterState::set_master(const at::Tensor& whole, Shards& shards) {
 }
 
 at::Tensor ParameterState::precise_weight(Shards& shards) const {
-  shards.piece_of(parameter_);  // brings it up to date
+  shards.shard_of(parameter_);  // brings it up to date
   if (arrays_[kMaster].defined() && is_narrow(weight_.scalar_type())) {
     return reconciled(arrays_[kMaster].to(weight_.device()), weight_);
   }
@@ -82,7 +82,7 @@ at::Tensor ParameterState::precise_weight(Shards& shards) const {
 }
 
 ParameterState::Master ParameterState::borrowed_master(Shards& shards) const {
-  shards.piece_of(parameter_);  // brings it up to date
+  shards.shard_of(parameter_);  // brings it up to date
   Master master{.values = arrays_[kMaster]};
   bool agrees_with_weight = is_narrow(weight_.scalar_type());
   if (agrees_with_weight) {

@@ -8,8 +8,8 @@
 #include <span>
 #include <string>
 
+#include "ampguard/optim/internal/gradient_state.h"
 #include "ampguard/optim/internal/group_settings.h"
-#include "ampguard/step/internal/gradient_state.h"
 
 namespace ampguard::internal {
 
@@ -31,7 +31,7 @@ class ParameterState {
 
   const std::string& name() const { return name_; }
   const at::Tensor& parameter() const { return parameter_; }
-  // What is stepped, and what the arrays are shaped like: the parameter, or once it is sharded this rank's piece.
+  // What is stepped, and what the arrays are shaped like: the parameter, or once it is sharded this rank's shard.
   const at::Tensor& weight() const { return weight_; }
   const std::shared_ptr<GradientState>& gradient_state() const { return gradient_state_; }
   void shard(Shards& shards);

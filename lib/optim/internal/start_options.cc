@@ -1,6 +1,6 @@
 #include "ampguard/optim/internal/start_options.h"
 
-#include "ampguard/optim/internal/stepper.h"
+#include "ampguard/optim/internal/optimizer_adapter.h"
 
 namespace ampguard::internal {
 namespace {
@@ -16,11 +16,11 @@ std::vector<double> values_of(const NamedNumbers& options, std::optional<double>
 }  // namespace
 
 std::vector<StartOptions::Values> StartOptions::present() const {
-  const std::vector<double> bases = stepper_.rates().bases(stepper_.optimizer());
-  std::vector<Values> all = {values_of(stepper_.options_of(std::nullopt))};
-  for (size_t group = 0; group < stepper_.optimizer().param_groups().size(); ++group)
+  const std::vector<double> bases = adapter_.rates().bases(adapter_.optimizer());
+  std::vector<Values> all = {values_of(adapter_.options_of(std::nullopt))};
+  for (size_t group = 0; group < adapter_.optimizer().param_groups().size(); ++group)
     all.push_back(
-        values_of(stepper_.options_of(group), group < bases.size() ? std::optional(bases[group]) : std::nullopt));
+        values_of(adapter_.options_of(group), group < bases.size() ? std::optional(bases[group]) : std::nullopt));
   return all;
 }
 
@@ -28,20 +28,20 @@ void StartOptions::note_built(size_t group, const NamedNumbers& options) { built
 
 std::unordered_map<const void*, bool> StartOptions::frozen_at_start() const {
   std::unordered_map<const void*, bool> frozen = frozen_;
-  for (const at::Tensor& parameter : frozen_.empty() ? parameters_of(stepper_.optimizer()) : Tensors())
+  for (const at::Tensor& parameter : frozen_.empty() ? parameters_of(adapter_.optimizer()) : Tensors())
     frozen[identity_of(parameter)] = !parameter.requires_grad();
   return frozen;
 }
 
 void StartOptions::note_first_step() {
-  if (at_first_step_.size() > stepper_.optimizer().param_groups().size()) return;
+  if (at_first_step_.size() > adapter_.optimizer().param_groups().size()) return;
   for (size_t index = 0; const Values& now : present()) at_first_step_.emplace(index++, now);
   frozen_ = frozen_at_start();
 }
 
 void StartOptions::save(const StateWriter& out) {
   // The program may have stepped a torch::optim optimizer, and changed its rates, where we could not see it.
-  const bool has_seen_all = stepper_.is_fused() || stepper_.last_verdict() != nullptr;
+  const bool has_seen_all = adapter_.is_fused() || adapter_.last_decision() != nullptr;
   for (size_t index = 0; const Values& now : present()) {
     const StateWriter one = out.in(std::to_string(index));
     one.add_numbers("now", now);
@@ -57,8 +57,8 @@ void StartOptions::save(const StateWriter& out) {
 
 // The cuts that the run has made to its rate stay, as a factor on the program's.
 void StartOptions::apply(size_t index, const std::map<size_t, double>& changes, const Values& saved_first) const {
-  NamedNumbers options = stepper_.options_of(group_at(index));
-  std::vector<double> bases = stepper_.rates().bases(stepper_.optimizer());
+  NamedNumbers options = adapter_.options_of(group_at(index));
+  std::vector<double> bases = adapter_.rates().bases(adapter_.optimizer());
   for (const auto& [place, wanted] : changes) {
     auto& [name, value] = options[place];
     if (name != "lr") {
@@ -70,13 +70,13 @@ void StartOptions::apply(size_t index, const std::map<size_t, double>& changes, 
     value = base > 0 ? new_base * (value / base) : new_base;
     if (index <= bases.size()) bases[index - 1] = new_base;
   }
-  stepper_.set_options_of(group_at(index), options);
-  stepper_.rates().set_bases(stepper_.optimizer(), bases);
+  adapter_.set_options_of(group_at(index), options);
+  adapter_.rates().set_bases(adapter_.optimizer(), bases);
 }
 
 // With no start to compare with, a difference may be the run's doing or the program's.
 void StartOptions::tell_if_replaced(const StateReader& in, size_t index, const Values& mine) {
-  const NamedNumbers loaded = stepper_.options_of(group_at(index));
+  const NamedNumbers loaded = adapter_.options_of(group_at(index));
   const Values now = present().at(index);
   for (size_t place = 0; place < mine.size(); ++place) {
     if (now[place] == mine[place]) continue;
@@ -87,7 +87,7 @@ void StartOptions::tell_if_replaced(const StateReader& in, size_t index, const V
 
 Part::Restore StartOptions::check(const StateReader& in) {
   in.all_unread();
-  const size_t own_groups = in.loading().own_groups.at(&stepper_.optimizer());
+  const size_t own_groups = in.loading().own_groups.at(&adapter_.optimizer());
   std::vector<Values> start = present();
   std::map<size_t, Values> built = built_;
   std::map<size_t, Values> firsts;
@@ -118,7 +118,7 @@ Part::Restore StartOptions::check(const StateReader& in) {
     if (index <= own_groups && in.allowed().other_rates) continue;
 
     std::map<size_t, double> changes;
-    const NamedNumbers names = stepper_.options_of(group_at(index));
+    const NamedNumbers names = adapter_.options_of(group_at(index));
     for (size_t place = 0; place < first.size() && index <= own_groups; ++place) {
       const auto has_it = [&](const Values& values) { return !values.empty() && values[place] == mine[place]; };
       // A program that only reads the average need not say its decay.

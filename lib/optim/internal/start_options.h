@@ -2,16 +2,16 @@
 // from one that the loading program has made, which wins.
 #pragma once
 
-#include "ampguard/checkpoint/internal/state.h"
+#include "ampguard/core/internal/state.h"
 
 namespace ampguard::internal {
 
-class Stepper;
+class OptimizerAdapter;
 using NamedNumbers = std::vector<std::pair<std::string, double>>;
 
 class StartOptions final : public Part {
  public:
-  explicit StartOptions(Stepper& stepper) : stepper_(stepper) {}
+  explicit StartOptions(OptimizerAdapter& adapter) : adapter_(adapter) {}
 
   // A loop that warms up by hand has changed its rate before the first step, so the options at both times count.
   void note_built(size_t group, const NamedNumbers& options);
@@ -32,7 +32,7 @@ class StartOptions final : public Part {
   void tell_if_replaced(const StateReader& in, size_t index, const Values& mine);
   void apply(size_t index, const std::map<size_t, double>& changes, const Values& saved_first) const;
 
-  Stepper& stepper_;
+  OptimizerAdapter& adapter_;
   std::map<size_t, Values> built_;
   std::map<size_t, Values> at_first_step_;
   std::unordered_map<const void*, bool> frozen_;

@@ -2,10 +2,10 @@
 
 #include <ATen/ops/full.h>
 
-#include "ampguard/base/internal/deferred.h"
-#include "ampguard/base/internal/libtorch_private.h"
-#include "ampguard/base/internal/precision.h"
-#include "ampguard/weights/internal/directory.h"
+#include "ampguard/core/internal/deferred.h"
+#include "ampguard/core/internal/libtorch_private.h"
+#include "ampguard/core/internal/precision.h"
+#include "ampguard/io/internal/parameter_registry.h"
 
 namespace ampguard::internal {
 

@@ -4,7 +4,7 @@
 
 #include <unordered_map>
 
-#include "ampguard/checkpoint/internal/state.h"
+#include "ampguard/core/internal/state.h"
 
 namespace ampguard::internal {
 

@@ -1,12 +1,12 @@
-// The part of StockOptimizer that saves and loads. stock_state.h knows the state of LibTorch's own classes.
+// The part of StockAdapter that saves and loads. stock_state.h knows the state of LibTorch's own classes.
 #include <torch/optim.h>
 
 #include <span>
 
-#include "ampguard/base/internal/on_exit.h"
-#include "ampguard/checkpoint/checkpoint.h"
-#include "ampguard/checkpoint/stateful.h"
-#include "ampguard/optim/internal/stock_optimizer.h"
+#include "ampguard/core/internal/scope_guard.h"
+#include "ampguard/core/stateful.h"
+#include "ampguard/io/checkpoint_file.h"
+#include "ampguard/optim/internal/stock_adapter.h"
 #include "ampguard/optim/internal/stock_state.h"
 
 namespace ampguard::internal {
@@ -20,7 +20,7 @@ std::string without_grouping(std::string layout) {
 
 }  // namespace
 
-void StockOptimizer::save_unknown_state(const StateWriter& out) {
+void StockAdapter::save_unknown_state(const StateWriter& out) {
   const std::string bytes = archive_of([&](auto& archive) { optimizer().save(archive); });
   out.add_text("archive", bytes);
   if (const auto* stateful = dynamic_cast<Stateful*>(&optimizer())) {
@@ -37,7 +37,7 @@ void StockOptimizer::save_unknown_state(const StateWriter& out) {
       "ampguard::Stateful too, with an empty state_dict() if it has no state."));
 }
 
-NamedTensors StockOptimizer::borrowed_state() {
+NamedTensors StockAdapter::borrowed_state() {
   NamedTensors state;
   const StateWriter out = StateWriter(state).in("stock");
   std::vector<double> rates;
@@ -56,7 +56,7 @@ NamedTensors StockOptimizer::borrowed_state() {
   return state;
 }
 
-Part::Restore StockOptimizer::check_state(const StateReader& outer) {
+Part::Restore StockAdapter::check_state(const StateReader& outer) {
   const StateReader in = outer.in("stock");
   const std::vector<double> rates = in.has("rates") ? in.numbers("rates") : std::vector<double>();
   TORCH_CHECK_VALUE(in.has("layout") && rates.size() <= optimizer().param_groups().size() &&
@@ -103,7 +103,7 @@ Part::Restore StockOptimizer::check_state(const StateReader& outer) {
   };
 }
 
-void StockOptimizer::save_group(size_t group, const StateWriter& out) {
+void StockAdapter::save_group(size_t group, const StateWriter& out) {
   // A program's own class of options need not be able to.
   error_of([&] {
     out.add_text("options",
@@ -111,19 +111,19 @@ void StockOptimizer::save_group(size_t group, const StateWriter& out) {
   });
 }
 
-void StockOptimizer::add_saved_group(const Tensors& parameters, const StateReader& in) {
+void StockAdapter::add_saved_group(const Tensors& parameters, const StateReader& in) {
   std::unique_ptr<torch::optim::OptimizerOptions> options = optimizer().defaults().clone();
   options->serialize(*archive_in(in.text("options"), at::kCPU));
   optimizer().param_groups().emplace_back(parameters, std::move(options));
 }
 
-NamedNumbers StockOptimizer::options_of(std::optional<size_t> group) {
+NamedNumbers StockAdapter::options_of(std::optional<size_t> group) {
   if (group) return numbers_in(optimizer().param_groups()[*group].options());
   return {{"max_grad_norm", clipping_.max_norm.value_or(Clipping::kUnset)},
           {"max_grad_value", clipping_.max_value.value_or(Clipping::kUnset)}};
 }
 
-void StockOptimizer::set_options_of(std::optional<size_t> group, const NamedNumbers& options) {
+void StockAdapter::set_options_of(std::optional<size_t> group, const NamedNumbers& options) {
   if (group) {
     set_numbers_in(optimizer().param_groups()[*group].options(), options);
     return complete_known_state(optimizer());
@@ -133,7 +133,7 @@ void StockOptimizer::set_options_of(std::optional<size_t> group, const NamedNumb
 }
 
 // LibTorch's own load checks neither the class nor the shapes.
-std::string StockOptimizer::layout(size_t groups) const {
+std::string StockAdapter::layout(size_t groups) const {
   const torch::optim::Optimizer& stock = optimizer();
   std::string layout = c10::demangle(typeid(stock).name());
   for (const auto& group : std::span(stock.param_groups()).first(groups)) {
@@ -143,7 +143,7 @@ std::string StockOptimizer::layout(size_t groups) const {
   return layout;
 }
 
-void StockOptimizer::go_back_to(const NamedTensors& state) {
+void StockAdapter::go_back_to(const NamedTensors& state) {
   const StateReader reader(state, "the optimizer's earlier state");
   const Part::Restore restore = check_state(reader);
   for (const Loading::Attempt& attempt : reader.loading().attempts) attempt.run();
@@ -151,12 +151,12 @@ void StockOptimizer::go_back_to(const NamedTensors& state) {
 }
 
 // There is a rate for each group that was saved. The first `as_they_are` keep their options.
-void StockOptimizer::load_whole(torch::serialize::InputArchive& archive, const std::vector<double>& rates,
-                                size_t as_they_are) {
+void StockAdapter::load_whole(torch::serialize::InputArchive& archive, const std::vector<double>& rates,
+                              size_t as_they_are) {
   auto& groups = optimizer().param_groups();
   auto previous_state = std::exchange(optimizer().state(), {});
   std::vector<torch::optim::OptimizerParamGroup> previous_groups = groups;
-  OnExit on_error([&] {
+  ScopeGuard on_error([&] {
     optimizer().state() = std::move(previous_state);
     groups = std::move(previous_groups);
   });

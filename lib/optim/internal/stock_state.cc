@@ -5,7 +5,7 @@
 #include <span>
 #include <sstream>
 
-#include "ampguard/base/internal/deferred.h"
+#include "ampguard/core/internal/deferred.h"
 
 namespace ampguard::internal {
 namespace {

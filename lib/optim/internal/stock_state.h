@@ -4,7 +4,7 @@
 
 #include <torch/serialize/archive.h>
 
-#include "ampguard/optim/internal/stepper.h"
+#include "ampguard/optim/internal/optimizer_adapter.h"
 
 namespace ampguard::internal {
 

@@ -32,19 +32,20 @@ void BatchLoop::note_idleness(const StepResult& step) {
 }
 
 // What stops one rank has to stop them all.
-void BatchLoop::complain_about(const Fates& fates, int64_t index, const std::vector<std::string>& anomalies) const {
-  const auto name_of = [&](Fates::const_iterator fate) {
+void BatchLoop::complain_about(const MicroBatchResults& fates, int64_t index,
+                               const std::vector<std::string>& anomalies) const {
+  const auto name_of = [&](MicroBatchResults::const_iterator fate) {
     return c10::str("batch ", index, fates.size() > 1 ? c10::str(" of rank ", fate - fates.begin()) : "");
   };
-  const auto complaint = [&](Fates::const_iterator fate) {
+  const auto complaint = [&](MicroBatchResults::const_iterator fate) {
     return c10::str("ampguard: ", name_of(fate), " was left out: ", why_left_out(fate->status, fate->loss));
   };
   const BadBatchPolicy policy = setup_.options.on_bad_batch;
-  if (const auto culprit = std::ranges::find_if(fates, &Fate::is_anomalous); culprit != fates.end()) {
+  if (const auto culprit = std::ranges::find_if(fates, &MicroBatchResult::is_anomalous); culprit != fates.end()) {
     throw BadBatchError(c10::str("ampguard: ", name_of(culprit), " has a non-finite gradient even at scale 1: ",
                                  anomalies.at(culprit - fates.begin())));
   }
-  if (const auto culprit = std::ranges::find_if(fates, &Fate::is_non_finite); culprit != fates.end()) {
+  if (const auto culprit = std::ranges::find_if(fates, &MicroBatchResult::is_non_finite); culprit != fates.end()) {
     if (policy == BadBatchPolicy::kStop) throw BadBatchError(complaint(culprit));
     if (position.non_finite_streak >= setup_.options.max_non_finite_losses) {
       const bool by_loss = culprit->status == BatchStatus::kNonFiniteLoss;
@@ -55,16 +56,16 @@ void BatchLoop::complain_about(const Fates& fates, int64_t index, const std::vec
                                   "the forward pass."));
     }
   }
-  const auto mine = fates.begin() + setup_.meetings.rank();
+  const auto mine = fates.begin() + setup_.control_plane.rank();
   if (mine->is_left_out() && policy != BadBatchPolicy::kSilent) {
     TORCH_WARN(complaint(mine));
   }
 }
 
-void BatchLoop::count(const Fates& fates) {
+void BatchLoop::count(const MicroBatchResults& fates) {
   bool finite = false;
   bool non_finite = false;
-  for (const Fate& fate : fates) {
+  for (const MicroBatchResult& fate : fates) {
     if (fate.is_left_out()) {
       ++epoch.so_far.batches_left_out;
       last_left_out_ = why_left_out(fate.status, fate.loss);
@@ -80,7 +81,7 @@ void BatchLoop::count(const Fates& fates) {
   }
   if (position.batches_seen == 0) {
     std::vector<double> start = setup_.rates();
-    for (const Fate& fate : fates) start.push_back(fate.loss);
+    for (const MicroBatchResult& fate : fates) start.push_back(fate.loss);
     position.run = static_cast<int64_t>(crc64(0, start.data(), start.size() * sizeof(double)) >> 1);
   }
   ++epoch.so_far.batches;

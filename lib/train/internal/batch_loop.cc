@@ -29,10 +29,10 @@ BatchLoop::BatchLoop(Setup& setup, Reporter& reporter, std::function<void()> beg
   buffers.take_as_merged();
 }
 
-StepResult BatchLoop::step_on(const Window& closing) {
+StepResult BatchLoop::step_on(const GradientAccumulator& closing) {
   LossScale& scale = *setup_.loss_scale;
-  const OnExit even_on_error([&] { scale.abandon(); });
-  const OnExit guard = setup_.inside("the optimizer's step()");
+  const ScopeGuard even_on_error([&] { scale.abandon(); });
+  const ScopeGuard guard = setup_.inside("the optimizer's step()");
   StepResult step = sync->step(closing, [&](const Tensors& holders, const std::vector<double>& counts) {
     const double total = std::accumulate(counts.begin(), counts.end(), 0.0);
     Scaling scaling = scale.scaling();
@@ -40,13 +40,13 @@ StepResult BatchLoop::step_on(const Window& closing) {
     scaling.already_unscaled = setup_.options.callbacks.before_step != nullptr;
     if (scaling.already_unscaled) show_gradients(setup_, holders, std::exchange(scaling.divisor, 1), inspection_);
     buffers.prepare_merge(counts);
-    const SharedVerdict verdict = setup_.stepper->step(scaling);
-    scale.note(verdict);
-    return StepResult(verdict);
+    const SharedDecision decision = setup_.adapter->step(scaling);
+    scale.note(decision);
+    return StepResult(decision);
   });
   if (step.non_finite_elements() == 0 && step.applied()) {
     // A write that the host could not see is refused only now, when the step has been taken.
-    OnExit on_error([&] { setup_.stepper->step_was_torn() = true; });
+    ScopeGuard on_error([&] { setup_.adapter->step_was_torn() = true; });
     buffers.merge();
     on_error.release();
   }
@@ -54,15 +54,15 @@ StepResult BatchLoop::step_on(const Window& closing) {
   return step;
 }
 
-StepResult BatchLoop::retry(const Window& closing, const StepResult& overflow) {
+StepResult BatchLoop::retry(const GradientAccumulator& closing, const StepResult& overflow) {
   // That is enough to halve the largest scale down to the smallest.
   constexpr int kMostRetries = 256;
   LossScale& scale = *setup_.loss_scale;
   // A NaN of the model's own must not take the scale all the way down.
-  OnExit one_backoff([&, state = scale.state()] { scale.load_state(state); });
+  ScopeGuard one_backoff([&, state = scale.state()] { scale.load_state(state); });
   for (int retries = 0; retries < kMostRetries && scale.state().floor_streak == 0; ++retries) {
     buffers.roll_back();
-    const std::optional<Window> again = micro_batches_.run_again(closing);
+    const std::optional<GradientAccumulator> again = micro_batches_.run_again(closing);
     if (!again) break;
     if (StepResult step = step_on(*again); step.non_finite_elements() == 0) {
       one_backoff.release();
@@ -72,7 +72,7 @@ StepResult BatchLoop::retry(const Window& closing, const StepResult& overflow) {
   return overflow;
 }
 
-StepProgress BatchLoop::progress_after(const Window& closing, bool applied) {
+StepProgress BatchLoop::progress_after(const GradientAccumulator& closing, bool applied) {
   const Clock::time_point now = Clock::now();
   const auto since = [&](std::optional<Clock::time_point> then) { return Seconds(now - then.value_or(now)).count(); };
   const std::vector<double> rates = setup_.rates();
@@ -86,10 +86,10 @@ StepProgress BatchLoop::progress_after(const Window& closing, bool applied) {
 
 StepResult BatchLoop::close_window() {
   averages.before_step(epoch.number());
-  if (!averages.sets_the_rates_of(epoch.number())) setup_.stepper->rates().follow_groups(setup_.optimizer);
-  const Window closing = window.close();
+  if (!averages.sets_the_rates_of(epoch.number())) setup_.adapter->rates().follow_groups(setup_.optimizer);
+  const GradientAccumulator closing = window.close();
   bool applied = false;
-  const OnExit tidy_up([&] {
+  const ScopeGuard tidy_up([&] {
     clear_gradients(setup_.parameters());
     clear_gradients(setup_.model.parameters());
     ++(applied ? epoch.so_far.steps_applied : epoch.so_far.steps_skipped);
@@ -126,10 +126,10 @@ void BatchLoop::schedule(ScheduleBy unit) {
 // If the scheduler throws, the rates are as they were and its step is still pending.
 void BatchLoop::step_scheduler() {
   if (!pending.is_next(Action::kStepScheduler)) return;
-  setup_.meetings.together(Call::kSchedule, [&] {
+  setup_.control_plane.run_on_all(Call::kSchedule, [&] {
     if (scheduler_has_stepped_here_) return;
-    const OnExit guard = setup_.inside("the scheduler");
-    OnExit on_error([&, rates = setup_.rates()] {
+    const ScopeGuard guard = setup_.inside("the scheduler");
+    ScopeGuard on_error([&, rates = setup_.rates()] {
       for (size_t group = 0; group < rates.size(); ++group)
         setup_.optimizer.param_groups()[group].options().set_lr(rates[group]);
     });
@@ -146,7 +146,7 @@ void BatchLoop::catch_up() {
   step_scheduler();
   if (!pending.take(Action::kTellOfStep)) return;
   const std::optional<StepResult> step = std::exchange(pending.step, std::nullopt);
-  setup_.meetings.together(Call::kCallback, [&] {
+  setup_.control_plane.run_on_all(Call::kCallback, [&] {
     if (step && setup_.options.callbacks.on_step) setup_.options.callbacks.on_step(*step);
   });
 }
@@ -156,7 +156,7 @@ void BatchLoop::begin_call(const char* call) {
   TORCH_CHECK(!pending.is_next(Action::kSaveBest), "ampguard: ", call,
               "() would change the best weights before they are in save_best_to. Call fit() first.");
   begin_run_();
-  averages.go_on_training(setup_.meetings);
+  averages.go_on_training(setup_.control_plane);
   catch_up();
 }
 
@@ -174,8 +174,8 @@ std::optional<BatchResult> BatchLoop::take_turn(const Batch* batch, const std::f
   if (!first_batch_began_) first_batch_began_ = window_began_;
   const auto [fates, anomaly] = micro_batches_.take(batch, window, turn.ranks_share_a_seed);
   std::vector<std::string> anomalies;
-  if (std::ranges::any_of(fates, &Fate::is_anomalous)) anomalies = setup_.meetings.share(anomaly);
-  const Fate& mine = fates[setup_.meetings.rank()];
+  if (std::ranges::any_of(fates, &MicroBatchResult::is_anomalous)) anomalies = setup_.control_plane.share(anomaly);
+  const MicroBatchResult& mine = fates[setup_.control_plane.rank()];
   BatchResult result{.index = position.batches_seen,
                      .status = mine.status,
                      .loss = mine.count > 0 ? std::optional(mine.loss) : std::nullopt,
@@ -187,9 +187,9 @@ std::optional<BatchResult> BatchLoop::take_turn(const Batch* batch, const std::f
   reporter_.batch(result, epoch.so_far);
   if (result.step) after_step(*result.step);
 
-  setup_.meetings.together(Call::kCallback, [&] {
+  setup_.control_plane.run_on_all(Call::kCallback, [&] {
     if (!setup_.options.callbacks.on_batch) return;
-    if (setup_.meetings.size() > 1 && batch != nullptr) no_rows_ = without_rows(*batch);
+    if (setup_.control_plane.size() > 1 && batch != nullptr) no_rows_ = without_rows(*batch);
     setup_.options.callbacks.on_batch(batch != nullptr ? *batch : no_rows_, result);
   });
   if (result.step) result.step->throw_if_stalled();
@@ -210,7 +210,8 @@ bool BatchLoop::take_empty_turn(const std::function<void()>& on_counted) {
 
 std::optional<StepResult> BatchLoop::finish_window() {
   begin_call("finish_window");
-  if (setup_.meetings.on_any_rank(Call::kFinishWindow, buffers.has_program_written_counters())) buffers.follow_resets();
+  if (setup_.control_plane.on_any_rank(Call::kFinishWindow, buffers.has_program_written_counters()))
+    buffers.follow_resets();
   if (window.batches == 0) return std::nullopt;
   StepResult step = close_window();
   after_step(step);

@@ -1,12 +1,12 @@
 // Takes a run through its micro-batches and windows, and owns their state. epoch_loop.h takes it through epochs.
 #pragma once
 
-#include "ampguard/state/internal/averages.h"
 #include "ampguard/train/internal/fixed_options.h"
 #include "ampguard/train/internal/micro_batch.h"
 #include "ampguard/train/internal/pending.h"
 #include "ampguard/train/internal/progress.h"
 #include "ampguard/train/internal/reporter.h"
+#include "ampguard/train/internal/swa.h"
 
 namespace ampguard::internal {
 
@@ -38,8 +38,8 @@ class BatchLoop {
   Position position;
   Epoch epoch;
   PendingActions pending;
-  Averages averages{setup_.model, *setup_.stepper, setup_.device, setup_.options.swa};
-  OpenWindow window{setup_};
+  SwaState averages{setup_.model, *setup_.adapter, setup_.device, setup_.options.swa};
+  OpenAccumulator window{setup_};
   RunBuffers buffers{setup_.model, setup_.buffer_rules, setup_.options.ranks.get(),
                      [this] { return window.total_count; }};
   ReturnedDraws draws{setup_.device};
@@ -52,13 +52,13 @@ class BatchLoop {
 
   void begin_call(const char* call);
   std::optional<BatchResult> take_turn(const Batch* batch, const std::function<void()>& on_counted);
-  void count(const Fates& fates);
-  void complain_about(const Fates& fates, int64_t index, const std::vector<std::string>& anomalies) const;
+  void count(const MicroBatchResults& fates);
+  void complain_about(const MicroBatchResults& fates, int64_t index, const std::vector<std::string>& anomalies) const;
 
   StepResult close_window();
-  StepProgress progress_after(const Window& closing, bool applied);
-  StepResult step_on(const Window& closing);
-  StepResult retry(const Window& closing, const StepResult& overflow);
+  StepProgress progress_after(const GradientAccumulator& closing, bool applied);
+  StepResult step_on(const GradientAccumulator& closing);
+  StepResult retry(const GradientAccumulator& closing, const StepResult& overflow);
   void after_step(const StepResult& step);
   void note_idleness(const StepResult& step);
 

@@ -1,8 +1,8 @@
 #include "ampguard/train/internal/before_step.h"
 
-#include "ampguard/base/internal/bulk.h"
-#include "ampguard/base/internal/precision.h"
-#include "ampguard/optim/internal/stock_optimizer.h"
+#include "ampguard/core/internal/multi_tensor_apply.h"
+#include "ampguard/core/internal/precision.h"
+#include "ampguard/optim/internal/stock_adapter.h"
 
 namespace ampguard::internal {
 
@@ -10,9 +10,9 @@ void show_gradients(Setup& setup, const Tensors& holders, double count, Transact
   const at::NoGradGuard no_grad;
   const auto in_model = names_in(setup.model);
   const Tensors parameters = setup.parameters();
-  const Names in_optimizer = setup.stepper->names();
+  const Names in_optimizer = setup.adapter->names();
   NamedTensors gradients;
-  Bulk unscaling(1 / (setup.scaler.get_scale() * count));
+  MultiTensorApply unscaling(1 / (setup.scaler.get_scale() * count));
   for (size_t index = 0; index < holders.size(); ++index) {
     at::Tensor& gradient = holders[index].mutable_grad();
     if (!gradient.defined()) continue;
@@ -20,16 +20,16 @@ void show_gradients(Setup& setup, const Tensors& holders, double count, Transact
     const auto name = in_model.find(identity_of(parameters[index]));
     std::string key = name != in_model.end() ? name->second : in_optimizer->at(index);
     while (gradients.contains(key)) key += '\'';
-    gradients.insert(key, setup.stepper->shards().without_padding(gradient, parameters[index]));
+    gradients.insert(key, setup.adapter->shards().without_padding(gradient, parameters[index]));
   }
   unscaling.launch();
   const Scaling as_they_are{.device = setup.device,
-                            .scale = std::make_shared<const VerdictCell>(setup.device, kernels::Verdict{})};
+                            .scale = std::make_shared<const DecisionCell>(setup.device, kernels::Decision{})};
   const bool are_finite =
       judge_gradients(holders, in_optimizer, inspection, as_they_are)->read().outcome == kernels::Outcome::kApplied;
-  if (setup.meetings.on_any_rank(Call::kStep, !are_finite)) return;
-  const OnExit guard = setup.inside("before_step");
-  setup.meetings.together(Call::kCallback, [&] { setup.options.callbacks.before_step(gradients); });
+  if (setup.control_plane.on_any_rank(Call::kStep, !are_finite)) return;
+  const ScopeGuard guard = setup.inside("before_step");
+  setup.control_plane.run_on_all(Call::kCallback, [&] { setup.options.callbacks.before_step(gradients); });
 }
 
 }  // namespace ampguard::internal

@@ -1,6 +1,6 @@
 #include "ampguard/train/internal/epoch_loop.h"
 
-#include "ampguard/base/internal/modules.h"
+#include "ampguard/core/internal/modules.h"
 #include "kernels/ieee.h"
 
 namespace ampguard::internal {
@@ -36,8 +36,8 @@ EpochLoop::EpochLoop(Setup& setup, BatchLoop& loop, FitState& state, RunFiles& f
   setup.check_ready_for("fit");
   TORCH_CHECK(!setup.is_fitting, "ampguard: fit() from inside fit()");
   const size_t plan = hash_of(options);
-  if (std::ranges::count(setup.meetings.meet(Call::kFit, plan, error_of([&] { check_options(); })), plan) !=
-      setup.meetings.size())
+  if (std::ranges::count(setup.control_plane.exchange(Call::kFit, plan, error_of([&] { check_options(); })), plan) !=
+      setup.control_plane.size())
     throw RankError(
         "ampguard: fit() needs the same epochs on every rank, validation on all or none, and otherwise the same "
         "options");
@@ -45,7 +45,7 @@ EpochLoop::EpochLoop(Setup& setup, BatchLoop& loop, FitState& state, RunFiles& f
     for (const std::string& change : files.load(options.save_to, {}).changed)
       TORCH_WARN("ampguard: in the resumed run, ", change);
   }
-  if (options.validate_with.weights == Weights::kEma) setup.stepper->own_ema();
+  if (options.validate_with.weights == Weights::kEma) setup.adapter->local_ema();
   // A callback may give the plateau its metric, and so may the program after a fit() of one epoch.
   const Callbacks& callbacks = setup.options.callbacks;
   if (!callbacks.on_epoch && !callbacks.on_step && !callbacks.on_batch && epochs_.value_or(0) > loop.epoch.number() + 1)
@@ -148,7 +148,7 @@ bool EpochLoop::go_through() {
   if (has_stopped_) return false;
   TORCH_CHECK_VALUE(data.turns() > 0, "ampguard: there are no batches for epoch ", loop_.epoch.number());
   return wished == Wish::kABatch ||
-         (!setup_.meetings.on_any_rank(Call::kData, ending != DataCursor::Ending::kDataIsOver) &&
+         (!setup_.control_plane.on_any_rank(Call::kData, ending != DataCursor::Ending::kDataIsOver) &&
           loop_.window.batches == 0);
 }
 
@@ -179,7 +179,7 @@ void EpochLoop::catch_up() try {
       break;
     }
   }
-  has_stopped_ = setup_.meetings.on_any_rank(Call::kCallback, state_.is_told_to_stop);
+  has_stopped_ = setup_.control_plane.on_any_rank(Call::kCallback, state_.is_told_to_stop);
 } catch (const Stopped&) {
   has_stopped_ = true;
 }
@@ -188,7 +188,7 @@ void EpochLoop::catch_up() try {
 void EpochLoop::run(Action action) {
   const bool had_a_step = loop_.epoch.so_far.steps_applied > 0;
   pending_.take(action);
-  OnExit on_error([&] { pending_.add_first({action}); });
+  ScopeGuard on_error([&] { pending_.add_first({action}); });
   is_saved_ = false;
   if (action == Action::kValidateEpoch && options_.validation && options_.validate_every == 0)
     validate(/*is_regular=*/true);
@@ -202,7 +202,7 @@ void EpochLoop::run(Action action) {
   if (action == Action::kEndEpoch) end_epoch();
   if (action != Action::kTellOfValidation) return;
   const int64_t steps = position_.applied_steps;
-  setup_.meetings.together(Call::kCallback, [&, result = std::exchange(pending_.validation, std::nullopt)] {
+  setup_.control_plane.run_on_all(Call::kCallback, [&, result = std::exchange(pending_.validation, std::nullopt)] {
     if (result && setup_.options.callbacks.on_validation) setup_.options.callbacks.on_validation(*result);
   });
   // A step that the callback has taken must not make the next validation due at once, and so on for ever.
@@ -257,20 +257,20 @@ void EpochLoop::save_best() {
   // With no checkpoint to resume from, a job that is started again would be refused for its own best file.
   if (!options_.save_to.empty() && !files_.exists(options_.save_to)) {
     pending_.add_first({Action::kSaveBest});
-    const OnExit again([&] { pending_.take(Action::kSaveBest); });
+    const ScopeGuard again([&] { pending_.take(Action::kSaveBest); });
     files_.save(options_.save_to);
   }
   // By default the file's model is the one that was scored, as it is the one that fit() would leave.
   const ValidationOptions& how = options_.validate_with;
   if (how.weights != Weights::kFinal || loop_.averages.average().count() == 0)
     return files_.save(options_.save_best_to);
-  const OnExit go_on([&] { loop_.averages.go_on_training(setup_.meetings); });
+  const ScopeGuard go_on([&] { loop_.averages.go_on_training(setup_.control_plane); });
   put_average_into_model(how.refresh_batch_norm_on.value_or(state_.data.whole_epoch(batches_)));
   files_.save(options_.save_best_to);
 }
 
 void EpochLoop::put_average_into_model(const Batches& for_statistics) {
-  const OnExit guard = setup_.inside("the refresh of BatchNorm");
+  const ScopeGuard guard = setup_.inside("the refresh of BatchNorm");
   loop_.averages.put_into_model();
   evaluator_.refresh_statistics(for_statistics);
 }
@@ -281,7 +281,7 @@ void EpochLoop::end_epoch() {
   state_.data.end_epoch();
   pending_.add_first({Action::kSave});
   reporter_.end_epoch(result);
-  setup_.meetings.together(Call::kCallback, [&] {
+  setup_.control_plane.run_on_all(Call::kCallback, [&] {
     if (setup_.options.callbacks.on_epoch) setup_.options.callbacks.on_epoch(result);
   });
 }
@@ -314,9 +314,9 @@ void EpochLoop::finish() {
 
 std::vector<EpochResult> EpochLoop::fit() {
   setup_.is_fitting = true;
-  const OnExit done([&] { setup_.is_fitting = false; });
+  const ScopeGuard done([&] { setup_.is_fitting = false; });
   // The place of a run that is past this fit() belongs to a later one's source.
-  const OnExit following = is_past_a_limit() ? OnExit(nullptr) : state_.data.follow(batches_);
+  const ScopeGuard following = is_past_a_limit() ? ScopeGuard(nullptr) : state_.data.follow(batches_);
   position_.has_reached_a_limit = false;
   loop_.check_next_loss();
   steps_at_save_ = position_.applied_steps;
@@ -326,7 +326,7 @@ std::vector<EpochResult> EpochLoop::fit() {
     state_.best = BestSoFar(options_.monitor);
     position_.is_scored = 0;
   }
-  loop_.averages.go_on_training(setup_.meetings);
+  loop_.averages.go_on_training(setup_.control_plane);
   catch_up();
   while (has_epochs_left() && !has_stopped_ && (!is_at_a_limit_of_steps() || state_.data.turns() > 0)) {
     const int64_t number = loop_.epoch.number();
@@ -336,7 +336,7 @@ std::vector<EpochResult> EpochLoop::fit() {
     if (!state_.data.has_begun()) loop_.epoch = Epoch(number);
     reporter_.begin_epoch(epochs_, options_.max_steps, batches_.size());
     bool data_is_over = false;
-    setup_.meetings.together(Call::kData, [&] { data_is_over = go_through(); });
+    setup_.control_plane.run_on_all(Call::kData, [&] { data_is_over = go_through(); });
     if (data_is_over) {
       queue_end_of_epoch();
       catch_up();

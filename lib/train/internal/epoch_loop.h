@@ -1,7 +1,7 @@
 // Takes a run through its epochs for fit(): it validates the run, saves it, and ends it.
 #pragma once
 
-#include "ampguard/state/internal/data_cursor.h"
+#include "ampguard/train/internal/data_cursor.h"
 #include "ampguard/train/internal/evaluator.h"
 #include "ampguard/train/internal/run_files.h"
 

@@ -1,20 +1,20 @@
 #include "ampguard/train/internal/evaluator.h"
 
 #include <list>
-#include "ampguard/averaging/batch_norm.h"
-#include "ampguard/weights/swapped_weights.h"
+#include "ampguard/io/swapped_weights.h"
+#include "ampguard/optim/refresh_batch_norm.h"
 #include "kernels/ieee.h"
 
 namespace ampguard::internal {
 
-NamedTensors Evaluator::pieces_of(Weights kind) const {
-  Stepper& stepper = *setup_.stepper;
+NamedTensors Evaluator::shards_of(Weights kind) const {
+  OptimizerAdapter& adapter = *setup_.adapter;
   if (kind == Weights::kFinal) kind = setup_.options.swa ? Weights::kSwa : Weights::kLive;
-  if (kind == Weights::kEma) return stepper.own_ema();
+  if (kind == Weights::kEma) return adapter.local_ema();
   TORCH_CHECK_VALUE(kind == Weights::kLive || setup_.options.swa,
                     "ampguard: there are no SWA weights without the option swa");
   if (kind == Weights::kSwa && averages_.average().count() > 0) return averages_.average().weights();
-  return stepper.own_weights(stepper.averaged_parameters(setup_.model));
+  return adapter.local_weights(adapter.averaged_parameters(setup_.model));
 }
 
 // The ranks take each batch together, so that a stop on one reaches all. One whose data is over goes on serving the
@@ -28,7 +28,8 @@ Batches Evaluator::in_step(const Batches& batches, Call call, const std::atomic<
     bool has_stopped = false;
     const auto take_turn = [&](const Batch* batch) {
       if (has_stopped) throw Stopped();
-      const std::vector<Turn> each = setup_.meetings.meet(call, Turn{batch != nullptr, stop != nullptr && *stop});
+      const std::vector<Turn> each =
+          setup_.control_plane.exchange(call, Turn{batch != nullptr, stop != nullptr && *stop});
       if (std::ranges::none_of(each, &Turn::has_a_batch)) return false;
       has_stopped = std::ranges::any_of(each, &Turn::stops);
       if (has_stopped) throw Stopped();
@@ -38,7 +39,7 @@ Batches Evaluator::in_step(const Batches& batches, Call call, const std::atomic<
       });
       return true;
     };
-    setup_.meetings.together(call, [&] {
+    setup_.control_plane.run_on_all(call, [&] {
       batches.for_each_in_epoch(0, [&](const Batch& batch) { take_turn(&batch); });
       while (take_turn(nullptr)) {
       }
@@ -56,25 +57,25 @@ void Evaluator::refresh_statistics(const Batches& batches, const std::atomic<boo
   const BufferSnapshot before(setup_.model);
   const auto counted =
       static_cast<double>(refresh_batch_norm(setup_.model, in_step(batches, Call::kRefresh, stop), forward));
-  const std::vector<double> each = setup_.meetings.meet(Call::kRefresh, counted);
+  const std::vector<double> each = setup_.control_plane.exchange(Call::kRefresh, counted);
   if (setup_.options.ranks) BufferMerge(*setup_.options.ranks, setup_.buffer_rules, before.saved()).run(each);
 }
 
 ValidationResult Evaluator::validate(const Batches& batches, const ValidationOptions& how,
                                      const std::atomic<bool>* stop) {
-  const OnExit guard = setup_.inside("validate()");
-  setup_.meetings.meet(Call::kValidate);
+  const ScopeGuard guard = setup_.inside("validate()");
+  setup_.control_plane.exchange(Call::kValidate);
   // The optimizer may also train tensors that are not the model's, such as a loss's temperature.
   torch::nn::Module outside;
   for (size_t index = 0; const at::Tensor& parameter : parameters_outside(setup_.model, setup_.optimizer))
     outside.register_parameter(std::to_string(index++), parameter, parameter.requires_grad());
   std::list<SwappedWeights> averaged;
   if (how.weights == Weights::kEma || how.weights == Weights::kSwa) {
-    const NamedTensors pieces = pieces_of(how.weights);
+    const NamedTensors local_shards = shards_of(how.weights);
     for (torch::nn::Module* module : {&setup_.model, &outside})
-      averaged.emplace_back(*module, setup_.stepper->as_weights_of(*module, pieces));
+      averaged.emplace_back(*module, setup_.adapter->as_weights_of(*module, local_shards));
   }
-  std::optional<OnExit> live_statistics;
+  std::optional<ScopeGuard> live_statistics;
   if (how.refresh_batch_norm_on) {
     live_statistics.emplace([before = BufferSnapshot(setup_.model)] { before.restore(); });
     refresh_statistics(*how.refresh_batch_norm_on, stop);
@@ -88,12 +89,12 @@ ValidationResult Evaluator::validate(const Batches& batches, const ValidationOpt
     const std::optional<Loss> loss = setup_.evaluate(batch);
     return loss ? std::optional(Scores({{"loss", loss->mean.item<double>()}}, loss->weight())) : std::nullopt;
   };
-  Tally tally;
+  MetricAccumulator tally;
   tally.score(setup_.model, setup_.device, in_step(batches, Call::kValidate, stop), score,
               /*warns=*/setup_.options.on_bad_batch != BadBatchPolicy::kSilent);
-  ValidationResult result = tally.over_all(setup_.meetings);
+  ValidationResult result = tally.over_all(setup_.control_plane);
   result.applied_steps = position_.applied_steps;
-  setup_.meetings.together(Call::kValidate, [&] {
+  setup_.control_plane.run_on_all(Call::kValidate, [&] {
     if (how.summarize && !result.metrics.empty()) how.summarize(result.metrics);
   });
   return result;

@@ -16,19 +16,19 @@ class Evaluator {
   Evaluator(Setup& setup, BatchLoop& loop)
       : setup_(setup), sync_(*loop.sync), averages_(loop.averages), position_(loop.position) {}
 
-  NamedTensors weights_of(Weights kind) const { return setup_.stepper->as_weights_of(setup_.model, pieces_of(kind)); }
+  NamedTensors weights_of(Weights kind) const { return setup_.adapter->as_weights_of(setup_.model, shards_of(kind)); }
   // These two throw Stopped if `stop` is given and becomes true.
   void refresh_statistics(const Batches& batches, const std::atomic<bool>* stop = nullptr);
   ValidationResult validate(const Batches& batches, const ValidationOptions& how,
                             const std::atomic<bool>* stop = nullptr);
 
  private:
-  NamedTensors pieces_of(Weights kind) const;
+  NamedTensors shards_of(Weights kind) const;
   Batches in_step(const Batches& batches, Call call, const std::atomic<bool>* stop);
 
   Setup& setup_;
   GradientSync& sync_;
-  const Averages& averages_;
+  const SwaState& averages_;
   const Position& position_;
 };
 

@@ -2,7 +2,7 @@
 
 #include <iomanip>
 #include <sstream>
-#include "ampguard/distributed/internal/consensus.h"
+#include "ampguard/train/internal/consensus.h"
 
 namespace ampguard::internal {
 namespace {
@@ -58,7 +58,7 @@ Part::Restore FixedOptions::check(const StateReader& in) {
     TORCH_CHECK_VALUE(loosened_by != nullptr, how);
     in.differs(loosened_by, how, "the latter holds");
   }
-  in.loading().torn.insert(in.loading().torn.end(), {&setup_.load_was_torn, &setup_.stepper->step_was_torn()});
+  in.loading().torn.insert(in.loading().torn.end(), {&setup_.load_was_torn, &setup_.adapter->step_was_torn()});
   return [] {};
 }
 
@@ -76,7 +76,7 @@ std::string describe_run(const Setup& setup) {
     out << "buffer '" << item.key() << "', " << item->scalar_type() << item->sizes() << '\n';
   }
   out << "the optimizer " << c10::demangle(typeid(optimizer).name()) << '\n';
-  out << describe_optimizer(*setup.stepper);
+  out << describe_optimizer(*setup.adapter);
   for (size_t group = 0; group < optimizer.param_groups().size(); ++group) {
     for (const at::Tensor& parameter : optimizer.param_groups()[group].params()) {
       out << "group " << group << " with '" << names[identity_of(parameter)] << "', " << parameter.scalar_type()

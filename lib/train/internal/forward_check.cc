@@ -2,8 +2,8 @@
 
 #include <ATen/ops/stack.h>
 
-#include "ampguard/base/internal/modules.h"
-#include "ampguard/base/internal/survey.h"
+#include "ampguard/core/internal/modules.h"
+#include "ampguard/core/internal/multi_tensor_reduce.h"
 
 namespace ampguard::internal {
 
@@ -11,9 +11,9 @@ ForwardCheck check_forward(const at::Tensor& loss, torch::nn::Module& model, con
   const Tensors variances = running_variances(model);
   if (variances.empty()) return {.loss = loss.item<double>()};
   // An infinite variance can normalise to zeros, so the loss need not show it, and no later batch would undo it.
-  Survey survey(loss.device());
-  for (const at::Tensor& variance : variances) survey.non_finite(variance);
-  const at::Tensor has_overflowed = survey.launch().any();
+  MultiTensorReduce multi_reduce(loss.device());
+  for (const at::Tensor& variance : variances) multi_reduce.non_finite(variance);
+  const at::Tensor has_overflowed = multi_reduce.launch().any();
   if (loss.is_cpu() && !has_overflowed.item<bool>()) return {.loss = loss.item<double>()};
   const at::Tensor both =
       at::stack({loss.detach().reshape({}), has_overflowed.logical_and(before.is_spoiled(loss.device()))}).cpu();

@@ -1,7 +1,7 @@
 // What decides whether a forward pass counts: its loss, and BatchNorm's running variances.
 #pragma once
 
-#include "ampguard/base/internal/snapshots.h"
+#include "ampguard/core/internal/snapshots.h"
 
 namespace ampguard::internal {
 

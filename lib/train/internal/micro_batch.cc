@@ -2,10 +2,10 @@
 
 #include "ampguard/amp/internal/anomaly_mode.h"
 #include "ampguard/amp/internal/unscaling_pass.h"
-#include "ampguard/base/internal/modules.h"
+#include "ampguard/core/internal/modules.h"
 #include "ampguard/diagnose/internal/anomaly.h"
 #include "ampguard/diagnose/internal/mistakes.h"
-#include "ampguard/script/internal/script_watch.h"
+#include "ampguard/nn/internal/script_watch.h"
 #include "ampguard/train/internal/forward_check.h"
 #include "kernels/ieee.h"
 
@@ -33,7 +33,7 @@ Batch copy_of(const Batch& batch) {
 }
 
 struct MicroBatches::Attempt {
-  const Window& window;
+  const GradientAccumulator& window;
   BufferSnapshot buffers;
   RandomScope random;
   RandomSnapshot drawn_from = random.start();
@@ -41,7 +41,7 @@ struct MicroBatches::Attempt {
   std::string anomaly = {};
 };
 
-std::optional<Loss> MicroBatches::evaluate(const Batch& batch, const Window& window) {
+std::optional<Loss> MicroBatches::evaluate(const Batch& batch, const GradientAccumulator& window) {
   const bool began_in_eval_mode = is_in_eval_mode(setup_.model);
   std::optional<Loss> loss;
   if (has_checked_first_loss_) {
@@ -82,12 +82,12 @@ void MicroBatches::run_backward(const Loss& loss, bool keeps_graph, bool runs_ag
   scaled.backward({}, /*retain_graph=*/keeps_graph);
 }
 
-Fate MicroBatches::attempt(const Batch& batch, Attempt& state) {
+MicroBatchResult MicroBatches::attempt(const Batch& batch, Attempt& state) {
   const int64_t calls_of_scale = setup_.loss_scale->losses_scaled();
   const std::optional<Loss> loss = evaluate(batch, state.window);
   if (!loss) return {};
   const ForwardCheck check = check_forward(loss->mean, setup_.model, state.buffers);
-  Fate fate{.loss = check.loss, .count = loss->count, .weight = loss->weight(), .is_bare = loss->is_bare};
+  MicroBatchResult fate{.loss = check.loss, .count = loss->count, .weight = loss->weight(), .is_bare = loss->is_bare};
   const auto& veto = setup_.options.callbacks.veto;
   if (!is_finite(fate.loss)) {
     fate.status = BatchStatus::kNonFiniteLoss;
@@ -107,13 +107,14 @@ Fate MicroBatches::attempt(const Batch& batch, Attempt& state) {
 }
 
 // A batch that is not used is tried again if the random numbers may be at fault, and otherwise leaves no trace.
-Fate MicroBatches::conclude(const Batch* batch, Attempt& state) {
-  const auto end = [&](const Fate& fate) {
+MicroBatchResult MicroBatches::conclude(const Batch* batch, Attempt& state) {
+  const auto end = [&](const MicroBatchResult& fate) {
     sync_.after_backward(fate.is_used() ? fate.weight : 0);
     if (!fate.is_used()) buffers_.put_back(state.buffers);
     return fate;
   };
-  Fate fate = end(batch != nullptr ? attempt(*batch, state) : Fate{.status = BatchStatus::kNoData});
+  MicroBatchResult fate =
+      end(batch != nullptr ? attempt(*batch, state) : MicroBatchResult{.status = BatchStatus::kNoData});
   if (const auto fresh = fate.is_left_out() && draws_.may_rewind(state.random) ? draws_.past_them(state.random.start())
                                                                                : std::nullopt) {
     (state.drawn_from = *fresh).restore();
@@ -124,19 +125,19 @@ Fate MicroBatches::conclude(const Batch* batch, Attempt& state) {
 }
 
 // The shared stream stays the same on all ranks, because a source may draw the order of its rows from it.
-MicroBatches::Outcome MicroBatches::take(const Batch* batch, Window& window, bool ranks_share_a_seed) {
+MicroBatches::Outcome MicroBatches::take(const Batch* batch, GradientAccumulator& window, bool ranks_share_a_seed) {
   if (!ranks_share_a_seed) return take_on_this_stream(batch, window);
-  OnExit on_error([this, before = RandomSnapshot(at::kCPU)] {
+  ScopeGuard on_error([this, before = RandomSnapshot(at::kCPU)] {
     if (draws_.may_rewind()) before.restore();
   });
-  const std::shared_ptr<void> own = side_stream({draw_seed(), static_cast<uint64_t>(setup_.meetings.rank())});
+  const std::shared_ptr<void> own = side_stream({draw_seed(), static_cast<uint64_t>(setup_.control_plane.rank())});
   Outcome outcome = take_on_this_stream(batch, window);
   on_error.release();
   return outcome;
 }
 
-MicroBatches::Outcome MicroBatches::take_on_this_stream(const Batch* batch, Window& window) {
-  const OnExit guard = setup_.inside(kInLoss);
+MicroBatches::Outcome MicroBatches::take_on_this_stream(const Batch* batch, GradientAccumulator& window) {
+  const ScopeGuard guard = setup_.inside(kInLoss);
   const bool closes = window.batches + 1 >= setup_.options.accumulate;
   Attempt state{.window = window, .buffers = BufferSnapshot(setup_.model), .random = RandomScope(setup_.device)};
   if (batch != nullptr && (setup_.options.retry_overflow || draws_.has_any() || setup_.shares_statistics))
@@ -150,12 +151,12 @@ MicroBatches::Outcome MicroBatches::take_on_this_stream(const Batch* batch, Wind
     state.drawn_from = state.random.start();
   };
   clear_gradients(setup_.parameters());
-  OnExit on_error(undo);
-  const OnExit quiet = quieten_anomalies();
+  ScopeGuard on_error(undo);
+  const ScopeGuard quiet = quieten_anomalies();
   const auto pass = [&](const Batch* given) {
     return sync_.pass(Call::kBatch, [&] { return conclude(given, state); }, closes ? &window : nullptr);
   };
-  Fates fates = pass(batch);
+  MicroBatchResults fates = pass(batch);
   while (sync_.has_to_repeat_pass()) {
     undo();
     const Batch again = copy_of(state.copy);
@@ -164,7 +165,7 @@ MicroBatches::Outcome MicroBatches::take_on_this_stream(const Batch* batch, Wind
   // It comes after the pass, which may itself have written to a weight.
   if (closes) consensus_.compare_weights_if_due();
 
-  const Fate& mine = fates[setup_.meetings.rank()];
+  const MicroBatchResult& mine = fates[setup_.control_plane.rank()];
   window.has_one_batch = closes && window.batches == 0;
   sync_.accumulate(window, mine.is_used() ? mine.weight : 0, closes);
   on_error.release();
@@ -178,17 +179,17 @@ MicroBatches::Outcome MicroBatches::take_on_this_stream(const Batch* batch, Wind
 }
 
 // The ranks may have kept different numbers of batches.
-std::optional<Window> MicroBatches::run_again(const Window& closing) {
-  const OnExit guard = setup_.inside(kInLoss);
-  const OnExit quiet = quieten_anomalies();
-  const OnExit go_on([this, now = RandomSnapshot(setup_.device)] {
+std::optional<GradientAccumulator> MicroBatches::run_again(const GradientAccumulator& closing) {
+  const ScopeGuard guard = setup_.inside(kInLoss);
+  const ScopeGuard quiet = quieten_anomalies();
+  const ScopeGuard go_on([this, now = RandomSnapshot(setup_.device)] {
     if (draws_.may_rewind()) now.restore();
   });
-  OnExit on_failure([&] { sync_.abandon(); });
+  ScopeGuard on_failure([&] { sync_.abandon(); });
   clear_gradients(setup_.parameters());
-  Window again;
+  GradientAccumulator again;
   again.has_one_batch = closing.has_one_batch;
-  for (size_t index = 0; setup_.meetings.on_any_rank(Call::kStep, index < closing.kept.size()); ++index) {
+  for (size_t index = 0; setup_.control_plane.on_any_rank(Call::kStep, index < closing.kept.size()); ++index) {
     // The result is the weight, and is negative if the loss is gone.
     const std::vector<double> weights = sync_.pass(Call::kStep, [&] {
       if (index >= closing.kept.size()) return 0.0;
@@ -200,7 +201,7 @@ std::optional<Window> MicroBatches::run_again(const Window& closing) {
       return loss->weight();
     });
     if (std::ranges::min(weights) < 0) return std::nullopt;
-    sync_.accumulate(again, weights[setup_.meetings.rank()], /*closes=*/false);
+    sync_.accumulate(again, weights[setup_.control_plane.rank()], /*closes=*/false);
   }
   on_failure.release();
   return again;

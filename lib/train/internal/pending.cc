@@ -1,7 +1,7 @@
 #include "ampguard/train/internal/pending.h"
 
-#include "ampguard/step/internal/verdict_cell.h"
-#include "ampguard/validation/internal/tally.h"
+#include "ampguard/optim/internal/decision_cell.h"
+#include "ampguard/train/internal/metric_accumulator.h"
 
 namespace ampguard::internal {
 namespace {
@@ -26,16 +26,16 @@ void save_step(const StepResult& step, const StateWriter& out) {
 
 StepResult saved_step(const StateReader& in) {
   int64_t outcome = 0;
-  kernels::Verdict verdict{
+  kernels::Decision decision{
       .next = {}, .norm = in.number("norm"), .first_non_finite = 0, .scale = static_cast<float>(in.number("scale"))};
-  in.read({{"outcome", &outcome}, {"non_finite", &verdict.non_finite}});
-  verdict.outcome = static_cast<kernels::Outcome>(outcome);
+  in.read({{"outcome", &outcome}, {"non_finite", &decision.non_finite}});
+  decision.outcome = static_cast<kernels::Outcome>(outcome);
   const auto names = std::make_shared<const std::vector<std::string>>(1, in.text("first_non_finite"));
   StepProgress progress{.loss = in.has("loss") ? std::optional(in.number("loss")) : std::nullopt,
                         .rates = in.numbers("rates")};
   in.read({{"number", &progress.number}});
   progress.rate = progress.rates.at(0);
-  return {StepResult(std::make_shared<const VerdictCell>(at::kCPU, verdict, names)), progress};
+  return {StepResult(std::make_shared<const DecisionCell>(at::kCPU, decision, names)), progress};
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 
 #include <deque>
 
-#include "ampguard/checkpoint/internal/state.h"
+#include "ampguard/core/internal/state.h"
 #include "ampguard/train/trainer.h"
 
 namespace ampguard::internal {

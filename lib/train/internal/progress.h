@@ -1,8 +1,8 @@
 // How far a run has come, in all and in the epoch under way.
 #pragma once
 
+#include "ampguard/train/internal/metric_accumulator.h"
 #include "ampguard/train/trainer.h"
-#include "ampguard/validation/internal/tally.h"
 
 namespace ampguard::internal {
 

@@ -8,7 +8,7 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 
-#include "ampguard/ranks/ranks.h"
+#include "ampguard/distributed/ranks.h"
 #include "kernels/ieee.h"
 
 namespace ampguard::internal {

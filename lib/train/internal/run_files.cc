@@ -2,9 +2,9 @@
 
 #include <unistd.h>
 
-#include "ampguard/checkpoint/internal/safetensors_file.h"
-#include "ampguard/state/internal/file.h"
-#include "ampguard/state/internal/members.h"
+#include "ampguard/checkpoint/internal/entries.h"
+#include "ampguard/checkpoint/internal/save_and_load.h"
+#include "ampguard/io/internal/safetensors_file.h"
 
 namespace ampguard::internal {
 namespace {
@@ -38,11 +38,12 @@ LoadReport RunFiles::load(const fs::path& path, const LoadOptions& options) {
 }
 
 bool RunFiles::exists(const fs::path& path) const {
-  return setup_.meetings.meet(Call::kFit, int{holds_anything(path)}).front() != 0;
+  return setup_.control_plane.exchange(Call::kFit, int{holds_anything(path)}).front() != 0;
 }
 
 bool RunFiles::is_new(const fs::path& path) const {
-  return setup_.meetings.meet(Call::kFit, int{holds_anything(path) && !own_.contains(real_path(path))}).front() != 0;
+  return setup_.control_plane.exchange(Call::kFit, int{holds_anything(path) && !own_.contains(real_path(path))})
+             .front() != 0;
 }
 
 void RunFiles::check_path(const fs::path& path, const FitOptions& options, const BestSoFar& best) {
@@ -76,8 +77,8 @@ void RunFiles::check_path(const fs::path& path, const FitOptions& options, const
 
 void RunFiles::check(const FitOptions& options, const BestSoFar& best) {
   if (options.save_to.empty() && options.save_best_to.empty()) return;
-  setup_.meetings.together(Call::kFit, [&] {
-    if (setup_.meetings.rank() > 0) return;
+  setup_.control_plane.run_on_all(Call::kFit, [&] {
+    if (setup_.control_plane.rank() > 0) return;
     TORCH_CHECK_VALUE(options.save_to.empty() || options.save_best_to.empty() ||
                           real_path(options.save_to) != real_path(options.save_best_to),
                       "ampguard: save_to and save_best_to are the same file");
@@ -88,12 +89,12 @@ void RunFiles::check(const FitOptions& options, const BestSoFar& best) {
   });
   // A part that refuses to be saved has to say so before the work that would be lost.
   NamedTensors unwritten;
-  Members(checkpoint_).save(StateWriter(unwritten, setup_.meetings.rank()));
+  Entries(checkpoint_).save(StateWriter(unwritten, setup_.control_plane.rank()));
 }
 
 bool RunFiles::best_file_is_better_than(const ValidationResult& result) const {
   const bool is_better = in_best_file_ && in_best_file_->best() && !BestSoFar(*in_best_file_).note(result);
-  return setup_.meetings.on_any_rank(Call::kSave, is_better);
+  return setup_.control_plane.on_any_rank(Call::kSave, is_better);
 }
 
 }  // namespace ampguard::internal

@@ -2,11 +2,11 @@
 
 #include <torch/optim/schedulers/lr_scheduler.h>
 
-#include "ampguard/base/internal/capture.h"
-#include "ampguard/base/internal/modules.h"
-#include "ampguard/base/internal/precision.h"
-#include "ampguard/ranks/sync_batch_norm.h"
-#include "ampguard/weights/internal/directory.h"
+#include "ampguard/core/internal/graph_capture.h"
+#include "ampguard/core/internal/modules.h"
+#include "ampguard/core/internal/precision.h"
+#include "ampguard/io/internal/parameter_registry.h"
+#include "ampguard/nn/sync_batch_norm.h"
 
 namespace ampguard::internal {
 namespace {
@@ -54,7 +54,7 @@ BufferRules rules_for(const torch::nn::Module& model, const BufferRules& given) 
 bool schedules(const torch::optim::LRScheduler& scheduler, torch::optim::Optimizer& optimizer) {
   const std::vector<double> before = rates_seen_by(scheduler);
   torch::optim::OptimizerOptions& first = optimizer.param_groups().front().options();
-  const OnExit put_back([&first, rate = first.get_lr()] { first.set_lr(rate); });
+  const ScopeGuard put_back([&first, rate = first.get_lr()] { first.set_lr(rate); });
   first.set_lr((2 * first.get_lr()) + 1);
   return rates_seen_by(scheduler) != before;
 }
@@ -69,11 +69,11 @@ Setup::Setup(torch::nn::Module& trained, torch::optim::Optimizer& stepped, LossF
       options(checked(given)),
       device(device_of(stepped)),
       loss_scale(std::make_shared<LossScale>(device, scaler_options(trained, given))),
-      stepper(stepper_for(stepped)),
+      adapter(steppable_adapter_of(stepped)),
       buffer_rules(trained, rules_for(trained, given.buffers)),
-      meetings(given.ranks ? given.ranks->meetings() : alone) {
+      control_plane(given.ranks ? given.ranks->control_plane() : alone) {
   TORCH_CHECK_VALUE(loss_function, "ampguard: the Trainer's loss function is empty");
-  stepper->step_was_torn() = false;
+  adapter->step_was_torn() = false;
   for (const torch::optim::LRScheduler* each :
        {options.scheduler, static_cast<torch::optim::LRScheduler*>(options.plateau)}) {
     TORCH_CHECK_VALUE(
@@ -89,8 +89,8 @@ Setup::Setup(torch::nn::Module& trained, torch::optim::Optimizer& stepped, LossF
     norm->set_number(number++);
     shares_statistics = true;
   }
-  const Clipping clipping = stepper->clipping();
-  stepper->set_clipping({.max_norm = options.max_grad_norm ? options.max_grad_norm : clipping.max_norm,
+  const Clipping clipping = adapter->clipping();
+  adapter->set_clipping({.max_norm = options.max_grad_norm ? options.max_grad_norm : clipping.max_norm,
                          .max_value = options.max_grad_value ? options.max_grad_value : clipping.max_value});
 }
 
@@ -101,8 +101,8 @@ std::vector<double> Setup::rates() const {
 }
 
 ParallelPlan Setup::parallel_plan() const {
-  return {model,           stepper.get(),   buffer_rules,         meetings,         device, options.ranks,
-          options.sharded, options.wrapped, options.bucket_bytes, shares_statistics};
+  return {model,         adapter.get(),   buffer_rules,    control_plane,        device,
+          options.ranks, options.sharded, options.wrapped, options.bucket_bytes, shares_statistics};
 }
 
 ReduceOnPlateau* Setup::plateau() const {
@@ -113,7 +113,7 @@ void Setup::check_ready_for(const char* call) const {
   refuse_capture(device, "a Trainer's work",
                  "The host decides each batch's fate. Capture a loop of your own, with a GradScaler.");
   TORCH_CHECK(running == nullptr, "ampguard: ", call, "() from ", running, "; call it from on_batch instead");
-  TORCH_CHECK(!stepper->step_was_torn() && !load_was_torn, "ampguard: ", call, "() after ",
+  TORCH_CHECK(!adapter->step_was_torn() && !load_was_torn, "ampguard: ", call, "() after ",
               load_was_torn ? "load()" : "the optimizer's step()",
               " failed halfway, so that some weights may have changed and others not. "
               "The Trainer goes no further until it has loaded a checkpoint.");

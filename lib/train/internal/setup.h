@@ -2,8 +2,8 @@
 #pragma once
 
 #include "ampguard/amp/internal/evaluate.h"
-#include "ampguard/base/internal/on_exit.h"
-#include "ampguard/distributed/internal/parallel_plan.h"
+#include "ampguard/core/internal/scope_guard.h"
+#include "ampguard/train/internal/parallel_plan.h"
 #include "ampguard/train/trainer.h"
 
 namespace ampguard::internal {
@@ -22,8 +22,8 @@ struct Setup {
   ReduceOnPlateau* plateau() const;
 
   // While the result lives, the user's code that `what` names cannot call what would change the run under it.
-  [[nodiscard]] OnExit inside(const char* what) {
-    return OnExit([this, outer = std::exchange(running, what)] { running = outer; });
+  [[nodiscard]] ScopeGuard inside(const char* what) {
+    return ScopeGuard([this, outer = std::exchange(running, what)] { running = outer; });
   }
   // These throw unless the run can take such a call now.
   void check_ready_for(const char* call) const;
@@ -36,10 +36,10 @@ struct Setup {
   at::Device device;
   std::shared_ptr<LossScale> loss_scale;
   GradScaler scaler{loss_scale};  // the program's view of it
-  std::shared_ptr<Stepper> stepper;
-  RuleBook buffer_rules;
-  Meetings alone;
-  Meetings& meetings;
+  std::shared_ptr<OptimizerAdapter> adapter;
+  BufferRuleTable buffer_rules;
+  ControlPlane alone;
+  ControlPlane& control_plane;
   bool shares_statistics = false;  // the model has a SyncBatchNorm
 
   const char* running = nullptr;

@@ -1,0 +1,111 @@
+// Copies, products and sums over many tensors in one launch, for the work that a Trainer does around a step.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "kernels/portability.h"
+#include "kernels/scalar_lanes.h"
+#include "kernels/step.h"
+
+namespace ampguard::kernels {
+
+enum class MoveKind : int32_t {
+  kCopyBytes,
+  kMultiply,  // to = factor * from
+  kAdd,       // to += factor * from
+};
+
+// Where the elements of a move lie in a tensor of up to three axes. By default they follow one another.
+struct Layout {
+  int64_t skipped = 0;  // elements before the move's first
+  int64_t inner_size = INT64_MAX;
+  int64_t middle_size = 1;
+  int64_t inner_stride = 1;
+  int64_t middle_stride = 0;
+  int64_t outer_stride = 0;
+};
+
+AMPGUARD_ANYWHERE int64_t offset_of(const Layout& layout, int64_t at) {
+  const int64_t index = layout.skipped + at;
+  if (index < layout.inner_size) return index * layout.inner_stride;
+  const int64_t row = index / layout.inner_size;
+  const int64_t outer = row / layout.middle_size;
+  return ((index - (row * layout.inner_size)) * layout.inner_stride) +
+         ((row - (outer * layout.middle_size)) * layout.middle_stride) + (outer * layout.outer_stride);
+}
+
+// No two moves of one apply write the same memory, and none reads what another writes.
+struct Move {
+  const void* from = nullptr;
+  void* to = nullptr;
+  int64_t size = 0;  // elements
+  MoveKind kind = MoveKind::kCopyBytes;
+  DType from_type = DType::kFloat32;
+  // A copy's elements have 1, 2, 4, 8 or 16 bytes. Arithmetic is on fp64 with 8, and otherwise gives fp32.
+  int64_t element_bytes = 1;
+  Layout from_layout = {};
+  Layout to_layout = {};
+};
+
+AMPGUARD_ANYWHERE bool is_in_fp64(const Move& move) {
+  return move.kind != MoveKind::kCopyBytes && move.element_bytes == sizeof(double);
+}
+AMPGUARD_ANYWHERE int64_t bytes_of_result(const Move& move) {
+  return move.kind == MoveKind::kCopyBytes || is_in_fp64(move) ? move.element_bytes : int64_t{sizeof(float)};
+}
+AMPGUARD_ANYWHERE int64_t bytes_of_source(const Move& move) {
+  return move.from_type == DType::kFloat32 ? bytes_of_result(move) : int64_t{sizeof(uint16_t)};
+}
+
+// Every pointer is to the back end's memory.
+struct Apply {
+  const Move* moves = nullptr;
+  const Chunk* chunks = nullptr;
+  int32_t move_count = 0;
+  int32_t chunk_count = 0;
+  double factor = 1;
+  const float* held_factor = nullptr;  // if there is one, it stands for `factor`
+};
+
+AMPGUARD_ANYWHERE double factor_of(const Apply& apply) {
+  return apply.held_factor != nullptr ? static_cast<double>(*apply.held_factor) : apply.factor;
+}
+
+// A sum is rounded once, as by ATen's add_() with an alpha.
+AMPGUARD_ANYWHERE float moved_value(MoveKind kind, float factor, float from, float to) {
+  return kind == MoveKind::kAdd ? fmaf(factor, from, to) : factor * from;
+}
+
+template <class Word>
+AMPGUARD_ANYWHERE void copy_word(const Move& move, int64_t from, int64_t to) {
+  static_cast<Word*>(move.to)[to] = static_cast<const Word*>(move.from)[from];
+}
+
+AMPGUARD_ANYWHERE void copy_element(const Move& move, int64_t from, int64_t to) {
+  if (move.element_bytes == 1) copy_word<uint8_t>(move, from, to);
+  if (move.element_bytes == 2) copy_word<uint16_t>(move, from, to);
+  if (move.element_bytes == 4) copy_word<uint32_t>(move, from, to);
+  const int64_t words = move.element_bytes / 8;
+  for (int64_t word = 0; word < words; ++word) copy_word<uint64_t>(move, (from * words) + word, (to * words) + word);
+}
+
+AMPGUARD_ANYWHERE void move_element(const Move& move, double factor, int64_t at) {
+  const int64_t source = offset_of(move.from_layout, at);
+  const int64_t target = offset_of(move.to_layout, at);
+  if (move.kind == MoveKind::kCopyBytes) {
+    copy_element(move, source, target);
+  } else if (is_in_fp64(move)) {
+    const double from = static_cast<const double*>(move.from)[source];
+    double* to = static_cast<double*>(move.to) + target;
+    *to = move.kind == MoveKind::kAdd ? fma(factor, from, *to) : factor * from;
+  } else {
+    const float from = move.from_type == DType::kFloat32
+                           ? static_cast<const float*>(move.from)[source]
+                           : ScalarLanes::load_narrow(static_cast<const uint16_t*>(move.from) + source, move.from_type);
+    float* to = static_cast<float*>(move.to) + target;
+    *to = moved_value(move.kind, static_cast<float>(factor), from, move.kind == MoveKind::kAdd ? *to : 0);
+  }
+}
+
+}  // namespace ampguard::kernels

@@ -1,2 +1,0 @@
-#pragma once
-#include "ampguard/step/step_result.h"  // IWYU pragma: export

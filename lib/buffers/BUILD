@@ -1,6 +1,0 @@
-load("//lib:concept.bzl", "concept")
-
-concept(
-    name = "buffers",
-    uses = ["base"],
-)

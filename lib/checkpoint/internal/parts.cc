@@ -1,0 +1,263 @@
+#include "ampguard/checkpoint/internal/parts.h"
+
+#include <ATen/ops/zeros.h>
+
+#include "ampguard/core/internal/precision.h"
+#include "ampguard/core/internal/snapshots.h"
+#include "ampguard/distributed/internal/rule_book.h"
+#include "ampguard/io/internal/parameter_registry.h"
+#include "ampguard/optim/schedules.h"
+
+namespace ampguard::internal {
+namespace {
+
+bool is_fp32_or_narrow(at::ScalarType type) { return type == at::kFloat || is_narrow(type); }
+
+Counts counts_of(GradScalerState& state) {
+  return {{"clean_streak", &state.clean_streak},
+          {"overflow_streak", &state.overflow_streak},
+          {"floor_streak", &state.floor_streak}};
+}
+
+void attempt_on(Stateful& object, Loading& loading, Loading::Action run) {
+  const auto prepare_undo = [&object] {
+    return [&object, before = copy_of_state(object)] { object.load_state_dict(before); };
+  };
+  loading.attempts.push_back({.prepare_undo = prepare_undo, .run = std::move(run)});
+}
+
+}  // namespace
+
+void WeightsState::save(const StateWriter& out) {
+  for (const auto& item : parameters_())
+    out.add(item.key(),
+            shards().is_resharded(*item) ? shards().unshard_to_save(shards().shard_of(*item), item->sizes()) : *item);
+  out.add(buffers_());
+}
+
+Part::Restore WeightsState::check(const StateReader& in) {
+  using LiveAndSaved = std::vector<std::pair<at::Tensor, at::Tensor>>;
+  LiveAndSaved parameters;
+  LiveAndSaved buffers;
+  LiveAndSaved conversions;
+  std::vector<std::string> absent;
+  std::vector<std::string> converted;
+  std::unordered_map<const void*, std::string> first_names;
+  for (const bool is_parameter : {true, false}) {
+    for (const auto& item : is_parameter ? parameters_() : buffers_()) {
+      if (!in.has(item.key()) && in.allowed().other_groups) {
+        absent.push_back(item.key());
+        continue;
+      }
+      // Throws for a wrapped module whose optimizer is not being loaded with it.
+      if (item->has_storage() && !shards().is_resharded(*item)) item->storage().data();
+      const at::ScalarType type = in.unread(item.key()).scalar_type();
+      const bool converts =
+          type != item->scalar_type() && is_fp32_or_narrow(type) && is_fp32_or_narrow(item->scalar_type());
+      if (converts)
+        converted.push_back(
+            c10::str("'", item.key(), "' is ", type, item->sizes(), ", not ", item->scalar_type(), item->sizes()));
+      // A buffer, such as a cache, may have grown since the model was built.
+      const at::Tensor saved = in.unread(item.key(), is_parameter ? item->sizes() : in.unread(item.key()).sizes(),
+                                         converts ? type : item->scalar_type());
+      const at::Tensor fitted = fit_for(*item, saved);
+      const auto [first, is_first] = first_names.try_emplace(identity_of(*item), item.key());
+      TORCH_CHECK_VALUE(
+          is_first || saved.layout() != at::kStrided || !differ(fetched(saved), fetched(in.unread(first->second))),
+          "its '", first->second, "' and '", item.key(), "' differ, but here they are one tensor");
+      TORCH_CHECK_VALUE(!converts || all_finite(fitted) || !all_finite(fetched(saved)), "its '", item.key(),
+                        "' has values that do not fit ", item->scalar_type());
+      if (converts && is_parameter) {
+        conversions.emplace_back(*item, saved);
+      } else {
+        (is_parameter ? parameters : buffers).emplace_back(*item, fitted);
+      }
+    }
+  }
+  if (!absent.empty())
+    in.tell(c10::str(absent.size(), " tensors, such as '", absent.front(), "', were not saved; they stay as they are"));
+  if (!converted.empty())
+    in.differs(&LoadOptions::other_precision, "its " + converted.front(),
+               c10::str(converted.size(), " tensors are converted"));
+
+  in.loading().last.emplace_back([this, conversions, &masters = in.loading().masters] {
+    for (const auto& [live, saved] : conversions) {
+      const at::Tensor values = fetched(saved);
+      const at::Tensor& master = masters[identity_of(live)];
+      const at::Tensor precise =
+          master.defined() && is_narrow(values.scalar_type()) ? reconciled(fetched(master), values) : widened(values);
+      shards().load(live, is_narrow(live.scalar_type()) ? narrowed(precise, live.scalar_type()) : precise);
+      refresh_masters(live, precise);
+    }
+  });
+  return [this, parameters, buffers] {
+    for (const auto& [live, values] : parameters) shards().load(live, values);
+    for (const auto& [live, values] : buffers) {
+      overwrite_buffer(live, values);
+      refresh_masters(live, live);
+    }
+  };
+}
+
+void Groups::save(const StateWriter& out) {
+  std::unordered_map<const void*, std::string> names;
+  for (const auto& item : known_()) names.emplace(identity_of(*item), item.key());
+  const auto& groups = adapter_.optimizer().param_groups();
+  adapter_.names();
+  for (size_t group = 1; group < groups.size(); ++group) {
+    std::vector<std::string> entries;
+    for (const at::Tensor& parameter : groups[group].params()) entries.push_back(names[identity_of(parameter)]);
+    out.in(std::to_string(group)).add_names("parameters", entries);
+    adapter_.save_group(group, out.in(std::to_string(group)));
+  }
+}
+
+Part::Restore Groups::check(const StateReader& in) {
+  auto& groups = adapter_.optimizer().param_groups();
+  const size_t own = in.loading().own_groups[&adapter_.optimizer()] = groups.size();
+  in.loading().undo.emplace_back([&groups, own] {
+    while (groups.size() > own) groups.pop_back();
+  });
+  in.all_unread();
+  const NamedTensors known = known_();
+  while (in.has(std::to_string(groups.size()) + "/parameters")) {
+    const std::string group = std::to_string(groups.size());
+    in.differs(&LoadOptions::other_groups, "it has a parameter group " + group + ", which the optimizer lacks",
+               "that is added");
+    Tensors entries;
+    for (const std::string& name : in.in(group).names("parameters")) {
+      TORCH_CHECK_VALUE(known.contains(name), "its group ", group, " has a parameter",
+                        name.empty() ? "" : " '" + name + "'",
+                        " that no model here has; add that group before the load");
+      entries.push_back(known[name]);
+    }
+    adapter_.add_saved_group(entries, in.in(group));
+  }
+  return [] {};
+}
+
+void WaitingGradients::save(const StateWriter& out) {
+  Tensors waiting;
+  for (const at::Tensor& parameter : parameters_of(adapter_.optimizer())) {
+    at::Tensor& gradient = waiting.emplace_back(parameter.grad());
+    if (gradient.defined() && !GradientState::of(parameter)->is_waiting(gradient, adapter_.number())) gradient.reset();
+    // One that has been cleared in place takes no room.
+    if (gradient.defined() && !gradient.is_sparse() && !gradient.any().item<bool>()) gradient = gradient.new_zeros({});
+  }
+  out.own().add(waiting);
+}
+
+Part::Restore WaitingGradients::check(const StateReader& in) {
+  const Tensors parameters = parameters_of(adapter_.optimizer());
+  const auto has_any = [](const StateReader& rank) { return !rank.is_empty(); };
+  TORCH_CHECK_VALUE(in.has_same_ranks() || std::ranges::none_of(in.ranks(), has_any),
+                    "it holds gradients that wait for a step, and those need as many ranks as saved it");
+  Tensors saved(parameters.size());
+  for (size_t index = 0; index < parameters.size(); ++index) {
+    const std::string key = std::to_string(index);
+    if (!in.own().has(key)) continue;
+    const at::Tensor found = in.own().unread(key);
+    saved[index] = found.dim() == 0 ? found : in.own().unread(key, parameters[index].sizes(), found.scalar_type());
+  }
+  return [parameters, saved] {
+    for (size_t index = 0; index < parameters.size(); ++index) {
+      const at::Tensor& parameter = parameters[index];
+      parameter.mutable_grad().reset();
+      if (!saved[index].defined()) continue;
+      at::Tensor values = fetched(saved[index]).to(parameter.device());
+      if (values.scalar_type() != parameter.scalar_type()) values = values.to(wide_type(parameter.scalar_type()));
+      parameter.mutable_grad() =
+          values.is_sparse() ? values : at::empty_like(parameter.detach(), values.scalar_type()).copy_(values);
+    }
+  };
+}
+
+std::function<void(WeightAverage&)> check_average(const StateReader& in, int64_t count, const Shards& shards,
+                                                  at::Device device) {
+  const NamedTensors saved = in.all_unread();
+  NamedTensors blanks;
+  for (const auto& item : saved)
+    blanks.insert(item.key(), at::zeros({}, at::device(device).dtype(item->scalar_type())));
+  WeightAverage().load_state(blanks, count);  // throws now what it would later
+  for (auto& item : blanks) *item = item->expand(shards.shard_sizes(saved[item.key()]));
+  return [saved, blanks, count, &shards](WeightAverage& average) {
+    average.load_state(NamedTensors(), 0);  // so that the old one and the new are never both held
+    average.load_state(blanks, count);
+    for (const auto& item : average.weights()) copy_values(*item, shards.cut(saved[item.key()]));
+  };
+}
+
+void ScalerState::save(const StateWriter& out) {
+  GradScalerState state = scaler_.state();
+  int64_t enabled = scaler_.options().enabled ? 1 : 0;
+  out.add("scale", state.scale);
+  out.add(counts_of(state));
+  out.add(Counts{{"enabled", &enabled}});
+}
+
+Part::Restore ScalerState::check(const StateReader& in) {
+  GradScalerState state{.scale = in.number("scale")};
+  in.read(counts_of(state));
+  const bool is_enabled = scaler_.options().enabled;
+  int64_t was_enabled = (in.allowed().other_precision ? state.scale != 1 : is_enabled) ? 1 : 0;
+  in.read_if_there({{"enabled", &was_enabled}});
+  LossScale trial(scaler_.device(), scaler_.options());
+  if ((was_enabled != 0) != is_enabled || error_of([&] { trial.load_state(state); })) {
+    check_positive("the loaded scale", state.scale);
+    in.differs(&LoadOptions::other_precision,
+               c10::str("its loss scale of ", state.scale, " is not for a scaler with these options"),
+               c10::str("the scale starts again at ", trial.state().scale));
+  }
+  return [this, loaded = trial.state()] { scaler_.load_state(loaded); };
+}
+
+Part::Restore StatefulState::check(const StateReader& in) {
+  attempt_on(object_, in.loading(), [&object = object_, state = in.all()] { object.load_state_dict(state); });
+  return [] {};
+}
+
+std::string SchedulerState::kind() const {
+  if (dynamic_cast<Schedule*>(scheduler_) != nullptr) return "ampguard::Schedule";
+  return dynamic_cast<Stateful*>(scheduler_) != nullptr ? c10::demangle(typeid(*scheduler_).name()) : "";
+}
+
+void SchedulerState::save(const StateWriter& out) {
+  int64_t steps = scheduler_ != nullptr ? step_count_of(*scheduler_) : 0;
+  out.add(Counts{{"steps", &steps}});
+  if (const auto* stateful = dynamic_cast<Stateful*>(scheduler_)) {
+    out.add_text("kind", kind());
+    out.in("state").add(stateful->state_dict());
+  }
+}
+
+Part::Restore SchedulerState::check(const StateReader& in) {
+  int64_t steps = 0;
+  in.read({{"steps", &steps}});
+  const NamedTensors state = in.in("state").all();
+  const bool same_kind = (in.has("kind") ? in.text("kind") : "") == kind();
+  if (!same_kind)
+    in.differs(&LoadOptions::other_rates, "it was saved with another kind of scheduler", "only its count is kept");
+  auto* schedule = dynamic_cast<Schedule*>(scheduler_);
+  auto* stateful = dynamic_cast<Stateful*>(scheduler_);
+  if (schedule != nullptr && in.allowed().other_rates) {
+    in.tell(c10::str("this program's schedule goes on from step ", steps));
+    attempt_on(*schedule, in.loading(),
+               [schedule, steps, bases = same_kind ? in.numbers("state/bases") : std::vector<double>()] {
+                 schedule->go_to(steps, bases);
+               });
+  } else if (stateful != nullptr && same_kind) {
+    attempt_on(*stateful, in.loading(), [stateful, state] { stateful->load_state_dict(state); });
+  } else if (scheduler_ != nullptr && stateful == nullptr && in.allowed().other_rates &&
+             step_count_of(*scheduler_) == 0) {
+    // LibTorch's schedulers multiply the rate that they find, so the program's rate has to go through their steps.
+    in.loading().last.emplace_back([this, steps] {
+      step_count_of(*scheduler_) = 0;
+      for (int64_t step = 0; step < steps; ++step) scheduler_->step();
+    });
+  }
+  return [this, steps] {
+    if (scheduler_ != nullptr) step_count_of(*scheduler_) = steps;
+  };
+}
+
+}  // namespace ampguard::internal

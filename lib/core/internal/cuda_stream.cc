@@ -1,0 +1,19 @@
+// Apart from device.cc, because it is all of the library proper that needs CUDA's headers.
+#include "ampguard/core/internal/device_access.h"
+
+#ifdef AMPGUARD_WITH_CUDA
+#include <c10/cuda/CUDAStream.h>
+#endif
+
+namespace ampguard::internal {
+
+#ifdef AMPGUARD_WITH_CUDA
+void* cuda_handle_of(c10::Stream stream) { return c10::cuda::CUDAStream(stream).stream(); }
+#else
+// Weak, as in kernels/cuda/without_cuda.cc.
+[[gnu::weak]] void* cuda_handle_of(c10::Stream /*stream*/) {
+  TORCH_CHECK(false, "ampguard: ", kernels::kBuiltWithoutCuda);
+}
+#endif
+
+}  // namespace ampguard::internal

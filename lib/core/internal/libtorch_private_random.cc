@@ -1,0 +1,47 @@
+// The dispatcher's part in telling one thread's random draws from another's.
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+#include "ampguard/core/internal/libtorch_private.h"
+
+namespace ampguard::internal {
+namespace {
+
+// LibTorch leaves this key unused too.
+constexpr c10::DispatchKey kRandomDispatchKey = c10::DispatchKey::TESTING_ONLY_GenericWrapper;
+AroundOperator around_random_operators = nullptr;
+
+void run_random_operator(const c10::OperatorHandle& called, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  around_random_operators([&] {
+    called.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kRandomDispatchKey), stack);
+  });
+}
+
+struct RandomOperators {
+  explicit RandomOperators(AroundOperator around) {
+    around_random_operators = around;
+    others.fallback(torch::CppFunction::makeFallthrough());
+    c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+    for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+      const std::optional<c10::OperatorHandle> found = dispatcher.findSchema(name);
+      // An operator that is made of others, as an LSTM is, draws only through those.
+      if (!found || !name.name.starts_with("aten::") || !found->hasTag(at::Tag::nondeterministic_seeded) ||
+          found->hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd))
+        continue;
+      const std::string full = name.overload_name.empty() ? name.name : name.name + "." + name.overload_name;
+      random.impl(full.c_str(), torch::CppFunction::makeFromBoxedFunction<&run_random_operator>());
+    }
+  }
+
+  torch::Library others{torch::Library::IMPL, "_", kRandomDispatchKey, __FILE__, __LINE__};
+  torch::Library random{torch::Library::IMPL, "aten", kRandomDispatchKey, __FILE__, __LINE__};
+};
+
+}  // namespace
+
+std::shared_ptr<void> wrap_random_operators(AroundOperator around) {
+  static const RandomOperators registered(around);
+  return std::make_shared<c10::impl::IncludeDispatchKeyGuard>(kRandomDispatchKey);
+}
+
+}  // namespace ampguard::internal

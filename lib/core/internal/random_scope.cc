@@ -1,0 +1,115 @@
+#include "ampguard/core/internal/random_scope.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
+
+#include <cstring>
+#include <mutex>
+#include <random>
+
+#include "ampguard/core/internal/libtorch_private.h"
+
+namespace ampguard::internal {
+namespace {
+
+thread_local RandomScope* innermost_random_scope = nullptr;
+
+template <class Use>
+auto with_generator(at::Device device, const Use& use) {
+  at::Generator generator = at::globalContext().defaultGenerator(device);
+  const std::scoped_lock lock(generator.mutex());
+  return use(generator);
+}
+
+at::Tensor cpu_state() {
+  return with_generator(at::kCPU, [](const at::Generator& generator) { return generator.get_state(); });
+}
+
+bool is_same_state(const at::Tensor& a, const at::Tensor& b) {
+  return std::memcmp(a.const_data_ptr(), b.const_data_ptr(), a.nbytes()) == 0;
+}
+
+// A program seeds the generator, or puts it back, with no operator. No draw of another thread ends in such a state.
+bool was_set(const at::Tensor& state, const RandomSnapshot& start) {
+  const at::Generator fresh = at::make_generator<at::CPUGeneratorImpl>(seed_of(at::kCPU));
+  return is_same_state(state, fresh.get_state()) || is_same_state(state, start.saved().front());
+}
+
+// The CPU's generator takes only the low 32 bits of a seed, so all bits have to reach those.
+uint64_t mixed_seed(std::initializer_list<uint64_t> seeds) {
+  std::vector<uint64_t> halves;
+  for (const uint64_t seed : seeds) halves.insert(halves.end(), {seed, seed >> 32});
+  std::array<uint32_t, 2> mixed = {};
+  std::seed_seq(halves.begin(), halves.end()).generate(mixed.begin(), mixed.end());
+  return (uint64_t{mixed[0]} << 32) | mixed[1];
+}
+
+}  // namespace
+
+RandomScope::RandomScope(at::Device device, RnnMasks masks)
+    : start_(device, masks),
+      last_seen_(start_.saved().front()),
+      outer_(innermost_random_scope),
+      wrapping_(wrap_random_operators(&as_own)) {
+  innermost_random_scope = this;
+}
+
+RandomScope::~RandomScope() { innermost_random_scope = outer_; }
+
+bool RandomScope::is_alone() {
+  look_at(cpu_state());
+  return is_alone_;
+}
+
+void RandomScope::look_at(const at::Tensor& state) {
+  is_alone_ = is_alone_ && (is_same_state(last_seen_, state) || was_set(state, start_));
+}
+
+void RandomScope::rewind() {
+  if (is_alone()) start_.restore();
+}
+
+void RandomScope::as_own(const std::function<void()>& change) {
+  if (innermost_random_scope == nullptr) return change();
+  const at::Tensor before = cpu_state();
+  for (RandomScope* scope = innermost_random_scope; scope != nullptr; scope = scope->outer_) scope->look_at(before);
+  const ScopeGuard even_on_error([&] {
+    const at::Tensor after = cpu_state();
+    for (RandomScope* scope = innermost_random_scope; scope != nullptr; scope = scope->outer_) {
+      scope->last_seen_ = after;
+      scope->has_drawn_on_cpu_ = scope->has_drawn_on_cpu_ || !is_same_state(before, after);
+    }
+  });
+  // One random operator may call another.
+  const ScopeGuard back([scope = std::exchange(innermost_random_scope, nullptr)] { innermost_random_scope = scope; });
+  change();
+}
+
+std::shared_ptr<void> side_stream(std::initializer_list<uint64_t> seeds, at::Device device) {
+  const at::Tensor state = with_generator(device, [&](at::Generator& generator) {
+    at::Tensor before = generator.get_state();
+    generator.set_current_seed(mixed_seed(seeds));
+    return before;
+  });
+  return {nullptr, [state, device](void* /*nothing*/) {
+            or_warn([&] { with_generator(device, [&](at::Generator& generator) { generator.set_state(state); }); });
+          }};
+}
+
+uint64_t seed_of(at::Device device) {
+  return with_generator(device, [](const at::Generator& generator) { return generator.current_seed(); });
+}
+
+uint64_t draw_seed() {
+  return with_generator(
+      at::kCPU, [](const at::Generator& generator) { return generator.get<at::CPUGeneratorImpl>()->random64(); });
+}
+
+void reseed(at::Device device, uint64_t salt) {
+  with_generator(device, [&](at::Generator& generator) {
+    const at::Tensor state = generator.get_state();
+    generator.set_current_seed(mixed_seed({crc64(0, state.const_data_ptr(), state.nbytes()), salt}));
+  });
+}
+
+}  // namespace ampguard::internal

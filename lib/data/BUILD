@@ -1,9 +1,0 @@
-load("//lib:concept.bzl", "concept")
-
-concept(
-    name = "data",
-    uses = [
-        "base",
-        "checkpoint",
-    ],
-)

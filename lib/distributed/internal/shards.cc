@@ -1,0 +1,149 @@
+#include "ampguard/distributed/internal/shards.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+#include <c10/core/DeviceGuard.h>
+
+#include <map>
+
+#include "ampguard/core/internal/deferred.h"
+#include "ampguard/core/internal/libtorch_private.h"
+#include "ampguard/core/internal/multi_tensor_apply.h"
+#include "ampguard/core/internal/snapshots.h"
+#include "ampguard/distributed/internal/agreement.h"
+
+namespace ampguard::internal {
+namespace {
+
+constexpr auto kCopy = kernels::MoveKind::kCopyBytes;
+
+void copy_shard(const at::Tensor& local_shard, const at::Tensor& whole, int64_t rank) {
+  const at::Tensor mine =
+      fetched(whole).detach().reshape(-1).slice(0, rank * local_shard.numel(), (rank + 1) * local_shard.numel());
+  local_shard.narrow(0, 0, mine.numel()).copy_(mine);
+}
+
+}  // namespace
+
+std::vector<int64_t> Shards::shard_sizes(const at::Tensor& whole) const {
+  return are_split() ? std::vector{shard_length(whole, ranks_->size())} : whole.sizes().vec();
+}
+
+at::Tensor Shards::cut(const at::Tensor& whole) const {
+  if (!are_split()) return whole;
+  at::Tensor local_shard = at::zeros(shard_sizes(whole), at::device(ranks_->device()).dtype(whole.scalar_type()));
+  copy_shard(local_shard, whole, ranks_->rank());
+  return local_shard;
+}
+
+at::Tensor Shards::join(const at::Tensor& local_shard, at::IntArrayRef sizes) const {
+  if (!are_split()) return local_shard;
+  const at::Tensor padded = local_shard.new_empty({local_shard.numel() * ranks_->size()});
+  ranks_->collectives().all_gather(padded, local_shard.contiguous()).wait();
+  return padded.narrow(0, 0, c10::multiply_integers(sizes)).view(sizes);
+}
+
+at::Tensor Shards::unshard_to_save(const at::Tensor& local_shard, at::IntArrayRef sizes) const {
+  if (!are_split()) return local_shard;
+  return deferred(sizes, local_shard.scalar_type(), {[this, local_shard, sizes = sizes.vec()] {
+                    return join(fetched(local_shard).to(ranks_->device()), sizes);
+                  }});
+}
+
+Tensors Shards::shards_of(const Tensors& parameters) {
+  if (!are_split()) return parameters;
+  Tensors local_shards;
+  MultiTensorApply multi_apply;
+  for (const at::Tensor& parameter : parameters) {
+    Entry& entry = entries_[identity_of(parameter)];
+    if (!entry.local_shard.defined()) {
+      entry = {.parameter = parameter, .local_shard = cut(parameter)};
+    } else if (!entry.resharded && entry.local_shard.scalar_type() != parameter.scalar_type()) {
+      entry.local_shard.set_data(cut(parameter));
+    } else if (!entry.resharded && !multi_apply.try_to_move(kCopy, entry.local_shard, parameter,
+                                                            ranks_->rank() * entry.local_shard.numel())) {
+      copy_shard(entry.local_shard, parameter, ranks_->rank());
+    }
+    local_shards.push_back(entry.local_shard);
+  }
+  multi_apply.launch();
+  return local_shards;
+}
+
+bool Shards::shard_agrees_with(const at::Tensor& parameter) const {
+  return cut(parameter).view(at::kByte).equal(entries_.at(identity_of(parameter)).local_shard.detach().view(at::kByte));
+}
+
+at::Tensor Shards::without_padding(const at::Tensor& local_shard, const at::Tensor& parameter) const {
+  if (!are_split()) return local_shard;
+  return local_shard.slice(0, 0, std::max<int64_t>(parameter.numel() - (ranks_->rank() * local_shard.numel()), 0));
+}
+
+void Shards::load(const at::Tensor& parameter, const at::Tensor& whole) {
+  if (!is_resharded(parameter)) overwrite_buffer(parameter, whole);
+  bump_version(parameter);
+  if (are_split()) copy_shard(shard_of(parameter), whole, ranks_->rank());
+}
+
+void Shards::all_gather_bucket(const Tensors& parameters, const Bucket& bucket) {
+  const at::Tensor mine = at::zeros({bucket.width}, at::device(ranks_->device()).dtype(bucket.type));
+  MultiTensorApply multi_apply;
+  for (const Bucket::Slot& slot : bucket.slots) {
+    const at::Tensor& local_shard = entries_.at(identity_of(parameters[slot.index])).local_shard;
+    if (!multi_apply.try_to_copy(slot.columns_of(mine), local_shard)) slot.columns_of(mine).copy_(local_shard);
+  }
+  multi_apply.launch();
+  const at::Tensor all = mine.new_empty({ranks_->size(), bucket.width});
+  ranks_->collectives().all_gather(all, mine).wait_on_stream();
+  for (const Bucket::Slot& slot : bucket.slots) {
+    if (is_resharded(parameters[slot.index])) continue;
+    // Not through its version counter: backward gathers the very values that the graph saved.
+    const at::Tensor weight = unversioned(parameters[slot.index]);
+    if (multi_apply.try_to_move(kCopy, weight, slot.columns_of(all))) continue;
+    const at::Tensor flat = weight.is_contiguous() ? weight.view(-1) : weight.new_empty({weight.numel()});
+    for_matching_views(slot.columns_of(all), flat, [](const auto& from, const auto& to) { to.copy_(from); });
+    if (!weight.is_contiguous()) weight.copy_(flat.view(weight.sizes()));
+  }
+  multi_apply.launch();
+}
+
+void Shards::all_gather(const Tensors& parameters) {
+  if (!are_split()) return;
+  for (const Bucket& bucket : make_buckets(parameters, ranks_->size(), bucket_bytes_, /*widen=*/false)) {
+    or_end_job(ranks_->collectives(), [&] { all_gather_bucket(parameters, bucket); });
+  }
+  before_waiting_for_device(*ranks_);
+}
+
+void Shards::reshard(const Tensors& parameters) {
+  for (const at::Tensor& parameter : parameters) {
+    entries_.at(identity_of(parameter)).resharded = true;
+    take_memory(
+        parameter,
+        "ampguard: this parameter belongs to a wrapped module, and this rank holds only a share of it. Use it inside "
+        "an ampguard::Gathered guard, on the guard's own thread.");
+  }
+}
+
+void Shards::allocate_unsharded(const Tensors& parameters) {
+  const c10::DeviceGuard on_device(ranks_->device());
+  std::map<const void*, size_t> bytes_in_use;
+  for (const at::Tensor& parameter : parameters) bytes_in_use[identity_of_memory(parameter)] += parameter.nbytes();
+  for (const at::Tensor& parameter : parameters) {
+    const auto in_use = bytes_in_use.extract(identity_of_memory(parameter));
+    if (!in_use) continue;
+    const size_t bytes = parameter.storage().nbytes();
+    const at::Tensor memory = at::empty({static_cast<int64_t>(bytes)}, at::device(ranks_->device()).dtype(at::kByte));
+    // cuDNN reads the places of the biases even of an RNN that has none.
+    if (in_use.mapped() < bytes) memory.zero_();
+    give_memory(parameter, memory);
+  }
+  for (const at::Tensor& parameter : parameters) entries_.at(identity_of(parameter)).resharded = false;
+}
+
+bool Shards::is_resharded(const at::Tensor& parameter) const {
+  const auto found = entries_.find(identity_of(parameter));
+  return found != entries_.end() && found->second.resharded;
+}
+
+}  // namespace ampguard::internal

@@ -1,0 +1,33 @@
+// Puts other weights into a model for its scope, for example to validate on an average.
+//
+//   {
+//     const ampguard::SwappedWeights averaged(*model, optimizer.ema_weights(*model));
+//     output = model->forward(x);
+//   }
+//
+// Masters are left alone, and the live weights come back bit for bit. Meanwhile they wait in host memory, and a
+// step, a save or a load of the model is refused. If modules are wrapped, every rank has to open the guard.
+#pragma once
+
+#include <memory>
+
+#include "ampguard/core/module_ref.h"
+#include "ampguard/core/types.h"
+
+namespace ampguard {
+
+class SwappedWeights {
+ public:
+  // `weights` are some of the model's parameters or buffers, by name.
+  [[nodiscard("a SwappedWeights without a name ends at once")]] SwappedWeights(ModuleRef model,
+                                                                               const NamedTensors& weights);
+  ~SwappedWeights() noexcept(false);
+  SwappedWeights(const SwappedWeights&) = delete;
+  SwappedWeights& operator=(const SwappedWeights&) = delete;
+
+ private:
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace ampguard

@@ -1,0 +1,3 @@
+load("//lib:folder.bzl", "library_folder")
+
+library_folder(name = "nn")

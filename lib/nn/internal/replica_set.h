@@ -1,0 +1,58 @@
+// Keeps a replica equal to its model, and connected to it for gradients.
+#pragma once
+
+#include <torch/nn/module.h>
+
+#include <memory>
+#include <vector>
+
+#include "ampguard/core/internal/write_watch.h"
+#include "ampguard/distributed/internal/rule_book.h"
+
+namespace ampguard::internal {
+
+class ReplicaSet {
+ public:
+  ReplicaSet(torch::nn::Module& model, const BufferRules& rules) : model_(model), rules_(model, rules) {}
+
+  // Throws unless `module` has the model's structure and tensors of its own.
+  void add(const std::shared_ptr<torch::nn::Module>& module, at::Device device);
+
+  // Copies weights, buffers and modes into the first `count` replicas. No tensor is ever rebound: modules keep
+  // handles of their own, such as an RNN's flat weights, and those have to stay the replica's parameters.
+  void refresh(size_t count);
+
+  // Brings back what the forward passes wrote to weights, as an Embedding with max_norm does. `written` has one for
+  // each used replica. Throws, with nothing changed, if two wrote different values to one element.
+  void merge_weights(const std::vector<WriteWatch::Memories>& written);
+  // Brings the buffers' changes back. `shares` has each used replica's share of the rows.
+  void merge_buffers(const std::vector<double>& shares, const std::vector<WriteWatch::Memories>& written);
+
+ private:
+  struct ReplicaState {
+    std::shared_ptr<torch::nn::Module> module;
+    at::Device device;
+    Tensors buffers_as_given = {};  // aliases, by which a set_data() shows; empty before its first pass
+  };
+
+  // A model's parameter as it was when the replicas' copies were connected to it.
+  struct Link {
+    at::Tensor parameter;
+    int64_t version = -1;
+    at::ScalarType type = at::ScalarType::Undefined;
+    at::Device device = at::kCPU;
+    bool tracked = false;
+    size_t replicas = 0;
+  };
+
+  void check_options() const;
+  void match_modes_and_types(const ReplicaState& member) const;
+
+  torch::nn::Module& model_;
+  BufferRuleTable rules_;
+  std::vector<ReplicaState> replicas_;
+  std::vector<Link> links_;
+  std::vector<std::string> options_at_first_;
+};
+
+}  // namespace ampguard::internal

@@ -1,2 +1,0 @@
-#pragma once
-#include "ampguard/data/batches.h"  // IWYU pragma: export

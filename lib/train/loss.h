@@ -1,2 +1,0 @@
-#pragma once
-#include "ampguard/data/loss.h"  // IWYU pragma: export

@@ -1,2 +1,0 @@
-#pragma once
-#include "ampguard/base/types.h"  // IWYU pragma: export
