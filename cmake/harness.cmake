@@ -66,7 +66,7 @@ else()
   target_link_libraries(ampguard_simulator INTERFACE "$<LINK_LIBRARY:WHOLE_ARCHIVE,ampguard_simulated_devices>")
 endif()
 
-ampguard_sources(sources lib/testing/*.cc harness/*.cc cases/upstream/*.cc)
+ampguard_sources(sources lib/testing/*.cc harness/*.cc harness/upstream/*.cc)
 list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
 add_library(ampguard_harness STATIC ${sources})
 set_target_properties(ampguard_harness PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

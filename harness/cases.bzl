@@ -22,5 +22,5 @@ def ampguard_cases(deps = [], data = [], long_cases = []):
             data = data + native.glob([name + ".json", name + ".*.json", name + ".py"], allow_empty = True),
             shard_count = 2 if name in long_cases else None,
             tags = [family],
-            deps = deps + digest + [Label(":main"), Label("//cases/upstream")],
+            deps = deps + digest + [Label(":main"), Label("//harness/upstream")],
         )

@@ -1,7 +1,7 @@
 #include <future>
 
-#include "cases/upstream/stock_autocast.h"
 #include "harness/case.h"
+#include "harness/upstream/stock_autocast.h"
 
 namespace ampguard::harness {
 namespace {

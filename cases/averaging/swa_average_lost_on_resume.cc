@@ -1,5 +1,5 @@
-#include "cases/upstream/lightning_swa.h"
 #include "harness/case.h"
+#include "harness/upstream/lightning_swa.h"
 
 namespace ampguard::harness {
 

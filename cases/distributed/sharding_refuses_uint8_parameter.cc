@@ -1,5 +1,5 @@
-#include "cases/upstream/distributed.h"
 #include "harness/case.h"
+#include "harness/upstream/distributed.h"
 
 namespace ampguard::harness {
 namespace {

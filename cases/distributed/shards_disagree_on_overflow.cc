@@ -1,6 +1,6 @@
-#include "cases/upstream/distributed.h"
-#include "cases/upstream/python_scaler.h"
 #include "harness/case.h"
+#include "harness/upstream/distributed.h"
+#include "harness/upstream/python_scaler.h"
 
 namespace ampguard::harness {
 

@@ -1,7 +1,7 @@
 #include "ampguard/testing/forecaster.h"
-#include "cases/upstream/python_scaler.h"
-#include "cases/upstream/stock_autocast.h"
 #include "harness/case.h"
+#include "harness/upstream/python_scaler.h"
+#include "harness/upstream/stock_autocast.h"
 #include "harness/ways.h"
 
 namespace ampguard::harness {

@@ -1,5 +1,5 @@
-#include "cases/upstream/reentrant.h"
 #include "harness/case.h"
+#include "harness/upstream/reentrant.h"
 
 namespace ampguard::harness {
 namespace {

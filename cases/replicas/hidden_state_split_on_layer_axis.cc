@@ -1,5 +1,5 @@
-#include "cases/upstream/naive_parallel.h"
 #include "harness/case.h"
+#include "harness/upstream/naive_parallel.h"
 
 namespace ampguard::harness {
 

@@ -1,5 +1,5 @@
-#include "cases/upstream/stock_autocast.h"
 #include "harness/case.h"
+#include "harness/upstream/stock_autocast.h"
 #include "harness/ways.h"
 
 namespace ampguard::harness {

@@ -1,5 +1,5 @@
-#include "cases/upstream/broadcast.h"
 #include "harness/case.h"
+#include "harness/upstream/broadcast.h"
 
 namespace ampguard::harness {
 namespace {

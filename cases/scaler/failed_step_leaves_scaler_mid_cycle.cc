@@ -1,5 +1,5 @@
-#include "cases/upstream/python_scaler.h"
 #include "harness/case.h"
+#include "harness/upstream/python_scaler.h"
 
 namespace ampguard::harness {
 namespace {

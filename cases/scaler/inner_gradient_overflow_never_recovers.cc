@@ -1,6 +1,6 @@
-#include "cases/upstream/python_scaler.h"
-#include "cases/upstream/stock_autocast.h"
 #include "harness/case.h"
+#include "harness/upstream/python_scaler.h"
+#include "harness/upstream/stock_autocast.h"
 
 namespace ampguard::harness {
 

@@ -1,5 +1,5 @@
-#include "cases/upstream/fused_scaling.h"
 #include "harness/case.h"
+#include "harness/upstream/fused_scaling.h"
 
 namespace ampguard::harness {
 

@@ -64,7 +64,7 @@ genrule(
     name = "digest_source",
     srcs = SOURCES + [
         "//cases:sources",
-        "//cases/upstream:sources",
+        "//harness/upstream:sources",
     ],
     outs = ["digest.cc"],
     cmd = "$(location source_digest) $@",

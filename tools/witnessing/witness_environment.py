@@ -73,7 +73,7 @@ class Environment:
         # One thread, because the worker forks, and so that sums come out the same on every machine.
         settings = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
         settings |= {"PATH": f"{prefix / 'bin'}:{os.environ['PATH']}", "PYTHONHASHSEED": "0"}
-        settings["PYTHONPATH"] = str(HERE.parents[1] / "cases/upstream")
+        settings["PYTHONPATH"] = str(HERE.parents[1] / "harness/upstream")
         with tempfile.NamedTemporaryFile() as output:
             command = [prefix / "bin/python", HERE / "witness_worker.py", script, Path(output.name)]
             output_of(*command, environment=os.environ | settings)

@@ -1,11 +1,11 @@
-#include "cases/upstream/lightning_loop.h"
+#include "harness/upstream/lightning_loop.h"
 
 #include <torch/nn/modules/batchnorm.h>
 
 #include <utility>
 
-#include "cases/upstream/distributed.h"
-#include "cases/upstream/stock_autocast.h"
+#include "harness/upstream/distributed.h"
+#include "harness/upstream/stock_autocast.h"
 
 namespace ampguard::upstream {
 

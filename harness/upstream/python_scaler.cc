@@ -1,4 +1,4 @@
-#include "cases/upstream/python_scaler.h"
+#include "harness/upstream/python_scaler.h"
 
 #include <torch/types.h>
 

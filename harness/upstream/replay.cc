@@ -1,8 +1,8 @@
-#include "cases/upstream/replay.h"
+#include "harness/upstream/replay.h"
 
 #include <c10/core/GradMode.h>
 
-#include "cases/upstream/stock_autocast.h"
+#include "harness/upstream/stock_autocast.h"
 
 namespace ampguard::upstream {
 

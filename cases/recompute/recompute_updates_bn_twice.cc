@@ -1,5 +1,5 @@
-#include "cases/upstream/replay.h"
 #include "harness/case.h"
+#include "harness/upstream/replay.h"
 
 namespace ampguard::harness {
 

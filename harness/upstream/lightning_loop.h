@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "ampguard/train/trainer.h"
-#include "cases/upstream/python_scaler.h"
+#include "harness/upstream/python_scaler.h"
 
 namespace ampguard::upstream {
 

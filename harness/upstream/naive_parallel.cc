@@ -1,4 +1,4 @@
-#include "cases/upstream/naive_parallel.h"
+#include "harness/upstream/naive_parallel.h"
 
 #include <ATen/ops/cat.h>
 

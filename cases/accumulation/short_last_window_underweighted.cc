@@ -1,5 +1,5 @@
-#include "cases/upstream/lightning_loop.h"
 #include "harness/case.h"
+#include "harness/upstream/lightning_loop.h"
 
 namespace ampguard::harness {
 

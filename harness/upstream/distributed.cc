@@ -1,4 +1,4 @@
-#include "cases/upstream/distributed.h"
+#include "harness/upstream/distributed.h"
 
 namespace ampguard::upstream {
 
