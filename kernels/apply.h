@@ -10,7 +10,7 @@
 
 namespace ampguard::kernels {
 
-enum class MoveKind : int32_t {
+enum class ApplyKind : int32_t {
   kCopyBytes,
   kMultiply,  // to = factor * from
   kAdd,       // to += factor * from
@@ -36,11 +36,11 @@ AMPGUARD_ANYWHERE int64_t offset_of(const Layout& layout, int64_t at) {
 }
 
 // No two moves of one apply write the same memory, and none reads what another writes.
-struct Move {
+struct ApplyOp {
   const void* from = nullptr;
   void* to = nullptr;
   int64_t size = 0;  // elements
-  MoveKind kind = MoveKind::kCopyBytes;
+  ApplyKind kind = ApplyKind::kCopyBytes;
   DType from_type = DType::kFloat32;
   // A copy's elements have 1, 2, 4, 8 or 16 bytes. Arithmetic is on fp64 with 8, and otherwise gives fp32.
   int64_t element_bytes = 1;
@@ -48,63 +48,63 @@ struct Move {
   Layout to_layout = {};
 };
 
-AMPGUARD_ANYWHERE bool is_in_fp64(const Move& move) {
-  return move.kind != MoveKind::kCopyBytes && move.element_bytes == sizeof(double);
+AMPGUARD_ANYWHERE bool is_in_fp64(const ApplyOp& op) {
+  return op.kind != ApplyKind::kCopyBytes && op.element_bytes == sizeof(double);
 }
-AMPGUARD_ANYWHERE int64_t bytes_of_result(const Move& move) {
-  return move.kind == MoveKind::kCopyBytes || is_in_fp64(move) ? move.element_bytes : int64_t{sizeof(float)};
+AMPGUARD_ANYWHERE int64_t bytes_of_result(const ApplyOp& op) {
+  return op.kind == ApplyKind::kCopyBytes || is_in_fp64(op) ? op.element_bytes : int64_t{sizeof(float)};
 }
-AMPGUARD_ANYWHERE int64_t bytes_of_source(const Move& move) {
-  return move.from_type == DType::kFloat32 ? bytes_of_result(move) : int64_t{sizeof(uint16_t)};
+AMPGUARD_ANYWHERE int64_t bytes_of_source(const ApplyOp& op) {
+  return op.from_type == DType::kFloat32 ? bytes_of_result(op) : int64_t{sizeof(uint16_t)};
 }
 
 // Every pointer is to the back end's memory.
 struct Apply {
-  const Move* moves = nullptr;
+  const ApplyOp* ops = nullptr;
   const Chunk* chunks = nullptr;
-  int32_t move_count = 0;
+  int32_t op_count = 0;
   int32_t chunk_count = 0;
   double factor = 1;
-  const float* held_factor = nullptr;  // if there is one, it stands for `factor`
+  const float* device_factor = nullptr;  // if there is one, it stands for `factor`
 };
 
 AMPGUARD_ANYWHERE double factor_of(const Apply& apply) {
-  return apply.held_factor != nullptr ? static_cast<double>(*apply.held_factor) : apply.factor;
+  return apply.device_factor != nullptr ? static_cast<double>(*apply.device_factor) : apply.factor;
 }
 
 // A sum is rounded once, as by ATen's add_() with an alpha.
-AMPGUARD_ANYWHERE float moved_value(MoveKind kind, float factor, float from, float to) {
-  return kind == MoveKind::kAdd ? fmaf(factor, from, to) : factor * from;
+AMPGUARD_ANYWHERE float applied_value(ApplyKind kind, float factor, float from, float to) {
+  return kind == ApplyKind::kAdd ? fmaf(factor, from, to) : factor * from;
 }
 
 template <class Word>
-AMPGUARD_ANYWHERE void copy_word(const Move& move, int64_t from, int64_t to) {
-  static_cast<Word*>(move.to)[to] = static_cast<const Word*>(move.from)[from];
+AMPGUARD_ANYWHERE void copy_word(const ApplyOp& op, int64_t from, int64_t to) {
+  static_cast<Word*>(op.to)[to] = static_cast<const Word*>(op.from)[from];
 }
 
-AMPGUARD_ANYWHERE void copy_element(const Move& move, int64_t from, int64_t to) {
-  if (move.element_bytes == 1) copy_word<uint8_t>(move, from, to);
-  if (move.element_bytes == 2) copy_word<uint16_t>(move, from, to);
-  if (move.element_bytes == 4) copy_word<uint32_t>(move, from, to);
-  const int64_t words = move.element_bytes / 8;
-  for (int64_t word = 0; word < words; ++word) copy_word<uint64_t>(move, (from * words) + word, (to * words) + word);
+AMPGUARD_ANYWHERE void copy_element(const ApplyOp& op, int64_t from, int64_t to) {
+  if (op.element_bytes == 1) copy_word<uint8_t>(op, from, to);
+  if (op.element_bytes == 2) copy_word<uint16_t>(op, from, to);
+  if (op.element_bytes == 4) copy_word<uint32_t>(op, from, to);
+  const int64_t words = op.element_bytes / 8;
+  for (int64_t word = 0; word < words; ++word) copy_word<uint64_t>(op, (from * words) + word, (to * words) + word);
 }
 
-AMPGUARD_ANYWHERE void move_element(const Move& move, double factor, int64_t at) {
-  const int64_t source = offset_of(move.from_layout, at);
-  const int64_t target = offset_of(move.to_layout, at);
-  if (move.kind == MoveKind::kCopyBytes) {
-    copy_element(move, source, target);
-  } else if (is_in_fp64(move)) {
-    const double from = static_cast<const double*>(move.from)[source];
-    double* to = static_cast<double*>(move.to) + target;
-    *to = move.kind == MoveKind::kAdd ? fma(factor, from, *to) : factor * from;
+AMPGUARD_ANYWHERE void apply_element(const ApplyOp& op, double factor, int64_t at) {
+  const int64_t source = offset_of(op.from_layout, at);
+  const int64_t target = offset_of(op.to_layout, at);
+  if (op.kind == ApplyKind::kCopyBytes) {
+    copy_element(op, source, target);
+  } else if (is_in_fp64(op)) {
+    const double from = static_cast<const double*>(op.from)[source];
+    double* to = static_cast<double*>(op.to) + target;
+    *to = op.kind == ApplyKind::kAdd ? fma(factor, from, *to) : factor * from;
   } else {
-    const float from = move.from_type == DType::kFloat32
-                           ? static_cast<const float*>(move.from)[source]
-                           : ScalarLanes::load_narrow(static_cast<const uint16_t*>(move.from) + source, move.from_type);
-    float* to = static_cast<float*>(move.to) + target;
-    *to = moved_value(move.kind, static_cast<float>(factor), from, move.kind == MoveKind::kAdd ? *to : 0);
+    const float from = op.from_type == DType::kFloat32
+                           ? static_cast<const float*>(op.from)[source]
+                           : ScalarLanes::load_narrow(static_cast<const uint16_t*>(op.from) + source, op.from_type);
+    float* to = static_cast<float*>(op.to) + target;
+    *to = applied_value(op.kind, static_cast<float>(factor), from, op.kind == ApplyKind::kAdd ? *to : 0);
   }
 }
 

@@ -32,15 +32,15 @@ AMPGUARD_ANYWHERE Totals combine(const Totals& a, const Totals& b) {
   };
 }
 
-AMPGUARD_ANYWHERE Overflow overflow_noted_in(const Step& step, const Chunk& chunk) {
+AMPGUARD_ANYWHERE FoundInf found_inf_of(const Step& step, const Chunk& chunk) {
   if (!step.already_unscaled) return {};
   const TensorSlot& slot = step.tensors[chunk.tensor];
-  return chunk.index < slot.overflow_count ? slot.overflows[chunk.index] : Overflow{};
+  return chunk.index < slot.found_inf_count ? slot.found_inf[chunk.index] : FoundInf{};
 }
 
 AMPGUARD_ANYWHERE Totals totals_of_chunk(const Step& step, int64_t chunk) {
   const Partial partial = step.partials[chunk];
-  const Overflow noted = overflow_noted_in(step, step.chunks[chunk]);
+  const FoundInf noted = found_inf_of(step, step.chunks[chunk]);
   const int64_t non_finite = partial.non_finite > noted.non_finite ? partial.non_finite : noted.non_finite;
   const int32_t tensor = step.chunks[chunk].tensor;
   const bool too_large =
@@ -61,14 +61,14 @@ AMPGUARD_ANYWHERE float unscale_factor(const Step& step) {
 }
 
 // PyTorch's rule, products in double included, held between a floor and a ceiling.
-AMPGUARD_ANYWHERE ScaleState next_scale(const ScaleState& now, const ScalePolicy& policy, Setback setback) {
-  ScaleState next{.scale = now.scale, .setback = setback};
-  if (setback == Setback::kNonFiniteLoss) {
+AMPGUARD_ANYWHERE ScaleState next_scale(const ScaleState& now, const ScalePolicy& policy, SkipCause skip_cause) {
+  ScaleState next{.scale = now.scale, .skip_cause = skip_cause};
+  if (skip_cause == SkipCause::kNonFiniteLoss) {
     // It says nothing about the scale, but it counts towards a stall.
     next.clean_streak = now.clean_streak;
     next.overflow_streak = now.overflow_streak;
     next.floor_streak = now.floor_streak + 1;
-  } else if (setback == Setback::kOverflow) {
+  } else if (skip_cause == SkipCause::kOverflow) {
     next.overflow_streak = now.overflow_streak + 1;
     next.floor_streak = now.scale <= policy.min_scale ? now.floor_streak + 1 : 0;
     if (next.overflow_streak >= policy.hysteresis) {
@@ -84,10 +84,10 @@ AMPGUARD_ANYWHERE ScaleState next_scale(const ScaleState& now, const ScalePolicy
 }
 
 // In rank order, so that every rank comes to the same bits.
-AMPGUARD_ANYWHERE Totals totals_of_shares(const Step& step) {
+AMPGUARD_ANYWHERE Totals totals_of_shards(const Step& step) {
   Totals totals;
-  for (int64_t rank = 0; rank < step.share_count; ++rank) {
-    const Decision& share = step.shares[rank];
+  for (int64_t rank = 0; rank < step.shard_count; ++rank) {
+    const Decision& share = step.shard_decisions[rank];
     totals = combine(totals, {.sum_of_squares = share.norm * share.norm,
                               .non_finite = share.non_finite,
                               .first_non_finite = share.non_finite > 0 ? share.first_non_finite : kNoTensor});
@@ -95,8 +95,8 @@ AMPGUARD_ANYWHERE Totals totals_of_shares(const Step& step) {
   return totals;
 }
 
-AMPGUARD_ANYWHERE Decision judge(const Step& step, const Totals& own) {
-  const Totals totals = step.share_count > 0 ? totals_of_shares(step) : own;
+AMPGUARD_ANYWHERE Decision make_decision(const Step& step, const Totals& own) {
+  const Totals totals = step.shard_count > 0 ? totals_of_shards(step) : own;
   Decision decision{
       .next = step.pending != nullptr ? *step.pending : *step.scale,
       .norm = sqrt(totals.sum_of_squares),
@@ -118,21 +118,21 @@ AMPGUARD_ANYWHERE Decision judge(const Step& step, const Totals& own) {
     decision.first_non_finite = totals.first_non_finite - kTooLarge;
   }
   const bool overflowed = decision.non_finite > 0;
-  const Setback of_others = step.pending != nullptr ? step.pending->setback : Setback::kNone;
+  const SkipCause of_others = step.pending != nullptr ? step.pending->skip_cause : SkipCause::kNone;
   if (!step.has_gradient && !overflowed) {
-    decision.next.setback = of_others;
+    decision.next.skip_cause = of_others;
     return decision;
   }
   decision.outcome = overflowed ? Outcome::kOverflow : Outcome::kApplied;
-  const Setback cause = decision.non_finite_loss != 0 ? Setback::kNonFiniteLoss : Setback::kOverflow;
+  const SkipCause cause = decision.non_finite_loss != 0 ? SkipCause::kNonFiniteLoss : SkipCause::kOverflow;
   decision.next = next_scale(*step.scale, step.policy, overflowed && cause > of_others ? cause : of_others);
   if (!overflowed) decision.clip = static_cast<float>(clip);
   return decision;
 }
 
 // Writes the decision, and gives its outcome.
-AMPGUARD_ANYWHERE Outcome pass_decision(const Step& step, const Totals& own) {
-  Decision decision = judge(step, own);
+AMPGUARD_ANYWHERE Outcome record_decision(const Step& step, const Totals& own) {
+  Decision decision = make_decision(step, own);
   if (step.latest != nullptr) {
     decision.steps = step.latest->steps + 1;
     decision.applied_steps = step.latest->applied_steps + (decision.outcome == Outcome::kApplied ? 1 : 0);
@@ -161,7 +161,7 @@ AMPGUARD_ANYWHERE void advance_tensor(const Step& step, int64_t tensor) {
     const GroupRule& group = step.groups[slot.group];
     ++progress.steps;
     coefficients.one_minus_beta1 =
-        group.first_starts_whole != 0 && progress.first_moment_begun == 0 ? 1.0F : group.one_minus_beta1;
+        group.init_momentum_from_grad != 0 && progress.first_moment_begun == 0 ? 1.0F : group.one_minus_beta1;
     if (slot.first_moment != nullptr) progress.first_moment_begun = 1;
     coefficients.step_size = static_cast<float>(
         fmin(group.lr / (1 - integer_power(group.bias_beta1, progress.steps)), static_cast<double>(kLargestFloat)));

@@ -13,7 +13,7 @@ enum class DType : int32_t { kFloat32, kFloat16, kBFloat16 };
 
 // What the unscale kernel found in one chunk of a gradient. It is kept apart from the values, so that clamping those
 // cannot hide it.
-struct Overflow {
+struct FoundInf {
   int32_t non_finite = 0;
   int32_t non_finite_loss = 0;  // the loss was not finite either, so a lower scale would not have helped
 };
@@ -31,8 +31,8 @@ struct TensorSlot {
   DType gradient_type = DType::kFloat32;
   DType narrow_type = DType::kFloat16;
   int32_t group = 0;
-  int32_t overflow_count = 0;
-  const Overflow* overflows = nullptr;  // for the first `overflow_count` chunks of a gradient that is already unscaled
+  int32_t found_inf_count = 0;
+  const FoundInf* found_inf = nullptr;  // for the first `found_inf_count` chunks of a gradient that is already unscaled
 };
 
 // The unit of work: a GPU block, or a piece of a CPU thread's share. It never spans two tensors.
@@ -48,8 +48,8 @@ struct GroupRule {
   double lr = 0;
   double bias_beta1 = 0;  // these two only correct the moments' bias, and 0 leaves it
   double bias_beta2 = 0;
-  int16_t rule = 0;                // its number, for arithmetic that the rest cannot express
-  int16_t first_starts_whole = 0;  // the first moment begins as the gradient itself
+  int16_t rule = 0;                     // its number, for arithmetic that the rest cannot express
+  int16_t init_momentum_from_grad = 0;  // the first moment begins as the gradient itself
   int32_t nesterov = 0;
   float sign = 1;             // -1 to maximize
   float weight_decay = 0;     // added to the gradient
@@ -92,11 +92,11 @@ struct ScalePolicy {
 };
 
 // Of an iteration with several steps, the greatest counts.
-enum class Setback : int32_t { kNone, kNonFiniteLoss, kOverflow };
+enum class SkipCause : int32_t { kNone, kNonFiniteLoss, kOverflow };
 
 struct ScaleState {
   float scale = 1;
-  Setback setback = Setback::kNone;  // in the iteration that led here
+  SkipCause skip_cause = SkipCause::kNone;  // in the iteration that led here
   int64_t clean_streak = 0;
   int64_t overflow_streak = 0;
   int64_t floor_streak = 0;  // overflows in a row that no lower scale could answer
@@ -112,7 +112,7 @@ struct Decision {
   int32_t first_non_finite = -1;  // a tensor's index
   float scale = 1;
   float clip = 1;
-  int64_t non_finite_loss = 0;  // as in Overflow
+  int64_t non_finite_loss = 0;  // as in FoundInf
   // How many steps there have been, and how many of them were applied, up to this one.
   int64_t steps = 0;
   int64_t applied_steps = 0;
@@ -139,8 +139,8 @@ struct Step {
   // An earlier decision on these same gradients, if there is one. Its overflow stands even if it was clamped away.
   const Decision* earlier = nullptr;
   // With several ranks: a decision on each one's share of the gradients. They stand in for this step's own partials.
-  const Decision* shares = nullptr;
-  int64_t share_count = 0;
+  const Decision* shard_decisions = nullptr;
+  int64_t shard_count = 0;
   ScalePolicy policy;
 
   double divisor = 1;   // the count that the gradients were summed over

@@ -29,8 +29,8 @@ std::vector<Chunk> chunks_of(std::span<const Sized> tensors) {
 }  // namespace
 
 std::vector<Chunk> make_chunks(std::span<const TensorSlot> tensors) { return chunks_of(tensors); }
-std::vector<Chunk> make_chunks(std::span<const Addend> addends) { return chunks_of(addends); }
-std::vector<Chunk> make_chunks(std::span<const Move> moves) { return chunks_of(moves); }
+std::vector<Chunk> make_chunks(std::span<const UnscaleSlot> slots) { return chunks_of(slots); }
+std::vector<Chunk> make_chunks(std::span<const ApplyOp> ops) { return chunks_of(ops); }
 std::vector<Chunk> make_chunks(std::span<const Reduction> reductions) { return chunks_of(reductions); }
 
 }  // namespace ampguard::kernels

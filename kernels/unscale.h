@@ -11,21 +11,21 @@
 namespace ampguard::kernels {
 
 // Both arrays have `size` elements in the same order, and may be the same memory.
-struct Addend {
+struct UnscaleSlot {
   const void* gradient = nullptr;  // scaled
   float* sum = nullptr;
-  Overflow* overflows = nullptr;  // one a chunk
+  FoundInf* found_inf = nullptr;  // one a chunk
   int64_t size = 0;
   DType gradient_type = DType::kFloat32;
-  int16_t adds = 0;           // to what `sum` holds, which is otherwise overwritten
-  int16_t has_overflows = 0;  // of the passes that made that sum
+  int16_t accumulate = 0;     // to what `sum` holds, which is otherwise overwritten
+  int16_t has_found_inf = 0;  // of the passes that made that sum
 };
 
 // Every pointer is to the back end's memory.
 struct Unscale {
-  const Addend* addends = nullptr;
+  const UnscaleSlot* slots = nullptr;
   const Chunk* chunks = nullptr;
-  int32_t addend_count = 0;
+  int32_t slot_count = 0;
   int32_t chunk_count = 0;
   const float* scale = nullptr;
   const float* loss = nullptr;  // null if a lower scale could make it finite
@@ -35,14 +35,14 @@ AMPGUARD_ANYWHERE float unscale_factor(const Unscale& unscale) {
   return static_cast<float>(1.0 / static_cast<double>(*unscale.scale));
 }
 
-AMPGUARD_ANYWHERE Overflow earlier_overflow(const Addend& addend, const Chunk& chunk) {
-  return addend.adds != 0 && addend.has_overflows != 0 ? addend.overflows[chunk.index] : Overflow{};
+AMPGUARD_ANYWHERE FoundInf earlier_found_inf(const UnscaleSlot& slot, const Chunk& chunk) {
+  return slot.accumulate != 0 && slot.has_found_inf != 0 ? slot.found_inf[chunk.index] : FoundInf{};
 }
 
 // An `earlier` overflow stands unless the chunk has been cleared since: any other write may have been clipping.
-AMPGUARD_ANYWHERE Overflow overflow_after(const Unscale& unscale, const Overflow& earlier, bool was_cleared,
-                                          int64_t non_finite) {
-  Overflow overflow = was_cleared ? Overflow{} : earlier;
+AMPGUARD_ANYWHERE FoundInf found_inf_after(const Unscale& unscale, const FoundInf& earlier, bool was_cleared,
+                                           int64_t non_finite) {
+  FoundInf overflow = was_cleared ? FoundInf{} : earlier;
   if (non_finite > overflow.non_finite) overflow.non_finite = static_cast<int32_t>(non_finite);
   if (non_finite > 0 && unscale.loss != nullptr && !is_finite(*unscale.loss)) overflow.non_finite_loss = 1;
   return overflow;

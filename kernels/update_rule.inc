@@ -11,10 +11,10 @@ AMPGUARD_ANYWHERE typename Lanes::Value load_gradient(const Slot& slot, int64_t 
 
 // Gives what it has stored.
 template <class Lanes>
-AMPGUARD_ANYWHERE typename Lanes::Value unscale_elements(const Addend& addend, float factor, int64_t at) {
-  auto sum = load_gradient<Lanes>(addend, at) * Lanes::splat(factor);
-  if (addend.adds != 0) sum = sum + Lanes::load(addend.sum + at);
-  Lanes::store(addend.sum + at, sum);
+AMPGUARD_ANYWHERE typename Lanes::Value unscale_elements(const UnscaleSlot& slot, float factor, int64_t at) {
+  auto sum = load_gradient<Lanes>(slot, at) * Lanes::splat(factor);
+  if (slot.accumulate != 0) sum = sum + Lanes::load(slot.sum + at);
+  Lanes::store(slot.sum + at, sum);
   return sum;
 }
 
@@ -116,7 +116,7 @@ AMPGUARD_ANYWHERE typename Lanes::Value step_weight(const CommitWork& work, int6
 }
 
 template <class Lanes>
-AMPGUARD_ANYWHERE void move_average(const CommitWork& work, int64_t at, const typename Lanes::Value& weight) {
+AMPGUARD_ANYWHERE void update_average(const CommitWork& work, int64_t at, const typename Lanes::Value& weight) {
   const TensorSlot& slot = work.slot;
   if (slot.average == nullptr) return;
   if (work.coefficients.one_minus_ema_decay == 1) {
@@ -130,6 +130,6 @@ AMPGUARD_ANYWHERE void move_average(const CommitWork& work, int64_t at, const ty
 
 template <class Lanes>
 AMPGUARD_ANYWHERE void commit_elements(const CommitWork& work, int64_t at) {
-  move_average<Lanes>(work, at,
-                      work.slot.gradient != nullptr ? step_weight<Lanes>(work, at) : load_weight<Lanes>(work, at));
+  update_average<Lanes>(work, at,
+                        work.slot.gradient != nullptr ? step_weight<Lanes>(work, at) : load_weight<Lanes>(work, at));
 }

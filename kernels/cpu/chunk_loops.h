@@ -14,13 +14,13 @@ struct ChunkLoops {
   Partial (*measure)(const TensorSlot& slot, Span span, float unscale, const TensorSlot& next);
   void (*commit)(const CommitWork& work, const TensorSlot& next);
   // Gives the number of results that are not finite.
-  int64_t (*unscale)(const Addend& addend, Span span, float factor);
+  int64_t (*unscale)(const UnscaleSlot& slot, Span span, float factor);
 };
 
 // Plain C++, for any processor.
 Partial measure_portably(const TensorSlot& slot, Span span, float unscale);
 void commit_portably(const CommitWork& work);
-int64_t unscale_portably(const Addend& addend, Span span, float factor);
+int64_t unscale_portably(const UnscaleSlot& slot, Span span, float factor);
 
 // Widest first. Empty in a build without Highway, and on processors other than x86-64 with AVX2.
 std::vector<ChunkLoops> vector_loops();

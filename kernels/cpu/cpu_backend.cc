@@ -57,7 +57,7 @@ class CpuBackend final : public Backend {
   void decide(const Step& step, const Context& /*context*/) override {
     Totals totals;
     for (int64_t chunk = 0; chunk < step.chunk_count; ++chunk) totals = combine(totals, totals_of_chunk(step, chunk));
-    if (pass_decision(step, totals) != Outcome::kApplied || step.progress == nullptr) return;
+    if (record_decision(step, totals) != Outcome::kApplied || step.progress == nullptr) return;
     for (int64_t tensor = 0; tensor < step.tensor_count; ++tensor) advance_tensor(step, tensor);
   }
 
@@ -73,20 +73,20 @@ class CpuBackend final : public Backend {
   void unscale(const Unscale& unscale, const Context& context) override {
     for_each_chunk(unscale, context, Direction::kFromTheFront, [&](int64_t index) {
       const Chunk chunk = unscale.chunks[index];
-      const Addend& addend = unscale.addends[chunk.tensor];
-      const Span span = span_of(chunk, addend.size);
-      const Overflow earlier = earlier_overflow(addend, chunk);
-      const bool was_cleared = earlier.non_finite == 0 || std::all_of(addend.sum + span.begin, addend.sum + span.end,
+      const UnscaleSlot& slot = unscale.slots[chunk.tensor];
+      const Span span = span_of(chunk, slot.size);
+      const FoundInf earlier = earlier_found_inf(slot, chunk);
+      const bool was_cleared = earlier.non_finite == 0 || std::all_of(slot.sum + span.begin, slot.sum + span.end,
                                                                       [](float value) { return value == 0; });
-      addend.overflows[chunk.index] =
-          overflow_after(unscale, earlier, was_cleared, loops_.unscale(addend, span, unscale_factor(unscale)));
+      slot.found_inf[chunk.index] =
+          found_inf_after(unscale, earlier, was_cleared, loops_.unscale(slot, span, unscale_factor(unscale)));
     });
   }
 
   // Plain, because the library leaves such work on CPU tensors to ATen, where it costs no launch.
   void apply(const Apply& apply, const Context& /*context*/) override {
-    for (const Move& move : std::span(apply.moves, apply.move_count)) {
-      for (int64_t at = 0; at < move.size; ++at) move_element(move, factor_of(apply), at);
+    for (const ApplyOp& op : std::span(apply.ops, apply.op_count)) {
+      for (int64_t at = 0; at < op.size; ++at) apply_element(op, factor_of(apply), at);
     }
   }
   void reduce(const Reduce& reduce, const Context& /*context*/) override {

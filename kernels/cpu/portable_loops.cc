@@ -18,10 +18,10 @@ void commit_portably(const CommitWork& work) {
   for (int64_t at = work.span.begin; at < work.span.end; ++at) commit_elements<ScalarLanes>(work, at);
 }
 
-int64_t unscale_portably(const Addend& addend, Span span, float factor) {
+int64_t unscale_portably(const UnscaleSlot& slot, Span span, float factor) {
   int64_t non_finite = 0;
   for (int64_t at = span.begin; at < span.end; ++at) {
-    non_finite += is_finite(unscale_elements<ScalarLanes>(addend, factor, at)) ? 0 : 1;
+    non_finite += is_finite(unscale_elements<ScalarLanes>(slot, factor, at)) ? 0 : 1;
   }
   return non_finite;
 }

@@ -120,17 +120,17 @@ Partial measure(const TensorSlot& slot, Span span, float unscale, const TensorSl
                                                : measure_as<DType::kBFloat16>(slot, span, unscale, next);
 }
 
-int64_t unscale(const Addend& given, Span span, float factor) {
-  const Addend addend = given;
+int64_t unscale(const UnscaleSlot& given, Span span, float factor) {
+  const UnscaleSlot slot = given;
   const VectorLanes::Tag tag;
   int64_t non_finite = 0;
   int64_t at = span.begin;
   for (; at + kWidth <= span.end; at += kWidth) {
-    const auto is_finite = hn::IsFinite(unscale_elements<VectorLanes>(addend, factor, at));
+    const auto is_finite = hn::IsFinite(unscale_elements<VectorLanes>(slot, factor, at));
     if (HWY_UNLIKELY(!hn::AllTrue(tag, is_finite)))
       non_finite += kWidth - static_cast<int64_t>(hn::CountTrue(tag, is_finite));
   }
-  return non_finite + unscale_portably(addend, {.begin = at, .end = span.end}, factor);
+  return non_finite + unscale_portably(slot, {.begin = at, .end = span.end}, factor);
 }
 
 HWY_INLINE void prefetch_arrays(const TensorSlot& slot, int64_t at) {
@@ -161,7 +161,7 @@ HWY_INLINE bool commit_if_ordinary(const CommitWork& work, int64_t at) {
   if (HWY_UNLIKELY(!hn::AllTrue(tag, is_ordinary))) return false;
   store_state<VectorLanes>(slot, at, stepped);
   if (narrow != nullptr) VectorLanes::store_narrow(narrow + at, slot.narrow_type, stepped.weight);
-  move_average<VectorLanes>(work, at, stepped.weight);
+  update_average<VectorLanes>(work, at, stepped.weight);
   return true;
 }
 

@@ -18,38 +18,38 @@ AMPGUARD_DEVICE bool is_one_run(const Layout& layout, Span span) {
 }
 
 // `at` counts elements from `source` and `target`.
-AMPGUARD_DEVICE void move_pack(const Move& move, float factor, const uint8_t* source, uint8_t* target, int64_t at) {
-  if (move.kind == MoveKind::kCopyBytes) {
-    const int64_t offset = at * move.element_bytes;
+AMPGUARD_DEVICE void apply_pack(const ApplyOp& op, float factor, const uint8_t* source, uint8_t* target, int64_t at) {
+  if (op.kind == ApplyKind::kCopyBytes) {
+    const int64_t offset = at * op.element_bytes;
     device::store_packet(target + offset, device::load_packet(source + offset));
     return;
   }
   float* to = reinterpret_cast<float*>(target) + at;
-  const Pack from = move.from_type == DType::kFloat32
+  const Pack from = op.from_type == DType::kFloat32
                         ? PackedLanes::load(reinterpret_cast<const float*>(source) + at)
-                        : PackedLanes::load_narrow(reinterpret_cast<const uint16_t*>(source) + at, move.from_type);
-  const Pack old = move.kind == MoveKind::kAdd ? PackedLanes::load(to) : PackedLanes::splat(0);
-  PackedLanes::store(to, make_pack([&](int i) { return moved_value(move.kind, factor, from.items[i], old.items[i]); }));
+                        : PackedLanes::load_narrow(reinterpret_cast<const uint16_t*>(source) + at, op.from_type);
+  const Pack old = op.kind == ApplyKind::kAdd ? PackedLanes::load(to) : PackedLanes::splat(0);
+  PackedLanes::store(to, make_pack([&](int i) { return applied_value(op.kind, factor, from.items[i], old.items[i]); }));
 }
 
 AMPGUARD_KERNEL(kApplyThreads) apply_kernel(const Apply apply) {
   const int64_t thread = device::thread_index();
   const Chunk chunk = apply.chunks[device::block_index()];
-  const Move move = apply.moves[chunk.tensor];
-  const Span span = span_of(chunk, move.size);
+  const ApplyOp op = apply.ops[chunk.tensor];
+  const Span span = span_of(chunk, op.size);
   const double factor = factor_of(apply);
-  const int64_t from_bytes = bytes_of_source(move);
-  const int64_t to_bytes = bytes_of_result(move);
-  const auto* from = static_cast<const uint8_t*>(move.from) + (offset_of(move.from_layout, span.begin) * from_bytes);
-  auto* to = static_cast<uint8_t*>(move.to) + (offset_of(move.to_layout, span.begin) * to_bytes);
-  const int64_t pack_size = move.kind == MoveKind::kCopyBytes ? int64_t{sizeof(Packet<uint8_t>)} / to_bytes : kPackSize;
-  const bool has_packs = is_one_run(move.from_layout, span) && is_one_run(move.to_layout, span) && !is_in_fp64(move);
+  const int64_t from_bytes = bytes_of_source(op);
+  const int64_t to_bytes = bytes_of_result(op);
+  const auto* from = static_cast<const uint8_t*>(op.from) + (offset_of(op.from_layout, span.begin) * from_bytes);
+  auto* to = static_cast<uint8_t*>(op.to) + (offset_of(op.to_layout, span.begin) * to_bytes);
+  const int64_t pack_size = op.kind == ApplyKind::kCopyBytes ? int64_t{sizeof(Packet<uint8_t>)} / to_bytes : kPackSize;
+  const bool has_packs = is_one_run(op.from_layout, span) && is_one_run(op.to_layout, span) && !is_in_fp64(op);
   const int64_t packed_end = has_packs ? end_of_packs(span, address_of(from) | address_of(to), pack_size) : span.begin;
 
   for (int64_t at = thread * pack_size; at < packed_end - span.begin; at += kApplyThreads * pack_size) {
-    move_pack(move, static_cast<float>(factor), from, to, at);
+    apply_pack(op, static_cast<float>(factor), from, to, at);
   }
-  for (int64_t at = packed_end + thread; at < span.end; at += kApplyThreads) move_element(move, factor, at);
+  for (int64_t at = packed_end + thread; at < span.end; at += kApplyThreads) apply_element(op, factor, at);
 }
 
 }  // namespace ampguard::kernels::gpu::AMPGUARD_DEVICE_NAMESPACE

@@ -49,31 +49,31 @@ AMPGUARD_DEVICE Totals sum_over_block(Totals mine, BlockMemory<kThreads>& memory
 AMPGUARD_KERNEL(kChunkThreads) unscale_kernel(const Unscale unscale) {
   const int64_t thread = device::thread_index();
   const Chunk chunk = unscale.chunks[device::block_index()];
-  const Addend addend = unscale.addends[chunk.tensor];
-  const Span span = span_of(chunk, addend.size);
+  const UnscaleSlot slot = unscale.slots[chunk.tensor];
+  const Span span = span_of(chunk, slot.size);
   bool holds_values = false;
-  if (earlier_overflow(addend, chunk).non_finite > 0) {
-    for (int64_t at = span.begin + thread; at < span.end; at += kChunkThreads) holds_values |= addend.sum[at] != 0;
+  if (earlier_found_inf(slot, chunk).non_finite > 0) {
+    for (int64_t at = span.begin + thread; at < span.end; at += kChunkThreads) holds_values |= slot.sum[at] != 0;
     // Other threads are about to write the elements that this one has read.
     device::sync_block();
   }
 
   const float factor = unscale_factor(unscale);
   int32_t non_finite = 0;
-  const int64_t packed_end = end_of_packs(span, address_of(addend.gradient) | address_of(addend.sum));
+  const int64_t packed_end = end_of_packs(span, address_of(slot.gradient) | address_of(slot.sum));
   for (int64_t at = span.begin + (thread * kPackSize); at < packed_end; at += int64_t{kChunkThreads} * kPackSize) {
-    const Pack pack = unscale_elements<PackedLanes>(addend, factor, at);
+    const Pack pack = unscale_elements<PackedLanes>(slot, factor, at);
     for (const float item : pack.items) non_finite += is_finite(item) ? 0 : 1;
   }
   for (int64_t at = packed_end + thread; at < span.end; at += kChunkThreads) {
-    non_finite += is_finite(unscale_elements<ScalarLanes>(addend, factor, at)) ? 0 : 1;
+    non_finite += is_finite(unscale_elements<ScalarLanes>(slot, factor, at)) ? 0 : 1;
   }
 
   const Totals sum = sum_over_block({.sum_of_squares = holds_values ? 1.0 : 0.0, .non_finite = non_finite},
                                     device::shared<BlockMemory<kChunkThreads>>());
   if (thread != 0) return;
-  addend.overflows[chunk.index] =
-      overflow_after(unscale, earlier_overflow(addend, chunk), /*was_cleared=*/sum.sum_of_squares == 0, sum.non_finite);
+  slot.found_inf[chunk.index] =
+      found_inf_after(unscale, earlier_found_inf(slot, chunk), /*was_cleared=*/sum.sum_of_squares == 0, sum.non_finite);
 }
 
 AMPGUARD_KERNEL(kChunkThreads) measure_kernel(const Step step) {
@@ -113,7 +113,7 @@ AMPGUARD_ONE_BLOCK_KERNEL(kDecideThreads) decide_kernel(const Step step) {
     mine = combine(mine, totals_of_chunk(step, chunk));
   }
   const Totals sum = sum_over_block(mine, memory);
-  if (thread == 0) memory.outcome = pass_decision(step, sum);
+  if (thread == 0) memory.outcome = record_decision(step, sum);
   device::sync_block();
 
   if (memory.outcome != Outcome::kApplied || step.progress == nullptr) return;

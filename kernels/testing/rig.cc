@@ -129,7 +129,7 @@ kernels::GroupRule make_group_rule(const Hyperparameters& options) {
       .lr = options.lr,
       .bias_beta1 = options.beta1,
       .bias_beta2 = options.beta2,
-      .first_starts_whole = static_cast<int16_t>(sgd),
+      .init_momentum_from_grad = static_cast<int16_t>(sgd),
       .nesterov = options.nesterov ? 1 : 0,
       .sign = options.maximize ? -1.0F : 1.0F,
       .weight_decay = static_cast<float>(decoupled ? 0 : options.weight_decay),

@@ -12,7 +12,7 @@ internal::GroupPlan plan_sgd(const GroupOptions& options) {
   TORCH_CHECK_VALUE(!nesterov || (momentum > 0 && dampening == 0),
                     "ampguard: nesterov needs momentum above 0 and no dampening, but momentum is ", momentum,
                     " and dampening is ", dampening);
-  return {.arithmetic = {.first_starts_whole = 1,
+  return {.arithmetic = {.init_momentum_from_grad = 1,
                          .nesterov = nesterov ? 1 : 0,
                          .weight_decay = static_cast<float>(options.weight_decay.value_or(0)),
                          .beta1 = static_cast<float>(momentum),

@@ -36,7 +36,7 @@ cudaError_t status_of(const std::function<void()>& call) {
 void check_pointers(const kernels::Step& step, int device) {
   for (const void* table : std::initializer_list<const void*>{
            step.tensors, step.chunks, step.groups, step.partials, step.progress, step.coefficients, step.decision,
-           step.latest, step.scale, step.pending, step.earlier, step.shares}) {
+           step.latest, step.scale, step.pending, step.earlier, step.shard_decisions}) {
     check_on_device("a kernel's table", table, 0, device);
   }
   for (const auto& slot : std::span(static_cast<const kernels::TensorSlot*>(behind(step.tensors)), step.tensor_count)) {
@@ -47,36 +47,34 @@ void check_pointers(const kernels::Step& step, int device) {
     const size_t gradient_width = slot.gradient_type == kernels::DType::kFloat32 ? 4 : 2;
     check_on_device("a kernel's gradient", slot.gradient, slot.size * gradient_width, device);
     check_on_device("a kernel's narrow weight", slot.narrow, slot.size * 2, device);
-    check_on_device("a kernel's overflows", slot.overflows, slot.overflow_count * sizeof(kernels::Overflow), device);
+    check_on_device("a kernel's overflows", slot.found_inf, slot.found_inf_count * sizeof(kernels::FoundInf), device);
   }
 }
 
 void check_pointers(const kernels::Unscale& unscale, int device) {
   for (const void* table :
-       std::initializer_list<const void*>{unscale.addends, unscale.chunks, unscale.scale, unscale.loss}) {
+       std::initializer_list<const void*>{unscale.slots, unscale.chunks, unscale.scale, unscale.loss}) {
     check_on_device("a kernel's table", table, 0, device);
   }
-  for (const auto& addend :
-       std::span(static_cast<const kernels::Addend*>(behind(unscale.addends)), unscale.addend_count)) {
-    const size_t width = addend.gradient_type == kernels::DType::kFloat32 ? 4 : 2;
-    const int64_t chunks = (addend.size + kernels::kChunkSize - 1) / kernels::kChunkSize;
-    check_on_device("a kernel's gradient", addend.gradient, addend.size * width, device);
-    check_on_device("a kernel's fp32 array", addend.sum, addend.size * sizeof(float), device);
-    check_on_device("a kernel's overflows", addend.overflows, chunks * sizeof(kernels::Overflow), device);
+  for (const auto& slot :
+       std::span(static_cast<const kernels::UnscaleSlot*>(behind(unscale.slots)), unscale.slot_count)) {
+    const size_t width = slot.gradient_type == kernels::DType::kFloat32 ? 4 : 2;
+    const int64_t chunks = (slot.size + kernels::kChunkSize - 1) / kernels::kChunkSize;
+    check_on_device("a kernel's gradient", slot.gradient, slot.size * width, device);
+    check_on_device("a kernel's fp32 array", slot.sum, slot.size * sizeof(float), device);
+    check_on_device("a kernel's overflows", slot.found_inf, chunks * sizeof(kernels::FoundInf), device);
   }
 }
 
 void check_pointers(const kernels::Apply& apply, int device) {
-  for (const void* table : std::initializer_list<const void*>{apply.moves, apply.chunks, apply.held_factor}) {
+  for (const void* table : std::initializer_list<const void*>{apply.ops, apply.chunks, apply.device_factor}) {
     check_on_device("a kernel's table", table, 0, device);
   }
-  for (const auto& move : std::span(static_cast<const kernels::Move*>(behind(apply.moves)), apply.move_count)) {
-    if (move.size == 0) continue;
-    const auto reach = [&](const kernels::Layout& layout) { return kernels::offset_of(layout, move.size - 1) + 1; };
-    check_on_device("a multi-tensor apply's source", move.from, reach(move.from_layout) * bytes_of_source(move),
-                    device);
-    check_on_device("a multi-tensor apply's destination", move.to, reach(move.to_layout) * bytes_of_result(move),
-                    device);
+  for (const auto& op : std::span(static_cast<const kernels::ApplyOp*>(behind(apply.ops)), apply.op_count)) {
+    if (op.size == 0) continue;
+    const auto reach = [&](const kernels::Layout& layout) { return kernels::offset_of(layout, op.size - 1) + 1; };
+    check_on_device("a multi-tensor apply's source", op.from, reach(op.from_layout) * bytes_of_source(op), device);
+    check_on_device("a multi-tensor apply's destination", op.to, reach(op.to_layout) * bytes_of_result(op), device);
   }
 }
 

@@ -13,7 +13,7 @@
 namespace ampguard::internal {
 namespace {
 
-using kernels::MoveKind;
+using kernels::ApplyKind;
 
 std::optional<kernels::Layout> layout_of(const at::Tensor& tensor) {
   if (tensor.is_contiguous()) return kernels::Layout{};
@@ -37,8 +37,8 @@ std::optional<kernels::Layout> layout_of(const at::Tensor& tensor) {
                          .outer_stride = axes[2].stride};
 }
 
-bool types_fit(MoveKind kind, at::ScalarType to, at::ScalarType from) {
-  if (kind == MoveKind::kCopyBytes) return to == from;
+bool types_fit(ApplyKind kind, at::ScalarType to, at::ScalarType from) {
+  if (kind == ApplyKind::kCopyBytes) return to == from;
   return to == wide_type(from) && (to == at::kFloat || to == at::kDouble);
 }
 
@@ -54,9 +54,9 @@ bool MultiTensorApply::reaches(const at::Tensor& tensor) {
   return !entry->second.is_captured && (!held_factor_.defined() || held_factor_.device() == tensor.device());
 }
 
-bool MultiTensorApply::try_to_move(MoveKind kind, const at::Tensor& to, const at::Tensor& from, int64_t skipped) {
+bool MultiTensorApply::try_to_move(ApplyKind kind, const at::Tensor& to, const at::Tensor& from, int64_t skipped) {
   if (!reaches(to) || !reaches(from) || to.device() != from.device()) return false;
-  if (kind != MoveKind::kCopyBytes && to.is_complex() && from.is_complex())
+  if (kind != ApplyKind::kCopyBytes && to.is_complex() && from.is_complex())
     return try_to_move(kind, at::view_as_real(to.detach()), at::view_as_real(from.detach()), 2 * skipped);
   const bool are_alike =
       skipped == 0 && to.sizes() == from.sizes() && to.is_non_overlapping_and_dense() && same_order(to, from);
@@ -84,7 +84,7 @@ bool MultiTensorApply::try_to_move(MoveKind kind, const at::Tensor& to, const at
 }
 
 bool MultiTensorApply::try_to_copy(const at::Tensor& to, const at::Tensor& from) {
-  return reaches(to) && reaches(from) && to.sizes() == from.sizes() && try_to_move(MoveKind::kCopyBytes, to, from);
+  return reaches(to) && reaches(from) && to.sizes() == from.sizes() && try_to_move(ApplyKind::kCopyBytes, to, from);
 }
 
 at::Tensor MultiTensorApply::clone(const at::Tensor& from) {
@@ -96,13 +96,13 @@ at::Tensor MultiTensorApply::clone(const at::Tensor& from) {
 at::Tensor MultiTensorApply::product(const at::Tensor& from) {
   if (reaches(from)) {
     at::Tensor result = at::empty_like(from.detach(), wide_type(from.scalar_type()));
-    if (try_to_move(MoveKind::kMultiply, result, from)) return result;
+    if (try_to_move(ApplyKind::kMultiply, result, from)) return result;
   }
   return held_factor_.defined() ? widened(from.detach()).mul(held_factor_) : widened(from.detach()).mul(factor_);
 }
 
 void MultiTensorApply::multiply(const at::Tensor& tensor) {
-  if (try_to_move(MoveKind::kMultiply, tensor, tensor)) {
+  if (try_to_move(ApplyKind::kMultiply, tensor, tensor)) {
     bump_version(tensor);
   } else {
     held_factor_.defined() ? tensor.mul_(held_factor_) : tensor.mul_(factor_);
@@ -110,7 +110,7 @@ void MultiTensorApply::multiply(const at::Tensor& tensor) {
 }
 
 at::Tensor MultiTensorApply::add(const at::Tensor& sum, const at::Tensor& from) {
-  if (sum.sizes() == from.sizes() && try_to_move(MoveKind::kAdd, sum, from)) return sum;
+  if (sum.sizes() == from.sizes() && try_to_move(ApplyKind::kAdd, sum, from)) return sum;
   const at::Tensor addend = from.is_sparse() ? widened(from.detach()) : from.detach();
   return sum.add_(addend, factor_);
 }
@@ -123,14 +123,15 @@ void MultiTensorApply::launch() {
     const c10::DeviceGuard on_device(device);
     const at::Tensor tables =
         upload_together(device, {std::as_bytes(std::span(queued.moves)), std::as_bytes(std::span(chunks))});
-    const auto* start = static_cast<const kernels::Move*>(tables.const_data_ptr());
-    backend_for(device).apply({.moves = start,
-                               .chunks = reinterpret_cast<const kernels::Chunk*>(start + queued.moves.size()),
-                               .move_count = static_cast<int32_t>(queued.moves.size()),
-                               .chunk_count = static_cast<int32_t>(chunks.size()),
-                               .factor = factor_,
-                               .held_factor = held_factor_.defined() ? held_factor_.const_data_ptr<float>() : nullptr},
-                              context_for(current_stream(device)));
+    const auto* start = static_cast<const kernels::ApplyOp*>(tables.const_data_ptr());
+    backend_for(device).apply(
+        {.ops = start,
+         .chunks = reinterpret_cast<const kernels::Chunk*>(start + queued.moves.size()),
+         .op_count = static_cast<int32_t>(queued.moves.size()),
+         .chunk_count = static_cast<int32_t>(chunks.size()),
+         .factor = factor_,
+         .device_factor = held_factor_.defined() ? held_factor_.const_data_ptr<float>() : nullptr},
+        context_for(current_stream(device)));
   }
   in_use_.clear();
 }

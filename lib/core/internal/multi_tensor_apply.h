@@ -33,14 +33,14 @@ class MultiTensorApply {
   // These two return false, with nothing done, if the kernel cannot.
   bool try_to_copy(const at::Tensor& to, const at::Tensor& from);
   // As though both were flattened and `from` had lost its first `skipped` elements, until either ends.
-  bool try_to_move(kernels::MoveKind kind, const at::Tensor& to, const at::Tensor& from, int64_t skipped = 0);
+  bool try_to_move(kernels::ApplyKind kind, const at::Tensor& to, const at::Tensor& from, int64_t skipped = 0);
 
   void launch();
 
  private:
   struct OnDevice {
     bool is_captured = false;
-    std::vector<kernels::Move> moves = {};
+    std::vector<kernels::ApplyOp> moves = {};
   };
 
   bool reaches(const at::Tensor& tensor);

@@ -54,7 +54,7 @@ void Probe::with_fp32_loss(const Batch& batch, const std::function<void(const at
 
 Tensors Probe::gradients(const at::Tensor& loss, double scale) const {
   if (!loss.requires_grad()) return Tensors(trainable_.size());
-  const ScopeGuard quiet = quieten_anomalies();
+  const ScopeGuard quiet = suspend_nan_check();
   return torch::autograd::grad({loss}, trainable_.values(), {at::full_like(loss, scale)}, /*retain_graph=*/true,
                                /*create_graph=*/false, /*allow_unused=*/true);
 }

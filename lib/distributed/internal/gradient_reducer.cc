@@ -14,7 +14,7 @@
 namespace ampguard::internal {
 namespace {
 
-using kernels::MoveKind;
+using kernels::ApplyKind;
 
 // A sparse one is widened first, because its repeated rows are summed on the way.
 at::Tensor flattened(const at::Tensor& gradient) {
@@ -72,7 +72,7 @@ void GradientReducer::fill(const at::Tensor& buffer, const Bucket& bucket) {
   MultiTensorApply copies;
   for (const Bucket::Slot& slot : bucket.slots) {
     const at::Tensor& earlier = earlier_[slot.index];
-    if (!earlier.defined() || copies.try_to_move(MoveKind::kCopyBytes, slot.columns_of(buffer), earlier)) continue;
+    if (!earlier.defined() || copies.try_to_move(ApplyKind::kCopyBytes, slot.columns_of(buffer), earlier)) continue;
     for_matching_views(slot.columns_of(buffer), flattened(earlier),
                        [](const auto& to, const auto& from) { to.copy_(from); });
   }
@@ -81,10 +81,10 @@ void GradientReducer::fill(const at::Tensor& buffer, const Bucket& bucket) {
   MultiTensorApply products(count_);
   for (const Bucket::Slot& slot : bucket.slots) {
     const at::Tensor& gradient = sent_[slot.index].gradient;
-    const MoveKind kind = earlier_[slot.index].defined() ? MoveKind::kAdd : MoveKind::kMultiply;
+    const ApplyKind kind = earlier_[slot.index].defined() ? ApplyKind::kAdd : ApplyKind::kMultiply;
     if (!gradient.defined() || products.try_to_move(kind, slot.columns_of(buffer), gradient)) continue;
     for_matching_views(slot.columns_of(buffer), flattened(gradient), [&](at::Tensor to, const at::Tensor& from) {
-      if (kind == MoveKind::kAdd) {
+      if (kind == ApplyKind::kAdd) {
         to.add_(from, count_);
       } else if (from.scalar_type() == to.scalar_type()) {
         at::mul_out(to, from, count_);

@@ -15,7 +15,7 @@
 namespace ampguard::internal {
 namespace {
 
-constexpr auto kCopy = kernels::MoveKind::kCopyBytes;
+constexpr auto kCopy = kernels::ApplyKind::kCopyBytes;
 
 void copy_shard(const at::Tensor& local_shard, const at::Tensor& whole, int64_t rank) {
   const at::Tensor mine =

@@ -11,7 +11,7 @@ namespace {
 // Shared with its entries, which may belong to static objects.
 struct ByParameter {
   std::mutex mutex;
-  std::multimap<const void*, MasterKeeper> entries;
+  std::multimap<const void*, MasterHooks> entries;
 };
 
 const std::shared_ptr<ByParameter>& master_keepers() {
@@ -26,7 +26,7 @@ const std::shared_ptr<ByParameter>& swapped_parameters() {
 
 // The entry holds a weak reference to the parameter, so that its address is not reused.
 std::shared_ptr<void> enter(const std::shared_ptr<ByParameter>& directory, const at::Tensor& parameter,
-                            MasterKeeper keeper) {
+                            MasterHooks keeper) {
   const std::scoped_lock lock(directory->mutex);
   const auto entry = directory->entries.emplace(identity_of(parameter), std::move(keeper));
   return {directory.get(), [directory, entry, weak = WeakTensor(parameter)](void* /*same*/) {
@@ -42,7 +42,7 @@ void refuse_if_swapped(const at::Tensor& parameter, const std::string& name, con
 
 }  // namespace
 
-std::shared_ptr<void> keep_master_of(const at::Tensor& parameter, MasterKeeper keeper) {
+std::shared_ptr<void> register_master_hooks(const at::Tensor& parameter, MasterHooks keeper) {
   return enter(master_keepers(), parameter, std::move(keeper));
 }
 

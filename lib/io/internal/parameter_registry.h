@@ -11,14 +11,14 @@
 
 namespace ampguard::internal {
 
-struct MasterKeeper {
+struct MasterHooks {
   // It is given what is loaded into the parameter, before any rounding.
   std::function<void(const at::Tensor&)> set;
   // The parameter is about to be cast. It gives the values with the master's bits, or nothing, and may refuse.
   std::function<at::Tensor()> before_a_cast;
 };
 // For as long as the result lives, which does not keep the parameter alive.
-std::shared_ptr<void> keep_master_of(const at::Tensor& parameter, MasterKeeper keeper);
+std::shared_ptr<void> register_master_hooks(const at::Tensor& parameter, MasterHooks keeper);
 // With a master's bits, if there is one.
 at::Tensor values_for_a_cast(const at::Tensor& parameter);
 // Call it after `parameter` itself has been written.

@@ -10,7 +10,7 @@
 #include "ampguard/core/internal/graph_capture.h"
 #include "ampguard/core/internal/precision.h"
 #include "ampguard/io/internal/parameter_registry.h"
-#include "ampguard/optim/internal/due_gradients.h"
+#include "ampguard/optim/internal/unspent_gradients.h"
 
 namespace ampguard::internal {
 
@@ -51,7 +51,7 @@ void FusedOptimizer::keep_master_of_parameter(size_t index) {
     return has_master ? parameter.precise_weight(shards()) : at::Tensor();
   };
   master_entries_.push_back(
-      keep_master_of(parameters_[index].parameter(), {.set = set, .before_a_cast = before_a_cast}));
+      register_master_hooks(parameters_[index].parameter(), {.set = set, .before_a_cast = before_a_cast}));
 }
 
 // It looks at the new parameters alone, so that a group for each of many tensors takes time in proportion.
@@ -187,7 +187,7 @@ std::vector<ParameterState>& FusedOptimizer::parameters() {
   return parameters_;
 }
 
-Names FusedOptimizer::names() {
+SharedNames FusedOptimizer::names() {
   follow_groups();
   return transaction_.names;
 }
@@ -222,7 +222,7 @@ at::Tensor FusedOptimizer::share_decision(const at::Tensor& mine) const {
   return all;
 }
 
-SharedDecision FusedOptimizer::step(const Scaling& scaling) {
+SharedDecision FusedOptimizer::step(const ScaleInputs& scaling) {
   TORCH_CHECK(!shards().are_split() || deciders_ != nullptr,
               "ampguard: a sharded optimizer is stepped only by a Trainer on its ranks");
   const at::NoGradGuard no_grad;
@@ -267,7 +267,7 @@ SharedDecision FusedOptimizer::step(const Scaling& scaling) {
 }
 
 void FusedOptimizer::step_by_itself() {
-  DueGradients gradients(optimizer(), /*allows_unscaled_fp16=*/false);
+  UnspentGradients gradients(optimizer(), /*allows_unscaled_fp16=*/false);
   const at::Device device = parameters_.empty() ? at::kCPU : resolve_device(parameters_.front().weight().device());
   std::shared_ptr<LossScale> scale = gradients.scale();
   if (!scale || scale->device() != device) {
@@ -275,7 +275,7 @@ void FusedOptimizer::step_by_itself() {
       no_scaler_ = std::make_shared<LossScale>(device, GradScalerOptions{.enabled = false});
     scale = no_scaler_;
   }
-  scale->step_and_update([&](const Scaling& scaling) { return gradients.step(scaling); });
+  scale->step_and_update([&](const ScaleInputs& scaling) { return gradients.step(scaling); });
 }
 
 }  // namespace ampguard::internal

@@ -93,7 +93,7 @@ at::Tensor LossScale::times(const at::Tensor& loss) {
 }
 
 // The host's part of an iteration does not run again in a replay, so a graph needs all of it or none.
-const Scaling& LossScale::scaling() {
+const ScaleInputs& LossScale::step_inputs() {
   const uint64_t capture = follow_capture();
   TORCH_CHECK(!is_inside_an_iteration() || capture == iterations_capture_,
               "ampguard: an iteration's unscale(), step() and update() must be captured in one CUDA graph, or none of "
@@ -101,13 +101,13 @@ const Scaling& LossScale::scaling() {
   return scaling_;
 }
 
-void LossScale::note(const SharedDecision& decision) {
+void LossScale::record(const SharedDecision& decision) {
   iterations_capture_ = capture_on(device());
   scaling_.pending = decision;
 }
 
 void LossScale::update() {
-  if (const SharedDecision decision = scaling().pending) {
+  if (const SharedDecision decision = step_inputs().pending) {
     move_to(decision);
     last_decision_ = decision;
   }
@@ -119,17 +119,17 @@ void LossScale::abandon() {
   iteration_ = std::make_shared<char>();
 }
 
-void LossScale::step_and_update(const std::function<SharedDecision(const Scaling&)>& step) {
-  Scaling now = scaling();
+void LossScale::step_and_update(const std::function<SharedDecision(const ScaleInputs&)>& step) {
+  ScaleInputs now = step_inputs();
   if (is_inside_an_iteration()) {
-    note(step(now));
+    record(step(now));
     return;
   }
   if (has_updated_itself() && losses_scaled_ > 0 && losses_scaled_ == losses_at_own_update_ &&
       !now.scale->is_of_graphs()) {
     now.pending = std::exchange(now.scale, before_own_update_);
   }
-  note(step(now));
+  record(step(now));
   update();
   before_own_update_ = now.scale;
   losses_at_own_update_ = losses_scaled_;
@@ -162,13 +162,13 @@ void LossScale::load_state(const GradScalerState& state) {
   check_at_least("clean_streak", state.clean_streak, 0);
   check_at_least("overflow_streak", state.overflow_streak, 0);
   check_at_least("floor_streak", state.floor_streak, 0);
-  move_to(std::make_shared<const DecisionCell>(device(), kernels::Decision{.next = for_kernels(state)}));
+  move_to(std::make_shared<const DeviceDecision>(device(), kernels::Decision{.next = for_kernels(state)}));
   last_decision_ = nullptr;
   abandon();
 }
 
 void LossScale::back_off_from(const GradScalerState& state) {
-  load_state(from_kernels(kernels::next_scale(for_kernels(state), scaling_.policy, kernels::Setback::kOverflow)));
+  load_state(from_kernels(kernels::next_scale(for_kernels(state), scaling_.policy, kernels::SkipCause::kOverflow)));
 }
 
 }  // namespace ampguard::internal

@@ -23,7 +23,7 @@ StockMasters::Master& StockMasters::enter(const at::Tensor& parameter) {
     return values.defined() && is_narrow(weight.scalar_type()) ? reconciled(values.to(weight.device()), weight)
                                                                : at::Tensor();
   };
-  master.entry = keep_master_of(parameter, {.set = set, .before_a_cast = before_a_cast});
+  master.entry = register_master_hooks(parameter, {.set = set, .before_a_cast = before_a_cast});
   return master;
 }
 

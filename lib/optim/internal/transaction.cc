@@ -1,19 +1,23 @@
 #include "ampguard/optim/internal/transaction.h"
 
+#include <ATen/ops/empty_like.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/core/GradMode.h>
 
 #include <algorithm>
 
 #include "ampguard/core/internal/device_access.h"
+#include "ampguard/core/internal/packs.h"
+#include "ampguard/optim/internal/unscaler.h"
 
 namespace ampguard::internal {
 
-const Transaction::Captured& Transaction::capture(const Scaling& scaling) {
+const Transaction::Captured& Transaction::capture(const ScaleInputs& scaling) {
   Captured run{.tables = {}, .scaling = scaling, .decision = nullptr};
   beside_capture(scaling.device, [&] {
     run.tables.send(scaling.device, tensors, groups);
     run.decision =
-        DecisionCell(scaling.device, kernels::Decision{}, names, scaling.max_overflows_at_floor).for_graphs();
+        DeviceDecision(scaling.device, kernels::Decision{}, names, scaling.max_overflows_at_floor).for_graphs();
   });
   run.graph.add_captured(scaling.device);
   std::erase_if(captured_, [](const Captured& earlier) { return !earlier.graph.any_lives(); });
@@ -49,13 +53,15 @@ void Transaction::refuse_moved_weights() const {
   }
 }
 
-void Transaction::make_running_copy(const Scaling& scaling) {
+void Transaction::make_running_copy(const ScaleInputs& scaling) {
   if (running_copy_ && running_copy_->device() == scaling.device) return;
-  const auto make = [&] { running_copy_ = std::make_shared<const DecisionCell>(scaling.device, kernels::Decision{}); };
+  const auto make = [&] {
+    running_copy_ = std::make_shared<const DeviceDecision>(scaling.device, kernels::Decision{});
+  };
   capture_on(scaling.device) != 0 ? beside_capture(scaling.device, make) : make();
 }
 
-SharedDecision Transaction::run(const Scaling& scaling, const std::optional<Update>& update) {
+SharedDecision Transaction::run(const ScaleInputs& scaling, const std::optional<Update>& update) {
   const c10::DeviceGuard on_device(scaling.device);
   kernels::Backend& backend = backend_for(scaling.device);
   const c10::Stream stream = current_stream(scaling.device);
@@ -65,14 +71,14 @@ SharedDecision Transaction::run(const Scaling& scaling, const std::optional<Upda
   for (size_t index = 0; index < scaling.overflows.size(); ++index) {
     const NotedOverflows* noted = scaling.overflows[index];
     if (noted == nullptr || tensors.at(index).gradient == nullptr) continue;
-    tensors[index].overflow_count = noted->count;
-    tensors[index].overflows = address_for<kernels::Overflow>(noted->bytes, stream);
+    tensors[index].found_inf_count = noted->count;
+    tensors[index].found_inf = address_for<kernels::FoundInf>(noted->bytes, stream);
   }
   const Captured* captured = capture_on(scaling.device) != 0 ? &capture(scaling) : nullptr;
   if (captured == nullptr) tables_.send(scaling.device, tensors, groups);
-  SharedDecision decision =
-      captured != nullptr ? captured->decision
-                          : std::make_shared<const DecisionCell>(scaling.device, names, scaling.max_overflows_at_floor);
+  SharedDecision decision = captured != nullptr ? captured->decision
+                                                : std::make_shared<const DeviceDecision>(
+                                                      scaling.device, names, scaling.max_overflows_at_floor);
   kernels::Step step = (captured != nullptr ? captured->tables : tables_).step_on(stream);
   step.decision = decision->address(stream);
   step.latest = running_copy_->address(stream);
@@ -102,13 +108,42 @@ SharedDecision Transaction::run(const Scaling& scaling, const std::optional<Upda
     alone.decision = address_for<kernels::Decision>(mine, stream);
     backend.decide(alone, context);
     shares = update->share(mine);
-    step.shares = address_for<kernels::Decision>(shares, stream);
-    step.share_count = static_cast<int64_t>(shares.nbytes() / sizeof(kernels::Decision));
+    step.shard_decisions = address_for<kernels::Decision>(shares, stream);
+    step.shard_count = static_cast<int64_t>(shares.nbytes() / sizeof(kernels::Decision));
   }
   backend.decide(step, context);
   if (update) backend.commit(step, context);
   latest_ = is_in_graphs() ? running_copy_->for_graphs(*decision) : decision;
   return decision;
+}
+
+SharedDecision Transaction::check(const Tensors& parameters, const SharedNames& their_names,
+                                  const ScaleInputs& scaling) {
+  const at::NoGradGuard no_grad;
+  // The kernel reads each gradient as one dense block of fp32, in any order.
+  Tensors blocks;
+  std::vector<std::pair<at::Tensor, at::Tensor>> conversions;
+  for (const at::Tensor& parameter : parameters) {
+    const at::Tensor& gradient = parameter.grad();
+    at::Tensor& block = blocks.emplace_back();
+    if (!gradient.defined()) continue;
+    block = stored_numbers(gradient.is_sparse() ? gradient.coalesce() : gradient.resolve_conj()).to(scaling.device);
+    if (block.scalar_type() == at::kFloat && block.is_non_overlapping_and_dense()) continue;
+    block = conversions.emplace_back(at::empty_like(block, at::kFloat), block).first;
+  }
+  update_in_packs(conversions, [](const at::Tensor& block, const at::Tensor& values) { block.copy_(values); });
+
+  const c10::Stream stream = current_stream(scaling.device);
+  names = their_names;
+  tensors.clear();
+  for (const at::Tensor& block : blocks) {
+    kernels::TensorSlot& slot = tensors.emplace_back();
+    if (!block.defined()) continue;
+    keep_for_stream(block, stream);
+    slot.gradient = block.const_data_ptr();
+    slot.size = block.numel();
+  }
+  return run(scaling, std::nullopt);
 }
 
 }  // namespace ampguard::internal

@@ -9,20 +9,21 @@
 #include <vector>
 
 #include "ampguard/core/internal/graph_capture.h"
-#include "ampguard/optim/internal/decision_cell.h"
+#include "ampguard/core/types.h"
+#include "ampguard/optim/internal/device_decision.h"
 #include "ampguard/optim/internal/step_tables.h"
 #include "kernels/step.h"
 
 namespace ampguard::internal {
 
-// The first `count` of a gradient's kernels::Overflow, as bytes on the device.
+// The first `count` of a gradient's kernels::FoundInf, as bytes on the device.
 struct NotedOverflows {
   at::Tensor bytes = {};
   int32_t count = 0;
 };
 
 // What a loss scale brings to a step. kernels::Step explains `pending` and `earlier`.
-struct Scaling {
+struct ScaleInputs {
   at::Device device = at::kCPU;
   kernels::ScalePolicy policy = {};
   int64_t max_overflows_at_floor = 50;
@@ -50,10 +51,12 @@ class Transaction {
   // The caller fills these before each run.
   std::vector<kernels::TensorSlot> tensors;
   std::vector<kernels::GroupRule> groups;
-  Names names;
+  SharedNames names;
 
   // Queues the phases and returns without waiting. With no `update` it only judges the gradients.
-  SharedDecision run(const Scaling& scaling, const std::optional<Update>& update);
+  SharedDecision run(const ScaleInputs& scaling, const std::optional<Update>& update);
+
+  SharedDecision check(const Tensors& parameters, const SharedNames& their_names, const ScaleInputs& scaling);
 
   // Of the last run or replay, and null before the first.
   const SharedDecision& latest() const { return latest_; }
@@ -68,14 +71,14 @@ class Transaction {
   // All that a captured run points to.
   struct Captured {
     Tables tables;
-    Scaling scaling;
+    ScaleInputs scaling;
     SharedDecision decision;
     Graphs graph = {};
   };
 
-  const Captured& capture(const Scaling& scaling);
+  const Captured& capture(const ScaleInputs& scaling);
   void refuse_moved_weights() const;
-  void make_running_copy(const Scaling& scaling);
+  void make_running_copy(const ScaleInputs& scaling);
 
   Tables tables_;
   std::vector<Captured> captured_;

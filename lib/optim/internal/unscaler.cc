@@ -74,10 +74,10 @@ class Launch {
     capture_on(device) != 0 ? beside_capture(device, prepare) : prepare();
     Tensors lasting = {tables};
     for (const auto& state : states_) keep_for_stream(lasting.emplace_back(state->overflows().bytes), stream_);
-    const auto* start = address_for<const kernels::Addend>(tables, stream_);
-    backend_for(device).unscale({.addends = start,
+    const auto* start = address_for<const kernels::UnscaleSlot>(tables, stream_);
+    backend_for(device).unscale({.slots = start,
                                  .chunks = reinterpret_cast<const kernels::Chunk*>(start + addends_.size()),
-                                 .addend_count = static_cast<int32_t>(addends_.size()),
+                                 .slot_count = static_cast<int32_t>(addends_.size()),
                                  .chunk_count = static_cast<int32_t>(chunks.size()),
                                  .scale = address_for<const float>(scale_, stream_),
                                  .loss = address_for<const float>(loss_, stream_)},
@@ -86,14 +86,14 @@ class Launch {
   }
 
  private:
-  void allocate_unsharded(kernels::Addend& addend, NotedOverflows& noted) const {
+  void allocate_unsharded(kernels::UnscaleSlot& addend, NotedOverflows& noted) const {
     const auto count = static_cast<int32_t>((addend.size + kernels::kChunkSize - 1) / kernels::kChunkSize);
-    const size_t bytes = count * sizeof(kernels::Overflow);
+    const size_t bytes = count * sizeof(kernels::FoundInf);
     if (!noted.bytes.defined() || noted.bytes.device() != stream_.device() || noted.bytes.nbytes() < bytes) {
       noted = {.bytes = allocate_bytes(stream_.device(), bytes)};
     }
-    addend.has_overflows = std::exchange(noted.count, count) == count ? 1 : 0;
-    addend.overflows = static_cast<kernels::Overflow*>(noted.bytes.data_ptr());
+    addend.has_found_inf = std::exchange(noted.count, count) == count ? 1 : 0;
+    addend.found_inf = static_cast<kernels::FoundInf*>(noted.bytes.data_ptr());
   }
 
   void enter(const at::Tensor& values, const at::Tensor& sum, bool adds, const std::shared_ptr<GradientState>& state) {
@@ -106,7 +106,7 @@ class Launch {
                         .sum = target,
                         .size = values.numel(),
                         .gradient_type = kernel_type(values.scalar_type()),
-                        .adds = static_cast<int16_t>(adds)});
+                        .accumulate = static_cast<int16_t>(adds)});
     states_.push_back(state);
   }
 
@@ -146,7 +146,7 @@ class Launch {
   c10::Stream stream_;
   at::Tensor scale_;
   at::Tensor loss_;
-  std::vector<kernels::Addend> addends_;
+  std::vector<kernels::UnscaleSlot> addends_;
   std::vector<std::shared_ptr<GradientState>> states_;
   Tensors in_use_;
 };

@@ -4,8 +4,7 @@
 #include "ampguard/amp/internal/unscaling_pass.h"
 #include "ampguard/core/internal/modules.h"
 #include "ampguard/diagnose/internal/anomaly.h"
-#include "ampguard/diagnose/internal/mistakes.h"
-#include "ampguard/nn/internal/script_watch.h"
+#include "ampguard/diagnose/internal/model_checks.h"
 #include "ampguard/train/internal/forward_check.h"
 #include "kernels/ieee.h"
 
@@ -73,7 +72,7 @@ void MicroBatches::run_backward(const Loss& loss, bool keeps_graph, bool runs_ag
   if (!setup_.loss_scale->is_always_one()) {
     // Other leaves have had their share of a batch that runs again.
     UnscalingPlan plan{.unscaler = runs_again ? nullptr : other_leaves_,
-                       .scale = setup_.loss_scale->cell()->next_scale()};
+                       .scale = setup_.loss_scale->current()->next_scale()};
     for (const at::Tensor& parameter : setup_.parameters()) plan.left_scaled.insert(identity_of(parameter));
     const GraphNode root = node_of(scaled);
     root.before(
@@ -152,7 +151,7 @@ MicroBatches::Outcome MicroBatches::take_on_this_stream(const Batch* batch, Grad
   };
   clear_gradients(setup_.parameters());
   ScopeGuard on_error(undo);
-  const ScopeGuard quiet = quieten_anomalies();
+  const ScopeGuard quiet = suspend_nan_check();
   const auto pass = [&](const Batch* given) {
     return sync_.pass(Call::kBatch, [&] { return conclude(given, state); }, closes ? &window : nullptr);
   };
@@ -181,7 +180,7 @@ MicroBatches::Outcome MicroBatches::take_on_this_stream(const Batch* batch, Grad
 // The ranks may have kept different numbers of batches.
 std::optional<GradientAccumulator> MicroBatches::run_again(const GradientAccumulator& closing) {
   const ScopeGuard guard = setup_.inside(kInLoss);
-  const ScopeGuard quiet = quieten_anomalies();
+  const ScopeGuard quiet = suspend_nan_check();
   const ScopeGuard go_on([this, now = RandomSnapshot(setup_.device)] {
     if (draws_.may_rewind()) now.restore();
   });

@@ -58,7 +58,7 @@ void RunBuffers::take_as_merged() {
     };
     if (is_counter(buffer))
       load_hooks_.push_back(
-          keep_master_of(buffer.tensor, {.set = on_load, .before_a_cast = [] { return at::Tensor(); }}));
+          register_master_hooks(buffer.tensor, {.set = on_load, .before_a_cast = [] { return at::Tensor(); }}));
   }
 }
 

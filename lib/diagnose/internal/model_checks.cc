@@ -1,11 +1,17 @@
-#include "ampguard/diagnose/internal/mistakes.h"
+#include "ampguard/diagnose/internal/model_checks.h"
 
+#include <ATen/record_function.h>
 #include <torch/nn/modules/conv.h>
 #include <torch/nn/modules/embedding.h>
 #include <torch/nn/modules/linear.h>
 #include <torch/nn/modules/normalization.h>
 
+#include <algorithm>
+#include <unordered_set>
+
+#include "ampguard/core/internal/libtorch_private.h"
 #include "ampguard/core/internal/parameters.h"
+#include "ampguard/core/internal/scope_guard.h"
 
 namespace ampguard::internal {
 namespace {
@@ -34,6 +40,21 @@ void refuse_assigned_members(const std::string& prefix, torch::nn::Module& modul
     }
   };
   (check_as(module.as<Layers>()), ...);
+}
+
+thread_local std::vector<c10::IValue>* called_scripts = nullptr;
+
+// A ScriptModule's own calls have no name.
+std::unique_ptr<at::ObserverContext> note_script(const at::RecordFunction& call) {
+  if (called_scripts != nullptr && *call.name() != '\0' && !call.inputs().empty() && call.inputs().front().isObject())
+    called_scripts->push_back(call.inputs().front());
+  return nullptr;
+}
+
+bool holds_any(const c10::IValue& value, const std::unordered_set<const void*>& tensors) {
+  if (value.isTensor()) return tensors.contains(identity_of(value.toTensor()));
+  return value.isModule() && std::ranges::any_of(value.toObjectRef().slots(),
+                                                 [&](const c10::IValue& slot) { return holds_any(slot, tensors); });
 }
 
 }  // namespace
@@ -76,6 +97,26 @@ void refuse_untrained_weights(torch::nn::Module& model, const Tensors& trained, 
     missed.erase(twin);
   }
   if (!strays.empty()) refuse_assigned(name);
+}
+
+void refuse_bare_scripts(const Tensors& trained, const std::function<void()>& work) {
+  std::vector<c10::IValue> called;
+  {
+    const ScopeGuard stop([outer = std::exchange(called_scripts, &called),
+                           handle = at::addThreadLocalCallback(at::RecordFunctionCallback(note_script)
+                                                                   .needsInputs(true)
+                                                                   .scopes({at::RecordScope::TORCHSCRIPT_FUNCTION}))] {
+      at::removeCallback(handle);
+      called_scripts = outer;
+    });
+    work();
+  }
+  if (called.empty()) return;
+  std::unordered_set<const void*> identities;
+  for (const at::Tensor& parameter : trained) identities.insert(identity_of(parameter));
+  TORCH_CHECK(std::ranges::none_of(called, [&](const c10::IValue& script) { return holds_any(script, identities); }),
+              "ampguard: the loss function calls the TorchScript module that is being trained directly, so the Trainer "
+              "cannot see its modes, buffers or BatchNorm. Put it into an ampguard::ScriptModule, and call that.");
 }
 
 }  // namespace ampguard::internal
