@@ -4,7 +4,7 @@
 
 #include "ampguard/amp/internal/scaled_backward.h"
 #include "ampguard/core/internal/precision.h"
-#include "ampguard/optim/internal/due_gradients.h"
+#include "ampguard/optim/internal/unspent_gradients.h"
 
 namespace ampguard {
 namespace {
@@ -62,7 +62,7 @@ Tensors GradScaler::unscaled(const Tensors& gradients) const {
   Tensors results;
   for (const at::Tensor& gradient : gradients) {
     results.push_back(gradient.defined()
-                          ? internal::widened(gradient).div(impl_->scale->cell()->next_scale().to(gradient.device()))
+                          ? internal::widened(gradient).div(impl_->scale->current()->next_scale().to(gradient.device()))
                           : gradient);
   }
   if (impl_->backward) impl_->backward->forget_scaled_copies();
@@ -71,27 +71,27 @@ Tensors GradScaler::unscaled(const Tensors& gradients) const {
 
 void GradScaler::unscale(torch::optim::Optimizer& optimizer, double count) {
   internal::check_positive("count", count);
-  const internal::Scaling& scaling = impl_->scale->scaling();
+  const internal::ScaleInputs& scaling = impl_->scale->step_inputs();
   const Impl::Turn turn = impl_->turn_of(optimizer);
   TORCH_CHECK(!turn.stepped, "ampguard: unscale() after step() on the same optimizer.", kOrder);
   TORCH_CHECK(!turn.after_unscaling, "ampguard: unscale() twice on the same optimizer.", kOrder);
 
-  internal::DueGradients gradients(optimizer, /*allows_unscaled_fp16=*/!options().enabled);
+  internal::UnspentGradients gradients(optimizer, /*allows_unscaled_fp16=*/!options().enabled);
   gradients.divide_by(count, *impl_->scale);
   const internal::SharedDecision decision = gradients.judge(impl_->inspection, scaling);
-  impl_->scale->note(decision);
+  impl_->scale->record(decision);
   impl_->set_turn(optimizer, {.after_unscaling = decision});
 }
 
 StepResult GradScaler::step(torch::optim::Optimizer& optimizer, double count) {
   internal::check_positive("count", count);
-  internal::Scaling scaling = impl_->scale->scaling();
+  internal::ScaleInputs scaling = impl_->scale->step_inputs();
   const Impl::Turn turn = impl_->turn_of(optimizer);
   TORCH_CHECK(!turn.stepped, "ampguard: step() twice on the same optimizer.", kOrder);
   TORCH_CHECK(count == 1 || !turn.after_unscaling,
               "ampguard: after unscale(), the count goes to unscale(), not step()");
 
-  internal::DueGradients gradients(optimizer, /*allows_unscaled_fp16=*/!options().enabled);
+  internal::UnspentGradients gradients(optimizer, /*allows_unscaled_fp16=*/!options().enabled);
   TORCH_CHECK(
       !impl_->backward || !impl_->backward->has_scaled_a_constant() || gradients.are_all_absent() || gradients.scale(),
       "ampguard: scale() was given a tensor with no graph, and none of these gradients came from a loss that it "
@@ -100,7 +100,7 @@ StepResult GradScaler::step(torch::optim::Optimizer& optimizer, double count) {
   if (!turn.after_unscaling) gradients.divide_by(count, *impl_->scale);
   scaling.earlier = turn.after_unscaling;
   const internal::SharedDecision decision = gradients.step(scaling);
-  impl_->scale->note(decision);
+  impl_->scale->record(decision);
   impl_->set_turn(optimizer, {.after_unscaling = nullptr, .stepped = true});
   return StepResult(decision);
 }

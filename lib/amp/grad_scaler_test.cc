@@ -12,7 +12,7 @@
 namespace ampguard::testing {
 namespace {
 
-class Scaling : public LibraryTest {
+class ScaleInputs : public LibraryTest {
  protected:
   static at::Tensor zeros(at::ScalarType type = at::kFloat) {
     return torch::zeros({2}, torch::device(device()).dtype(type).requires_grad(true));

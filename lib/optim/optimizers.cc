@@ -95,7 +95,7 @@ StepResult Optimizer::last_step() const {
 
 NamedTensors Optimizer::master_weights() const { return fused_->joined(fused_->local_weights()); }
 NamedTensors Optimizer::master_weights(ModuleRef model) const {
-  return fused_->as_weights_of(*model, fused_->local_weights());
+  return fused_->gather_weights(*model, fused_->local_weights());
 }
 
 void Optimizer::load_weights(const NamedTensors& weights) {
@@ -116,7 +116,7 @@ void Optimizer::enable_ema(double decay) {
 
 NamedTensors Optimizer::ema_weights() const { return fused_->joined(fused_->local_ema()); }
 NamedTensors Optimizer::ema_weights(ModuleRef model) const {
-  return fused_->as_weights_of(*model, fused_->local_ema());
+  return fused_->gather_weights(*model, fused_->local_ema());
 }
 
 NamedTensors Optimizer::state_dict() const {

@@ -3,9 +3,7 @@
 #include <c10/core/GradMode.h>
 
 #include "ampguard/core/internal/modules.h"
-#include "ampguard/core/internal/rollback_scope.h"
 #include "ampguard/core/internal/scope_guard.h"
-#include "ampguard/core/internal/side_effect_guard.h"
 #include "ampguard/core/internal/snapshots.h"
 
 namespace ampguard {
@@ -54,7 +52,7 @@ int64_t refresh_batch_norm(torch::nn::Module& model, const Batches& batches,
   }
   int64_t counted = 0;
   batches.for_each_in_epoch(0, [&](const Batch& batch) {
-    side_effects.follow(batch);
+    side_effects.track(batch);
     const internal::BufferSnapshot before(model);
     const internal::RollbackScope scope;
     if (forward(batch) && before.still_finite()) {

@@ -5,12 +5,12 @@
 #include <ostream>
 #include <utility>
 
-#include "ampguard/optim/internal/decision_cell.h"
+#include "ampguard/optim/internal/device_decision.h"
 #include "kernels/ieee.h"
 
 namespace ampguard {
 
-StepResult::StepResult(std::shared_ptr<const internal::DecisionCell> decision) : decision_(std::move(decision)) {}
+StepResult::StepResult(std::shared_ptr<const internal::DeviceDecision> decision) : decision_(std::move(decision)) {}
 
 StepResult::StepResult(const StepResult& step, StepProgress progress)
     : decision_(step.decision_), progress_(std::move(progress)) {}

@@ -18,7 +18,7 @@
 namespace ampguard {
 
 namespace internal {
-class DecisionCell;
+class DeviceDecision;
 }
 
 // Training has stopped making progress. Nothing is damaged: every step in the streak was skipped whole.
@@ -45,7 +45,7 @@ struct StepProgress {
 
 class StepResult {
  public:
-  explicit StepResult(std::shared_ptr<const internal::DecisionCell> decision);
+  explicit StepResult(std::shared_ptr<const internal::DeviceDecision> decision);
   StepResult(const StepResult& step, StepProgress progress);
 
   // These three throw StalledError if stalled(). Nothing else here does that.
@@ -70,7 +70,7 @@ class StepResult {
   friend std::ostream& operator<<(std::ostream& out, const StepResult& step);
 
  private:
-  std::shared_ptr<const internal::DecisionCell> decision_;
+  std::shared_ptr<const internal::DeviceDecision> decision_;
   std::optional<StepProgress> progress_;
 };
 

@@ -129,7 +129,7 @@ Contender as_in_a_trainer(const std::shared_ptr<Optimizer>& optimizer, const Ten
   }
   contender.step = [=] {
     if (by_backward) loss->backward();
-    scale->note(internal::steppable_adapter_of(*optimizer)->step(scale->scaling()));
+    scale->record(internal::steppable_adapter_of(*optimizer)->step(scale->step_inputs()));
     scale->update();
   };
   return contender;

@@ -24,7 +24,7 @@ bool libtorch_checks_for_nan() {
   return AnomalyMode::is_enabled() && (quiet_scopes > 0 || AnomalyMode::should_check_nan());
 }
 
-ScopeGuard quieten_anomalies() {
+ScopeGuard suspend_nan_check() {
   if (!libtorch_checks_for_nan()) return ScopeGuard(nullptr);
   const std::scoped_lock lock(mode_mutex);
   ++quiet_scopes;
@@ -35,10 +35,10 @@ ScopeGuard quieten_anomalies() {
   });
 }
 
-void quieten_this_backward_pass() {
+void suspend_nan_check_for_this_pass() {
   if (!libtorch_checks_for_nan()) return;
   struct Quiet {
-    ScopeGuard scope = quieten_anomalies();
+    ScopeGuard scope = suspend_nan_check();
   };
   at_end_of_backward([quiet = std::make_shared<Quiet>()]() mutable { quiet.reset(); });
 }

@@ -4,7 +4,7 @@
 #include <ATen/ops/stack.h>
 
 #include "ampguard/amp/internal/operator_rules.h"
-#include "ampguard/core/internal/rollback_scope.h"
+#include "ampguard/core/internal/snapshots.h"
 
 namespace ampguard::internal {
 namespace {

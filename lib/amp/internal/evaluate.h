@@ -2,7 +2,7 @@
 
 #include "ampguard/amp/autocast.h"
 #include "ampguard/core/internal/checks.h"
-#include "ampguard/core/internal/rollback_scope.h"
+#include "ampguard/core/internal/snapshots.h"
 #include "ampguard/core/loss.h"
 
 namespace ampguard::internal {

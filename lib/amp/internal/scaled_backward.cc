@@ -53,7 +53,7 @@ at::Tensor ScaledBackward::scale(const at::Tensor& loss) {
   if (decision.defined() && (decision.numel() != 1 || decision.scalar_type() != at::kFloat))
     decision = decision.abs().mul(0).sum().to(at::kFloat);
   const auto one = std::make_shared<ScaledLoss>(ScaledLoss{
-      .scaling = node_of(scaled), .scale = scale_->cell(), .decision_on_loss = decision, .was_tried = tried});
+      .scaling = node_of(scaled), .scale = scale_->current(), .decision_on_loss = decision, .was_tried = tried});
   std::erase_if(losses_, [](const auto& other) { return other.expired(); });
   losses_.push_back(one);
   one->scaling.before([self = shared_from_this(), one] { self->begin_pass(one); });
@@ -87,7 +87,7 @@ void ScaledBackward::begin_pass(const std::shared_ptr<ScaledLoss>& first) {
   at::Tensor decision = first->decision_on_loss;
   for (const auto& loss : losses) {
     scaling_nodes.insert(scalings.emplace_back(loss->scaling).node);
-    if (loss->was_tried) quieten_this_backward_pass();
+    if (loss->was_tried) suspend_nan_check_for_this_pass();
     if (loss == first || !decision.defined()) continue;
     const at::Tensor& other = loss->decision_on_loss;
     decision = other.defined() ? decision.mul(0) + other.to(decision.device()) : other;

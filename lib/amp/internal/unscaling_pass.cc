@@ -26,7 +26,7 @@ class UnscalingPass : public std::enable_shared_from_this<UnscalingPass> {
     const at::Tensor leaf = node.leaf();
     return leaf.defined() && !plan_.left_scaled.contains(identity_of(leaf));
   }
-  bool watches(const GraphNode& node) const { return is_unscaled(node) || node.has_programs_hooks(); }
+  bool watches(const GraphNode& node) const { return is_unscaled(node) || node.has_user_hooks(); }
   void add_to_leaves(std::vector<ScaledGradient> gradients) const {
     if (plan_.unscaler) plan_.unscaler->add(std::move(gradients), plan_.scale, plan_.loss);
   }

@@ -4,7 +4,7 @@
 
 #include "ampguard/core/internal/precision.h"
 #include "ampguard/core/internal/snapshots.h"
-#include "ampguard/distributed/internal/rule_book.h"
+#include "ampguard/distributed/internal/buffer_rule_table.h"
 #include "ampguard/io/internal/parameter_registry.h"
 #include "ampguard/optim/schedules.h"
 
@@ -19,7 +19,7 @@ Counts counts_of(GradScalerState& state) {
           {"floor_streak", &state.floor_streak}};
 }
 
-void attempt_on(Stateful& object, Loading& loading, Loading::Action run) {
+void attempt_on(Stateful& object, LoadContext& loading, LoadContext::Action run) {
   const auto prepare_undo = [&object] {
     return [&object, before = copy_of_state(object)] { object.load_state_dict(before); };
   };
@@ -30,8 +30,9 @@ void attempt_on(Stateful& object, Loading& loading, Loading::Action run) {
 
 void WeightsState::save(const StateWriter& out) {
   for (const auto& item : parameters_())
-    out.add(item.key(),
-            shards().is_resharded(*item) ? shards().unshard_to_save(shards().shard_of(*item), item->sizes()) : *item);
+    out.add(item.key(), shards().is_resharded(*item)
+                            ? shards().deferred_full_tensor(shards().shard_of(*item), item->sizes())
+                            : *item);
   out.add(buffers_());
 }
 
@@ -51,20 +52,21 @@ Part::Restore WeightsState::check(const StateReader& in) {
       }
       // Throws for a wrapped module whose optimizer is not being loaded with it.
       if (item->has_storage() && !shards().is_resharded(*item)) item->storage().data();
-      const at::ScalarType type = in.unread(item.key()).scalar_type();
+      const at::ScalarType type = in.deferred_tensor(item.key()).scalar_type();
       const bool converts =
           type != item->scalar_type() && is_fp32_or_narrow(type) && is_fp32_or_narrow(item->scalar_type());
       if (converts)
         converted.push_back(
             c10::str("'", item.key(), "' is ", type, item->sizes(), ", not ", item->scalar_type(), item->sizes()));
       // A buffer, such as a cache, may have grown since the model was built.
-      const at::Tensor saved = in.unread(item.key(), is_parameter ? item->sizes() : in.unread(item.key()).sizes(),
-                                         converts ? type : item->scalar_type());
+      const at::Tensor saved =
+          in.deferred_tensor(item.key(), is_parameter ? item->sizes() : in.deferred_tensor(item.key()).sizes(),
+                             converts ? type : item->scalar_type());
       const at::Tensor fitted = fit_for(*item, saved);
       const auto [first, is_first] = first_names.try_emplace(identity_of(*item), item.key());
-      TORCH_CHECK_VALUE(
-          is_first || saved.layout() != at::kStrided || !differ(fetched(saved), fetched(in.unread(first->second))),
-          "its '", first->second, "' and '", item.key(), "' differ, but here they are one tensor");
+      TORCH_CHECK_VALUE(is_first || saved.layout() != at::kStrided ||
+                            !differ(fetched(saved), fetched(in.deferred_tensor(first->second))),
+                        "its '", first->second, "' and '", item.key(), "' differ, but here they are one tensor");
       TORCH_CHECK_VALUE(!converts || all_finite(fitted) || !all_finite(fetched(saved)), "its '", item.key(),
                         "' has values that do not fit ", item->scalar_type());
       if (converts && is_parameter) {
@@ -75,12 +77,13 @@ Part::Restore WeightsState::check(const StateReader& in) {
     }
   }
   if (!absent.empty())
-    in.tell(c10::str(absent.size(), " tensors, such as '", absent.front(), "', were not saved; they stay as they are"));
+    in.report_change(
+        c10::str(absent.size(), " tensors, such as '", absent.front(), "', were not saved; they stay as they are"));
   if (!converted.empty())
-    in.differs(&LoadOptions::other_precision, "its " + converted.front(),
-               c10::str(converted.size(), " tensors are converted"));
+    in.accept_difference(&LoadOptions::other_precision, "its " + converted.front(),
+                         c10::str(converted.size(), " tensors are converted"));
 
-  in.loading().last.emplace_back([this, conversions, &masters = in.loading().masters] {
+  in.context().last.emplace_back([this, conversions, &masters = in.context().masters] {
     for (const auto& [live, saved] : conversions) {
       const at::Tensor values = fetched(saved);
       const at::Tensor& master = masters[identity_of(live)];
@@ -103,35 +106,35 @@ void Groups::save(const StateWriter& out) {
   std::unordered_map<const void*, std::string> names;
   for (const auto& item : known_()) names.emplace(identity_of(*item), item.key());
   const auto& groups = adapter_.optimizer().param_groups();
-  adapter_.names();
+  adapter_.follow_groups();
   for (size_t group = 1; group < groups.size(); ++group) {
-    std::vector<std::string> entries;
-    for (const at::Tensor& parameter : groups[group].params()) entries.push_back(names[identity_of(parameter)]);
-    out.in(std::to_string(group)).add_names("parameters", entries);
+    std::vector<std::string> members;
+    for (const at::Tensor& parameter : groups[group].params()) members.push_back(names[identity_of(parameter)]);
+    out.in(std::to_string(group)).add_names("parameters", members);
     adapter_.save_group(group, out.in(std::to_string(group)));
   }
 }
 
 Part::Restore Groups::check(const StateReader& in) {
   auto& groups = adapter_.optimizer().param_groups();
-  const size_t own = in.loading().own_groups[&adapter_.optimizer()] = groups.size();
-  in.loading().undo.emplace_back([&groups, own] {
+  const size_t own = in.context().own_groups[&adapter_.optimizer()] = groups.size();
+  in.context().undo.emplace_back([&groups, own] {
     while (groups.size() > own) groups.pop_back();
   });
-  in.all_unread();
+  in.skip_all();
   const NamedTensors known = known_();
   while (in.has(std::to_string(groups.size()) + "/parameters")) {
     const std::string group = std::to_string(groups.size());
-    in.differs(&LoadOptions::other_groups, "it has a parameter group " + group + ", which the optimizer lacks",
-               "that is added");
-    Tensors entries;
+    in.accept_difference(&LoadOptions::other_groups,
+                         "it has a parameter group " + group + ", which the optimizer lacks", "that is added");
+    Tensors members;
     for (const std::string& name : in.in(group).names("parameters")) {
       TORCH_CHECK_VALUE(known.contains(name), "its group ", group, " has a parameter",
                         name.empty() ? "" : " '" + name + "'",
                         " that no model here has; add that group before the load");
-      entries.push_back(known[name]);
+      members.push_back(known[name]);
     }
-    adapter_.add_saved_group(entries, in.in(group));
+    adapter_.add_saved_group(members, in.in(group));
   }
   return [] {};
 }
@@ -140,7 +143,7 @@ void WaitingGradients::save(const StateWriter& out) {
   Tensors waiting;
   for (const at::Tensor& parameter : parameters_of(adapter_.optimizer())) {
     at::Tensor& gradient = waiting.emplace_back(parameter.grad());
-    if (gradient.defined() && !GradientState::of(parameter)->is_waiting(gradient, adapter_.number())) gradient.reset();
+    if (gradient.defined() && !GradientState::of(parameter)->is_unspent(gradient, adapter_.id())) gradient.reset();
     // One that has been cleared in place takes no room.
     if (gradient.defined() && !gradient.is_sparse() && !gradient.any().item<bool>()) gradient = gradient.new_zeros({});
   }
@@ -156,8 +159,9 @@ Part::Restore WaitingGradients::check(const StateReader& in) {
   for (size_t index = 0; index < parameters.size(); ++index) {
     const std::string key = std::to_string(index);
     if (!in.own().has(key)) continue;
-    const at::Tensor found = in.own().unread(key);
-    saved[index] = found.dim() == 0 ? found : in.own().unread(key, parameters[index].sizes(), found.scalar_type());
+    const at::Tensor found = in.own().deferred_tensor(key);
+    saved[index] =
+        found.dim() == 0 ? found : in.own().deferred_tensor(key, parameters[index].sizes(), found.scalar_type());
   }
   return [parameters, saved] {
     for (size_t index = 0; index < parameters.size(); ++index) {
@@ -174,7 +178,7 @@ Part::Restore WaitingGradients::check(const StateReader& in) {
 
 std::function<void(WeightAverage&)> check_average(const StateReader& in, int64_t count, const Shards& shards,
                                                   at::Device device) {
-  const NamedTensors saved = in.all_unread();
+  const NamedTensors saved = in.deferred_tensors();
   NamedTensors blanks;
   for (const auto& item : saved)
     blanks.insert(item.key(), at::zeros({}, at::device(device).dtype(item->scalar_type())));
@@ -183,7 +187,7 @@ std::function<void(WeightAverage&)> check_average(const StateReader& in, int64_t
   return [saved, blanks, count, &shards](WeightAverage& average) {
     average.load_state(NamedTensors(), 0);  // so that the old one and the new are never both held
     average.load_state(blanks, count);
-    for (const auto& item : average.weights()) copy_values(*item, shards.cut(saved[item.key()]));
+    for (const auto& item : average.weights()) copy_values(*item, shards.make_shard(saved[item.key()]));
   };
 }
 
@@ -204,15 +208,15 @@ Part::Restore ScalerState::check(const StateReader& in) {
   LossScale trial(scaler_.device(), scaler_.options());
   if ((was_enabled != 0) != is_enabled || error_of([&] { trial.load_state(state); })) {
     check_positive("the loaded scale", state.scale);
-    in.differs(&LoadOptions::other_precision,
-               c10::str("its loss scale of ", state.scale, " is not for a scaler with these options"),
-               c10::str("the scale starts again at ", trial.state().scale));
+    in.accept_difference(&LoadOptions::other_precision,
+                         c10::str("its loss scale of ", state.scale, " is not for a scaler with these options"),
+                         c10::str("the scale starts again at ", trial.state().scale));
   }
   return [this, loaded = trial.state()] { scaler_.load_state(loaded); };
 }
 
 Part::Restore StatefulState::check(const StateReader& in) {
-  attempt_on(object_, in.loading(), [&object = object_, state = in.all()] { object.load_state_dict(state); });
+  attempt_on(object_, in.context(), [&object = object_, state = in.tensors()] { object.load_state_dict(state); });
   return [] {};
 }
 
@@ -233,24 +237,25 @@ void SchedulerState::save(const StateWriter& out) {
 Part::Restore SchedulerState::check(const StateReader& in) {
   int64_t steps = 0;
   in.read({{"steps", &steps}});
-  const NamedTensors state = in.in("state").all();
+  const NamedTensors state = in.in("state").tensors();
   const bool same_kind = (in.has("kind") ? in.text("kind") : "") == kind();
   if (!same_kind)
-    in.differs(&LoadOptions::other_rates, "it was saved with another kind of scheduler", "only its count is kept");
+    in.accept_difference(&LoadOptions::other_rates, "it was saved with another kind of scheduler",
+                         "only its count is kept");
   auto* schedule = dynamic_cast<Schedule*>(scheduler_);
   auto* stateful = dynamic_cast<Stateful*>(scheduler_);
   if (schedule != nullptr && in.allowed().other_rates) {
-    in.tell(c10::str("this program's schedule goes on from step ", steps));
-    attempt_on(*schedule, in.loading(),
+    in.report_change(c10::str("this program's schedule goes on from step ", steps));
+    attempt_on(*schedule, in.context(),
                [schedule, steps, bases = same_kind ? in.numbers("state/bases") : std::vector<double>()] {
                  schedule->go_to(steps, bases);
                });
   } else if (stateful != nullptr && same_kind) {
-    attempt_on(*stateful, in.loading(), [stateful, state] { stateful->load_state_dict(state); });
+    attempt_on(*stateful, in.context(), [stateful, state] { stateful->load_state_dict(state); });
   } else if (scheduler_ != nullptr && stateful == nullptr && in.allowed().other_rates &&
              step_count_of(*scheduler_) == 0) {
     // LibTorch's schedulers multiply the rate that they find, so the program's rate has to go through their steps.
-    in.loading().last.emplace_back([this, steps] {
+    in.context().last.emplace_back([this, steps] {
       step_count_of(*scheduler_) = 0;
       for (int64_t step = 0; step < steps; ++step) scheduler_->step();
     });

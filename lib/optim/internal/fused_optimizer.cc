@@ -195,7 +195,7 @@ SharedNames FusedOptimizer::names() {
 void FusedOptimizer::fill_listing() {
   follow_groups();
   for (size_t index = 0; index < parameters_.size(); ++index) {
-    ParameterState::look_ahead(std::span(parameters_).subspan(index));
+    ParameterState::prefetch_ahead(std::span(parameters_).subspan(index));
     listing().parameters.push_back(parameters_[index].parameter());
     listing().states.push_back(parameters_[index].gradient_state().get());
   }
@@ -211,7 +211,7 @@ void FusedOptimizer::shard(Sharding sharding) {
 
 at::Tensor FusedOptimizer::share_decision(const at::Tensor& mine) const {
   // A rank that has failed on its way here says so now, while nothing has been written.
-  deciders_->control_plane().exchange(Call::kStep);
+  deciders_->control_plane().exchange(SyncPoint::kStep);
   if (!shards().are_split()) {
     // All have the same gradients, but processors of different kinds would add up their norm in different orders.
     deciders_->collectives().broadcast(mine, 0).wait_on_stream();
@@ -239,7 +239,7 @@ SharedDecision FusedOptimizer::step(const ScaleInputs& scaling) {
   const bool is_captured = capture_on(scaling.device) != 0;
   transaction_.tensors.resize(parameters_.size());
   for (size_t index = 0; index < parameters_.size(); ++index) {
-    ParameterState::look_ahead(std::span(parameters_).subspan(index));
+    ParameterState::prefetch_ahead(std::span(parameters_).subspan(index));
     kernels::TensorSlot& slot = transaction_.tensors[index];
     slot = {.group = static_cast<int32_t>(group_of_[index])};
     parameters_[index].fill(slot, groups[slot.group], filling);

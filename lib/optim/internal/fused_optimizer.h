@@ -24,9 +24,9 @@ class FusedOptimizer final : public OptimizerAdapter {
   FusedOptimizer(torch::optim::Optimizer& owner, const Settings& settings);
   static FusedOptimizer& behind(Optimizer& optimizer) { return *optimizer.fused_; }
 
-  Names names() override;
+  SharedNames names() override;
   bool is_fused() const override { return true; }
-  SharedDecision step(const Scaling& scaling) override;
+  SharedDecision step(const ScaleInputs& scaling) override;
   const SharedDecision& last_decision() const override { return transaction_.latest(); }
   void fill_listing() override;
   const Clipping& clipping() const override { return settings_.clipping; }
@@ -37,6 +37,8 @@ class FusedOptimizer final : public OptimizerAdapter {
   NamedTensors local_weights(const NamedTensors& wanted) override;
   void load_local_weights(const torch::nn::Module& model, const NamedTensors& own) override;
   NamedTensors local_ema() override;
+  void follow_groups() override;
+  void check_has_ema() const override;
   NamedTensors borrowed_state() override;
   Part::Restore check_state(const StateReader& in) override;
   void save_group(size_t group, const StateWriter& out) override;
@@ -44,7 +46,7 @@ class FusedOptimizer final : public OptimizerAdapter {
   NamedNumbers options_of(std::optional<size_t> group) override;
   void set_options_of(std::optional<size_t> group, const NamedNumbers& options) override;
   void shard(Sharding sharding) override;
-  void decide_with(Ranks* ranks) override { deciders_ = ranks; }
+  void share_decisions_with(Ranks* ranks) override { deciders_ = ranks; }
 
   void add_group(const NamedTensors& parameters, const GroupSettings& options, const std::string& prefix);
   // Optimizer::step(), which moves the scale of the scaler that made the gradients, if there is one.
@@ -75,7 +77,7 @@ class FusedOptimizer final : public OptimizerAdapter {
   };
 
   bool matches_groups() const;
-  void follow_groups();
+
   void keep_master_of_parameter(size_t index);
   void watch_rate_of(size_t group);
   void tell_graphs_of(size_t group);

@@ -30,7 +30,7 @@ void GradientState::forget_origin() {
   spent_by_.clear();
   count_ = 1;
   // A replay makes the gradient again in the same way, unseen.
-  if (writers_.any_lives()) return;
+  if (writers_.any_alive()) return;
   overflows_.count = 0;
   scale_.reset();
   lacks_scale_ = false;
@@ -40,7 +40,7 @@ bool GradientState::look_at(const at::Tensor& gradient) {
   if (std::exchange(is_new_from_backward_, false) && gradient.defined()) remember(gradient);
   const bool is_replaced = !gradient.defined() || !seen_.is(gradient);
   const bool is_written = is_replaced || version_ != writes_to(gradient);
-  if (iteration_of_count_.expired() && (is_written || writers_.any_lives())) count_ = 1;
+  if (iteration_of_count_.expired() && (is_written || writers_.any_alive())) count_ = 1;
   if (is_replaced) {
     is_from_backward_ = false;
     writers_ = readers_ = {};
@@ -64,7 +64,7 @@ bool GradientState::begin_sum(const at::Tensor& sum, at::Device device) {
               "ampguard: a backward pass onto gradients that a step has used cannot be captured in a CUDA graph. Call "
               "zero_grad() before it.");
   // A replay may have written it since that step.
-  const bool adds = sum.defined() && (spent_by_.empty() || (capture == 0 && writers_.any_lives()));
+  const bool adds = sum.defined() && (spent_by_.empty() || (capture == 0 && writers_.any_alive()));
   if (!adds) forget_origin();
   spent_by_.clear();
   count_ = 1;
@@ -76,7 +76,7 @@ bool GradientState::begin_sum(const at::Tensor& sum, at::Device device) {
 
 bool GradientState::is_pinned(const at::Tensor& gradient) const {
   const uint64_t capture = capture_on(gradient.device());
-  return capture != 0 ? capture != made_in_capture_ : writers_.any_lives() || readers_.any_lives();
+  return capture != 0 ? capture != made_in_capture_ : writers_.any_alive() || readers_.any_alive();
 }
 
 void GradientState::refuse_widening_if_pinned(const at::Tensor& gradient) const {
@@ -92,7 +92,7 @@ void GradientState::widen(at::Tensor& gradient) {
   // The earlier pass may have run on another stream, whose pool the narrow one is about to go back to.
   for (const at::Tensor& part :
        gradient.is_sparse() ? Tensors{unmerged_indices(gradient), unmerged_values(gradient)} : Tensors{gradient}) {
-    keep_for_stream(part, current_stream(gradient.device()));
+    record_stream(part, current_stream(gradient.device()));
   }
   gradient = widened(gradient);
   remember(gradient);
@@ -154,7 +154,7 @@ bool GradientState::is_due(const at::Tensor& gradient, uint64_t optimizer, const
   const std::scoped_lock lock(mutex_);
   look_at(gradient);
   if (!gradient.defined()) return false;
-  if (std::ranges::count(spent_by_, optimizer) > 0 && !writers_.any_lives() && capture_on(gradient.device()) == 0) {
+  if (std::ranges::count(spent_by_, optimizer) > 0 && !writers_.any_alive() && capture_on(gradient.device()) == 0) {
     TORCH_CHECK(is_from_backward_, "ampguard: the gradient of '", name,
                 "' was set by hand and has already been stepped on, and no write to it has been seen since. If it is "
                 "spent, call zero_grad(). A write through data() or a pointer cannot be seen, so follow that with "
@@ -173,7 +173,7 @@ bool GradientState::is_due(const at::Tensor& gradient, uint64_t optimizer, const
   return true;
 }
 
-bool GradientState::is_waiting(const at::Tensor& gradient, uint64_t optimizer) {
+bool GradientState::is_unspent(const at::Tensor& gradient, uint64_t optimizer) {
   const std::scoped_lock lock(mutex_);
   look_at(gradient);
   return gradient.defined() && std::ranges::count(spent_by_, optimizer) == 0;
@@ -198,7 +198,7 @@ void GradientState::spend(const at::Tensor& gradient, uint64_t optimizer) {
     optimizer_in_graphs_ = optimizer;
   }
   // For another optimizer, each replay of such a graph still makes a new gradient.
-  if (readers_.any_lives() && optimizer != optimizer_in_graphs_) return;
+  if (readers_.any_alive() && optimizer != optimizer_in_graphs_) return;
   if (std::ranges::count(spent_by_, optimizer) == 0) spent_by_.push_back(optimizer);
 }
 

@@ -28,7 +28,7 @@ class GradientState final : public LeafWatcher {
   // Whether `gradient` is there for `optimizer` to step on. Throws if that step could not be right.
   bool is_due(const at::Tensor& gradient, uint64_t optimizer, const std::string& name, bool allows_unscaled_fp16);
   // Whether `gradient` is there, and `optimizer` has not stepped on it yet.
-  bool is_waiting(const at::Tensor& gradient, uint64_t optimizer);
+  bool is_unspent(const at::Tensor& gradient, uint64_t optimizer);
   // What it has been divided by since its last backward pass.
   double count() const { return count_; }
   // Throws for a narrow gradient that a CUDA graph points to, and that so cannot be replaced with an fp32 one.
@@ -66,8 +66,8 @@ class GradientState final : public LeafWatcher {
   std::weak_ptr<void> iteration_of_count_;
   std::weak_ptr<void> wide_sums_;
 
-  Graphs writers_;
-  Graphs readers_;
+  CapturedGraphs writers_;
+  CapturedGraphs readers_;
   uint64_t made_in_capture_ = 0;
   uint64_t spent_in_capture_ = 0;
   uint64_t optimizer_in_graphs_ = 0;

@@ -2,11 +2,11 @@
 
 #include <c10/core/GradMode.h>
 
-#include "ampguard/core/internal/multi_tensor_apply.h"
+#include "ampguard/core/internal/multi_tensor.h"
 
 namespace ampguard::internal {
 
-void GradientSums::absorb(const Tensors& parameters, double count) {
+void GradientSums::take_gradients(const Tensors& parameters, double count) {
   const at::NoGradGuard no_grad;
   Tensors next = sums;  // apart, because its new tensors hold no values until the launch
   next.resize(std::max(next.size(), parameters.size()));
@@ -40,7 +40,7 @@ void GradientSums::add(const Tensors& more) {
   sums = std::move(next);
 }
 
-void GradientSums::hand_over(const Tensors& parameters) const {
+void GradientSums::assign_to(const Tensors& parameters) const {
   for (size_t index = 0; index < sums.size(); ++index) {
     if (sums[index].defined()) parameters.at(index).mutable_grad() = sums[index];
   }

@@ -10,12 +10,12 @@ namespace ampguard::internal {
 struct GradientSums {
   // Moves the parameters' gradients into the sums, times `count`. The sums are fp32 or wider, and apart from the
   // parameters so that a backward pass that fails halfway cannot spoil them.
-  void absorb(const Tensors& parameters, double count);
+  void take_gradients(const Tensors& parameters, double count);
   // Adds dense sums that are already weighted, one for each parameter or undefined, and may keep them.
   void add(const Tensors& more);
 
   // Makes the sums the parameters' gradients.
-  void hand_over(const Tensors& parameters) const;
+  void assign_to(const Tensors& parameters) const;
 
   Tensors sums;
   double total_count = 0;

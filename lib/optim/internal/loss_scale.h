@@ -2,13 +2,13 @@
 // one.
 //
 //   scale.times(loss).backward();
-//   scale.note(adapter.step(scale.scaling()));
+//   scale.record(adapter.step(scale.step_inputs()));
 //   scale.update();
 #pragma once
 
 #include <atomic>
 
-#include "ampguard/core/internal/host_copy.h"
+#include "ampguard/core/internal/device_access.h"
 #include "ampguard/optim/internal/transaction.h"
 #include "ampguard/optim/scale_options.h"
 
@@ -24,14 +24,14 @@ class LossScale {
   bool is_always_one() const { return scaling_.policy.min_scale == 1 && scaling_.policy.max_scale == 1; }
 
   // Its next scale is the one that holds now.
-  const SharedDecision& cell() const { return scaling_.scale; }
+  const SharedDecision& current() const { return scaling_.scale; }
   // `loss` times the scale, in fp32 or wider.
   at::Tensor times(const at::Tensor& loss);
   int64_t losses_scaled() const { return losses_scaled_; }
 
   // For a step of this iteration, on gradients that carry the scale.
-  const Scaling& scaling();
-  void note(const SharedDecision& decision);
+  const ScaleInputs& step_inputs();
+  void record(const SharedDecision& decision);
   bool is_inside_an_iteration() const { return scaling_.pending != nullptr; }
   // It expires when the iteration ends.
   std::weak_ptr<void> iteration() const { return iteration_; }
@@ -41,7 +41,7 @@ class LossScale {
 
   // For an optimizer that steps by itself, and so may never be followed by an update(). It moves the scale at once, but
   // only once for all the steps that follow one backward pass.
-  void step_and_update(const std::function<SharedDecision(const Scaling&)>& step);
+  void step_and_update(const std::function<SharedDecision(const ScaleInputs&)>& step);
   bool has_updated_itself() const { return before_own_update_ != nullptr; }
 
   // For a loop that need not read its results. It waits only to confirm a stall, so on a GPU it throws late.
@@ -60,7 +60,7 @@ class LossScale {
   void move_to(const SharedDecision& next);
 
   GradScalerOptions options_;
-  Scaling scaling_;
+  ScaleInputs scaling_;
   std::shared_ptr<void> iteration_;
   uint64_t iterations_capture_ = 0;
   std::atomic<int64_t> losses_scaled_ = 0;

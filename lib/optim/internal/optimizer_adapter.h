@@ -3,7 +3,7 @@
 #pragma once
 
 #include "ampguard/core/internal/checks.h"
-#include "ampguard/core/internal/parameters.h"
+#include "ampguard/core/internal/modules.h"
 #include "ampguard/core/internal/state.h"
 #include "ampguard/distributed/internal/wrapped_modules.h"
 #include "ampguard/optim/internal/gradient_state.h"
@@ -43,14 +43,14 @@ class OptimizerAdapter {
 
   torch::optim::Optimizer& optimizer() const { return *optimizer_; }
   // No other adapter has it, not even a later one at the same address.
-  uint64_t number() const { return number_; }
+  uint64_t id() const { return number_; }
   Rates& rates() { return rates_; }
   StartOptions& start_options() { return start_options_; }
   // One for each of parameters_of(optimizer()).
-  virtual Names names() = 0;
+  virtual SharedNames names() = 0;
   // Only ours can unscale as they step, and be sharded.
   virtual bool is_fused() const = 0;
-  virtual SharedDecision step(const Scaling& scaling) = 0;
+  virtual SharedDecision step(const ScaleInputs& scaling) = 0;
   // Of the last step, and null before the first.
   virtual const SharedDecision& last_decision() const = 0;
   // The parameters of names(), each with its gradient's state. The lists keep their memory from step to step.
@@ -64,7 +64,7 @@ class OptimizerAdapter {
   virtual const Clipping& clipping() const = 0;
   virtual void set_clipping(const Clipping& clipping) = 0;
   // Set if a step threw after it had begun to write.
-  bool& step_was_torn() { return step_was_torn_; }
+  bool& step_failed_midway() { return step_failed_midway_; }
 
   // The parameters that an average of the run is over.
   virtual NamedTensors averaged_parameters(const torch::nn::Module& model) = 0;
@@ -74,9 +74,11 @@ class OptimizerAdapter {
   virtual void load_local_weights(const torch::nn::Module& model, const NamedTensors& own) = 0;
   // Shards of the EMA, likewise. Throws if there is none.
   virtual NamedTensors local_ema() = 0;
+  virtual void check_has_ema() const {}
+  virtual void follow_groups() {}
   // Collective: from such shards to whole tensors on the CPU, under the model's names. Others' are left out.
-  NamedTensors as_weights_of(const torch::nn::Module& model, const NamedTensors& own) {
-    shards().control_plane().exchange(Call::kOptimizerState);
+  NamedTensors gather_weights(const torch::nn::Module& model, const NamedTensors& own) {
+    shards().control_plane().exchange(SyncPoint::kOptimizerState);
     const auto names = names_in(model);
     NamedTensors whole;
     for (const auto& item : averaged_parameters(model)) {
@@ -84,7 +86,7 @@ class OptimizerAdapter {
       if (name == names.end() || !own.contains(item.key()) || whole.contains(name->second)) continue;
       whole.insert(name->second,
                    shards()
-                       .join(own[item.key()], item->sizes())
+                       .full_tensor(own[item.key()], item->sizes())
                        .detach()
                        .to(at::kCPU, own[item.key()].scalar_type(), /*non_blocking=*/false, /*copy=*/true));
     }
@@ -107,7 +109,7 @@ class OptimizerAdapter {
   const Sharding& sharding() const { return sharding_; }
   Shards& shards() const { return *sharding_.shards; }
   // Until it is called with null, each step's decision is shared with these ranks.
-  virtual void decide_with(Ranks* /*ranks*/) {}
+  virtual void share_decisions_with(Ranks* /*ranks*/) {}
 
  protected:
   void follow_move_to(torch::optim::Optimizer& optimizer) { optimizer_ = &optimizer; }
@@ -126,15 +128,15 @@ class OptimizerAdapter {
   // How many of the groups, from the first on, keep this program's options in a load.
   size_t groups_that_keep_their_options(const StateReader& in) const {
     if (!in.allowed().other_rates) return 0;
-    in.tell("the groups' options and the clipping are this program's; all other state is as saved");
-    return in.loading().own_groups.try_emplace(optimizer_, optimizer_->param_groups().size()).first->second;
+    in.report_change("the groups' options and the clipping are this program's; all other state is as saved");
+    return in.context().own_groups.try_emplace(optimizer_, optimizer_->param_groups().size()).first->second;
   }
   void note_newer_groups(const StateReader& in, size_t saved) const {
     const size_t now = optimizer_->param_groups().size();
     if (saved >= now) return;
-    in.differs(&LoadOptions::other_groups,
-               c10::str("it was saved with ", saved, " parameter groups, and the optimizer has ", now),
-               "the later ones start afresh");
+    in.accept_difference(&LoadOptions::other_groups,
+                         c10::str("it was saved with ", saved, " parameter groups, and the optimizer has ", now),
+                         "the later ones start afresh");
   }
 
  private:
@@ -148,7 +150,7 @@ class OptimizerAdapter {
   Rates rates_;
   StartOptions start_options_{*this};
   Listing listing_;
-  bool step_was_torn_ = false;
+  bool step_failed_midway_ = false;
   Sharding sharding_;
 };
 

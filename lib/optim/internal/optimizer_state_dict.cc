@@ -50,8 +50,12 @@ NamedTensors FusedOptimizer::local_weights(const NamedTensors& wanted) {
   return masters;
 }
 
-NamedTensors FusedOptimizer::local_ema() {
+void FusedOptimizer::check_has_ema() const {
   TORCH_CHECK(settings_.ema_decay, "ampguard: ema_weights() without enable_ema()");
+}
+
+NamedTensors FusedOptimizer::local_ema() {
+  check_has_ema();
   NamedTensors weights = local_weights();
   for (int64_t index = 0; const ParameterState& parameter : parameters()) {
     const at::Tensor& average = parameter.array(ParameterState::kAverage);
@@ -65,17 +69,18 @@ NamedTensors FusedOptimizer::local_ema() {
 
 // One at a time, so that a sharded model is never whole.
 void FusedOptimizer::load_local_weights(const torch::nn::Module& /*model*/, const NamedTensors& own) {
-  shards().control_plane().exchange(Call::kOptimizerState);
+  shards().control_plane().exchange(SyncPoint::kOptimizerState);
   for (ParameterState& parameter : parameters()) {
     const at::Tensor* local_shard = own.find(parameter.name());
-    if (local_shard != nullptr) parameter.load(shards().join(*local_shard, parameter.parameter().sizes()), shards());
+    if (local_shard != nullptr)
+      parameter.load(shards().full_tensor(*local_shard, parameter.parameter().sizes()), shards());
   }
 }
 
 NamedTensors FusedOptimizer::joined(NamedTensors own) {
-  shards().control_plane().exchange(Call::kOptimizerState);
+  shards().control_plane().exchange(SyncPoint::kOptimizerState);
   for (const ParameterState& parameter : parameters()) {
-    own[parameter.name()] = shards().join(own[parameter.name()], parameter.parameter().sizes());
+    own[parameter.name()] = shards().full_tensor(own[parameter.name()], parameter.parameter().sizes());
   }
   return own;
 }
@@ -99,7 +104,7 @@ NamedTensors FusedOptimizer::borrowed_state() {
   refuse_capture(progress_.device(), "saving an optimizer", "Save it between two replays.");
   follow_groups();
   shards().control_plane().exchange(
-      Call::kOptimizerState);  // finds a rank that is in another call, before any array is joined
+      SyncPoint::kOptimizerState);  // finds a rank that is in another call, before any array is joined
   NamedTensors state;
   state.insert("version", at::tensor({kFormatVersion}, at::kLong));
   state.insert("settings",
@@ -115,7 +120,7 @@ NamedTensors FusedOptimizer::borrowed_state() {
   const at::Tensor progress = progress_.cpu();
   for (int64_t index = 0; const ParameterState& parameter : parameters_) {
     const auto add_array = [&](const std::string& key, const at::Tensor& own) {
-      state.insert(key, shards().unshard_to_save(own, parameter.parameter().sizes()));
+      state.insert(key, shards().deferred_full_tensor(own, parameter.parameter().sizes()));
     };
     const at::Tensor counts = progress[index++];
     state.insert(parameter_key(parameter, "counts"), counts.narrow(0, 0, kSavedCounts).clone());
@@ -126,7 +131,7 @@ NamedTensors FusedOptimizer::borrowed_state() {
       // A skipped step allocates arrays too. Leaving out those that hold nothing yet keeps it traceless.
       if (which == ParameterState::kMaster) {
         const ParameterState::Master master = parameter.borrowed_master(shards());
-        if (shards().control_plane().on_any_rank(Call::kOptimizerState, master.more_bits))
+        if (shards().control_plane().on_any_rank(SyncPoint::kOptimizerState, master.more_bits))
           add_array(key, master.values);
       } else if (counts[count_that_fills(which)].item<int64_t>() > 0) {
         add_array(key, array);
@@ -141,11 +146,11 @@ Part::Restore FusedOptimizer::check_state(const StateReader& in) {
   refuse_while_in_graphs("a load");
   follow_groups();
   TORCH_CHECK_VALUE(!in.has("stock/layout"), "ampguard: the saved state is that of another kind of optimizer");
-  const auto version = in.required("version", {1}, at::kLong).item<int64_t>();
+  const auto version = in.tensor("version", {1}, at::kLong).item<int64_t>();
   TORCH_CHECK_VALUE(version == kFormatVersion, "ampguard: the optimizer's saved state has format version ", version,
                     ", and this release reads version ", kFormatVersion);
 
-  const at::Tensor saved_settings = in.required("settings", {3}, at::kDouble);
+  const at::Tensor saved_settings = in.tensor("settings", {3}, at::kDouble);
   const auto setting = [&](int64_t index) { return Clipping::unless_unset(saved_settings[index].item<double>()); };
   Settings settings{.clipping = {.max_norm = setting(0), .max_value = setting(1)}, .ema_decay = setting(2)};
   settings.check();
@@ -158,7 +163,7 @@ Part::Restore FusedOptimizer::check_state(const StateReader& in) {
   while (groups.size() < optimizer().param_groups().size() && in.has(group_key(groups.size()))) {
     const GroupSettings current = settings_of(groups.size());
     const GroupSettings saved =
-        current.with_numbers(in.required(group_key(groups.size()), {std::ssize(current.numbers())}, at::kDouble));
+        current.with_numbers(in.tensor(group_key(groups.size()), {std::ssize(current.numbers())}, at::kDouble));
     groups.push_back(groups.size() < as_they_are ? current : saved);
   }
   note_newer_groups(in, groups.size());
@@ -171,18 +176,17 @@ Part::Restore FusedOptimizer::check_state(const StateReader& in) {
     const bool was_saved = group_of_[index] < std::ssize(groups);
     const at::Tensor counts = progress[index++];
     if (was_saved)
-      counts.narrow(0, 0, kSavedCounts)
-          .copy_(in.required(parameter_key(parameter, "counts"), {kSavedCounts}, at::kLong));
+      counts.narrow(0, 0, kSavedCounts).copy_(in.tensor(parameter_key(parameter, "counts"), {kSavedCounts}, at::kLong));
     counts[kFirstMomentBegun].fill_(
         in.has(parameter_key(parameter, ParameterState::kArrayNames[ParameterState::kFirstMoment])));
     auto& saved = arrays.emplace_back();
     for (uint8_t which = 0; which < ParameterState::kArrayCount; ++which) {
       const std::string key = parameter_key(parameter, ParameterState::kArrayNames[which]);
       if (!in.has(key)) continue;
-      saved[which] = in.unread(key, parameter.parameter().sizes(), at::kFloat);
+      saved[which] = in.deferred_tensor(key, parameter.parameter().sizes(), at::kFloat);
       parameter.make_room_for(static_cast<ParameterState::Array>(which));
     }
-    in.loading().masters[identity_of(parameter.parameter())] = saved[ParameterState::kMaster];
+    in.context().masters[identity_of(parameter.parameter())] = saved[ParameterState::kMaster];
   }
   TORCH_CHECK_VALUE(progress.ge(0).all().item<bool>(), "ampguard: the optimizer's saved state has a negative count");
 
@@ -195,7 +199,7 @@ Part::Restore FusedOptimizer::check_state(const StateReader& in) {
         for (size_t index = 0; index < arrays.size(); ++index) {
           for (uint8_t which = 0; const at::Tensor& whole : arrays[index]) {
             parameters_[index].set_array(static_cast<ParameterState::Array>(which++),
-                                         whole.defined() ? shards().cut(whole) : whole);
+                                         whole.defined() ? shards().make_shard(whole) : whole);
           }
         }
         mark_state();

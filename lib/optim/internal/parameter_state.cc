@@ -6,7 +6,6 @@
 #include "ampguard/core/internal/device_access.h"
 #include "ampguard/core/internal/graph_capture.h"
 #include "ampguard/core/internal/libtorch_private.h"
-#include "ampguard/core/internal/look_ahead.h"
 #include "ampguard/core/internal/precision.h"
 #include "ampguard/distributed/internal/shards.h"
 
@@ -25,7 +24,7 @@ void ParameterState::shard(Shards& shards) {
   weight_ = shards.shard_of(parameter_);
   addresses_ = {};
   for (at::Tensor& array : arrays_) {
-    if (array.defined()) array = shards.cut(array);
+    if (array.defined()) array = shards.make_shard(array);
   }
 }
 
@@ -57,7 +56,7 @@ void ParameterState::set_array(Array which, const at::Tensor& values) {
     return;
   }
   make_room_for(which);
-  keep_for_stream(arrays_[which], current_stream(weight_.device()));
+  record_stream(arrays_[which], current_stream(weight_.device()));
   copy_values(unversioned(arrays_[which]), values);
 }
 
@@ -65,12 +64,12 @@ void ParameterState::load(const at::Tensor& whole, Shards& shards) {
   const at::Tensor values = whole.detach().to(at::kFloat);
   const at::ScalarType type = weight_.scalar_type();
   shards.load(parameter_, is_narrow(type) ? narrowed(values, type).where(values.isfinite(), values.to(type)) : values);
-  if (is_narrow(type)) set_array(kMaster, shards.cut(values));
+  if (is_narrow(type)) set_array(kMaster, shards.make_shard(values));
 }
 
 void ParameterState::set_master(const at::Tensor& whole, Shards& shards) {
   if (is_narrow(parameter_.scalar_type()) && (arrays_[kMaster].defined() || parameter_.requires_grad()))
-    set_array(kMaster, shards.cut(whole.to(at::kFloat)));
+    set_array(kMaster, shards.make_shard(whole.to(at::kFloat)));
 }
 
 at::Tensor ParameterState::precise_weight(Shards& shards) const {
@@ -145,16 +144,16 @@ float* ParameterState::address(Array which, c10::Stream stream) {
     const bool from_weight = which == kMaster || which == kAverage;
     set_array(which, from_weight ? weight_ : weight_.new_zeros({}));
   }
-  keep_for_stream(array, stream);
+  record_stream(array, stream);
   if (addresses_[which] == nullptr) addresses_[which] = static_cast<float*>(array.mutable_data_ptr());
   return addresses_[which];
 }
 
-void ParameterState::look_ahead(std::span<const ParameterState> coming) {
-  if (coming.size() <= kLookAhead + kLookAheadStage) return;
-  const auto* state = reinterpret_cast<const char*>(&coming[kLookAhead + kLookAheadStage]);
+void ParameterState::prefetch_ahead(std::span<const ParameterState> coming) {
+  if (coming.size() <= kPrefetchDistance + kPrefetchStage) return;
+  const auto* state = reinterpret_cast<const char*>(&coming[kPrefetchDistance + kPrefetchStage]);
   for (size_t offset = 0; offset < sizeof(ParameterState); offset += 64) __builtin_prefetch(state + offset);
-  internal::look_ahead([&](size_t turns) -> const at::Tensor& { return coming[turns].weight_; });
+  internal::prefetch_ahead([&](size_t turns) -> const at::Tensor& { return coming[turns].weight_; });
 }
 
 void ParameterState::fill(kernels::TensorSlot& slot, const GroupPlan& group, Filling& step) {
@@ -167,7 +166,7 @@ void ParameterState::fill(kernels::TensorSlot& slot, const GroupPlan& group, Fil
               ", but this step runs on ", stream.device(), ". An optimizer and its scaler work on one device.");
   follow_weight();
 
-  keep_for_stream(weight_, stream);
+  record_stream(weight_, stream);
   if (is_narrow(seen_type_)) {
     slot.narrow = weight_.mutable_data_ptr();
     slot.narrow_type = kernel_type(seen_type_);
@@ -180,7 +179,7 @@ void ParameterState::fill(kernels::TensorSlot& slot, const GroupPlan& group, Fil
 
   at::Tensor converted = usable_gradient(gradient);
   const at::Tensor& source = converted.defined() ? step.temporaries.emplace_back(std::move(converted)) : gradient;
-  keep_for_stream(source, stream);
+  record_stream(source, stream);
   slot.gradient = source.const_data_ptr();
   slot.gradient_type = kernel_type(source.scalar_type());
   if (group.first_moment) slot.first_moment = address(kFirstMoment, stream);

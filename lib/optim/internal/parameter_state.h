@@ -65,7 +65,7 @@ class ParameterState {
   // Describes the parameter to the kernels.
   void fill(kernels::TensorSlot& slot, const GroupPlan& group, Filling& step);
   // Brings into the cache what fill() will read of those a little way into `coming`.
-  static void look_ahead(std::span<const ParameterState> coming);
+  static void prefetch_ahead(std::span<const ParameterState> coming);
 
  private:
   void check_weight() const;

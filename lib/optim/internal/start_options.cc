@@ -80,14 +80,14 @@ void StartOptions::tell_if_replaced(const StateReader& in, size_t index, const V
   const Values now = present().at(index);
   for (size_t place = 0; place < mine.size(); ++place) {
     if (now[place] == mine[place]) continue;
-    in.tell(c10::str("it does not say how its run began, so its ", loaded[place].first, " of ", now[place],
-                     " replaces this program's ", mine[place], "; other_rates would keep the latter"));
+    in.report_change(c10::str("it does not say how its run began, so its ", loaded[place].first, " of ", now[place],
+                              " replaces this program's ", mine[place], "; other_rates would keep the latter"));
   }
 }
 
 Part::Restore StartOptions::check(const StateReader& in) {
-  in.all_unread();
-  const size_t own_groups = in.loading().own_groups.at(&adapter_.optimizer());
+  in.skip_all();
+  const size_t own_groups = in.context().own_groups.at(&adapter_.optimizer());
   std::vector<Values> start = present();
   std::map<size_t, Values> built = built_;
   std::map<size_t, Values> firsts;
@@ -98,7 +98,7 @@ Part::Restore StartOptions::check(const StateReader& in) {
     const StateReader one = in.in(std::to_string(index));
     firsts[index] = mine;
     const auto saved = [&](const char* key) {
-      return one.has(key) && one.any(key).numel() == std::ssize(mine) ? one.numbers(key) : Values();
+      return one.has(key) && one.tensor(key).numel() == std::ssize(mine) ? one.numbers(key) : Values();
     };
     const Values as_built = saved("built");
     const Values now = saved("now");
@@ -111,7 +111,7 @@ Part::Restore StartOptions::check(const StateReader& in) {
     if (first.empty()) {
       // One group is enough to say so.
       if (may_tell && index <= own_groups)
-        in.loading().last.emplace_back([this, in, index, mine] { tell_if_replaced(in, index, mine); });
+        in.context().last.emplace_back([this, in, index, mine] { tell_if_replaced(in, index, mine); });
       may_tell = may_tell && index == 0;
       continue;
     }
@@ -125,12 +125,12 @@ Part::Restore StartOptions::check(const StateReader& in) {
       if (names[place].first == "the EMA's decay" && mine[place] == Clipping::kUnset) continue;
       if (has_it(first) || has_it(as_built) || has_it(now)) continue;
       changes[place] = mine[place];
-      in.tell(c10::str("the saved run began with ", names[place].first, " = ", first[place],
-                       index > 0 ? c10::str(" in group ", index - 1) : "", ", and this program has ", mine[place],
-                       "; the latter holds"));
+      in.report_change(c10::str("the saved run began with ", names[place].first, " = ", first[place],
+                                index > 0 ? c10::str(" in group ", index - 1) : "", ", and this program has ",
+                                mine[place], "; the latter holds"));
     }
     if (!changes.empty())
-      in.loading().last.emplace_back([this, index, changes, first] { apply(index, changes, first); });
+      in.context().last.emplace_back([this, index, changes, first] { apply(index, changes, first); });
     for (const auto& [place, wanted] : changes) first[place] = wanted;
     firsts[index] = first;
     if (!was_seen) firsts.erase(index);

@@ -42,7 +42,7 @@ void Tables::send(at::Device device, std::span<const kernels::TensorSlot> tensor
 void Tables::send_group(size_t index, const kernels::GroupRule& rule) {
   if (index >= groups_.size()) return;
   constexpr int64_t kRow = sizeof(rule);
-  keep_for_stream(group_table_, current_stream(group_table_.device()));
+  record_stream(group_table_, current_stream(group_table_.device()));
   upload(group_table_.narrow(0, static_cast<int64_t>(index) * kRow, kRow), &rule, kRow);
   groups_[index] = rule;
 }

@@ -8,41 +8,19 @@
 #include <torch/optim.h>
 
 #include "ampguard/core/internal/device_access.h"
-#include "ampguard/core/internal/multi_tensor_apply.h"
-#include "ampguard/core/internal/packs.h"
+#include "ampguard/core/internal/multi_tensor.h"
+#include "ampguard/core/internal/operator_observers.h"
 #include "ampguard/core/internal/precision.h"
 #include "ampguard/core/internal/scope_guard.h"
-#include "ampguard/core/internal/write_watch.h"
-#include "ampguard/optim/internal/due_gradients.h"
 #include "ampguard/optim/internal/memory_map.h"
 #include "ampguard/optim/internal/stock_state.h"
+#include "ampguard/optim/internal/unscaler.h"
+#include "ampguard/optim/internal/unspent_gradients.h"
 
 namespace ampguard::internal {
 namespace {
 
 using Pairs = std::vector<std::pair<at::Tensor, at::Tensor>>;
-
-// A view of the real numbers that it holds.
-at::Tensor reals_of(const at::Tensor& gradient) {
-  const at::Tensor values = gradient.is_sparse() ? unmerged_values(gradient) : gradient;
-  return values.is_complex() ? at::view_as_real(values) : values;
-}
-
-// Each gradient's values as one dense block of fp32, in any order, or undefined if there is none.
-Tensors measurable(const Tensors& parameters, at::Device device) {
-  Tensors blocks;
-  Pairs conversions;
-  for (const at::Tensor& parameter : parameters) {
-    const at::Tensor& gradient = parameter.grad();
-    at::Tensor& block = blocks.emplace_back();
-    if (!gradient.defined()) continue;
-    block = reals_of(gradient.is_sparse() ? gradient.coalesce() : gradient.resolve_conj()).to(device);
-    if (block.scalar_type() == at::kFloat && block.is_non_overlapping_and_dense()) continue;
-    block = conversions.emplace_back(at::empty_like(block, at::kFloat), block).first;
-  }
-  update_in_packs(conversions, [](const at::Tensor& block, const at::Tensor& values) { block.copy_(values); });
-  return blocks;
-}
 
 // As clip_grad_norm_ and then clip_grad_value_ do. `norm` is over all gradients.
 void clip(const Tensors& parameters, const Clipping& clipping, double norm) {
@@ -56,17 +34,17 @@ void clip(const Tensors& parameters, const Clipping& clipping, double norm) {
     at::Tensor& gradient = clipped.emplace_back(parameter.grad());
     if (!gradient.defined()) continue;
     gradient = gradient.is_sparse() ? gradient.mul(factor).coalesce() : multi_apply.product(gradient.resolve_conj());
-    if (clipping.max_value) to_clamp.emplace_back(reals_of(gradient), reals_of(gradient));
+    if (clipping.max_value) to_clamp.emplace_back(stored_numbers(gradient), stored_numbers(gradient));
   }
   multi_apply.launch();
-  update_in_packs(to_clamp, [limit = clipping.max_value.value_or(0)](const at::Tensor& values, const at::Tensor&) {
+  update_coalesced(to_clamp, [limit = clipping.max_value.value_or(0)](const at::Tensor& values, const at::Tensor&) {
     values.clamp_(-limit, limit);
   });
   for (size_t index = 0; index < parameters.size(); ++index) parameters[index].mutable_grad() = clipped[index];
 }
 
 // Makes them true gradients in fp32 or wider, with each sparse row once.
-void make_true(const Tensors& parameters, const Scaling& scaling) {
+void make_true(const Tensors& parameters, const ScaleInputs& scaling) {
   const at::NoGradGuard no_grad;
   const bool divides = !scaling.already_unscaled || scaling.divisor != 1;
   MultiTensorApply multi_apply;
@@ -126,7 +104,7 @@ void StockAdapter::refuse_overlapping_masters(const Tensors& parameters) {
     return is_narrow(parameter.scalar_type()) && parameter.grad().defined() && !masters_.of(parameter).defined();
   };
   if (std::ranges::none_of(parameters, gets_a_master)) return;
-  const Names listed = names();
+  const SharedNames listed = names();
   MemoryMap map;
   for (size_t index = 0; index < parameters.size(); ++index) {
     if (!is_narrow(parameters[index].scalar_type())) continue;
@@ -135,7 +113,7 @@ void StockAdapter::refuse_overlapping_masters(const Tensors& parameters) {
   }
 }
 
-Names StockAdapter::names() {
+SharedNames StockAdapter::names() {
   std::vector<std::string> names;
   std::unordered_set<const void*> seen;
   for (size_t group = 0; group < optimizer().param_groups().size(); ++group) {
@@ -147,7 +125,7 @@ Names StockAdapter::names() {
   return std::make_shared<const std::vector<std::string>>(std::move(names));
 }
 
-SharedDecision StockAdapter::step(const Scaling& scaling) {
+SharedDecision StockAdapter::step(const ScaleInputs& scaling) {
   const auto is_fp64 = [](const at::Tensor& parameter) { return parameter.scalar_type() == at::kDouble; };
   refuse_capture(scaling.device, "the step of a torch::optim optimizer",
                  "The host decides whether to call it. Use ampguard's SGD, Adam or AdamW.");
@@ -155,14 +133,14 @@ SharedDecision StockAdapter::step(const Scaling& scaling) {
   refuse_overlapping_masters(parameters);
   start_options().note_first_step();
   make_true(parameters, scaling);
-  Scaling strict = scaling;
+  ScaleInputs strict = scaling;
   strict.already_unscaled = true;
   strict.divisor = 1;
   const bool is_clipped = std::min(clipping().max_norm.value_or(INFINITY), clipping().max_value.value_or(INFINITY)) <
                           std::sqrt(std::numeric_limits<float>::max());
   strict.keeps_squares = dynamic_cast<torch::optim::SGD*>(&optimizer()) == nullptr && !is_clipped &&
                          !std::ranges::all_of(parameters, is_fp64);
-  SharedDecision decision = judge_gradients(parameters, names(), inspection_, strict);
+  SharedDecision decision = inspection_.check(parameters, names(), strict);
   if (decision->read().outcome != kernels::Outcome::kApplied) return decision;
   clip(parameters, clipping(), decision->read().norm);
   densify_state(optimizer(), parameters);
@@ -183,7 +161,7 @@ void StockAdapter::load_local_weights(const torch::nn::Module& model, const Name
   for (const auto& item : own) shards().load(weights[item.key()], *item);
 }
 
-NamedTensors StockAdapter::local_ema() {
+void StockAdapter::check_has_ema() const {
   TORCH_CHECK_VALUE(false, "ampguard: only ampguard's optimizers keep an EMA; use a WeightAverage with SwappedWeights");
 }
 
@@ -206,41 +184,24 @@ void StockAdapter::step_on_masters() {
       if (array->defined()) *array = widened(*array);
     }
   }
-  update_in_packs(masters,
-                  [](const at::Tensor& master, const at::Tensor& narrow) { master.copy_(reconciled(master, narrow)); });
+  update_coalesced(
+      masters, [](const at::Tensor& master, const at::Tensor& narrow) { master.copy_(reconciled(master, narrow)); });
   const ScopeGuard swap_back([&] {
     Pairs stepped;
     for (size_t index = 0; index < parameters.size(); ++index) {
       stepped.emplace_back(masters[index].second, unversioned(parameters[index]));
       parameters[index].set_data(masters[index].second);
     }
-    update_in_packs(stepped, [](const at::Tensor& narrow, const at::Tensor& master) {
+    update_coalesced(stepped, [](const at::Tensor& narrow, const at::Tensor& master) {
       narrow.copy_(narrowed(master, narrow.scalar_type()));
     });
   });
   for (size_t index = 0; index < parameters.size(); ++index) parameters[index].set_data(masters[index].first);
-  WriteWatch::Memories written;
-  ScopeGuard on_error([&] { step_was_torn() = step_was_torn() || !written.empty(); });
+  WriteWatch::Storages written;
+  ScopeGuard on_error([&] { step_failed_midway() = step_failed_midway() || !written.empty(); });
   const WriteWatch watch(written);
   optimizer().step();
   on_error.release();
-}
-
-SharedDecision judge_gradients(const Tensors& parameters, const Names& names, Transaction& transaction,
-                               const Scaling& scaling) {
-  const at::NoGradGuard no_grad;
-  const c10::Stream stream = current_stream(scaling.device);
-  const Tensors blocks = measurable(parameters, scaling.device);
-  transaction.names = names;
-  transaction.tensors.clear();
-  for (const at::Tensor& values : blocks) {
-    kernels::TensorSlot& slot = transaction.tensors.emplace_back();
-    if (!values.defined()) continue;
-    keep_for_stream(values, stream);
-    slot.gradient = values.const_data_ptr();
-    slot.size = values.numel();
-  }
-  return transaction.run(scaling, std::nullopt);
 }
 
 }  // namespace ampguard::internal

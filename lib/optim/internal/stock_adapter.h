@@ -16,9 +16,9 @@ class StockAdapter final : public OptimizerAdapter {
   void follow(torch::optim::Optimizer& moved);
   StockMasters& masters() { return masters_; }
 
-  Names names() override;
+  SharedNames names() override;
   bool is_fused() const override { return false; }
-  SharedDecision step(const Scaling& scaling) override;
+  SharedDecision step(const ScaleInputs& scaling) override;
   const SharedDecision& last_decision() const override { return inspection_.latest(); }
   void fill_listing() override;
   const Clipping& clipping() const override { return clipping_; }
@@ -26,7 +26,8 @@ class StockAdapter final : public OptimizerAdapter {
   NamedTensors averaged_parameters(const torch::nn::Module& model) override;
   NamedTensors local_weights(const NamedTensors& parameters) override { return parameters; }
   void load_local_weights(const torch::nn::Module& model, const NamedTensors& own) override;
-  NamedTensors local_ema() override;
+  NamedTensors local_ema() override { return check_has_ema(), NamedTensors(); }
+  void check_has_ema() const override;
   NamedTensors borrowed_state() override;
   Part::Restore check_state(const StateReader& outer) override;
   void save_group(size_t group, const StateWriter& out) override;
@@ -46,9 +47,5 @@ class StockAdapter final : public OptimizerAdapter {
   Clipping clipping_;
   Transaction inspection_;
 };
-
-// Measure and decide, with no step.
-SharedDecision judge_gradients(const Tensors& parameters, const Names& names, Transaction& transaction,
-                               const Scaling& scaling);
 
 }  // namespace ampguard::internal

@@ -53,8 +53,8 @@ Part::Restore StockMasters::check(const Tensors& parameters, const StateReader& 
   Tensors saved;
   for (const at::Tensor& parameter : parameters) {
     const std::string key = std::to_string(saved.size());
-    saved.push_back(in.has(key) ? in.unread(key, parameter.sizes(), at::kFloat) : at::Tensor());
-    if (saved.back().defined()) in.loading().masters[identity_of(parameter)] = saved.back();
+    saved.push_back(in.has(key) ? in.deferred_tensor(key, parameter.sizes(), at::kFloat) : at::Tensor());
+    if (saved.back().defined()) in.context().masters[identity_of(parameter)] = saved.back();
     // So that there is a place for what the weight loses if it has become narrow.
     if (!saved.back().defined() && in.allowed().other_precision && is_narrow(parameter.scalar_type()) &&
         parameter.requires_grad())

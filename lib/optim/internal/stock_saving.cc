@@ -79,21 +79,22 @@ Part::Restore StockAdapter::check_state(const StateReader& outer) {
     int64_t was_stateful = 0;
     in.read_if_there({{"is_stateful", &was_stateful}});
     TORCH_CHECK_VALUE(stateful != nullptr || was_stateful == 0, "its optimizer was Stateful, and this one is not");
-    if (stateful != nullptr && was_stateful == 0) outer.tell("its state_dict() was not saved, and stays as it is");
+    if (stateful != nullptr && was_stateful == 0)
+      outer.report_change("its state_dict() was not saved, and stays as it is");
     const auto prepare_undo = [this] {
       NamedTensors state = borrowed_state();
       for (auto& item : state) *item = item.key().starts_with("stock/own/") ? item->detach().cpu().clone() : *item;
       return [this, state] { go_back_to(state); };
     };
-    const auto run = [=, this, own = in.in("own").all()] {
+    const auto run = [=, this, own = in.in("own").tensors()] {
       load_whole(*archive, rates, as_they_are);
       if (was_stateful != 0) stateful->load_state_dict(own);
     };
-    in.loading().attempts.push_back({.prepare_undo = prepare_undo, .run = run});
+    in.context().attempts.push_back({.prepare_undo = prepare_undo, .run = run});
   } else {
     known = check_known_state(optimizer(), in, rates, as_they_are);
   }
-  in.loading().last.emplace_back([this] { complete_known_state(optimizer()); });
+  in.context().last.emplace_back([this] { complete_known_state(optimizer()); });
   return [this, known, thresholds = thresholds.checked(), masters = masters_.check(parameters, in.in("master")),
           bases = check_base_rates(in, as_they_are)] {
     known();
@@ -146,7 +147,7 @@ std::string StockAdapter::layout(size_t groups) const {
 void StockAdapter::go_back_to(const NamedTensors& state) {
   const StateReader reader(state, "the optimizer's earlier state");
   const Part::Restore restore = check_state(reader);
-  for (const Loading::Attempt& attempt : reader.loading().attempts) attempt.run();
+  for (const LoadContext::Attempt& attempt : reader.context().attempts) attempt.run();
   restore();
 }
 

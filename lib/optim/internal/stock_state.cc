@@ -175,8 +175,9 @@ Part::Restore check_known_state(torch::optim::Optimizer& optimizer, const StateR
     one.read({{"steps", &saved.steps}});
     while (saved.arrays.size() < arrays_each) {
       const std::string key = std::to_string(saved.arrays.size());
-      saved.arrays.push_back(one.has(key) ? one.unread(key, parameter.sizes(), one.unread(key).scalar_type())
-                                          : at::Tensor());
+      saved.arrays.push_back(one.has(key)
+                                 ? one.deferred_tensor(key, parameter.sizes(), one.deferred_tensor(key).scalar_type())
+                                 : at::Tensor());
     }
   }
   return [&optimizer, options, states, in_saved_groups, as_they_are] {

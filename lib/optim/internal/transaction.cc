@@ -7,7 +7,7 @@
 #include <algorithm>
 
 #include "ampguard/core/internal/device_access.h"
-#include "ampguard/core/internal/packs.h"
+#include "ampguard/core/internal/multi_tensor.h"
 #include "ampguard/optim/internal/unscaler.h"
 
 namespace ampguard::internal {
@@ -20,22 +20,22 @@ const Transaction::Captured& Transaction::capture(const ScaleInputs& scaling) {
         DeviceDecision(scaling.device, kernels::Decision{}, names, scaling.max_overflows_at_floor).for_graphs();
   });
   run.graph.add_captured(scaling.device);
-  std::erase_if(captured_, [](const Captured& earlier) { return !earlier.graph.any_lives(); });
+  std::erase_if(captured_, [](const Captured& earlier) { return !earlier.graph.any_alive(); });
   return captured_.emplace_back(std::move(run));
 }
 
 bool Transaction::is_in_graphs() const {
-  return std::ranges::any_of(captured_, [](const Captured& run) { return run.graph.any_lives(); });
+  return std::ranges::any_of(captured_, [](const Captured& run) { return run.graph.any_alive(); });
 }
 
 void Transaction::send_to_graphs(size_t group, const kernels::GroupRule& rule) {
   for (Captured& run : captured_) {
-    if (run.graph.any_lives()) run.tables.send_group(group, rule);
+    if (run.graph.any_alive()) run.tables.send_group(group, rule);
   }
 }
 
 void Transaction::refuse_while_in_graphs(const char* change) const {
-  TORCH_CHECK(std::ranges::none_of(captured_, [](const Captured& run) { return run.graph.any_still_lives(); }),
+  TORCH_CHECK(std::ranges::none_of(captured_, [](const Captured& run) { return run.graph.any_alive_after_sync(); }),
               "ampguard: ", change,
               " is refused while a CUDA graph holds this optimizer's step, because its replays could not follow. Reset "
               "the graph first, and capture it again afterwards.");
@@ -46,7 +46,7 @@ void Transaction::refuse_moved_weights() const {
     return then.master == nullptr || now.master == nullptr || (then.master == now.master && then.narrow == now.narrow);
   };
   for (const Captured& run : captured_) {
-    if (run.graph.any_lives() && run.tables.tensors().size() == tensors.size() &&
+    if (run.graph.any_alive() && run.tables.tensors().size() == tensors.size() &&
         !std::ranges::equal(run.tables.tensors(), tensors, is_in_place)) {
       refuse_while_in_graphs("a step after a move of the weights");
     }
@@ -131,7 +131,7 @@ SharedDecision Transaction::check(const Tensors& parameters, const SharedNames& 
     if (block.scalar_type() == at::kFloat && block.is_non_overlapping_and_dense()) continue;
     block = conversions.emplace_back(at::empty_like(block, at::kFloat), block).first;
   }
-  update_in_packs(conversions, [](const at::Tensor& block, const at::Tensor& values) { block.copy_(values); });
+  update_coalesced(conversions, [](const at::Tensor& block, const at::Tensor& values) { block.copy_(values); });
 
   const c10::Stream stream = current_stream(scaling.device);
   names = their_names;
@@ -139,7 +139,7 @@ SharedDecision Transaction::check(const Tensors& parameters, const SharedNames& 
   for (const at::Tensor& block : blocks) {
     kernels::TensorSlot& slot = tensors.emplace_back();
     if (!block.defined()) continue;
-    keep_for_stream(block, stream);
+    record_stream(block, stream);
     slot.gradient = block.const_data_ptr();
     slot.size = block.numel();
   }

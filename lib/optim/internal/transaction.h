@@ -73,7 +73,7 @@ class Transaction {
     Tables tables;
     ScaleInputs scaling;
     SharedDecision decision;
-    Graphs graph = {};
+    CapturedGraphs graph = {};
   };
 
   const Captured& capture(const ScaleInputs& scaling);

@@ -73,7 +73,7 @@ class Launch {
     };
     capture_on(device) != 0 ? beside_capture(device, prepare) : prepare();
     Tensors lasting = {tables};
-    for (const auto& state : states_) keep_for_stream(lasting.emplace_back(state->overflows().bytes), stream_);
+    for (const auto& state : states_) record_stream(lasting.emplace_back(state->overflows().bytes), stream_);
     const auto* start = address_for<const kernels::UnscaleSlot>(tables, stream_);
     backend_for(device).unscale({.slots = start,
                                  .chunks = reinterpret_cast<const kernels::Chunk*>(start + addends_.size()),
@@ -98,8 +98,8 @@ class Launch {
 
   void enter(const at::Tensor& values, const at::Tensor& sum, bool adds, const std::shared_ptr<GradientState>& state) {
     if (values.numel() == 0) return;
-    keep_for_stream(in_use_.emplace_back(values), stream_);
-    if (!sum.is_same(values)) keep_for_stream(in_use_.emplace_back(sum), stream_);
+    record_stream(in_use_.emplace_back(values), stream_);
+    if (!sum.is_same(values)) record_stream(in_use_.emplace_back(sum), stream_);
     // In this order, because a tensor that shares its memory lazily gets its own when it is written.
     auto* const target = sum.mutable_data_ptr<float>();
     addends_.push_back({.gradient = values.const_data_ptr(),
@@ -115,7 +115,7 @@ class Launch {
     at::Tensor& values = gradient.values;
     const at::Tensor& pattern = sum.defined() ? sum : gradient.leaf;
     if (!is_one_block(values) || !same_order(values, pattern)) {
-      keep_for_stream(values, stream_);
+      record_stream(values, stream_);
       values = at::empty_like(pattern, at::kFloat).copy_(values);
     }
     if (sum.defined()) {
@@ -162,7 +162,7 @@ void Unscaler::add(std::vector<ScaledGradient> gradients, const at::Tensor& scal
       Captured captured{.graph = {}, .in_use = launch.run()};
       if (capture_on(device) == 0) continue;
       captured.graph.add_captured(device);
-      std::erase_if(captured_, [](const Captured& earlier) { return !earlier.graph.any_lives(); });
+      std::erase_if(captured_, [](const Captured& earlier) { return !earlier.graph.any_alive(); });
       captured_.push_back(std::move(captured));
     }
   });

@@ -28,7 +28,7 @@ class Unscaler {
 
  private:
   struct Captured {
-    Graphs graph;
+    CapturedGraphs graph;
     Tensors in_use;
   };
 

@@ -7,8 +7,8 @@ namespace ampguard::internal {
 namespace {
 
 // A run with no limit of epochs gives up after so many windows in a row with no step. Its data may have no end.
-constexpr int64_t kIdleWindowsWithAnEpoch = 50;
-constexpr int64_t kIdleWindowsInAnEpoch = 10000;
+constexpr int64_t kMaxIdleWindowsAtEpochEnd = 50;
+constexpr int64_t kMaxIdleWindowsInEpoch = 10000;
 
 bool has_passed_a_multiple(int64_t every, int64_t then, int64_t now) { return every > 0 && now / every > then / every; }
 
@@ -24,20 +24,20 @@ size_t hash_of(const FitOptions& options) {
 
 }  // namespace
 
-EpochLoop::EpochLoop(Setup& setup, BatchLoop& loop, FitState& state, RunFiles& files, Reporter& reporter,
+EpochLoop::EpochLoop(TrainerContext& context, BatchLoop& loop, FitState& state, TrainerFiles& files, Reporter& reporter,
                      const Batches& batches, const FitOptions& options)
-    : setup_(setup),
+    : context_(context),
       loop_(loop),
       state_(state),
       files_(files),
       reporter_(reporter),
       batches_(batches),
       options_(options) {
-  setup.check_ready_for("fit");
-  TORCH_CHECK(!setup.is_fitting, "ampguard: fit() from inside fit()");
+  context.check_ready_for("fit");
+  TORCH_CHECK(!context.is_fitting, "ampguard: fit() from inside fit()");
   const size_t plan = hash_of(options);
-  if (std::ranges::count(setup.control_plane.exchange(Call::kFit, plan, error_of([&] { check_options(); })), plan) !=
-      setup.control_plane.size())
+  if (std::ranges::count(context.control_plane.exchange(SyncPoint::kFit, plan, error_of([&] { check_options(); })),
+                         plan) != context.control_plane.size())
     throw RankError(
         "ampguard: fit() needs the same epochs on every rank, validation on all or none, and otherwise the same "
         "options");
@@ -45,9 +45,9 @@ EpochLoop::EpochLoop(Setup& setup, BatchLoop& loop, FitState& state, RunFiles& f
     for (const std::string& change : files.load(options.save_to, {}).changed)
       TORCH_WARN("ampguard: in the resumed run, ", change);
   }
-  if (options.validate_with.weights == Weights::kEma) setup.adapter->local_ema();
+  if (options.validate_with.weights == Weights::kEma) context.adapter->check_has_ema();
   // A callback may give the plateau its metric, and so may the program after a fit() of one epoch.
-  const Callbacks& callbacks = setup.options.callbacks;
+  const Callbacks& callbacks = context.options.callbacks;
   if (!callbacks.on_epoch && !callbacks.on_step && !callbacks.on_batch && epochs_.value_or(0) > loop.epoch.number() + 1)
     check_plateau();
   for (BestSoFar* best : {&state.best, &state.patience}) best->set_options(options.monitor);
@@ -60,7 +60,7 @@ void EpochLoop::check_options() const {
   if (options_.max_steps) check_at_least("max_steps", *options_.max_steps, 1);
   check_at_least("validate_every", options_.validate_every, 0);
   check_at_least("save_every", options_.save_every, 0);
-  if (const auto& swa = setup_.options.swa; swa && epochs_)
+  if (const auto& swa = context_.options.swa; swa && epochs_)
     AMPGUARD_CHECK_OPTION(swa->start_epoch < *epochs_, "swa.start_epoch", swa->start_epoch,
                           c10::str("below epochs (", *epochs_, ")"));
   const ValidationOptions& how = options_.validate_with;
@@ -70,92 +70,92 @@ void EpochLoop::check_options() const {
                     "ampguard: validate_every, validate_with, patience and save_best_to need batches in `validation`");
   TORCH_CHECK_VALUE(!options_.save_to.empty() || options_.save_every == 0, "ampguard: save_every needs save_to");
   TORCH_CHECK_VALUE(!options_.save_to.empty() || !options_.resume, "ampguard: resume needs save_to");
-  const ReduceOnPlateau* plateau = setup_.plateau();
+  const ReduceOnPlateau* plateau = context_.plateau();
   TORCH_CHECK_VALUE(plateau == nullptr || !options_.validation ||
                         plateau->options().higher_is_better == options_.monitor.higher_is_better,
                     "ampguard: the scheduler and the monitor disagree on higher_is_better");
-  TORCH_CHECK_VALUE(how.weights != Weights::kSwa || setup_.options.swa,
+  TORCH_CHECK_VALUE(how.weights != Weights::kSwa || context_.options.swa,
                     "ampguard: there are no SWA weights without the option swa");
   const auto is_batch_norm = [](torch::nn::Module* module) { return batch_norm_options(*module) != nullptr; };
   TORCH_CHECK_VALUE(weights_to_validate(INT64_MAX) != Weights::kSwa || options_.validate_every == 0 ||
-                        how.refresh_batch_norm_on || std::ranges::none_of(all_modules(setup_.model), is_batch_norm),
+                        how.refresh_batch_norm_on || std::ranges::none_of(all_modules(context_.model), is_batch_norm),
                     "ampguard: to validate SWA weights inside an epoch, BatchNorm needs batches of its own in "
                     "refresh_batch_norm_on. To validate the live ones, set validate_with.weights to kLive.");
 }
 
 void EpochLoop::check_plateau() const {
   TORCH_CHECK_VALUE(
-      setup_.plateau() == nullptr || options_.validation || setup_.plateau()->results_seen() > 0,
+      context_.plateau() == nullptr || options_.validation || context_.plateau()->results_seen() > 0,
       "ampguard: the ReduceOnPlateau gets no metric, so it would never lower a rate. Give fit() batches in "
       "`validation`, or call its step() in each epoch. To step it less often, put it in also_saved instead.");
 }
 
 bool EpochLoop::is_at_a_limit_of_steps() const {
-  return state_.patience.is_out_of_patience() || (options_.max_steps && position_.applied_steps >= *options_.max_steps);
+  return state_.patience.is_out_of_patience() || (options_.max_steps && progress_.applied_steps >= *options_.max_steps);
 }
 
 // Overflows stall by themselves, once the scale is at its floor.
 void EpochLoop::check_progress(int64_t most_idle_windows) const {
-  if (epochs_ || has_stopped_ || position_.idle_windows < most_idle_windows || position_.overflowed_scale) return;
-  throw StalledError(c10::str("ampguard: max_steps cannot be reached: ", position_.idle_windows,
+  if (epochs_ || has_stopped_ || progress_.idle_windows < most_idle_windows || progress_.overflowed_scale) return;
+  throw StalledError(c10::str("ampguard: max_steps cannot be reached: ", progress_.idle_windows,
                               " windows in a row have applied no step. ", loop_.why_idle()));
 }
 
 bool EpochLoop::is_past_a_limit() const {
   return loop_.epoch.number() > epochs_.value_or(INT64_MAX) ||
-         position_.applied_steps > options_.max_steps.value_or(INT64_MAX);
+         progress_.applied_steps > options_.max_steps.value_or(INT64_MAX);
 }
 
 // A job that is started again after it has ended finds itself exactly at its limit, and that is no mistake.
 void EpochLoop::refuse_to_do_nothing() const {
   const int64_t epochs = loop_.epoch.number();
   TORCH_CHECK_VALUE(options_.resume || (has_epochs_left() && !is_at_a_limit_of_steps()) ||
-                        !(position_.has_reached_a_limit || is_past_a_limit()),
+                        !(progress_.has_reached_a_limit || is_past_a_limit()),
                     "ampguard: fit() has nothing to do. The run has had ", epochs, " epochs and ",
-                    position_.applied_steps, " steps",
+                    progress_.applied_steps, " steps",
                     state_.patience.is_out_of_patience() ? ", and is out of patience" : "",
                     ". The limits count all of the run, so raise `epochs`, `max_steps` or `patience` to go on.");
 }
 
-bool EpochLoop::go_through() {
-  using Wish = DataCursor::Wish;
+bool EpochLoop::train_epoch() {
+  using Demand = DataCursor::Demand;
   DataCursor& data = state_.data;
-  const auto count_turn = [&] {
-    data.count_turn();
+  const auto count_batch = [&] {
+    data.count_batch();
     is_saved_ = false;
   };
   // Reading one batch ahead shows whether the last step also ended its epoch.
-  const auto wish = [&] {
-    return has_stopped_ ? Wish::kNothing : is_at_a_limit_of_steps() ? Wish::kToKnowIfThereIsMore : Wish::kABatch;
+  const auto demand = [&] {
+    return has_stopped_ ? Demand::kNone : is_at_a_limit_of_steps() ? Demand::kPeek : Demand::kNextBatch;
   };
-  Wish wished = wish();
-  const auto after_turn = [&] {
-    catch_up();
-    check_progress(kIdleWindowsInAnEpoch);
-    wished = wish();
+  Demand demanded = demand();
+  const auto after_batch = [&] {
+    run_pending();
+    check_progress(kMaxIdleWindowsInEpoch);
+    demanded = demand();
   };
   const auto take = [&](const Batch& batch) {
-    loop_.train_batch(batch, count_turn);
-    after_turn();
+    loop_.train_batch(batch, count_batch);
+    after_batch();
   };
-  const DataCursor::Ending ending = data.go_through(batches_, loop_.epoch.number(),
-                                                    {.wish = [&] { return wished; },
-                                                     .take = take,
-                                                     .is_told_to_stop = state_.is_told_to_stop,
-                                                     .ranks_share_a_seed = loop_.consensus.ranks_share_a_seed()});
-  has_stopped_ = has_stopped_ || ending == DataCursor::Ending::kStopped;
-  while (!has_stopped_ && wished == Wish::kABatch && loop_.take_empty_turn(count_turn)) after_turn();
+  const DataCursor::PassEnd end = data.train_epoch(batches_, loop_.epoch.number(),
+                                                   {.demand = [&] { return demanded; },
+                                                    .take = take,
+                                                    .stop_requested = state_.stop_requested,
+                                                    .ranks_share_a_seed = loop_.consistency.ranks_share_a_seed()});
+  has_stopped_ = has_stopped_ || end == DataCursor::PassEnd::kStopped;
+  while (!has_stopped_ && demanded == Demand::kNextBatch && loop_.train_without_batch(count_batch)) after_batch();
   if (has_stopped_) return false;
-  TORCH_CHECK_VALUE(data.turns() > 0, "ampguard: there are no batches for epoch ", loop_.epoch.number());
-  return wished == Wish::kABatch ||
-         (!setup_.control_plane.on_any_rank(Call::kData, ending != DataCursor::Ending::kDataIsOver) &&
+  TORCH_CHECK_VALUE(data.batches() > 0, "ampguard: there are no batches for epoch ", loop_.epoch.number());
+  return demanded == Demand::kNextBatch ||
+         (!context_.control_plane.on_any_rank(SyncPoint::kData, end != DataCursor::PassEnd::kExhausted) &&
           loop_.window.batches == 0);
 }
 
 // A scheduler of the user's may read the validation's results, but the average has to be made before it is validated.
 void EpochLoop::queue_end_of_epoch() {
   loop_.finish_window();
-  loop_.consensus.compare_weights();
+  loop_.consistency.compare_weights();
   std::deque<Action>& queue = pending_.queue;
   const bool validates_the_average = weights_to_validate(loop_.epoch.number()) == Weights::kSwa;
   if (!validates_the_average) queue.push_back(Action::kValidateEpoch);
@@ -164,22 +164,22 @@ void EpochLoop::queue_end_of_epoch() {
   queue.push_back(Action::kEndEpoch);
 }
 
-void EpochLoop::catch_up() try {
+void EpochLoop::run_pending() try {
   for (;;) {
-    loop_.catch_up();
-    const bool is_telling = pending_.is_next(Action::kSaveBest) || pending_.is_next(Action::kTellOfValidation);
-    if (!is_telling &&
-        has_passed_a_multiple(options_.validate_every, position_.validated_at, position_.applied_steps)) {
+    loop_.run_pending();
+    const bool is_reporting = pending_.is_next(Action::kSaveBest) || pending_.is_next(Action::kOnValidation);
+    if (!is_reporting &&
+        has_passed_a_multiple(options_.validate_every, progress_.validated_at, progress_.applied_steps)) {
       validate(/*is_regular=*/true);
     } else if (!pending_.queue.empty()) {
       run(pending_.queue.front());
-    } else if (has_passed_a_multiple(options_.save_every, steps_at_save_, position_.applied_steps)) {
+    } else if (has_passed_a_multiple(options_.save_every, steps_at_save_, progress_.applied_steps)) {
       save();
     } else {
       break;
     }
   }
-  has_stopped_ = setup_.control_plane.on_any_rank(Call::kCallback, state_.is_told_to_stop);
+  has_stopped_ = context_.control_plane.on_any_rank(SyncPoint::kCallback, state_.stop_requested);
 } catch (const Stopped&) {
   has_stopped_ = true;
 }
@@ -195,18 +195,20 @@ void EpochLoop::run(Action action) {
   if (action == Action::kScheduleEpoch && had_a_step) loop_.schedule(ScheduleBy::kEpoch);
   if (action == Action::kAverage && had_a_step) loop_.averages.end_epoch(loop_.epoch.number());
   if (action == Action::kAverage && had_a_step && weights_to_validate(loop_.epoch.number()) == Weights::kSwa)
-    position_.is_scored = 0;
+    progress_.is_validated = 0;
   if (action == Action::kSaveBest) save_best();
   if (action == Action::kSave && options_.save_every == 0) save();
   on_error.release();
   if (action == Action::kEndEpoch) end_epoch();
-  if (action != Action::kTellOfValidation) return;
-  const int64_t steps = position_.applied_steps;
-  setup_.control_plane.run_on_all(Call::kCallback, [&, result = std::exchange(pending_.validation, std::nullopt)] {
-    if (result && setup_.options.callbacks.on_validation) setup_.options.callbacks.on_validation(*result);
-  });
+  if (action != Action::kOnValidation) return;
+  const int64_t steps = progress_.applied_steps;
+  context_.control_plane.run_on_all(SyncPoint::kCallback,
+                                    [&, result = std::exchange(pending_.validation, std::nullopt)] {
+                                      if (result && context_.options.callbacks.on_validation)
+                                        context_.options.callbacks.on_validation(*result);
+                                    });
   // A step that the callback has taken must not make the next validation due at once, and so on for ever.
-  if (position_.validated_at == steps) position_.validated_at = position_.applied_steps;
+  if (progress_.validated_at == steps) progress_.validated_at = progress_.applied_steps;
 }
 
 Weights EpochLoop::weights_to_validate(int64_t epoch) const {
@@ -221,13 +223,13 @@ void EpochLoop::validate(bool is_regular) {
   how.weights = weights_to_validate(loop_.epoch.number());
   const int64_t terms = how.weights == Weights::kSwa ? loop_.averages.average().count() : 0;
   if (terms > 0 && !how.refresh_batch_norm_on) how.refresh_batch_norm_on = state_.data.whole_epoch(batches_);
-  ValidationResult result = evaluator_.validate(*options_.validation, how, &state_.is_told_to_stop);
+  ValidationResult result = evaluator_.validate(*options_.validation, how, &state_.stop_requested);
   const MonitorOptions& monitor = options_.monitor;
-  ReduceOnPlateau* plateau = setup_.plateau();
+  ReduceOnPlateau* plateau = context_.plateau();
   const bool is_monitored = plateau != nullptr || monitor.patience || !options_.save_best_to.empty() ||
                             monitor.metric != MonitorOptions().metric || result.metrics.contains(monitor.metric);
   // The average changes only at an epoch's end, and its old score again is no lack of progress.
-  if (is_monitored && is_regular && (terms == 0 || terms != position_.validated_average)) {
+  if (is_monitored && is_regular && (terms == 0 || terms != progress_.validated_average)) {
     const double value = state_.patience.comparable_value(result);
     if (plateau != nullptr && !loop_.averages.sets_the_rates_of(loop_.epoch.number())) {
       if (is_finite(value) && state_.patience.is_more_complete(result)) plateau->forget_best();
@@ -238,15 +240,15 @@ void EpochLoop::validate(bool is_regular) {
   result.is_best = is_monitored && state_.best.note(result);
   if (is_regular) {
     loop_.epoch.so_far.validation = result;
-    position_.validated_at = position_.applied_steps;
-    position_.validated_average = terms;
+    progress_.validated_at = progress_.applied_steps;
+    progress_.validated_average = terms;
   } else if (!results_.empty()) {
-    Epoch::set_validation(results_.back(), result);
+    EpochProgress::set_validation(results_.back(), result);
   }
-  position_.is_scored = 1;
+  progress_.is_validated = 1;
   is_saved_ = false;
   pending_.validation = result;
-  pending_.add_first({Action::kTellOfValidation});
+  pending_.add_first({Action::kOnValidation});
   if (result.is_best && !options_.save_best_to.empty()) pending_.add_first({Action::kSaveBest});
   reporter_.validation(result);
 }
@@ -264,32 +266,32 @@ void EpochLoop::save_best() {
   const ValidationOptions& how = options_.validate_with;
   if (how.weights != Weights::kFinal || loop_.averages.average().count() == 0)
     return files_.save(options_.save_best_to);
-  const ScopeGuard go_on([&] { loop_.averages.go_on_training(setup_.control_plane); });
+  const ScopeGuard go_on([&] { loop_.averages.restore_live_weights(context_.control_plane); });
   put_average_into_model(how.refresh_batch_norm_on.value_or(state_.data.whole_epoch(batches_)));
   files_.save(options_.save_best_to);
 }
 
 void EpochLoop::put_average_into_model(const Batches& for_statistics) {
-  const ScopeGuard guard = setup_.inside("the refresh of BatchNorm");
+  const ScopeGuard guard = context_.inside("the refresh of BatchNorm");
   loop_.averages.put_into_model();
   evaluator_.refresh_statistics(for_statistics);
 }
 
 void EpochLoop::end_epoch() {
   const EpochResult result =
-      results_.emplace_back(std::exchange(loop_.epoch, Epoch(loop_.epoch.number() + 1)).result());
+      results_.emplace_back(std::exchange(loop_.epoch, EpochProgress(loop_.epoch.number() + 1)).result());
   state_.data.end_epoch();
   pending_.add_first({Action::kSave});
   reporter_.end_epoch(result);
-  setup_.control_plane.run_on_all(Call::kCallback, [&] {
-    if (setup_.options.callbacks.on_epoch) setup_.options.callbacks.on_epoch(result);
+  context_.control_plane.run_on_all(SyncPoint::kCallback, [&] {
+    if (context_.options.callbacks.on_epoch) context_.options.callbacks.on_epoch(result);
   });
 }
 
 void EpochLoop::save() {
   if (!options_.save_to.empty() && !is_saved_) files_.save(options_.save_to);
   is_saved_ = true;
-  steps_at_save_ = position_.applied_steps;
+  steps_at_save_ = progress_.applied_steps;
 }
 
 void EpochLoop::finish() {
@@ -297,56 +299,56 @@ void EpochLoop::finish() {
       std::ranges::all_of(results_, [](const EpochResult& each) { return each.steps_applied == 0; }))
     throw StalledError("ampguard: fit() has applied no step. " + loop_.why_idle());
   try {
-    if (!has_stopped_ && position_.is_scored == 0) validate(/*is_regular=*/false);
-    if (!has_stopped_ && !pending_.queue.empty()) catch_up();
+    if (!has_stopped_ && progress_.is_validated == 0) validate(/*is_regular=*/false);
+    if (!has_stopped_ && !pending_.queue.empty()) run_pending();
   } catch (const Stopped&) {
     has_stopped_ = true;
   }
   // A stop that comes later than this is for the next fit().
-  state_.is_told_to_stop = false;
+  state_.stop_requested = false;
   save();
   if (loop_.averages.average().count() > 0) put_average_into_model(state_.data.whole_epoch(batches_));
   if (has_stopped_) return;
-  position_.has_reached_a_limit = true;
+  progress_.has_reached_a_limit = true;
   TORCH_CHECK_VALUE(options_.save_best_to.empty() || state_.best.best(), "ampguard: no validation gave a finite '",
                     options_.monitor.metric, "', so nothing was written to save_best_to");
 }
 
 std::vector<EpochResult> EpochLoop::fit() {
-  setup_.is_fitting = true;
-  const ScopeGuard done([&] { setup_.is_fitting = false; });
+  context_.is_fitting = true;
+  const ScopeGuard done([&] { context_.is_fitting = false; });
   // The place of a run that is past this fit() belongs to a later one's source.
   const ScopeGuard following = is_past_a_limit() ? ScopeGuard(nullptr) : state_.data.follow(batches_);
-  position_.has_reached_a_limit = false;
+  progress_.has_reached_a_limit = false;
   loop_.check_next_loss();
-  steps_at_save_ = position_.applied_steps;
+  steps_at_save_ = progress_.applied_steps;
   // The best weights so far are in no such file, so the next validation has to write one.
   if (!options_.save_best_to.empty() && !files_.exists(options_.save_best_to) && state_.best.best() &&
       !pending_.is_next(Action::kSaveBest)) {
     state_.best = BestSoFar(options_.monitor);
-    position_.is_scored = 0;
+    progress_.is_validated = 0;
   }
-  loop_.averages.go_on_training(setup_.control_plane);
-  catch_up();
-  while (has_epochs_left() && !has_stopped_ && (!is_at_a_limit_of_steps() || state_.data.turns() > 0)) {
+  loop_.averages.restore_live_weights(context_.control_plane);
+  run_pending();
+  while (has_epochs_left() && !has_stopped_ && (!is_at_a_limit_of_steps() || state_.data.batches() > 0)) {
     const int64_t number = loop_.epoch.number();
     if (!results_.empty()) check_plateau();
     loop_.averages.before_step(number);
     // Batches that came through train_batch() alone are no part of this data's epoch.
-    if (!state_.data.has_begun()) loop_.epoch = Epoch(number);
+    if (!state_.data.has_begun()) loop_.epoch = EpochProgress(number);
     reporter_.begin_epoch(epochs_, options_.max_steps, batches_.size());
     bool data_is_over = false;
-    setup_.control_plane.run_on_all(Call::kData, [&] { data_is_over = go_through(); });
+    context_.control_plane.run_on_all(SyncPoint::kData, [&] { data_is_over = train_epoch(); });
     if (data_is_over) {
       queue_end_of_epoch();
-      catch_up();
+      run_pending();
     }
     if (loop_.epoch.number() == number) {
       results_.emplace_back(loop_.epoch.result()).complete = false;
       reporter_.end_epoch(results_.back());
       break;
     }
-    if (results_.back().steps_applied == 0) check_progress(kIdleWindowsWithAnEpoch);
+    if (results_.back().steps_applied == 0) check_progress(kMaxIdleWindowsAtEpochEnd);
   }
   finish();
   return results_;

@@ -8,40 +8,40 @@
 namespace ampguard::internal {
 
 NamedTensors Evaluator::shards_of(Weights kind) const {
-  OptimizerAdapter& adapter = *setup_.adapter;
-  if (kind == Weights::kFinal) kind = setup_.options.swa ? Weights::kSwa : Weights::kLive;
+  OptimizerAdapter& adapter = *context_.adapter;
+  if (kind == Weights::kFinal) kind = context_.options.swa ? Weights::kSwa : Weights::kLive;
   if (kind == Weights::kEma) return adapter.local_ema();
-  TORCH_CHECK_VALUE(kind == Weights::kLive || setup_.options.swa,
+  TORCH_CHECK_VALUE(kind == Weights::kLive || context_.options.swa,
                     "ampguard: there are no SWA weights without the option swa");
   if (kind == Weights::kSwa && averages_.average().count() > 0) return averages_.average().weights();
-  return adapter.local_weights(adapter.averaged_parameters(setup_.model));
+  return adapter.local_weights(adapter.averaged_parameters(context_.model));
 }
 
 // The ranks take each batch together, so that a stop on one reaches all. One whose data is over goes on serving the
 // others.
-Batches Evaluator::in_step(const Batches& batches, Call call, const std::atomic<bool>* stop) {
+Batches Evaluator::in_lockstep(const Batches& batches, SyncPoint call, const std::atomic<bool>* stop) {
   return Batches([this, &batches, call, stop](const Batches::Visitor& visit) {
     struct Turn {
       bool has_a_batch;
       bool stops;
     };
     bool has_stopped = false;
-    const auto take_turn = [&](const Batch* batch) {
+    const auto iterate = [&](const Batch* batch) {
       if (has_stopped) throw Stopped();
       const std::vector<Turn> each =
-          setup_.control_plane.exchange(call, Turn{batch != nullptr, stop != nullptr && *stop});
+          context_.control_plane.exchange(call, Turn{batch != nullptr, stop != nullptr && *stop});
       if (std::ranges::none_of(each, &Turn::has_a_batch)) return false;
       has_stopped = std::ranges::any_of(each, &Turn::stops);
       if (has_stopped) throw Stopped();
       sync_.pass(call, [&] {
         if (batch != nullptr) visit(*batch);
-        return Present();
+        return std::monostate();
       });
       return true;
     };
-    setup_.control_plane.run_on_all(call, [&] {
-      batches.for_each_in_epoch(0, [&](const Batch& batch) { take_turn(&batch); });
-      while (take_turn(nullptr)) {
+    context_.control_plane.run_on_all(call, [&] {
+      batches.for_each_in_epoch(0, [&](const Batch& batch) { iterate(&batch); });
+      while (iterate(nullptr)) {
       }
     });
   });
@@ -49,52 +49,52 @@ Batches Evaluator::in_step(const Batches& batches, Call call, const std::atomic<
 
 void Evaluator::refresh_statistics(const Batches& batches, const std::atomic<bool>* stop) {
   const auto forward = [&](const Batch& batch) {
-    const std::optional<Loss> loss = setup_.evaluate(batch);
+    const std::optional<Loss> loss = context_.evaluate(batch);
     if (!loss) return false;
     const auto value = loss->mean.item<double>();
-    return is_finite(value) && !(setup_.options.callbacks.veto && setup_.options.callbacks.veto(batch, value));
+    return is_finite(value) && !(context_.options.callbacks.veto && context_.options.callbacks.veto(batch, value));
   };
-  const BufferSnapshot before(setup_.model);
+  const BufferSnapshot before(context_.model);
   const auto counted =
-      static_cast<double>(refresh_batch_norm(setup_.model, in_step(batches, Call::kRefresh, stop), forward));
-  const std::vector<double> each = setup_.control_plane.exchange(Call::kRefresh, counted);
-  if (setup_.options.ranks) BufferMerge(*setup_.options.ranks, setup_.buffer_rules, before.saved()).run(each);
+      static_cast<double>(refresh_batch_norm(context_.model, in_lockstep(batches, SyncPoint::kRefresh, stop), forward));
+  const std::vector<double> each = context_.control_plane.exchange(SyncPoint::kRefresh, counted);
+  if (context_.options.ranks) BufferMerge(*context_.options.ranks, context_.buffer_rules, before.saved()).run(each);
 }
 
 ValidationResult Evaluator::validate(const Batches& batches, const ValidationOptions& how,
                                      const std::atomic<bool>* stop) {
-  const ScopeGuard guard = setup_.inside("validate()");
-  setup_.control_plane.exchange(Call::kValidate);
+  const ScopeGuard guard = context_.inside("validate()");
+  context_.control_plane.exchange(SyncPoint::kValidate);
   // The optimizer may also train tensors that are not the model's, such as a loss's temperature.
   torch::nn::Module outside;
-  for (size_t index = 0; const at::Tensor& parameter : parameters_outside(setup_.model, setup_.optimizer))
+  for (size_t index = 0; const at::Tensor& parameter : parameters_outside(context_.model, context_.optimizer))
     outside.register_parameter(std::to_string(index++), parameter, parameter.requires_grad());
   std::list<SwappedWeights> averaged;
   if (how.weights == Weights::kEma || how.weights == Weights::kSwa) {
-    const NamedTensors local_shards = shards_of(how.weights);
-    for (torch::nn::Module* module : {&setup_.model, &outside})
-      averaged.emplace_back(*module, setup_.adapter->as_weights_of(*module, local_shards));
+    const NamedTensors shards = shards_of(how.weights);
+    for (torch::nn::Module* module : {&context_.model, &outside})
+      averaged.emplace_back(*module, context_.adapter->gather_weights(*module, shards));
   }
   std::optional<ScopeGuard> live_statistics;
   if (how.refresh_batch_norm_on) {
-    live_statistics.emplace([before = BufferSnapshot(setup_.model)] { before.restore(); });
+    live_statistics.emplace([before = BufferSnapshot(context_.model)] { before.restore(); });
     refresh_statistics(*how.refresh_batch_norm_on, stop);
   }
 
   const auto score = [&](const Batch& batch) -> std::optional<Scores> {
     if (how.function) {
-      const Autocast autocast(setup_.device, setup_.options.precision);
+      const Autocast autocast(context_.device, context_.options.precision);
       return how.function(batch);
     }
-    const std::optional<Loss> loss = setup_.evaluate(batch);
+    const std::optional<Loss> loss = context_.evaluate(batch);
     return loss ? std::optional(Scores({{"loss", loss->mean.item<double>()}}, loss->weight())) : std::nullopt;
   };
-  MetricAccumulator tally;
-  tally.score(setup_.model, setup_.device, in_step(batches, Call::kValidate, stop), score,
-              /*warns=*/setup_.options.on_bad_batch != BadBatchPolicy::kSilent);
-  ValidationResult result = tally.over_all(setup_.control_plane);
-  result.applied_steps = position_.applied_steps;
-  setup_.control_plane.run_on_all(Call::kValidate, [&] {
+  MetricAccumulator accumulator;
+  accumulator.score(context_.model, context_.device, in_lockstep(batches, SyncPoint::kValidate, stop), score,
+                    /*warns=*/context_.options.on_bad_batch != BadBatchPolicy::kSilent);
+  ValidationResult result = accumulator.reduce(context_.control_plane);
+  result.applied_steps = progress_.applied_steps;
+  context_.control_plane.run_on_all(SyncPoint::kValidate, [&] {
     if (how.summarize && !result.metrics.empty()) how.summarize(result.metrics);
   });
   return result;

@@ -13,10 +13,12 @@ struct Stopped {};
 
 class Evaluator {
  public:
-  Evaluator(Setup& setup, BatchLoop& loop)
-      : setup_(setup), sync_(*loop.sync), averages_(loop.averages), position_(loop.position) {}
+  Evaluator(TrainerContext& context, BatchLoop& loop)
+      : context_(context), sync_(*loop.sync), averages_(loop.averages), progress_(loop.progress) {}
 
-  NamedTensors weights_of(Weights kind) const { return setup_.adapter->as_weights_of(setup_.model, shards_of(kind)); }
+  NamedTensors weights_of(Weights kind) const {
+    return context_.adapter->gather_weights(context_.model, shards_of(kind));
+  }
   // These two throw Stopped if `stop` is given and becomes true.
   void refresh_statistics(const Batches& batches, const std::atomic<bool>* stop = nullptr);
   ValidationResult validate(const Batches& batches, const ValidationOptions& how,
@@ -24,12 +26,12 @@ class Evaluator {
 
  private:
   NamedTensors shards_of(Weights kind) const;
-  Batches in_step(const Batches& batches, Call call, const std::atomic<bool>* stop);
+  Batches in_lockstep(const Batches& batches, SyncPoint call, const std::atomic<bool>* stop);
 
-  Setup& setup_;
+  TrainerContext& context_;
   GradientSync& sync_;
   const SwaState& averages_;
-  const Position& position_;
+  const TrainingProgress& progress_;
 };
 
 }  // namespace ampguard::internal

@@ -2,7 +2,7 @@
 
 #include <iomanip>
 #include <sstream>
-#include "ampguard/train/internal/consensus.h"
+#include "ampguard/train/internal/rank_consistency.h"
 
 namespace ampguard::internal {
 namespace {
@@ -16,11 +16,11 @@ struct Binding {
   bool LoadOptions::* loosened_by;
 };
 
-std::vector<Binding> binding_options(const Setup& setup) {
-  const TrainerOptions& options = setup.options;
+std::vector<Binding> binding_options(const TrainerContext& context) {
+  const TrainerOptions& options = context.options;
   constexpr auto kPrecision = &LoadOptions::other_precision;
   constexpr auto kRates = &LoadOptions::other_rates;
-  const GradScalerOptions& scaling = setup.scaler.options();
+  const GradScalerOptions& scaling = context.scaler.options();
   const SwaOptions swa = options.swa.value_or(SwaOptions{.start_epoch = -1});
   const auto flag = [](bool set) { return set ? 1.0 : 0.0; };
   return {Binding("precision (fp16)", flag(options.precision == at::kHalf), kPrecision),
@@ -47,23 +47,24 @@ std::vector<Binding> binding_options(const Setup& setup) {
 }  // namespace
 
 void FixedOptions::save(const StateWriter& out) {
-  for (const Binding& option : binding_options(setup_)) out.add(option.name, option.value);
+  for (const Binding& option : binding_options(context_)) out.add(option.name, option.value);
 }
 
 Part::Restore FixedOptions::check(const StateReader& in) {
-  for (const auto& [name, value, loosened_by] : binding_options(setup_)) {
+  for (const auto& [name, value, loosened_by] : binding_options(context_)) {
     if (in.number(name) == value) continue;
     const std::string how =
         c10::str("it was saved with the option ", name, " at ", in.number(name), ", and this Trainer has ", value);
     TORCH_CHECK_VALUE(loosened_by != nullptr, how);
-    in.differs(loosened_by, how, "the latter holds");
+    in.accept_difference(loosened_by, how, "the latter holds");
   }
-  in.loading().torn.insert(in.loading().torn.end(), {&setup_.load_was_torn, &setup_.adapter->step_was_torn()});
+  in.context().incomplete_flags.insert(in.context().incomplete_flags.end(),
+                                       {&context_.load_was_torn, &context_.adapter->step_failed_midway()});
   return [] {};
 }
 
-std::string describe_run(const Setup& setup) {
-  const auto& [model, optimizer, options] = std::tie(setup.model, setup.optimizer, setup.options);
+std::string describe_run(const TrainerContext& context) {
+  const auto& [model, optimizer, options] = std::tie(context.model, context.optimizer, context.options);
   std::ostringstream out;
   out << std::setprecision(kDigitsCompared);
   std::unordered_map<const void*, std::string> names;
@@ -76,7 +77,7 @@ std::string describe_run(const Setup& setup) {
     out << "buffer '" << item.key() << "', " << item->scalar_type() << item->sizes() << '\n';
   }
   out << "the optimizer " << c10::demangle(typeid(optimizer).name()) << '\n';
-  out << describe_optimizer(*setup.adapter);
+  out << describe_optimizer(*context.adapter);
   for (size_t group = 0; group < optimizer.param_groups().size(); ++group) {
     for (const at::Tensor& parameter : optimizer.param_groups()[group].params()) {
       out << "group " << group << " with '" << names[identity_of(parameter)] << "', " << parameter.scalar_type()
@@ -86,12 +87,12 @@ std::string describe_run(const Setup& setup) {
   for (const auto& [name, rule] : options.buffers)
     out << "rule " << static_cast<int>(rule) << " for buffer '" << name << "'\n";
   std::vector<std::pair<std::string, double>> settings;
-  for (const Binding& option : binding_options(setup)) settings.emplace_back(option.name, option.value);
-  settings.insert(settings.end(), {{"scaler.init_scale", setup.scaler.options().init_scale},
-                                   {"scaler.max_overflows_at_floor", setup.scaler.options().max_overflows_at_floor},
+  for (const Binding& option : binding_options(context)) settings.emplace_back(option.name, option.value);
+  settings.insert(settings.end(), {{"scaler.init_scale", context.scaler.options().init_scale},
+                                   {"scaler.max_overflows_at_floor", context.scaler.options().max_overflows_at_floor},
                                    {"on_bad_batch (stop)", options.on_bad_batch == BadBatchPolicy::kStop},
                                    {"max_non_finite_losses", options.max_non_finite_losses},
-                                   {"a SyncBatchNorm", setup.shares_statistics},
+                                   {"a SyncBatchNorm", context.shares_statistics},
                                    {"before_step", options.callbacks.before_step != nullptr},
                                    {"sharded", options.sharded},
                                    {"bucket_bytes", options.bucket_bytes}});

@@ -13,11 +13,11 @@ void GradientSync::after_backward(double weight) {
 }
 
 void GradientSync::accumulate(GradientSums& window, double weight, bool /*closes*/) {
-  if (weight > 0 && !window.has_one_batch) window.absorb(plan_.parameters(), weight);
+  if (weight > 0 && !window.has_one_batch) window.take_gradients(plan_.parameters(), weight);
 }
 
 StepResult GradientSync::step(const GradientSums& closing, const TakeStep& take) {
-  closing.hand_over(plan_.parameters());
+  closing.assign_to(plan_.parameters());
   return take(plan_.parameters(), {closing.total_count});
 }
 
@@ -37,13 +37,13 @@ class ReplicatedSync : public GradientSync {
       : GradientSync(plan), ranks_(*plan.ranks), reducer_(ranks_, plan.sharded, plan.bucket_bytes) {}
 
   bool has_to_repeat_pass() override {
-    return takes_requests() && ranks_.requests().learn_from_late_arrivals(layer_order_);
+    return takes_requests() && ranks_.coordinator().learn_from_late_arrivals(layer_order_);
   }
 
   // Requests come in an order that differs from rank to rank, so no bucket may come between them.
   void before_backward(const at::Tensor& /*loss*/, double weight, bool undecided) override {
     if (takes_requests()) {
-      ranks_.requests().begin_backward(weight);
+      ranks_.coordinator().begin_backward(weight);
     } else if (reducer_.has_begun() && !undecided) {
       reducer_.send_during_backward(weight);
     }
@@ -51,13 +51,13 @@ class ReplicatedSync : public GradientSync {
 
   void after_backward(double weight) override {
     if (weight == 0) wait_for_autograd_thread(ranks_.device());
-    ranks_.requests().end_backward();
+    ranks_.coordinator().end_backward();
     GradientSync::after_backward(weight);
     kept_weight_ = weight;
   }
 
   void accumulate(GradientSums& window, double weight, bool closes) override {
-    if (weight > 0) window.absorb(closes ? Tensors() : plan().parameters(), weight);
+    if (weight > 0) window.take_gradients(closes ? Tensors() : plan().parameters(), weight);
   }
 
   void abandon() override { reducer_.abandon(); }
@@ -68,14 +68,14 @@ class ReplicatedSync : public GradientSync {
       reducer_.send_the_rest(0);
     }
     const Tensors sums = reducer_.collect();
-    const std::vector<double> counts = ranks_.control_plane().exchange(Call::kStep, closing.total_count);
+    const std::vector<double> counts = ranks_.control_plane().exchange(SyncPoint::kStep, closing.total_count);
 
     OptimizerAdapter& adapter = *plan().adapter;
     Tensors holders;  // the parameters, or this rank's shards of them
     Tensors to_gather;
-    adapter.decide_with(&ranks_);
+    adapter.share_decisions_with(&ranks_);
     const ScopeGuard tidy_up([&] {
-      adapter.decide_with(nullptr);
+      adapter.share_decisions_with(nullptr);
       clear_gradients(holders);
     });
     StepResult step = step_everywhere([&] {
@@ -97,17 +97,17 @@ class ReplicatedSync : public GradientSync {
  protected:
   // It has an undefined tensor in the place of each parameter whose gradients are reduced elsewhere.
   virtual Tensors reduced_parameters() const { return plan().parameters(); }
-  virtual Requests::ServeUnit serve_unit() const { return nullptr; }
+  virtual Coordinator::ServeUnit serve_unit() const { return nullptr; }
 
   void run_pass(const std::function<void()>& work, const Exchange& exchange, const GradientSums* closing) override {
     kept_weight_ = 0;
     if (closing != nullptr) reducer_.begin(reduced_parameters(), closing->sums);
     ScopeGuard on_error([&] { reducer_.abandon(); });
-    if (takes_requests()) ranks_.requests().begin_pass(serve_unit(), layer_order_);
+    if (takes_requests()) ranks_.coordinator().begin_pass(serve_unit(), layer_order_);
     const std::exception_ptr error = error_of(work);
     if (error) wait_for_autograd_thread(ranks_.device());
     end_own_work();
-    if (takes_requests()) ranks_.requests().end_pass();
+    if (takes_requests()) ranks_.coordinator().end_pass();
     if (closing != nullptr) reducer_.send_the_rest(error ? 0 : kept_weight_);
     exchange(error);
     on_error.release();
@@ -121,11 +121,11 @@ class ReplicatedSync : public GradientSync {
   StepResult step_everywhere(const std::function<StepResult()>& take_step) {
     std::vector<StepResult> step;
     try {
-      ranks_.control_plane().run_on_all(Call::kStep, [&] { step.push_back(take_step()); });
+      ranks_.control_plane().run_on_all(SyncPoint::kStep, [&] { step.push_back(take_step()); });
     } catch (...) {
-      bool& torn = plan().adapter->step_was_torn();
+      bool& torn = plan().adapter->step_failed_midway();
       torn = torn || !step.empty();
-      error_of([&] { torn = ranks_.control_plane().on_any_rank(Call::kStep, torn); });
+      error_of([&] { torn = ranks_.control_plane().on_any_rank(SyncPoint::kStep, torn); });
       throw;
     }
     return step.front();
@@ -134,7 +134,7 @@ class ReplicatedSync : public GradientSync {
   Ranks& ranks_;
   GradientReducer reducer_;
   double kept_weight_ = 0;
-  Requests::LayerOrder layer_order_;
+  Coordinator::LayerOrder layer_order_;
 };
 
 // The wrapped modules' gradients are reduce-scattered for each micro-batch, and the window holds this rank's shards.
@@ -172,7 +172,7 @@ class WrappedSync final : public ReplicatedSync {
     }
     return all;
   }
-  Requests::ServeUnit serve_unit() const override { return std::bind_front(&WrappedModules::serve, &wrapped_); }
+  Coordinator::ServeUnit serve_unit() const override { return std::bind_front(&WrappedModules::serve, &wrapped_); }
 
   void run_pass(const std::function<void()>& work, const Exchange& exchange, const GradientSums* closing) override {
     wrapped_.begin_pass();

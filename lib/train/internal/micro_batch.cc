@@ -41,20 +41,20 @@ struct MicroBatches::Attempt {
 };
 
 std::optional<Loss> MicroBatches::evaluate(const Batch& batch, const GradientAccumulator& window) {
-  const bool began_in_eval_mode = is_in_eval_mode(setup_.model);
+  const bool began_in_eval_mode = is_in_eval_mode(context_.model);
   std::optional<Loss> loss;
   if (has_checked_first_loss_) {
-    loss = setup_.evaluate(batch);
+    loss = context_.evaluate(batch);
   } else {
-    buffers_.find_banks(batch,
-                        [&] { refuse_bare_scripts(setup_.parameters(), [&] { loss = setup_.evaluate(batch); }); });
+    buffers_.trace_data_buffers(
+        batch, [&] { refuse_bare_scripts(context_.parameters(), [&] { loss = context_.evaluate(batch); }); });
     if (loss && loss->mean.requires_grad())
-      refuse_untrained_weights(setup_.model, setup_.parameters(), loss->mean, batch);
+      refuse_untrained_weights(context_.model, context_.parameters(), loss->mean, batch);
     has_checked_first_loss_ = loss.has_value();
   }
   // The loss function may set the mode itself.
   TORCH_CHECK(
-      !began_in_eval_mode || !is_in_eval_mode(setup_.model) || setup_.options.train_in_eval_mode,
+      !began_in_eval_mode || !is_in_eval_mode(context_.model) || context_.options.train_in_eval_mode,
       "ampguard: the model is in eval mode, so it would be trained with no dropout and with BatchNorm frozen. Call "
       "train() on it, or set the option train_in_eval_mode if that is meant.");
   if (loss && loss->is_bare && window.bare_counts_once != 0) loss->count = 1;
@@ -67,13 +67,13 @@ void MicroBatches::run_backward(const Loss& loss, bool keeps_graph, bool runs_ag
               "that requires a gradient, or was computed under a NoGradGuard. Return no loss to leave a batch out.");
   sync_.before_backward(loss.mean, loss.weight(), /*undecided=*/keeps_graph);
   // It runs on the mean, which is weighted afterwards, because backward on a sum over many tokens would overflow fp16.
-  const at::Tensor scaled = setup_.loss_scale->times(loss.mean);
-  if (!setup_.options.scaler && !setup_.loss_scale->options().enabled) node_of(scaled).before(refuse_fp16);
-  if (!setup_.loss_scale->is_always_one()) {
+  const at::Tensor scaled = context_.loss_scale->times(loss.mean);
+  if (!context_.options.scaler && !context_.loss_scale->options().enabled) node_of(scaled).before(refuse_fp16);
+  if (!context_.loss_scale->is_always_one()) {
     // Other leaves have had their share of a batch that runs again.
     UnscalingPlan plan{.unscaler = runs_again ? nullptr : other_leaves_,
-                       .scale = setup_.loss_scale->current()->next_scale()};
-    for (const at::Tensor& parameter : setup_.parameters()) plan.left_scaled.insert(identity_of(parameter));
+                       .scale = context_.loss_scale->current()->next_scale()};
+    for (const at::Tensor& parameter : context_.parameters()) plan.left_scaled.insert(identity_of(parameter));
     const GraphNode root = node_of(scaled);
     root.before(
         [root, plan = std::move(plan)]() mutable { unscale_this_pass(graph_behind_nodes({root}), std::move(plan)); });
@@ -82,117 +82,119 @@ void MicroBatches::run_backward(const Loss& loss, bool keeps_graph, bool runs_ag
 }
 
 MicroBatchResult MicroBatches::attempt(const Batch& batch, Attempt& state) {
-  const int64_t calls_of_scale = setup_.loss_scale->losses_scaled();
+  const int64_t calls_of_scale = context_.loss_scale->losses_scaled();
   const std::optional<Loss> loss = evaluate(batch, state.window);
   if (!loss) return {};
-  const ForwardCheck check = check_forward(loss->mean, setup_.model, state.buffers);
-  MicroBatchResult fate{.loss = check.loss, .count = loss->count, .weight = loss->weight(), .is_bare = loss->is_bare};
-  const auto& veto = setup_.options.callbacks.veto;
-  if (!is_finite(fate.loss)) {
-    fate.status = BatchStatus::kNonFiniteLoss;
+  const ForwardCheck check = check_forward(loss->mean, context_.model, state.buffers);
+  MicroBatchResult result{.loss = check.loss, .count = loss->count, .weight = loss->weight(), .is_bare = loss->is_bare};
+  const auto& veto = context_.options.callbacks.veto;
+  if (!is_finite(result.loss)) {
+    result.status = BatchStatus::kNonFiniteLoss;
     // A gradient penalty uses the scale for its inner gradient.
-    fate.spoiled_by_scale = setup_.loss_scale->losses_scaled() > calls_of_scale && setup_.loss_scale->can_back_off();
+    result.spoiled_by_scale =
+        context_.loss_scale->losses_scaled() > calls_of_scale && context_.loss_scale->can_back_off();
   } else if (check.has_spoiled_statistics) {
-    fate.status = BatchStatus::kNonFiniteStatistics;
-  } else if (veto && veto(batch, fate.loss)) {
-    fate.status = BatchStatus::kVetoed;
+    result.status = BatchStatus::kNonFiniteStatistics;
+  } else if (veto && veto(batch, result.loss)) {
+    result.status = BatchStatus::kVetoed;
   } else {
-    const bool is_watched = setup_.options.detect_anomaly || libtorch_checks_for_nan();
+    const bool is_watched = context_.options.detect_anomaly || libtorch_checks_for_nan();
     run_backward(*loss, /*keeps_graph=*/is_watched, /*runs_again=*/false);
-    state.anomaly = is_watched ? find_anomaly(loss->mean, setup_.parameters()) : "";
-    fate.status = state.anomaly.empty() ? BatchStatus::kUsed : BatchStatus::kAnomalous;
+    state.anomaly = is_watched ? find_anomaly(loss->mean, context_.parameters()) : "";
+    result.status = state.anomaly.empty() ? BatchStatus::kUsed : BatchStatus::kAnomalous;
   }
-  return fate;
+  return result;
 }
 
 // A batch that is not used is tried again if the random numbers may be at fault, and otherwise leaves no trace.
 MicroBatchResult MicroBatches::conclude(const Batch* batch, Attempt& state) {
-  const auto end = [&](const MicroBatchResult& fate) {
-    sync_.after_backward(fate.is_used() ? fate.weight : 0);
-    if (!fate.is_used()) buffers_.put_back(state.buffers);
-    return fate;
+  const auto end = [&](const MicroBatchResult& result) {
+    sync_.after_backward(result.is_used() ? result.weight : 0);
+    if (!result.is_used()) buffers_.put_back(state.buffers);
+    return result;
   };
-  MicroBatchResult fate =
+  MicroBatchResult result =
       end(batch != nullptr ? attempt(*batch, state) : MicroBatchResult{.status = BatchStatus::kNoData});
-  if (const auto fresh = fate.is_left_out() && draws_.may_rewind(state.random) ? draws_.past_them(state.random.start())
-                                                                               : std::nullopt) {
+  if (const auto fresh = result.is_left_out() && rollback_.may_rewind(state.random)
+                             ? rollback_.state_past_returned(state.random.start())
+                             : std::nullopt) {
     (state.drawn_from = *fresh).restore();
-    fate = end(attempt(copy_of(state.copy), state));
+    result = end(attempt(copy_of(state.copy), state));
   }
-  if (!fate.is_used() && setup_.options.give_back_random_numbers) draws_.give_back(state.random);
-  return fate;
+  if (!result.is_used() && context_.options.give_back_random_numbers) rollback_.give_back(state.random);
+  return result;
 }
 
 // The shared stream stays the same on all ranks, because a source may draw the order of its rows from it.
 MicroBatches::Outcome MicroBatches::take(const Batch* batch, GradientAccumulator& window, bool ranks_share_a_seed) {
-  if (!ranks_share_a_seed) return take_on_this_stream(batch, window);
+  if (!ranks_share_a_seed) return run_on_current_stream(batch, window);
   ScopeGuard on_error([this, before = RandomSnapshot(at::kCPU)] {
-    if (draws_.may_rewind()) before.restore();
+    if (rollback_.may_rewind()) before.restore();
   });
-  const std::shared_ptr<void> own = side_stream({draw_seed(), static_cast<uint64_t>(setup_.control_plane.rank())});
-  Outcome outcome = take_on_this_stream(batch, window);
+  const std::shared_ptr<void> own = fork_rng({draw_seed(), static_cast<uint64_t>(context_.control_plane.rank())});
+  Outcome outcome = run_on_current_stream(batch, window);
   on_error.release();
   return outcome;
 }
 
-MicroBatches::Outcome MicroBatches::take_on_this_stream(const Batch* batch, GradientAccumulator& window) {
-  const ScopeGuard guard = setup_.inside(kInLoss);
-  const bool closes = window.batches + 1 >= setup_.options.accumulate;
-  Attempt state{.window = window, .buffers = BufferSnapshot(setup_.model), .random = RandomScope(setup_.device)};
-  if (batch != nullptr && (setup_.options.retry_overflow || draws_.has_any() || setup_.shares_statistics))
+MicroBatches::Outcome MicroBatches::run_on_current_stream(const Batch* batch, GradientAccumulator& window) {
+  const ScopeGuard guard = context_.inside(kInLoss);
+  const bool closes = window.batches + 1 >= context_.options.accumulate;
+  Attempt state{.window = window, .buffers = BufferSnapshot(context_.model), .random = RandomScope(context_.device)};
+  if (batch != nullptr && (context_.options.retry_overflow || rollback_.has_any() || context_.shares_statistics))
     state.copy = copy_of(*batch);
-  const auto undo = [&, draws = draws_] {
+  const auto undo = [&, rollback = rollback_] {
     sync_.abandon();
-    clear_gradients(setup_.parameters());
+    clear_gradients(context_.parameters());
     buffers_.put_back(state.buffers);
-    draws_ = draws;
-    if (draws_.may_rewind(state.random)) state.random.rewind();
+    rollback_ = rollback;
+    if (rollback_.may_rewind(state.random)) state.random.rewind();
     state.drawn_from = state.random.start();
   };
-  clear_gradients(setup_.parameters());
+  clear_gradients(context_.parameters());
   ScopeGuard on_error(undo);
   const ScopeGuard quiet = suspend_nan_check();
   const auto pass = [&](const Batch* given) {
-    return sync_.pass(Call::kBatch, [&] { return conclude(given, state); }, closes ? &window : nullptr);
+    return sync_.pass(SyncPoint::kBatch, [&] { return conclude(given, state); }, closes ? &window : nullptr);
   };
-  MicroBatchResults fates = pass(batch);
+  MicroBatchResults results = pass(batch);
   while (sync_.has_to_repeat_pass()) {
     undo();
     const Batch again = copy_of(state.copy);
-    fates = pass(batch != nullptr ? &again : nullptr);
+    results = pass(batch != nullptr ? &again : nullptr);
   }
   // It comes after the pass, which may itself have written to a weight.
-  if (closes) consensus_.compare_weights_if_due();
+  if (closes) consistency_.compare_weights_if_due();
 
-  const MicroBatchResult& mine = fates[setup_.control_plane.rank()];
+  const MicroBatchResult& mine = results[context_.control_plane.rank()];
   window.has_one_batch = closes && window.batches == 0;
   sync_.accumulate(window, mine.is_used() ? mine.weight : 0, closes);
   on_error.release();
-  draws_.may_rewind(state.random);
+  rollback_.may_rewind(state.random);
   if (mine.is_used()) {
     buffers_.join_window(state.buffers);
-    if (setup_.options.retry_overflow) window.kept.push_back({state.copy, state.drawn_from});
-    draws_.forget();
+    if (context_.options.retry_overflow) window.kept.push_back({state.copy, state.drawn_from});
+    rollback_.forget();
   }
-  return {.fates = fates, .anomaly = state.anomaly};
+  return {.results = results, .anomaly = state.anomaly};
 }
 
 // The ranks may have kept different numbers of batches.
 std::optional<GradientAccumulator> MicroBatches::run_again(const GradientAccumulator& closing) {
-  const ScopeGuard guard = setup_.inside(kInLoss);
+  const ScopeGuard guard = context_.inside(kInLoss);
   const ScopeGuard quiet = suspend_nan_check();
-  const ScopeGuard go_on([this, now = RandomSnapshot(setup_.device)] {
-    if (draws_.may_rewind()) now.restore();
+  const ScopeGuard go_on([this, now = RandomSnapshot(context_.device)] {
+    if (rollback_.may_rewind()) now.restore();
   });
   ScopeGuard on_failure([&] { sync_.abandon(); });
-  clear_gradients(setup_.parameters());
+  clear_gradients(context_.parameters());
   GradientAccumulator again;
   again.has_one_batch = closing.has_one_batch;
-  for (size_t index = 0; setup_.control_plane.on_any_rank(Call::kStep, index < closing.kept.size()); ++index) {
+  for (size_t index = 0; context_.control_plane.on_any_rank(SyncPoint::kStep, index < closing.kept.size()); ++index) {
     // The result is the weight, and is negative if the loss is gone.
-    const std::vector<double> weights = sync_.pass(Call::kStep, [&] {
+    const std::vector<double> weights = sync_.pass(SyncPoint::kStep, [&] {
       if (index >= closing.kept.size()) return 0.0;
-      if (draws_.may_rewind()) closing.kept[index].random.restore();
+      if (rollback_.may_rewind()) closing.kept[index].random.restore();
       const std::optional<Loss> loss = evaluate(copy_of(closing.kept[index].batch), closing);
       if (!loss) return -1.0;
       run_backward(*loss, /*keeps_graph=*/false, /*runs_again=*/true);
@@ -200,7 +202,7 @@ std::optional<GradientAccumulator> MicroBatches::run_again(const GradientAccumul
       return loss->weight();
     });
     if (std::ranges::min(weights) < 0) return std::nullopt;
-    sync_.accumulate(again, weights[setup_.control_plane.rank()], /*closes=*/false);
+    sync_.accumulate(again, weights[context_.control_plane.rank()], /*closes=*/false);
   }
   on_failure.release();
   return again;

@@ -1,6 +1,6 @@
 #include "ampguard/train/internal/pending.h"
 
-#include "ampguard/optim/internal/decision_cell.h"
+#include "ampguard/optim/internal/device_decision.h"
 #include "ampguard/train/internal/metric_accumulator.h"
 
 namespace ampguard::internal {
@@ -35,7 +35,7 @@ StepResult saved_step(const StateReader& in) {
                         .rates = in.numbers("rates")};
   in.read({{"number", &progress.number}});
   progress.rate = progress.rates.at(0);
-  return {StepResult(std::make_shared<const DecisionCell>(at::kCPU, decision, names)), progress};
+  return {StepResult(std::make_shared<const DeviceDecision>(at::kCPU, decision, names)), progress};
 }
 
 }  // namespace

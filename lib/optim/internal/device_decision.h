@@ -16,23 +16,23 @@
 
 namespace ampguard::internal {
 
-using Names = std::shared_ptr<const std::vector<std::string>>;
+using SharedNames = std::shared_ptr<const std::vector<std::string>>;
 
-class DecisionCell {
+class DeviceDecision {
  public:
   // For the decide kernel to fill on the current stream. `names` are those of the step's tensors.
-  DecisionCell(at::Device device, Names names, int64_t max_overflows_at_floor);
+  DeviceDecision(at::Device device, SharedNames names, int64_t max_overflows_at_floor);
   // One that the host knows: a scale to start from, or what a checkpoint held.
-  DecisionCell(at::Device device, const kernels::Decision& known, Names names = nullptr,
-               int64_t max_overflows_at_floor = INT64_MAX);
+  DeviceDecision(at::Device device, const kernels::Decision& known, SharedNames names = nullptr,
+                 int64_t max_overflows_at_floor = INT64_MAX);
 
   // A cell of graphs, over the same memory.
-  std::shared_ptr<const DecisionCell> for_graphs() const { return for_graphs(*this); }
+  std::shared_ptr<const DeviceDecision> for_graphs() const { return for_graphs(*this); }
   // The same, with the names and the limit of `like`.
-  std::shared_ptr<const DecisionCell> for_graphs(const DecisionCell& like) const;
+  std::shared_ptr<const DeviceDecision> for_graphs(const DeviceDecision& like) const;
   bool is_of_graphs() const { return is_of_graphs_; }
   // Queues a copy of `other`'s next scale and streaks.
-  void take_next_from(const DecisionCell& other) const;
+  void take_next_from(const DeviceDecision& other) const;
 
   // For a kernel on `stream`.
   kernels::Decision* address(c10::Stream stream) const;
@@ -45,22 +45,22 @@ class DecisionCell {
   kernels::Decision read() const;
 
   at::Device device() const { return bytes_.device(); }
-  const Names& names() const { return names_; }
+  const SharedNames& names() const { return names_; }
   int64_t max_overflows_at_floor() const { return max_overflows_at_floor_; }
 
  private:
-  DecisionCell(at::Tensor bytes, Names names, int64_t max_overflows_at_floor);
+  DeviceDecision(at::Tensor bytes, SharedNames names, int64_t max_overflows_at_floor);
   kernels::Decision download_on(c10::Stream stream) const;
 
   at::Tensor bytes_;
   c10::Stream stream_;
-  Names names_;
+  SharedNames names_;
   int64_t max_overflows_at_floor_ = 0;
   bool is_of_graphs_ = false;
   mutable std::mutex readers_;
   mutable std::optional<kernels::Decision> on_host_;
 };
 
-using SharedDecision = std::shared_ptr<const DecisionCell>;
+using SharedDecision = std::shared_ptr<const DeviceDecision>;
 
 }  // namespace ampguard::internal

@@ -1,11 +1,10 @@
-#include "ampguard/optim/internal/due_gradients.h"
+#include "ampguard/optim/internal/unspent_gradients.h"
 
 #include <c10/core/GradMode.h>
 
-#include "ampguard/core/internal/look_ahead.h"
+#include "ampguard/core/internal/libtorch_private.h"
 #include "ampguard/core/internal/precision.h"
 #include "ampguard/io/internal/parameter_registry.h"
-#include "ampguard/optim/internal/stock_adapter.h"
 
 namespace ampguard::internal {
 
@@ -22,7 +21,7 @@ void multiply_gradient(at::Tensor& gradient, MultiTensorApply& multi_apply) {
   }
 }
 
-DueGradients::DueGradients(torch::optim::Optimizer& optimizer, bool allows_unscaled_fp16)
+UnspentGradients::UnspentGradients(torch::optim::Optimizer& optimizer, bool allows_unscaled_fp16)
     : adapter_(steppable_adapter_of(optimizer)),
       parameters_(adapter_->listing().parameters),
       due_(adapter_->listing().states),
@@ -32,26 +31,26 @@ DueGradients::DueGradients(torch::optim::Optimizer& optimizer, bool allows_unsca
         due_.clear();
       }) {
   adapter_->fill_listing();
-  const Names names = adapter_->names();
+  const SharedNames names = adapter_->names();
   check_not_swapped(parameters_, *names, "step");
   for (size_t index = 0; index < parameters_.size(); ++index) {
-    look_ahead(parameters_[index], parameters_);
+    prefetch_ahead(parameters_[index], parameters_);
     at::Tensor& gradient = parameters_[index].mutable_grad();
-    if (gradient.defined() && due_[index]->is_due(gradient, adapter_->number(), (*names)[index], allows_unscaled_fp16))
+    if (gradient.defined() && due_[index]->is_due(gradient, adapter_->id(), (*names)[index], allows_unscaled_fp16))
       continue;
     due_[index] = nullptr;
     if (gradient.defined()) spent_.emplace_back(index, std::exchange(gradient, {}));
   }
 }
 
-std::shared_ptr<LossScale> DueGradients::scale() const {
+std::shared_ptr<LossScale> UnspentGradients::scale() const {
   for (const GradientState* state : due_) {
     if (std::shared_ptr<LossScale> scale = state != nullptr ? state->scale() : nullptr) return scale;
   }
   return nullptr;
 }
 
-void DueGradients::divide_by(double count, const LossScale& scale) {
+void UnspentGradients::divide_by(double count, const LossScale& scale) {
   for (size_t index = 0; index < due_.size(); ++index) {
     if (due_[index] == nullptr) continue;
     TORCH_CHECK(parameters_[index].grad().device() == scale.device(), "ampguard: the scaler is on ", scale.device(),
@@ -74,7 +73,7 @@ void DueGradients::divide_by(double count, const LossScale& scale) {
   }
 }
 
-Scaling DueGradients::in_true_units(Scaling scaling) const {
+ScaleInputs UnspentGradients::in_true_units(ScaleInputs scaling) const {
   scaling.already_unscaled = true;
   std::vector<const NotedOverflows*>& overflows = adapter_->listing().overflows;
   overflows.assign(due_.size(), nullptr);
@@ -87,11 +86,11 @@ Scaling DueGradients::in_true_units(Scaling scaling) const {
   return scaling;
 }
 
-SharedDecision DueGradients::judge(Transaction& transaction, const Scaling& scaling) const {
-  return judge_gradients(parameters_, adapter_->names(), transaction, in_true_units(scaling));
+SharedDecision UnspentGradients::judge(Transaction& transaction, const ScaleInputs& scaling) const {
+  return transaction.check(parameters_, adapter_->names(), in_true_units(scaling));
 }
 
-SharedDecision DueGradients::step(const Scaling& scaling) {
+SharedDecision UnspentGradients::step(const ScaleInputs& scaling) {
   adapter_->rates().follow_groups(adapter_->optimizer());
   // A torch::optim optimizer is given widened and clipped gradients in their place.
   Tensors given;
@@ -105,7 +104,7 @@ SharedDecision DueGradients::step(const Scaling& scaling) {
     decision = adapter_->step(in_true_units(scaling));
   }
   for (size_t index = 0; index < due_.size(); ++index) {
-    if (due_[index] != nullptr) due_[index]->spend(parameters_[index].grad(), adapter_->number());
+    if (due_[index] != nullptr) due_[index]->spend(parameters_[index].grad(), adapter_->id());
   }
   return decision;
 }

@@ -1,33 +1,33 @@
 // An optimizer's gradients as a step outside a Trainer finds them: in true units, and absent if that optimizer has
 // spent them. The program has them back as they were when this ends, but for a division by a count.
 //
-//   DueGradients gradients(optimizer, /*allows_unscaled_fp16=*/false);
-//   scale.note(gradients.step(scale.scaling()));
+//   UnspentGradients gradients(optimizer, /*allows_unscaled_fp16=*/false);
+//   scale.record(gradients.step(scale.step_inputs()));
 #pragma once
 
 #include <algorithm>
 
-#include "ampguard/core/internal/multi_tensor_apply.h"
+#include "ampguard/core/internal/multi_tensor.h"
 #include "ampguard/core/internal/scope_guard.h"
 #include "ampguard/optim/internal/optimizer_adapter.h"
 
 namespace ampguard::internal {
 
-class DueGradients {
+class UnspentGradients {
  public:
   // Throws, with nothing changed, if a step on them could not be right.
-  DueGradients(torch::optim::Optimizer& optimizer, bool allows_unscaled_fp16);
+  UnspentGradients(torch::optim::Optimizer& optimizer, bool allows_unscaled_fp16);
 
   bool are_all_absent() const { return std::ranges::count(due_, nullptr) == std::ssize(due_); }
   // That of the scaler whose backward pass made them, if any.
   std::shared_ptr<LossScale> scale() const;
   // Each is divided once, whichever optimizers share it.
   void divide_by(double count, const LossScale& scale);
-  SharedDecision judge(Transaction& transaction, const Scaling& scaling) const;
-  SharedDecision step(const Scaling& scaling);
+  SharedDecision judge(Transaction& transaction, const ScaleInputs& scaling) const;
+  SharedDecision step(const ScaleInputs& scaling);
 
  private:
-  Scaling in_true_units(Scaling scaling) const;
+  ScaleInputs in_true_units(ScaleInputs scaling) const;
 
   std::shared_ptr<OptimizerAdapter> adapter_;
   Tensors& parameters_;

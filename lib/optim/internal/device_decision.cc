@@ -1,4 +1,4 @@
-#include "ampguard/optim/internal/decision_cell.h"
+#include "ampguard/optim/internal/device_decision.h"
 
 #include <c10/core/DeviceGuard.h>
 
@@ -10,54 +10,54 @@
 
 namespace ampguard::internal {
 
-DecisionCell::DecisionCell(at::Tensor bytes, Names names, int64_t max_overflows_at_floor)
+DeviceDecision::DeviceDecision(at::Tensor bytes, SharedNames names, int64_t max_overflows_at_floor)
     : bytes_(std::move(bytes)),
       stream_(current_stream(bytes_.device())),
       names_(std::move(names)),
       max_overflows_at_floor_(max_overflows_at_floor) {}
 
-DecisionCell::DecisionCell(at::Device device, Names names, int64_t max_overflows_at_floor)
-    : DecisionCell(allocate_bytes(device, sizeof(kernels::Decision)), std::move(names), max_overflows_at_floor) {}
+DeviceDecision::DeviceDecision(at::Device device, SharedNames names, int64_t max_overflows_at_floor)
+    : DeviceDecision(allocate_bytes(device, sizeof(kernels::Decision)), std::move(names), max_overflows_at_floor) {}
 
-DecisionCell::DecisionCell(at::Device device, const kernels::Decision& known, Names names,
-                           int64_t max_overflows_at_floor)
-    : DecisionCell(device, std::move(names), max_overflows_at_floor) {
+DeviceDecision::DeviceDecision(at::Device device, const kernels::Decision& known, SharedNames names,
+                               int64_t max_overflows_at_floor)
+    : DeviceDecision(device, std::move(names), max_overflows_at_floor) {
   refuse_capture(device, "making or loading a scaler, or an optimizer's first step,", "Do that before the capture.");
   on_host_ = known;
   upload(bytes_, &known, sizeof(known));
 }
 
-SharedDecision DecisionCell::for_graphs(const DecisionCell& like) const {
-  const std::shared_ptr<DecisionCell> cell(new DecisionCell(bytes_, like.names_, like.max_overflows_at_floor_));
+SharedDecision DeviceDecision::for_graphs(const DeviceDecision& like) const {
+  const std::shared_ptr<DeviceDecision> cell(new DeviceDecision(bytes_, like.names_, like.max_overflows_at_floor_));
   cell->is_of_graphs_ = true;
   return cell;
 }
 
-void DecisionCell::take_next_from(const DecisionCell& other) const {
+void DeviceDecision::take_next_from(const DeviceDecision& other) const {
   const auto next_in = [stream = current_stream(bytes_.device())](const at::Tensor& bytes) {
-    keep_for_stream(bytes, stream);
+    record_stream(bytes, stream);
     // A backward pass that is still to come has saved the scale, and is to use the new one.
     return unversioned(bytes).narrow(0, 0, sizeof(kernels::ScaleState));
   };
   next_in(bytes_).copy_(next_in(other.bytes_));
 }
 
-kernels::Decision* DecisionCell::address(c10::Stream stream) const {
+kernels::Decision* DeviceDecision::address(c10::Stream stream) const {
   return address_for<kernels::Decision>(bytes_, stream);
 }
 
-at::Tensor DecisionCell::next_scale() const {
+at::Tensor DeviceDecision::next_scale() const {
   static_assert(offsetof(kernels::Decision, next) == 0 && offsetof(kernels::ScaleState, scale) == 0);
-  keep_for_stream(bytes_, current_stream(bytes_.device()));
+  record_stream(bytes_, current_stream(bytes_.device()));
   return bytes_.view(at::kFloat).select(0, 0);
 }
 
-at::Tensor DecisionCell::next_floor_streak() const {
-  keep_for_stream(bytes_, current_stream(bytes_.device()));
+at::Tensor DeviceDecision::next_floor_streak() const {
+  record_stream(bytes_, current_stream(bytes_.device()));
   return bytes_.narrow(0, offsetof(kernels::ScaleState, floor_streak), sizeof(int64_t)).view(at::kLong);
 }
 
-kernels::Decision DecisionCell::download_on(c10::Stream stream) const {
+kernels::Decision DeviceDecision::download_on(c10::Stream stream) const {
   refuse_capture(bytes_.device(), "reading a step's result", "Read it after a replay.");
   const c10::DeviceGuard on_device(bytes_.device());
   kernels::Decision decision;
@@ -65,7 +65,7 @@ kernels::Decision DecisionCell::download_on(c10::Stream stream) const {
   return decision;
 }
 
-kernels::Decision DecisionCell::read() const {
+kernels::Decision DeviceDecision::read() const {
   if (is_of_graphs_) return download_on(current_stream(bytes_.device()));
   // On the stream that wrote it, which the reader's current stream need not be.
   const std::scoped_lock lock(readers_);
