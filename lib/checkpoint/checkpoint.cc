@@ -3,7 +3,7 @@
 #include "ampguard/checkpoint/internal/entries.h"
 #include "ampguard/checkpoint/internal/generators.h"
 #include "ampguard/core/internal/snapshots.h"
-#include "ampguard/distributed/internal/rule_book.h"
+#include "ampguard/distributed/internal/buffer_rule_table.h"
 
 namespace ampguard {
 namespace internal {
@@ -18,40 +18,42 @@ uint64_t checksum_of(const NamedTensors& state) {
   return sum;
 }
 
-// The program's own state may differ from rank to rank, as a place in its data does. A rank saves its own only if so.
-SharedEntry member_of(const char* kind, const PartFrom::Save& save, const PartFrom::Check& check) {
-  const auto part_for = [=](ControlPlane& control_plane) {
+// The program's own state may differ from rank to rank, as a place in its data does. A rank saves a copy of its own
+// only if that differs from rank 0's.
+SharedEntry per_rank_entry(const char* kind, const SaveFunction& save, const CheckFunction& check) {
+  const auto part_for_ranks = [=](ControlPlane& control_plane) {
     const auto save_mine = [=, &control_plane](const StateWriter& out) {
       NamedTensors mine;
       save(StateWriter(mine));
       out.add(mine);
       if (control_plane.size() == 1) return;
-      const std::vector<uint64_t> each = control_plane.exchange(Call::kSave, checksum_of(mine));
+      const std::vector<uint64_t> each = control_plane.exchange(SyncPoint::kSave, checksum_of(mine));
       if (each[control_plane.rank()] != each[0]) out.own().add(mine);
     };
     const auto check_mine = [=](const StateReader& in) {
-      in.all_unread();
+      in.skip_all();
       const bool differs = std::ranges::any_of(in.ranks(), [](const StateReader& rank) { return !rank.is_empty(); });
       if (differs && !in.has_same_ranks())
-        in.differs(&LoadOptions::other_parts,
-                   "its '" + in.name() + "' differed between the ranks, and now there is another number of them",
-                   "all get rank 0's");
+        in.accept_difference(
+            &LoadOptions::other_parts,
+            "its '" + in.name() + "' differed between the ranks, and now there is another number of them",
+            "all get rank 0's");
       return check(in.has_same_ranks() && !in.own().is_empty() ? in.own() : in);
     };
-    return std::make_shared<PartFrom>(save_mine, check_mine);
+    return make_part(save_mine, check_mine);
   };
-  return std::make_shared<Entry>(Entry{.kind = kind, .part_for = part_for});
+  return std::make_shared<Entry>(Entry{.kind = kind, .part_for_ranks = part_for_ranks});
 }
 
 }  // namespace
 
 SharedEntry entry_for(torch::nn::Module& model) {
   return std::make_shared<Entry>(
-      Entry{.kind = "a model", .model = &model, .switches = std::make_shared<Switches>(model, nullptr)});
+      Entry{.kind = "a model", .model = &model, .flags = std::make_shared<ModelFlags>(model, nullptr)});
 }
 
 SharedEntry entry_for(torch::optim::Optimizer& optimizer) {
-  adapter_of(optimizer);  // It notes the options that the optimizer was built with.
+  adapter_of(optimizer);  // Making the adapter records the options that the optimizer was built with.
   return std::make_shared<Entry>(Entry{.kind = "an optimizer", .optimizer = &optimizer});
 }
 
@@ -61,24 +63,24 @@ SharedEntry entry_for(GradScaler& scaler) {
                 "() in the middle of a scaler's iteration; call its update() first");
   };
   return std::make_shared<Entry>(Entry{.kind = "a scaler",
-                                       .part_for = always(std::make_shared<ScalerState>(loss_scale_of(scaler))),
+                                       .part = make_part(save_scaler, check_scaler, std::ref(loss_scale_of(scaler))),
                                        .prepare = check_ready,
                                        .device = loss_scale_of(scaler).device()});
 }
 
 SharedEntry entry_for(torch::optim::LRScheduler& scheduler) {
   return std::make_shared<Entry>(
-      Entry{.kind = "a scheduler", .part_for = always(std::make_shared<SchedulerState>(&scheduler))});
+      Entry{.kind = "a scheduler", .part = make_part(save_scheduler, check_scheduler, &scheduler)});
 }
 
 SharedEntry entry_for(Stateful& object) {
-  return member_of(
+  return per_rank_entry(
       "a Stateful", [&object](const StateWriter& out) { out.add(object.state_dict()); },
-      [&object](const StateReader& in) { return StatefulState(object).check(in); });
+      [&object](const StateReader& in) { return check_stateful(object, in); });
 }
 
 SharedEntry entry_for(WeightAverage& average) {
-  return member_of(
+  return per_rank_entry(
       "an average",
       [&average](const StateWriter& out) {
         int64_t count = average.count();
@@ -95,47 +97,47 @@ SharedEntry entry_for(WeightAverage& average) {
 }
 
 SharedEntry entry_for(at::Generator& generator) {
-  return member_of(
+  return per_rank_entry(
       "a generator", [&generator](const StateWriter& out) { out.add("state", generator.get_state()); },
       [&generator](const StateReader& in) -> Part::Restore {
-        generator.clone().set_state(in.any("state"));
-        return [&generator, state = in.any("state")] { generator.set_state(state); };
+        generator.clone().set_state(in.tensor("state"));
+        return [&generator, state = in.tensor("state")] { generator.set_state(state); };
       });
 }
 
 SharedEntry entry_for(at::Tensor& tensor) {
-  return member_of(
+  return per_rank_entry(
       "a tensor", [&tensor](const StateWriter& out) { out.add(Tensors{tensor}); },
       [&tensor](const StateReader& in) -> Part::Restore {
         if (!tensor.defined() || !in.has("0"))
-          return [&tensor, saved = in.has("0") ? in.any("0") : at::Tensor()] { tensor = saved; };
-        const at::Tensor saved =
-            in.unread("0", tensor.requires_grad() ? tensor.sizes() : in.unread("0").sizes(), tensor.scalar_type());
+          return [&tensor, saved = in.has("0") ? in.tensor("0") : at::Tensor()] { tensor = saved; };
+        const at::Tensor saved = in.deferred_tensor(
+            "0", tensor.requires_grad() ? tensor.sizes() : in.deferred_tensor("0").sizes(), tensor.scalar_type());
         const at::Tensor fitted = fit_for(tensor, saved);
-        // Two variables may begin as one tensor, as an LSTM's states often do, and then the second has overwritten the
-        // first.
-        const auto part_ways = [&tensor, fitted] {
+        // Two variables may begin as one tensor, as an LSTM's states often do. If the restore of the other one has
+        // overwritten these values, this variable gets a tensor of its own.
+        const auto unshare = [&tensor, fitted] {
           if (tensor.layout() != at::kStrided || is_sole_owner(tensor)) return;
           const at::Tensor values = fetched(fitted).to(tensor.device());
           if (differ(tensor.detach(), values)) tensor = values.clone().set_requires_grad(tensor.requires_grad());
         };
-        in.loading().last.emplace_back(part_ways);
+        in.context().last.emplace_back(unshare);
         return [&tensor, fitted] { overwrite_buffer(tensor, fitted); };
       });
 }
 
 SharedEntry entry_for(std::string& text) {
-  return member_of(
+  return per_rank_entry(
       "a string", [&text](const StateWriter& out) { out.add_text("text", text); },
       [&text](const StateReader& in) -> Part::Restore { return [&text, saved = in.text("text")] { text = saved; }; });
 }
 
 SharedEntry entry_for(std::function<at::Scalar()> get, std::function<void(const at::Scalar&)> set) {
   const at::ScalarType type = get().type();
-  return member_of(
+  return per_rank_entry(
       "a number", [get, type](const StateWriter& out) { out.add("value", at::scalar_tensor(get(), type)); },
       [set, type](const StateReader& in) -> Part::Restore {
-        return [set, saved = in.required("value", {}, type).item()] { set(saved); };
+        return [set, saved = in.tensor("value", {}, type).item()] { set(saved); };
       });
 }
 
@@ -151,12 +153,6 @@ Checkpoint& Checkpoint::add_entry(const std::string& name, internal::SharedEntry
                     "ampguard: the checkpoint already has a part '", name, "'");
   entries_.emplace_back(name, std::move(entry));
   return *this;
-}
-
-void Checkpoint::save(const std::filesystem::path& path) const { internal::Entries(*this).save_to(path); }
-
-LoadReport Checkpoint::load(const std::filesystem::path& path, const LoadOptions& options) const {
-  return internal::Entries(*this).load_from(path, options);
 }
 
 }  // namespace ampguard

@@ -1,10 +1,8 @@
 // The operations on many tensors at once, against ATen on the CPU.
-#include "ampguard/core/internal/multi_tensor_apply.h"
+#include "ampguard/core/internal/multi_tensor.h"
 
 #include <torch/torch.h>
 
-#include "ampguard/core/internal/multi_tensor_reduce.h"
-#include "ampguard/core/internal/packs.h"
 #include "ampguard/core/internal/precision.h"
 #include "ampguard/testing/assertions.h"
 #include "ampguard/testing/on_backend.h"
@@ -67,7 +65,8 @@ TEST_P(MultiTensorApply, PacksHoldTheTensorsInTheOrderOfTheirIndices) {
     const Tensors tensors = in_each_layout(type, device());
     Tensors flat;
     for (const at::Tensor& tensor : tensors) flat.push_back(tensor.cpu().flatten());
-    EXPECT_TENSORS(as_reals(internal::pack(tensors, at::device(device()).dtype(type))), as_reals(torch::cat(flat)));
+    EXPECT_TENSORS(as_reals(internal::flatten_tensors(tensors, at::device(device()).dtype(type))),
+                   as_reals(torch::cat(flat)));
   }
 }
 
@@ -77,7 +76,7 @@ TEST_P(MultiTensorApply, UpdatesSmallAndLargeTensorsAlike) {
     for (const at::ScalarType type : {at::kHalf, at::kFloat})
       pairs.emplace_back(torch::ones({2, rows}, device()).t(), torch::randint(9, {rows, 2}).to(device(), type));
   }
-  internal::update_in_packs(pairs, [](const at::Tensor& target, const at::Tensor& source) { target.add_(source); });
+  internal::update_coalesced(pairs, [](const at::Tensor& target, const at::Tensor& source) { target.add_(source); });
   for (const auto& [target, source] : pairs) EXPECT_TRUE(target.equal(source.to(at::kFloat) + 1)) << target.sizes();
 }
 

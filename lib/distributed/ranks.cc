@@ -7,7 +7,7 @@
 
 #include "ampguard/core/internal/checks.h"
 #include "ampguard/core/internal/device_access.h"
-#include "ampguard/distributed/internal/requests.h"
+#include "ampguard/distributed/internal/coordinator.h"
 
 namespace ampguard {
 
@@ -16,12 +16,12 @@ Ranks::Ranks(std::unique_ptr<Collectives> host, std::unique_ptr<Collectives> dat
   TORCH_CHECK_VALUE(host && data_ && host->rank() == data_->rank() && host->size() == data_->size(),
                     "ampguard: Ranks needs two engines that agree on the rank and the size");
   control_plane_ = std::make_unique<internal::ControlPlane>(std::move(host));
-  requests_ = std::make_unique<internal::Requests>(*control_plane_);
+  coordinator_ = std::make_unique<internal::Coordinator>(*control_plane_);
 }
 
 Ranks::~Ranks() = default;
 
-void Ranks::barrier() { control_plane_->exchange(internal::Call::kBarrier); }
+void Ranks::barrier() { control_plane_->exchange(internal::SyncPoint::kBarrier); }
 
 void Ranks::seed_each_rank(uint64_t seed) const {
   // Mixed rather than added, or rank 1 would have rank 0's stream of the next seed. The CPU's generator takes 32 bits.

@@ -17,7 +17,7 @@ namespace ampguard {
 
 namespace internal {
 class ControlPlane;
-class Requests;
+class Coordinator;
 }  // namespace internal
 
 // Another rank failed, left, or does not agree with this one. Every rank that is still there gets an error.
@@ -50,13 +50,13 @@ class Ranks {
   void seed_each_rank(uint64_t seed) const;
 
   internal::ControlPlane& control_plane() const { return *control_plane_; }
-  internal::Requests& requests() const { return *requests_; }
+  internal::Coordinator& coordinator() const { return *coordinator_; }
 
  private:
   std::unique_ptr<internal::ControlPlane> control_plane_;
   std::unique_ptr<Collectives> data_;
   at::Device device_;
-  std::unique_ptr<internal::Requests> requests_;
+  std::unique_ptr<internal::Coordinator> coordinator_;
 };
 
 enum class Engine {

@@ -1,6 +1,6 @@
 #include "ampguard/io/swapped_weights.h"
 
-#include "ampguard/core/internal/parameters.h"
+#include "ampguard/core/internal/modules.h"
 #include "ampguard/core/internal/snapshots.h"
 #include "ampguard/io/internal/matching.h"
 #include "ampguard/io/internal/parameter_registry.h"

@@ -4,7 +4,6 @@
 
 #include "ampguard/core/internal/checks.h"
 #include "ampguard/core/internal/modules.h"
-#include "ampguard/core/internal/parameters.h"
 #include "ampguard/core/internal/snapshots.h"
 #include "ampguard/io/internal/matching.h"
 #include "ampguard/io/internal/parameter_registry.h"

@@ -10,9 +10,8 @@
 #include <future>
 
 #include "ampguard/core/internal/device_access.h"
-#include "ampguard/core/internal/generator_lock.h"
 #include "ampguard/core/internal/modules.h"
-#include "ampguard/core/internal/random_scope.h"
+#include "ampguard/core/internal/random_state.h"
 #include "ampguard/core/internal/scope_guard.h"
 #include "ampguard/core/internal/snapshots.h"
 #include "ampguard/nn/internal/replica_set.h"
@@ -26,7 +25,7 @@ struct DataParallel::Impl {
       : model(original), replicas(original, given.buffers), options(std::move(given)) {}
 
   std::vector<Tensors> run_in_parallel(const std::vector<Tensors>& inputs,
-                                       std::vector<internal::WriteWatch::Memories>& written) {
+                                       std::vector<internal::WriteWatch::Storages>& written) {
     const bool checks_time_axis = options.inputs.empty() && inputs.size() > 1 && !has_checked_time_axis;
     const auto run = [&](size_t replica) {
       const internal::WriteWatch watch(written[replica]);
@@ -68,7 +67,7 @@ struct DataParallel::Impl {
 
   Tensors forward(const internal::Scattered& scattered) {
     replicas.refresh(scattered.inputs.size());
-    std::vector<internal::WriteWatch::Memories> written(scattered.inputs.size());
+    std::vector<internal::WriteWatch::Storages> written(scattered.inputs.size());
     Tensors outputs = internal::gather(run_in_parallel(scattered.inputs, written), options.outputs, scattered.shares,
                                        options.output_device.value_or(devices.front()));
     replicas.merge_weights(written);

@@ -8,10 +8,8 @@
 
 #include <mutex>
 
-#include "ampguard/core/internal/generator_lock.h"
 #include "ampguard/core/internal/modules.h"
-#include "ampguard/core/internal/parameters.h"
-#include "ampguard/core/internal/random_scope.h"
+#include "ampguard/core/internal/random_state.h"
 #include "ampguard/core/internal/snapshots.h"
 
 namespace ampguard {

@@ -4,13 +4,13 @@
 
 #include "ampguard/core/internal/precision.h"
 #include "ampguard/core/internal/snapshots.h"
-#include "ampguard/distributed/internal/requests.h"
+#include "ampguard/distributed/internal/coordinator.h"
 #include "ampguard/distributed/ranks.h"
 
 namespace ampguard {
 namespace {
 
-using Want = internal::Requests::Want;
+using Operation = internal::Coordinator::Operation;
 
 struct Exchange : torch::CustomClassHolder {
   explicit Exchange(std::shared_ptr<Ranks> between) : ranks(std::move(between)) {}
@@ -40,7 +40,8 @@ struct SharedMoments : torch::autograd::Function<SharedMoments> {
   static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& input,
                             const c10::intrusive_ptr<Exchange>& exchange, int64_t layer) {
     const at::Tensor own = own_moments(input);
-    const internal::Requests::Shared shared = exchange->ranks->requests().share(Want::kForward, layer, own);
+    const internal::Coordinator::GatheredRows shared =
+        exchange->ranks->coordinator().all_gather_row(Operation::kForward, layer, own);
     // A rank with a non-finite input spoils only its own batch.
     const at::Tensor rows =
         internal::all_finite(own) ? shared.rows.index({shared.rows.isfinite().all(1)}) : own.unsqueeze(0);
@@ -63,10 +64,10 @@ struct SharedMoments : torch::autograd::Function<SharedMoments> {
     const auto& exchange = dynamic_cast<const Exchange&>(*context->saved_data["exchange"].toCapsule());
     const Tensors saved = context->get_saved_variables();
     const at::Tensor& input = saved[0];
-    internal::Requests& requests = exchange.ranks->requests();
+    internal::Coordinator& requests = exchange.ranks->coordinator();
     // Each rank's loss is a mean that is weighted only afterwards. Later layers come first in backward.
     const at::Tensor own = gradients[0].to(at::kCPU, at::kDouble).reshape(-1) * requests.weight();
-    const at::Tensor sum = requests.share(Want::kBackward, -exchange.round, own).rows.sum(0);
+    const at::Tensor sum = requests.all_gather_row(Operation::kBackward, -exchange.round, own).rows.sum(0);
     const at::Tensor each =
         (sum / (requests.weight() * std::max(exchange.count, 1.0))).view({2, -1}).to(input.options());
     const std::vector<int64_t> shape = shape_of_channels(input);

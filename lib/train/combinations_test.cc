@@ -125,7 +125,7 @@ void expect_the_run_of_one_process(int seed, const std::array<SharedRanks, 3>& t
   clear(file, all);
   if (all->rank() == 0) expected = finish(job.emplace(recipe, all->device(), nullptr, Split::kNothing, unbroken), file);
   const int64_t epochs =
-      all->control_plane().exchange(internal::Call::kBarrier, job ? job->trainer->epochs_done() : 0).front();
+      all->control_plane().exchange(internal::SyncPoint::kBarrier, job ? job->trainer->epochs_done() : 0).front();
   clear(file, all);
   for (int index = 0; index <= kLegs; ++index) {
     const Leg leg(dice);

@@ -18,7 +18,7 @@ template <class Thing, class... Arguments>
 std::unique_ptr<Thing> made_on_all_ranks(const TrainerOptions& options, Arguments&&... arguments) {
   std::unique_ptr<Thing> made;
   internal::ControlPlane alone;
-  (options.ranks ? options.ranks->control_plane() : alone).run_on_all(internal::Call::kStart, [&] {
+  (options.ranks ? options.ranks->control_plane() : alone).run_on_all(internal::SyncPoint::kStart, [&] {
     made = std::make_unique<Thing>(std::forward<Arguments>(arguments)..., options);
   });
   return made;
@@ -26,16 +26,16 @@ std::unique_ptr<Thing> made_on_all_ranks(const TrainerOptions& options, Argument
 
 // The option `plateau` may be null, in the file's run or in this one.
 std::shared_ptr<Part> plateau_state(ReduceOnPlateau* plateau) {
-  return std::make_shared<internal::PartFrom>(
+  return std::make_shared<internal::FunctionPart>(
       [plateau](const internal::StateWriter& out) {
         out.add(plateau != nullptr ? plateau->state_dict() : NamedTensors());
       },
       [plateau](const internal::StateReader& in) -> Part::Restore {
         if (plateau != nullptr && !in.is_empty()) return internal::StatefulState(*plateau).check(in);
         if (plateau != nullptr)
-          in.differs(&LoadOptions::other_rates, "it was saved with no plateau", "this one starts afresh");
-        if (!in.all_unread().is_empty())
-          in.differs(&LoadOptions::other_rates, "it was saved with a plateau", "that is passed over");
+          in.accept_difference(&LoadOptions::other_rates, "it was saved with no plateau", "this one starts afresh");
+        if (!in.deferred_tensors().is_empty())
+          in.accept_difference(&LoadOptions::other_rates, "it was saved with a plateau", "that is passed over");
         return [] {};
       });
 }
@@ -44,7 +44,7 @@ std::shared_ptr<Part> plateau_state(ReduceOnPlateau* plateau) {
 
 struct Trainer::Impl {
   Impl(torch::nn::Module& model, torch::optim::Optimizer& optimizer, LossFunction loss, const TrainerOptions& options)
-      : held_setup(made_on_all_ranks<internal::Setup>(options, model, optimizer, std::move(loss))),
+      : owned_context(made_on_all_ranks<internal::TrainerContext>(options, model, optimizer, std::move(loss))),
         reporter(made_on_all_ranks<internal::Reporter>(options)) {
     list_state();
     internal::Entries::generators_of(checkpoint).remember_loads();
@@ -63,33 +63,33 @@ struct Trainer::Impl {
     };
     const auto outside = [this] {
       NamedTensors numbered;
-      internal::StateWriter(numbered).add(internal::parameters_outside(setup.model, setup.optimizer));
+      internal::StateWriter(numbered).add(internal::parameters_outside(context.model, context.optimizer));
       return numbered;
     };
     add("options", {.kind = "a part of a Trainer",
-                    .part_for = always(std::make_shared<internal::FixedOptions>(setup)),
+                    .part_for = always(std::make_shared<internal::FixedOptions>(context)),
                     .prepare =
                         [this](const char* call) {
-                          std::string_view(call) == "save" ? prepare_to_save() : setup.check_ready_for_a_load();
+                          std::string_view(call) == "save" ? prepare_to_save() : context.check_ready_for_a_load();
                         },
-                    .control_plane = &setup.control_plane});
-    add("model", {.kind = "a model", .model = &setup.model, .switches = switches});
-    checkpoint.add("optimizer", setup.optimizer).add("scaler", setup.scaler);
+                    .control_plane = &context.control_plane});
+    add("model", {.kind = "a model", .model = &context.model, .flags = flags});
+    checkpoint.add("optimizer", context.optimizer).add("scaler", context.scaler);
     add("scheduler", {.kind = "a scheduler",
-                      .part_for = always(std::make_shared<internal::SchedulerState>(setup.options.scheduler))});
-    add_own("plateau", plateau_state(setup.options.plateau));
+                      .part_for = always(std::make_shared<internal::SchedulerState>(context.options.scheduler))});
+    add_own("plateau", plateau_state(context.options.plateau));
     add_own("extra",
-            std::make_shared<internal::WeightsState>(outside, [] { return NamedTensors(); }, setup.adapter.get()));
+            std::make_shared<internal::WeightsState>(outside, [] { return NamedTensors(); }, context.adapter.get()));
     add_own("swa", borrowed(loop.averages));
-    add_own("position", borrowed(loop.position));
+    add_own("position", borrowed(loop.progress));
     add_own("epoch", borrowed(loop.epoch));
     add_own("data", borrowed(fit.data));
     add_own("window", borrowed(loop.window));
     add_own("buffers", borrowed(loop.buffers));
-    add_own("draws", borrowed(loop.draws));
+    add_own("draws", borrowed(loop.rollback));
     add_own("pending", borrowed(loop.pending));
     checkpoint.add("best", fit.best).add("patience", fit.patience);
-    add("user", {.kind = "a Checkpoint", .part_for = nested(setup.options.also_saved)});
+    add("user", {.kind = "a Checkpoint", .part_for = nested(context.options.also_saved)});
   }
 
   static internal::PartFor nested(const Checkpoint& inner) {
@@ -99,25 +99,26 @@ struct Trainer::Impl {
   }
 
   void prepare_to_save() {
-    setup.check_ready_for("save");
-    switches->begin_run();
+    context.check_ready_for("save");
+    flags->begin_training();
     loop.step_scheduler();
-    loop.consensus.compare_weights();
+    loop.consistency.compare_weights();
   }
 
-  void begin_run() {
-    switches->begin_run();
-    internal::Entries::generators_of(checkpoint).begin_run();
+  void begin_training() {
+    flags->begin_training();
+    internal::Entries::generators_of(checkpoint).begin_training();
   }
 
-  std::unique_ptr<internal::Setup> held_setup;
-  internal::Setup& setup = *held_setup;
+  std::unique_ptr<internal::TrainerContext> owned_context;
+  internal::TrainerContext& context = *owned_context;
   std::unique_ptr<internal::Reporter> reporter;
-  internal::BatchLoop loop{setup, *reporter, [this] { begin_run(); }};
-  internal::FitState fit{.data = {setup.device, setup.control_plane}};
-  std::shared_ptr<internal::Switches> switches = std::make_shared<internal::Switches>(setup.model, &setup.optimizer);
+  internal::BatchLoop loop{context, *reporter, [this] { begin_training(); }};
+  internal::FitState fit{.data = {context.device, context.control_plane}};
+  std::shared_ptr<internal::ModelFlags> flags =
+      std::make_shared<internal::ModelFlags>(context.model, &context.optimizer);
   Checkpoint checkpoint;
-  internal::RunFiles files{setup, checkpoint, loop.position};
+  internal::TrainerFiles files{context, checkpoint, loop.progress};
 };
 
 Trainer::Trainer(torch::nn::Module& model, torch::optim::Optimizer& optimizer, LossFunction loss,
@@ -134,21 +135,21 @@ Trainer& Trainer::operator=(Trainer&&) noexcept = default;
 BatchResult Trainer::train_batch(const Batch& batch) { return impl_->loop.train_batch(batch); }
 std::optional<StepResult> Trainer::finish_window() { return impl_->loop.finish_window(); }
 void Trainer::finish_data() {
-  while (impl_->loop.take_empty_turn()) {
+  while (impl_->loop.train_without_batch()) {
   }
 }
 
 std::vector<EpochResult> Trainer::fit(const Batches& batches, const FitOptions& options) {
-  internal::EpochLoop epochs(impl_->setup, impl_->loop, impl_->fit, impl_->files, *impl_->reporter, batches, options);
-  internal::Entries::generators_of(impl_->checkpoint).go_back_to_the_load();
-  impl_->begin_run();
+  internal::EpochLoop epochs(impl_->context, impl_->loop, impl_->fit, impl_->files, *impl_->reporter, batches, options);
+  internal::Entries::generators_of(impl_->checkpoint).restore_loaded_state();
+  impl_->begin_training();
   return epochs.fit();
 }
 
-void Trainer::stop() noexcept { impl_->fit.is_told_to_stop = true; }
+void Trainer::stop() noexcept { impl_->fit.stop_requested = true; }
 
 void Trainer::restart_epoch() {
-  TORCH_CHECK(!impl_->setup.is_fitting, "ampguard: restart_epoch() from inside fit(); call stop() first");
+  TORCH_CHECK(!impl_->context.is_fitting, "ampguard: restart_epoch() from inside fit(); call stop() first");
   impl_->fit.data.restart_epoch();
 }
 
@@ -158,16 +159,16 @@ std::optional<double> Trainer::validate(const Batches& batches) {
 }
 
 ValidationResult Trainer::validate(const Batches& batches, const ValidationOptions& options) {
-  return internal::Evaluator(impl_->setup, impl_->loop).validate(batches, options);
+  return internal::Evaluator(impl_->context, impl_->loop).validate(batches, options);
 }
 
 void Trainer::set_max_grad_norm(std::optional<double> threshold) {
-  internal::OptimizerAdapter& adapter = *impl_->setup.adapter;
+  internal::OptimizerAdapter& adapter = *impl_->context.adapter;
   adapter.set_clipping({.max_norm = threshold, .max_value = adapter.clipping().max_value});
 }
 
 void Trainer::set_max_grad_value(std::optional<double> threshold) {
-  internal::OptimizerAdapter& adapter = *impl_->setup.adapter;
+  internal::OptimizerAdapter& adapter = *impl_->context.adapter;
   adapter.set_clipping({.max_norm = adapter.clipping().max_norm, .max_value = threshold});
 }
 
@@ -180,22 +181,22 @@ LoadReport Trainer::load(const std::filesystem::path& path, const LoadOptions& o
 internal::SharedEntry Trainer::as_entry() {
   return std::make_shared<Entry>(Entry{.kind = "a Trainer",
                                        .part_for = Impl::nested(impl_->checkpoint),
-                                       .control_plane = &impl_->setup.control_plane,
-                                       .device = impl_->setup.device});
+                                       .control_plane = &impl_->context.control_plane,
+                                       .device = impl_->context.device});
 }
 
 Diagnoser Trainer::diagnoser() const {
-  const internal::Setup& setup = impl_->setup;
-  const double scale = impl_->loop.position.overflowed_scale.value_or(setup.scaler.get_scale());
-  return {setup.model, setup.loss_function, {.precision = setup.options.precision, .scale = scale}};
+  const internal::TrainerContext& context = impl_->context;
+  const double scale = impl_->loop.progress.overflowed_scale.value_or(context.scaler.get_scale());
+  return {context.model, context.loss_function, {.precision = context.options.precision, .scale = scale}};
 }
 
-int64_t Trainer::applied_steps() const { return impl_->loop.position.applied_steps; }
+int64_t Trainer::applied_steps() const { return impl_->loop.progress.applied_steps; }
 int64_t Trainer::epochs_done() const { return impl_->loop.epoch.number(); }
-const GradScaler& Trainer::scaler() const { return impl_->setup.scaler; }
+const GradScaler& Trainer::scaler() const { return impl_->context.scaler; }
 const WeightAverage& Trainer::average() const { return impl_->loop.averages.average(); }
 NamedTensors Trainer::weights(Weights kind) const {
-  return internal::Evaluator(impl_->setup, impl_->loop).weights_of(kind);
+  return internal::Evaluator(impl_->context, impl_->loop).weights_of(kind);
 }
 const std::optional<ValidationResult>& Trainer::best() const { return impl_->fit.best.best(); }
 

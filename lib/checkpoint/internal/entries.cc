@@ -1,7 +1,5 @@
 #include "ampguard/checkpoint/internal/entries.h"
 
-#include "ampguard/checkpoint/internal/generators.h"
-#include "ampguard/checkpoint/internal/save_and_load.h"
 #include "ampguard/core/internal/modules.h"
 #include "ampguard/io/internal/parameter_registry.h"
 
@@ -21,10 +19,13 @@ Entries::Entries(const Checkpoint& checkpoint, ControlPlane* outer) : checkpoint
   std::vector<OptimizerAdapter*> adapters;
   for (const auto& [name, adapter] : adapters_) add_optimizer(name, *adapters.emplace_back(adapter.get()));
   for (const auto& [name, entry] : entries) {
-    if (entry->switches) entry->switches->consult(adapters);
-    if (entry->switches) pieces_.push_back({.entry = name, .key = ".switches/" + name, .part = entry->switches});
-    if (entry->part_for) pieces_.push_back({.entry = name, .key = name, .part = entry->part_for(*control_plane_)});
-  }
+    if (entry->flags) {
+entry->flags->set_optimizers(adapters);
+parts_.push_back({.entry = name, .key = ".switches/" + name, .part = entry->flags});
+}
+    const SharedPart part = entry->part_for_ranks ? entry->part_for_ranks(*control_plane_) : entry->part;
+if (part) parts_.push_back({.entry = name, .key = name, .part = part});
+}
 }
 
 void Entries::join(ControlPlane& control_plane) {
@@ -42,8 +43,8 @@ void Entries::add_model(const std::string& name, torch::nn::Module& model) {
                             [&](const at::Tensor& parameter) { return shards.is_resharded(parameter); }))
       holder = adapter.get();
   }
-  pieces_.push_back(
-      {.entry = name, .key = name, .part = std::make_shared<WeightsState>(WeightsState::of(model, holder))});
+  const auto weights = std::make_shared<WeightsState>([&model] { return model.named_parameters(); }, [&model] { return model.named_buffers(); }, holder);
+parts_.push_back({.entry = name, .key = name, .part = weights});
 }
 
 void Entries::add_optimizer(const std::string& name, OptimizerAdapter& adapter) {
@@ -54,13 +55,16 @@ void Entries::add_optimizer(const std::string& name, OptimizerAdapter& adapter) 
     }
     return known;
   };
-  const auto add = [&](const std::string& prefix, const std::shared_ptr<Part>& part) {
-    pieces_.push_back({.entry = name, .key = prefix + name, .part = part});
+  const auto add = [&](const std::string& prefix, const SharedPart& part) {
+    parts_.push_back({.entry = name, .key = prefix + name, .part = part});
   };
-  add(".groups/", std::make_shared<Groups>(adapter, of_all_models));
-  add("", std::make_shared<OptimizerState>(adapter, *control_plane_));
+  const auto save_state = [this, &adapter](const StateWriter& out) {
+if (control_plane_->rank() == 0 || adapter.shards().are_split()) out.add(adapter.borrowed_state());
+};
+add(".groups/", make_part(save_groups, check_groups, std::ref(adapter), of_all_models));
+  add("", make_part(save_state, std::bind_front(&OptimizerAdapter::check_state, &adapter)));
   add(".start/", borrowed(adapter.start_options()));
-  add(".gradients/", std::make_shared<WaitingGradients>(adapter));
+  add(".gradients/", make_part(save_gradients, check_gradients, std::ref(adapter)));
 }
 
 void Entries::prepare(const char* call) const {
@@ -81,10 +85,10 @@ at::Device Entries::device() const {
 }
 
 void Entries::save(const StateWriter& out) {
-  control_plane_->run_on_all(Call::kSave, [&] { prepare("save"); });
+  control_plane_->run_on_all(SyncPoint::kSave, [&] { prepare("save"); });
   for (const auto& [name, entry] : checkpoint_.entries_) out.in(".kind").add_text(name, entry->kind);
-  for (const Piece& piece : pieces_)
-    control_plane_->run_on_all(Call::kSave, [&] { piece.part->save(out.in(piece.key)); });
+  for (const KeyedPart& keyed : parts_)
+    control_plane_->run_on_all(SyncPoint::kSave, [&] { keyed.part->save(out.in(keyed.key)); });
 }
 
 void Entries::compare_names(const StateReader& in) const {
@@ -92,58 +96,39 @@ void Entries::compare_names(const StateReader& in) const {
   const StateReader kinds = in.in(".kind");
   for (const auto& [name, entry] : entries) {
     if (!kinds.has(name)) {
-      in.in(name).differs(&LoadOptions::other_parts, "it has no part '" + name + "'", "that stays as it is");
+      in.in(name).accept_difference(&LoadOptions::other_parts, "it has no part '" + name + "'", "that stays as it is");
     } else {
       TORCH_CHECK_VALUE(kinds.text(name) == entry->kind, "its '", name, "' is ", kinds.text(name), ", not ",
                         entry->kind);
     }
   }
-  for (const std::string& name : kinds.all().keys()) {
+  for (const std::string& name : kinds.tensors().keys()) {
     if (std::ranges::any_of(entries, [&](const auto& entry) { return entry.first == name; })) continue;
-    in.in(name).differs(&LoadOptions::other_parts, "it has a part '" + name + "', which there is no place for here",
-                        "that is passed over");
-    for (const char* prefix : {"", ".groups/", ".start/", ".switches/"}) in.in(prefix + name).all_unread();
+    in.in(name).accept_difference(&LoadOptions::other_parts,
+                                  "it has a part '" + name + "', which there is no place for here",
+                                  "that is passed over");
+    for (const char* prefix : {"", ".groups/", ".start/", ".switches/"}) in.in(prefix + name).skip_all();
   }
 }
 
 Part::Restore Entries::check(const StateReader& in) {
   prepare("load");
   compare_names(in);
-  LoadReport& report = in.loading().report;
+  LoadReport& report = in.context().report;
   std::vector<Restore> restores;
-  std::set<std::string> told_of;
-  for (const Piece& piece : pieces_) {
-    if (!in.in(".kind").has(piece.entry)) continue;
+  std::set<std::string> reported;
+  for (const KeyedPart& keyed : parts_) {
+    if (!in.in(".kind").has(keyed.entry)) continue;
     const size_t lines = report.kept.size() + report.changed.size();
-    restores.push_back(piece.part->check(in.in(piece.key)));
-    if (report.kept.size() + report.changed.size() != lines) told_of.insert(piece.entry);
+    restores.push_back(keyed.part->check(in.in(keyed.key)));
+    if (report.kept.size() + report.changed.size() != lines) reported.insert(keyed.entry);
   }
   for (const auto& [name, entry] : checkpoint_.entries_) {
-    if (!told_of.contains(name) && !in.in(name).is_empty()) report.kept.push_back(in.in(name).name());
+    if (!reported.contains(name) && !in.in(name).is_empty()) report.kept.push_back(in.in(name).name());
   }
   return [restores] {
     for (const Restore& restore : restores) restore();
   };
-}
-
-void Entries::save_to(const std::filesystem::path& path) {
-  PartFrom whole(
-      [this](const StateWriter& out) {
-        save(out);
-        checkpoint_.generators_->save(out.in(".random"), device());
-      },
-      nullptr);
-  save_file(path, *control_plane_, whole);
-}
-
-LoadReport Entries::load_from(const std::filesystem::path& path, const LoadOptions& options) {
-  PartFrom whole(nullptr, [this](const StateReader& in) -> Restore {
-    return [rest = check(in), random = checkpoint_.generators_->check(in.in(".random"))] {
-      rest();
-      random();
-    };
-  });
-  return load_file(path, *control_plane_, whole, options);
 }
 
 }  // namespace ampguard::internal

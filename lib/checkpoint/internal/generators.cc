@@ -2,7 +2,7 @@
 
 #include <torch/cuda.h>
 
-#include "ampguard/core/internal/random_scope.h"
+#include "ampguard/core/internal/random_state.h"
 
 namespace ampguard::internal {
 namespace {
@@ -24,21 +24,21 @@ void Generators::note_seed() {
   if (!has_begun_ && (seeds_.empty() || seeds_.back() != seed)) seeds_.push_back(seed);
 }
 
-void Generators::begin_run() {
-  if (loaded_ && is_new(seed_of(at::kCPU), *loaded_)) seeds_.push_back(static_cast<int64_t>(seed_of(at::kCPU)));
+void Generators::begin_training() {
+  if (loaded_ && is_new_seed(seed_of(at::kCPU), *loaded_)) seeds_.push_back(static_cast<int64_t>(seed_of(at::kCPU)));
   note_seed();
   has_begun_ = true;
   loaded_.reset();
 }
 
-bool Generators::is_new(uint64_t seed, const RandomSnapshot& saved) const {
+bool Generators::is_new_seed(uint64_t seed, const RandomSnapshot& saved) const {
   return seed != kSeedOfThisProcess && seed != saved.cpu_seed() &&
          std::ranges::count(seeds_, static_cast<int64_t>(seed)) == 0;
 }
 
-void Generators::go_back_to_the_load() {
-  if (loaded_ && !is_new(seed_of(at::kCPU), *loaded_)) loaded_->restore();
-  begin_run();
+void Generators::restore_loaded_state() {
+  if (loaded_ && !is_new_seed(seed_of(at::kCPU), *loaded_)) loaded_->restore();
+  begin_training();
 }
 
 void Generators::save(const StateWriter& out, at::Device device) {
@@ -47,7 +47,7 @@ void Generators::save(const StateWriter& out, at::Device device) {
   const StateWriter own = out.own();
   own.add(RandomSnapshot(device).saved());
   own.add("seeds", at::tensor(seeds_, at::kLong));
-  if (loaded_ && !loaded_->is_now() && !is_new(seed_of(at::kCPU), *loaded_)) own.in("loaded").add(loaded_->saved());
+  if (loaded_ && !loaded_->is_now() && !is_new_seed(seed_of(at::kCPU), *loaded_)) own.in("loaded").add(loaded_->saved());
 }
 
 Part::Restore Generators::check(const StateReader& in) {
@@ -60,12 +60,12 @@ Part::Restore Generators::check(const StateReader& in) {
   Generators next = mine;
   if (remembers_loads_) next.loaded_ = own.has("loaded/0") ? snapshot_in(own.in("loaded")) : saved;
   if (own.has("seeds")) {
-    const at::Tensor seeds = own.required("seeds", {own.any("seeds").numel()}, at::kLong).contiguous();
+    const at::Tensor seeds = own.tensor("seeds", {own.tensor("seeds").numel()}, at::kLong).contiguous();
     next.seeds_.assign(seeds.const_data_ptr<int64_t>(), seeds.const_data_ptr<int64_t>() + seeds.numel());
     TORCH_CHECK_VALUE(!next.seeds_.empty(), "it has no seed");
   }
-  if (own.has("seeds") && next.is_new(mine.seeds_.back(), saved)) {
-    in.loading().report.changed.push_back(
+  if (own.has("seeds") && next.is_new_seed(mine.seeds_.back(), saved)) {
+    in.context().report.changed.push_back(
         c10::str("random: this program has the seed ", static_cast<uint64_t>(mine.seeds_.back()),
                  ", which the saved run did not begin with; the generators stay as they are"));
     return [this, mine] { *this = mine; };

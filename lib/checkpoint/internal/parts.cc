@@ -19,6 +19,12 @@ Counts counts_of(GradScalerState& state) {
           {"floor_streak", &state.floor_streak}};
 }
 
+std::string kind_of_scheduler(torch::optim::LRScheduler* scheduler) {
+  if (dynamic_cast<Schedule*>(scheduler) != nullptr) return "ampguard::Schedule";
+  return dynamic_cast<Stateful*>(scheduler) != nullptr ? c10::demangle(typeid(*scheduler).name()) : "";
+}
+
+// Queues a restore that runs the user's code, which may still refuse. `object` then gets its earlier state back.
 void attempt_on(Stateful& object, LoadContext& loading, LoadContext::Action run) {
   const auto prepare_undo = [&object] {
     return [&object, before = copy_of_state(object)] { object.load_state_dict(before); };
@@ -50,7 +56,7 @@ Part::Restore WeightsState::check(const StateReader& in) {
         absent.push_back(item.key());
         continue;
       }
-      // Throws for a wrapped module whose optimizer is not being loaded with it.
+      // Asking for the data throws for a wrapped module whose optimizer is not being loaded with it.
       if (item->has_storage() && !shards().is_resharded(*item)) item->storage().data();
       const at::ScalarType type = in.deferred_tensor(item.key()).scalar_type();
       const bool converts =
@@ -102,56 +108,56 @@ Part::Restore WeightsState::check(const StateReader& in) {
   };
 }
 
-void Groups::save(const StateWriter& out) {
+void save_groups(OptimizerAdapter& adapter, const ListTensors& known, const StateWriter& out) {
   std::unordered_map<const void*, std::string> names;
-  for (const auto& item : known_()) names.emplace(identity_of(*item), item.key());
-  const auto& groups = adapter_.optimizer().param_groups();
-  adapter_.follow_groups();
+  for (const auto& item : known()) names.emplace(identity_of(*item), item.key());
+  const auto& groups = adapter.optimizer().param_groups();
+  adapter.follow_groups();
   for (size_t group = 1; group < groups.size(); ++group) {
     std::vector<std::string> members;
     for (const at::Tensor& parameter : groups[group].params()) members.push_back(names[identity_of(parameter)]);
     out.in(std::to_string(group)).add_names("parameters", members);
-    adapter_.save_group(group, out.in(std::to_string(group)));
+    adapter.save_group(group, out.in(std::to_string(group)));
   }
 }
 
-Part::Restore Groups::check(const StateReader& in) {
-  auto& groups = adapter_.optimizer().param_groups();
-  const size_t own = in.context().own_groups[&adapter_.optimizer()] = groups.size();
+Part::Restore check_groups(OptimizerAdapter& adapter, const ListTensors& known, const StateReader& in) {
+  auto& groups = adapter.optimizer().param_groups();
+  const size_t own = in.context().own_groups[&adapter.optimizer()] = groups.size();
   in.context().undo.emplace_back([&groups, own] {
     while (groups.size() > own) groups.pop_back();
   });
   in.skip_all();
-  const NamedTensors known = known_();
+  const NamedTensors by_name = known();
   while (in.has(std::to_string(groups.size()) + "/parameters")) {
     const std::string group = std::to_string(groups.size());
     in.accept_difference(&LoadOptions::other_groups,
                          "it has a parameter group " + group + ", which the optimizer lacks", "that is added");
     Tensors members;
     for (const std::string& name : in.in(group).names("parameters")) {
-      TORCH_CHECK_VALUE(known.contains(name), "its group ", group, " has a parameter",
+      TORCH_CHECK_VALUE(by_name.contains(name), "its group ", group, " has a parameter",
                         name.empty() ? "" : " '" + name + "'",
                         " that no model here has; add that group before the load");
-      members.push_back(known[name]);
+      members.push_back(by_name[name]);
     }
-    adapter_.add_saved_group(members, in.in(group));
+    adapter.add_saved_group(members, in.in(group));
   }
   return [] {};
 }
 
-void WaitingGradients::save(const StateWriter& out) {
+void save_gradients(OptimizerAdapter& adapter, const StateWriter& out) {
   Tensors waiting;
-  for (const at::Tensor& parameter : parameters_of(adapter_.optimizer())) {
+  for (const at::Tensor& parameter : parameters_of(adapter.optimizer())) {
     at::Tensor& gradient = waiting.emplace_back(parameter.grad());
-    if (gradient.defined() && !GradientState::of(parameter)->is_unspent(gradient, adapter_.id())) gradient.reset();
-    // One that has been cleared in place takes no room.
+    if (gradient.defined() && !GradientState::of(parameter)->is_unspent(gradient, adapter.id())) gradient.reset();
+    // A gradient that has been zeroed in place is saved as a scalar, to take no room.
     if (gradient.defined() && !gradient.is_sparse() && !gradient.any().item<bool>()) gradient = gradient.new_zeros({});
   }
   out.own().add(waiting);
 }
 
-Part::Restore WaitingGradients::check(const StateReader& in) {
-  const Tensors parameters = parameters_of(adapter_.optimizer());
+Part::Restore check_gradients(OptimizerAdapter& adapter, const StateReader& in) {
+  const Tensors parameters = parameters_of(adapter.optimizer());
   const auto has_any = [](const StateReader& rank) { return !rank.is_empty(); };
   TORCH_CHECK_VALUE(in.has_same_ranks() || std::ranges::none_of(in.ranks(), has_any),
                     "it holds gradients that wait for a step, and those need as many ranks as saved it");
@@ -182,68 +188,63 @@ std::function<void(WeightAverage&)> check_average(const StateReader& in, int64_t
   NamedTensors blanks;
   for (const auto& item : saved)
     blanks.insert(item.key(), at::zeros({}, at::device(device).dtype(item->scalar_type())));
-  WeightAverage().load_state(blanks, count);  // throws now what it would later
+  WeightAverage().load_state(blanks, count);  // This trial throws now what the restore would throw later.
   for (auto& item : blanks) *item = item->expand(shards.shard_sizes(saved[item.key()]));
   return [saved, blanks, count, &shards](WeightAverage& average) {
-    average.load_state(NamedTensors(), 0);  // so that the old one and the new are never both held
+    average.load_state(NamedTensors(), 0);  // The old average goes first, so that two are never held at once.
     average.load_state(blanks, count);
     for (const auto& item : average.weights()) copy_values(*item, shards.make_shard(saved[item.key()]));
   };
 }
 
-void ScalerState::save(const StateWriter& out) {
-  GradScalerState state = scaler_.state();
-  int64_t enabled = scaler_.options().enabled ? 1 : 0;
+void save_scaler(LossScale& scaler, const StateWriter& out) {
+  GradScalerState state = scaler.state();
+  int64_t enabled = scaler.options().enabled ? 1 : 0;
   out.add("scale", state.scale);
   out.add(counts_of(state));
   out.add(Counts{{"enabled", &enabled}});
 }
 
-Part::Restore ScalerState::check(const StateReader& in) {
+Part::Restore check_scaler(LossScale& scaler, const StateReader& in) {
   GradScalerState state{.scale = in.number("scale")};
   in.read(counts_of(state));
-  const bool is_enabled = scaler_.options().enabled;
+  const bool is_enabled = scaler.options().enabled;
   int64_t was_enabled = (in.allowed().other_precision ? state.scale != 1 : is_enabled) ? 1 : 0;
   in.read_if_there({{"enabled", &was_enabled}});
-  LossScale trial(scaler_.device(), scaler_.options());
+  LossScale trial(scaler.device(), scaler.options());
   if ((was_enabled != 0) != is_enabled || error_of([&] { trial.load_state(state); })) {
     check_positive("the loaded scale", state.scale);
     in.accept_difference(&LoadOptions::other_precision,
                          c10::str("its loss scale of ", state.scale, " is not for a scaler with these options"),
                          c10::str("the scale starts again at ", trial.state().scale));
   }
-  return [this, loaded = trial.state()] { scaler_.load_state(loaded); };
+  return [&scaler, loaded = trial.state()] { scaler.load_state(loaded); };
 }
 
-Part::Restore StatefulState::check(const StateReader& in) {
-  attempt_on(object_, in.context(), [&object = object_, state = in.tensors()] { object.load_state_dict(state); });
+Part::Restore check_stateful(Stateful& object, const StateReader& in) {
+  attempt_on(object, in.context(), [&object, state = in.tensors()] { object.load_state_dict(state); });
   return [] {};
 }
 
-std::string SchedulerState::kind() const {
-  if (dynamic_cast<Schedule*>(scheduler_) != nullptr) return "ampguard::Schedule";
-  return dynamic_cast<Stateful*>(scheduler_) != nullptr ? c10::demangle(typeid(*scheduler_).name()) : "";
-}
-
-void SchedulerState::save(const StateWriter& out) {
-  int64_t steps = scheduler_ != nullptr ? step_count_of(*scheduler_) : 0;
+void save_scheduler(torch::optim::LRScheduler* scheduler, const StateWriter& out) {
+  int64_t steps = scheduler != nullptr ? step_count_of(*scheduler) : 0;
   out.add(Counts{{"steps", &steps}});
-  if (const auto* stateful = dynamic_cast<Stateful*>(scheduler_)) {
-    out.add_text("kind", kind());
+  if (const auto* stateful = dynamic_cast<Stateful*>(scheduler)) {
+    out.add_text("kind", kind_of_scheduler(scheduler));
     out.in("state").add(stateful->state_dict());
   }
 }
 
-Part::Restore SchedulerState::check(const StateReader& in) {
+Part::Restore check_scheduler(torch::optim::LRScheduler* scheduler, const StateReader& in) {
   int64_t steps = 0;
   in.read({{"steps", &steps}});
   const NamedTensors state = in.in("state").tensors();
-  const bool same_kind = (in.has("kind") ? in.text("kind") : "") == kind();
+  const bool same_kind = (in.has("kind") ? in.text("kind") : "") == kind_of_scheduler(scheduler);
   if (!same_kind)
     in.accept_difference(&LoadOptions::other_rates, "it was saved with another kind of scheduler",
                          "only its count is kept");
-  auto* schedule = dynamic_cast<Schedule*>(scheduler_);
-  auto* stateful = dynamic_cast<Stateful*>(scheduler_);
+  auto* schedule = dynamic_cast<Schedule*>(scheduler);
+  auto* stateful = dynamic_cast<Stateful*>(scheduler);
   if (schedule != nullptr && in.allowed().other_rates) {
     in.report_change(c10::str("this program's schedule goes on from step ", steps));
     attempt_on(*schedule, in.context(),
@@ -252,16 +253,16 @@ Part::Restore SchedulerState::check(const StateReader& in) {
                });
   } else if (stateful != nullptr && same_kind) {
     attempt_on(*stateful, in.context(), [stateful, state] { stateful->load_state_dict(state); });
-  } else if (scheduler_ != nullptr && stateful == nullptr && in.allowed().other_rates &&
-             step_count_of(*scheduler_) == 0) {
+  } else if (scheduler != nullptr && stateful == nullptr && in.allowed().other_rates &&
+             step_count_of(*scheduler) == 0) {
     // LibTorch's schedulers multiply the rate that they find, so the program's rate has to go through their steps.
-    in.context().last.emplace_back([this, steps] {
-      step_count_of(*scheduler_) = 0;
-      for (int64_t step = 0; step < steps; ++step) scheduler_->step();
+    in.context().last.emplace_back([scheduler, steps] {
+      step_count_of(*scheduler) = 0;
+      for (int64_t step = 0; step < steps; ++step) scheduler->step();
     });
   }
-  return [this, steps] {
-    if (scheduler_ != nullptr) step_count_of(*scheduler_) = steps;
+  return [scheduler, steps] {
+    if (scheduler != nullptr) step_count_of(*scheduler) = steps;
   };
 }
 

@@ -1,6 +1,8 @@
-#include "ampguard/checkpoint/internal/save_and_load.h"
-
+// Writes a Checkpoint to its file and reads it back, on all ranks together.
 #include <nlohmann/json.hpp>
+
+#include "ampguard/checkpoint/internal/entries.h"
+#include "ampguard/checkpoint/internal/generators.h"
 #include "ampguard/checkpoint/internal/version_1.h"
 #include "ampguard/core/internal/scope_guard.h"
 #include "ampguard/io/checkpoint_file.h"
@@ -8,10 +10,11 @@
 #include "ampguard/io/internal/safetensors_file.h"
 #include "ampguard/io/internal/sparse.h"
 
-namespace ampguard::internal {
+namespace ampguard {
+namespace internal {
 namespace {
 
-// Adds the other ranks' own keys to `state`. Each is deferred, so that rank 0 holds one of their tensors at a time.
+// Adds the other ranks' own keys to `state`. Their tensors are deferred, so that rank 0 holds one at a time.
 NamedTensors with_other_ranks(const NamedTensors& state, ControlPlane& control_plane) {
   using Json = nlohmann::json;
   const std::string own = prefix_of_rank(control_plane.rank());
@@ -26,7 +29,7 @@ NamedTensors with_other_ranks(const NamedTensors& state, ControlPlane& control_p
   }
   std::string mine;
   Json::to_cbor(listed, mine);
-  for (int rank = 0; const std::string& theirs : control_plane.share(mine)) {
+  for (int rank = 0; const std::string& theirs : control_plane.all_gather_text(mine)) {
     for (const Json& entry : Json::from_cbor(theirs)) {
       const auto [key, sizes, type] = entry.get<std::tuple<std::string, std::vector<int64_t>, at::ScalarType>>();
       const at::Tensor held = rank == control_plane.rank() ? state[key] : at::Tensor();
@@ -43,8 +46,8 @@ NamedTensors with_other_ranks(const NamedTensors& state, ControlPlane& control_p
   return all;
 }
 
-// Collective. Rank 0 fetches each deferred tensor as it writes it, and the others help in the same order. If it cannot
-// write, it still fetches the rest, or they would wait for it.
+// All ranks call this. Rank 0 fetches each deferred tensor as it writes it, and the others take part in the same order.
+// If rank 0 cannot write, it still fetches the rest, or the others would wait for it forever.
 void write_on_first_rank(const std::filesystem::path& path, NamedTensors file, int rank) {
   Tensors to_fetch;
   size_t next = 0;
@@ -60,33 +63,39 @@ void write_on_first_rank(const std::filesystem::path& path, NamedTensors file, i
 
 }  // namespace
 
-void save_file(const std::filesystem::path& path, ControlPlane& control_plane, Part& whole) {
-  NamedTensors state;
-  const StateWriter out(state, control_plane.rank());
-  int64_t ranks = control_plane.size();
-  out.add(Counts{{".ranks", &ranks}});
-  whole.save(out);
-  naming_the_file("write", path, [&] {
-    control_plane.run_on_all(Call::kSave, [&] { state = with_sparse_packed(state); });
-    control_plane.run_on_all(Call::kSave, [&] { state = widest_first(with_other_ranks(state, control_plane)); });
-    control_plane.run_on_all(Call::kSave, [&] { write_on_first_rank(path, state, control_plane.rank()); });
-  });
-}
-
 OpenCheckpoint open_state(const std::filesystem::path& path) {
   OpenCheckpoint file = open_checkpoint(path);
   file.tensors = with_sparse_unpacked(file.tensors);
-  // The keys decide and not the metadata, because read_checkpoint() and write_checkpoint() may have copied the file.
+  // The keys show the version. The metadata does not, because write_checkpoint() may have copied an old file.
   if (!file.tensors.contains(".ranks")) file.tensors = from_version_1(file.tensors);
   return file;
 }
 
+}  // namespace internal
+
+void Checkpoint::save(const std::filesystem::path& path) const {
+using namespace internal;
+Entries entries(*this);
+ControlPlane& control_plane = entries.control_plane();
+NamedTensors state;
+  const StateWriter out(state, control_plane.rank());
+  int64_t ranks = control_plane.size();
+  out.add(Counts{{".ranks", &ranks}});
+  entries.save(out);
+generators_->save(out.in(".random"), entries.device());
+  naming_the_file("write", path, [&] {
+    control_plane.run_on_all(SyncPoint::kSave, [&] { state = with_sparse_packed(state); });
+    control_plane.run_on_all(SyncPoint::kSave, [&] { state = widest_first(with_other_ranks(state, control_plane)); });
+    control_plane.run_on_all(SyncPoint::kSave, [&] { write_on_first_rank(path, state, control_plane.rank()); });
+  });
+}
+
 LoadReport load_file(const std::filesystem::path& path, ControlPlane& control_plane, Part& whole,
                      const LoadOptions& options) {
-  control_plane.exchange(Call::kLoad);
+  control_plane.exchange(SyncPoint::kLoad);
   NamedTensors state;
   const StateReader reader(state, "it");
-  Loading& loading = reader.loading();
+  LoadContext& loading = reader.context();
   loading.allowed = options;
   loading.rank = control_plane.rank();
   loading.ranks = control_plane.size();
@@ -95,8 +104,9 @@ LoadReport load_file(const std::filesystem::path& path, ControlPlane& control_pl
       for (; !loading.undo.empty(); loading.undo.pop_back()) or_warn(loading.undo.back());
     });
     uint64_t mine = 0;
-    Part::Restore restore;
-    control_plane.run_on_all(Call::kLoad, [&] {
+    Part::Restore restore_entries;
+Part::Restore restore_generators;
+    control_plane.run_on_all(SyncPoint::kLoad, [&] {
       const OpenCheckpoint file = open_state(path);
       mine = file.checksum;
       state = file.tensors;
@@ -105,28 +115,30 @@ LoadReport load_file(const std::filesystem::path& path, ControlPlane& control_pl
       TORCH_CHECK_VALUE(ranks > 0 && ranks <= std::ssize(state.items()), "it was saved by ", ranks,
                         " ranks, which it has no state for");
       loading.ranks_that_saved = static_cast<int>(ranks);
-      restore = whole.check(reader);
+      restore_entries = entries.check(reader);
+restore_generators = generators_->check(reader.in(".random"));
       reader.check_all_used();
     });
-    // They may have, where each machine has a disk of its own.
-    for (const uint64_t theirs : control_plane.exchange(Call::kLoad, mine)) {
+    // The ranks may have read different files, if each machine has a disk of its own.
+    for (const uint64_t theirs : control_plane.exchange(SyncPoint::kLoad, mine)) {
       TORCH_CHECK_VALUE(theirs == mine, "the ranks have read different files");
     }
-    control_plane.run_on_all(Call::kLoad, [&] {
-      for (const Loading::Attempt& attempt : loading.attempts) {
+    control_plane.run_on_all(SyncPoint::kLoad, [&] {
+      for (const LoadContext::Attempt& attempt : loading.attempts) {
         loading.undo.push_back(attempt.prepare_undo());
         attempt.run();
       }
     });
     undo.release();
-    for (bool* torn : loading.torn) *torn = true;
-    control_plane.run_on_all(Call::kLoad, [&] {
-      restore();
-      for (const Loading::Action& action : loading.last) action();
+    for (bool* torn : loading.incomplete_flags) *torn = true;
+    control_plane.run_on_all(SyncPoint::kLoad, [&] {
+restore_entries();
+restore_generators();
+      for (const LoadContext::Action& action : loading.last) action();
     });
-    for (bool* torn : loading.torn) *torn = false;
+    for (bool* torn : loading.incomplete_flags) *torn = false;
   });
   return loading.report;
 }
 
-}  // namespace ampguard::internal
+}  // namespace ampguard

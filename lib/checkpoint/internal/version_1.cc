@@ -13,7 +13,7 @@ namespace {
 // The first pattern that fits the start of a key is replaced. An empty replacement drops the key.
 using Renames = std::vector<std::pair<const char*, const char*>>;
 
-// Those of a Trainer's keys that now belong to one rank. What begins with ".random/" moves to the top of the file.
+// These keys of a Trainer belong to one rank in version 2. What begins with ".random/" moves to the top of the file.
 const Renames& own_keys() {
   static const Renames renames = {{"random/returned_", "draws/returned_"}, {"random/", ".random/"},
                                   {"epoch/random/source/", "data/draws/"}, {"epoch/random/", "data/start/"},
@@ -70,11 +70,11 @@ class Migration {
   void move_checkpoint(const std::string& prefix) {
     const StateReader in = old_in(prefix);
     std::vector<std::string> trainers;
-    for (const std::string& name : in.in(".kind").all().keys()) {
+    for (const std::string& name : in.in(".kind").tensors().keys()) {
       if (in.in(".kind").text(name) == "a Trainer") trainers.push_back(name + "/");
     }
     const std::regex scalers_master(R"(\.masters/[^/]+/([^/]+)/(\d+))");
-    for (const auto& item : in.all_unread()) {
+    for (const auto& item : in.deferred_tensors()) {
       const std::string& key = item.key();
       std::smatch parts;
       if (key.starts_with(".random/")) {
@@ -101,7 +101,7 @@ class Migration {
                             {"epoch/validated", ""},
                             {"epoch/untold_validation", ""}};
     const std::regex of_a_rank(R"(rank/(\d{1,9})/)");
-    for (const auto& item : in.all_unread()) {
+    for (const auto& item : in.deferred_tensors()) {
       std::string key = item.key();
       int rank = 0;
       if (std::smatch parts; std::regex_search(key, parts, of_a_rank, std::regex_constants::match_continuous)) {
@@ -142,7 +142,7 @@ class Migration {
                            {"scheduler", "a scheduler"}, {"best", "a Stateful"},        {"patience", "a Stateful"},
                            {"user", "a Checkpoint"}};
     for (const auto& [name, kind] : kinds) put_text(prefix + ".kind/" + name, kind);
-    // A group's parameters are now named as any Checkpoint's are, after the model that has them.
+    // Version 2 names a group's parameters after the model that has them.
     const StateReader groups = old_in(prefix).in("groups");
     for (size_t group = 1; groups.has(std::to_string(group) + "/parameters"); ++group) {
       std::string text;
@@ -161,7 +161,7 @@ class Migration {
     if (!in.has("window/loss")) put(prefix + "window/loss", at::zeros({2}, at::kDouble));
     if (!in.has("options/give_back_random_numbers"))
       put(prefix + "options/give_back_random_numbers", at::scalar_tensor(1, at::kDouble));
-    put(prefix + "window/scale", in.any("scaler/scale"));
+    put(prefix + "window/scale", in.tensor("scaler/scale"));
     const int64_t steps = count(in, "position/applied_steps");
     put_count(prefix + "position/is_scored", steps > 0 && count(in, "position/validated_at") == steps ? 1 : 0);
     const int64_t turns = in.has("epoch/random/0") ? count(in, "epoch/batches") : 0;
@@ -169,7 +169,7 @@ class Migration {
     if (turns == 0 || count(in, "epoch/batch_rows") > 0)
       put_count(prefix + "data/rows", turns * count(in, "epoch/batch_rows"));
     if (turns == 0) put_count(prefix + "data/digest", 0);
-    // A bare loss counted as 1, and the sums that are under way have to be finished in that unit.
+    // A bare loss counts as 1 in version 1, and the sums that are under way have to be finished in that unit.
     put_count(prefix + "window/bare_counts_once", count(in, "window/batches") > 0 ? 1 : 0);
     put_count(prefix + "epoch/bare_counts_once", count(in, "epoch/batches") > 0 ? 1 : 0);
   }

@@ -38,7 +38,7 @@ void upload(const at::Tensor& destination, const void* source, size_t bytes);
 at::Tensor upload_together(at::Device device, std::initializer_list<std::span<const std::byte>> tables);
 
 // Keeps LibTorch from handing `tensor`'s memory out again before `stream` has done what is queued on it.
-inline void keep_for_stream(const at::Tensor& tensor, c10::Stream stream) {
+inline void record_stream(const at::Tensor& tensor, c10::Stream stream) {
   if (stream.device().is_cuda()) tensor.record_stream(stream);
 }
 
@@ -46,8 +46,45 @@ inline void keep_for_stream(const at::Tensor& tensor, c10::Stream stream) {
 template <class T>
 T* address_for(const at::Tensor& bytes, c10::Stream stream) {
   if (!bytes.defined()) return nullptr;
-  keep_for_stream(bytes, stream);
+  record_stream(bytes, stream);
   return static_cast<T*>(bytes.data_ptr());
 }
+
+}  // namespace ampguard::internal
+
+#include <ATen/core/Tensor.h>
+
+namespace ampguard::internal {
+
+// Uninitialised pinned memory that can also be freed after a device-side assert.
+at::Tensor empty_pinned(at::IntArrayRef sizes, at::ScalarType type);
+
+}  // namespace ampguard::internal
+
+// A tensor's values on their way to the host, which need not wait for them.
+
+#include <c10/core/Event.h>
+
+namespace ampguard::internal {
+
+class HostCopy {
+ public:
+  explicit HostCopy(const at::Tensor& values) : on_host_(values) {
+    if (!values.is_cuda()) return;
+    on_host_ = empty_pinned(values.sizes(), values.scalar_type());
+    on_host_.copy_(values, /*non_blocking=*/true);
+    arrival_.emplace(at::kCUDA).record(current_stream(values.device()));
+  }
+
+  bool has_arrived() const { return !arrival_ || arrival_->query(); }
+  const at::Tensor& wait() const {
+    if (arrival_ && !arrival_->query()) arrival_->synchronize();
+    return on_host_;
+  }
+
+ private:
+  at::Tensor on_host_;
+  std::optional<c10::Event> arrival_;
+};
 
 }  // namespace ampguard::internal

@@ -36,7 +36,7 @@ void beside_capture(at::Device device, const std::function<void()>& work) {
   });
 }
 
-void Graphs::add_captured(at::Device device) {
+void CapturedGraphs::add_captured(at::Device device) {
   static std::mutex mutex;
   static std::map<uint64_t, std::weak_ptr<void>> by_capture;
   const std::scoped_lock lock(mutex);
@@ -52,20 +52,20 @@ void Graphs::add_captured(at::Device device) {
   device_ = device.index();
 }
 
-void Graphs::remove_captured(at::Device device) {
+void CapturedGraphs::remove_captured(at::Device device) {
   add_captured(device);
   tokens_.pop_back();
 }
 
-bool Graphs::any_lives() const { return !std::ranges::all_of(tokens_, &std::weak_ptr<void>::expired); }
+bool CapturedGraphs::any_alive() const { return !std::ranges::all_of(tokens_, &std::weak_ptr<void>::expired); }
 
-bool Graphs::any_still_lives() const {
-  if (!any_lives() || capture_on({at::kCUDA, device_}) != 0) return any_lives();
+bool CapturedGraphs::any_alive_after_sync() const {
+  if (!any_alive() || capture_on({at::kCUDA, device_}) != 0) return any_alive();
   torch::cuda::synchronize(device_);
   constexpr int kMostMilliseconds = 200;
-  for (int waited = 0; waited < kMostMilliseconds && any_lives(); ++waited)
+  for (int waited = 0; waited < kMostMilliseconds && any_alive(); ++waited)
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  return any_lives();
+  return any_alive();
 }
 
 }  // namespace ampguard::internal

@@ -21,15 +21,15 @@ void refuse_capture(at::Device device, const char* what, const char* advice);
 void beside_capture(at::Device device, const std::function<void()>& work);
 
 // Some CUDA graphs, each for as long as the program keeps it.
-class Graphs {
+class CapturedGraphs {
  public:
   // Adds the one that is being captured on the device's current stream.
   void add_captured(at::Device device);
   void remove_captured(at::Device device);
-  bool any_lives() const;
+  bool any_alive() const;
   // CUDA tells of a graph's end a little late, so this waits for the device before it says yes. Call it before a
   // refusal.
-  bool any_still_lives() const;
+  bool any_alive_after_sync() const;
 
  private:
   std::vector<std::weak_ptr<void>> tokens_;

@@ -145,8 +145,8 @@ struct GraphNode {
   using Watcher = std::function<void(const Tensors& outputs, const Tensors& inputs)>;
   uintptr_t after(Watcher watcher) const;
   void forget(uintptr_t watcher) const;
-  bool has_watchers() const;        // that run after it
-  bool has_programs_hooks() const;  // on its leaf
+  bool has_watchers() const;    // that run after it
+  bool has_user_hooks() const;  // on its leaf
   bool is_custom_function() const;
   bool leads_to(const std::unordered_set<const void*>& nodes) const;  // by one edge
   // For a leaf's node, in the backward pass that is under way, and for as long as `diversion` lives.
@@ -201,5 +201,32 @@ class LeafWatcher {
 std::shared_ptr<LeafWatcher> watcher_of(const at::Tensor& leaf, std::shared_ptr<LeafWatcher> (*make)());
 // Takes the hooks off a leaf for as long as the result lives. autograd::grad() runs them, on a part of the gradient.
 std::shared_ptr<void> suspend_hooks(const at::Tensor& leaf);
+
+}  // namespace ampguard::internal
+
+// For a loop over thousands of parameters and their gradients, in which most of the time would go into cache misses.
+
+namespace ampguard::internal {
+
+// How far ahead each stage is of the next. It follows a pointer that the one before has had time to fetch.
+inline constexpr size_t kPrefetchStage = 4;
+inline constexpr size_t kPrefetchDistance = 4 * kPrefetchStage;
+
+// `parameter_in` gives the parameter that comes so many turns later. Call it only if kPrefetchDistance more are to
+// come.
+template <class ParameterIn>
+void prefetch_ahead(const ParameterIn& parameter_in) {
+  prefetch_description(parameter_in(4 * kPrefetchStage));
+  prefetch_parts(parameter_in(3 * kPrefetchStage));
+  prefetch_description(parameter_in(2 * kPrefetchStage).mutable_grad());
+  prefetch_parts(parameter_in(kPrefetchStage).mutable_grad());
+}
+
+// `parameter` is an element of `all`.
+inline void prefetch_ahead(const at::Tensor& parameter, const Tensors& all) {
+  const size_t index = &parameter - all.data();
+  if (index + kPrefetchDistance < all.size())
+    prefetch_ahead([&](size_t turns) -> const at::Tensor& { return all[index + turns]; });
+}
 
 }  // namespace ampguard::internal

@@ -139,7 +139,7 @@ uintptr_t GraphNode::after(Watcher watcher) const {
 
 bool GraphNode::has_watchers() const { return !node->post_hooks().empty(); }
 
-bool GraphNode::has_programs_hooks() const {
+bool GraphNode::has_user_hooks() const {
   const at::Tensor variable = leaf();
   if (!variable.defined() || autograd::impl::hooks(variable).empty()) return false;
   const auto& hooks = autograd::impl::get_autograd_meta(variable)->cpp_hooks_list_;
@@ -163,7 +163,7 @@ void GraphNode::divert(const std::shared_ptr<Diversion>& diversion) const {
   std::erase_if(passes, [](const auto& pass) { return pass.second.expired(); });
   passes.emplace_back(ThisPass::id(), diversion);
   auto& hooks = autograd::impl::hooks(leaf());
-  if (diversion->before_hooks && has_programs_hooks() && dynamic_cast<FirstHook*>(hooks.front().get()) == nullptr)
+  if (diversion->before_hooks && has_user_hooks() && dynamic_cast<FirstHook*>(hooks.front().get()) == nullptr)
     hooks.insert(hooks.begin(), std::make_unique<FirstHook>());
 }
 

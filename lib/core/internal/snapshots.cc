@@ -13,10 +13,9 @@
 #include "ampguard/core/internal/deferred.h"
 #include "ampguard/core/internal/libtorch_private.h"
 #include "ampguard/core/internal/modules.h"
-#include "ampguard/core/internal/multi_tensor_apply.h"
-#include "ampguard/core/internal/multi_tensor_reduce.h"
+#include "ampguard/core/internal/multi_tensor.h"
 #include "ampguard/core/internal/precision.h"
-#include "ampguard/core/internal/random_scope.h"
+#include "ampguard/core/internal/random_state.h"
 
 namespace ampguard::internal {
 

@@ -38,39 +38,66 @@ class BufferSnapshot {
   std::vector<std::pair<at::Tensor, at::Tensor>> live_and_saved_;
 };
 
-// The CPU's default generator and, given a CUDA device, those of all CUDA devices: replicas draw from them too.
-//
-// cuDNN's RNN dropout has a state of its own, which cannot be saved. Its masks follow from a snapshot only if the
-// generator is set both when that is taken and when it is restored, and each time cuDNN waits and builds that state
-// again.
-enum class RnnMasks : uint8_t { kIfRepeatable, kAlways };
-
-class RandomSnapshot {
- public:
-  explicit RandomSnapshot(at::Device device, RnnMasks masks = RnnMasks::kIfRepeatable);
-  // Of what another's saved() held. A generator that only one of the two has is left as it is.
-  RandomSnapshot(at::Device device, const Tensors& saved);
-
-  Tensors saved() const;
-  Tensors states_now() const;  // of the same generators
-  uint64_t cpu_seed() const;
-  bool is_now() const;
-  // These two set the generators whoever else draws from them. A RandomScope is for taking back one's own draws.
-  void restore() const;
-  void restore_on_gpus() const { restore_from(1); }
-
- private:
-  void restore_from(size_t first) const;
-
-  std::vector<std::pair<at::Generator, at::Tensor>> generators_and_states_;
-  bool holds_rnn_masks_;
-};
-
 // Whether each of all_modules() is in training mode.
 std::vector<bool> modes_of(torch::nn::Module& model);
 void set_modes(torch::nn::Module& model, const std::vector<bool>& modes);
 
 // When the result ends, each submodule gets its own training mode back, so that a layer frozen in eval stays frozen.
 [[nodiscard]] ScopeGuard keep_modes(torch::nn::Module& model);
+
+}  // namespace ampguard::internal
+
+// Puts the buffers and the random numbers back when it ends, for passes over batches that must not change a run.
+//
+//   SideEffectGuard side_effects(model, device);
+//   batches.for_each([&](const Batch& batch) {
+//     side_effects.track(batch);
+//     model.forward(batch[0]);
+//   });
+
+#include "ampguard/core/internal/operator_observers.h"
+#include "ampguard/core/internal/random_state.h"
+
+namespace ampguard::internal {
+
+class SideEffectGuard {
+ public:
+  SideEffectGuard(torch::nn::Module& model, at::Device device) : buffers_(model), random_(device), flow_(model) {}
+
+  void track(const Tensors& batch) { flow_.track(batch); }
+
+ private:
+  BufferSnapshot buffers_;
+  RandomScope random_;
+  BatchTracker flow_;
+  ScopeGuard put_back_{[this] {
+    buffers_.restore([&](const at::Tensor& buffer) { return flow_.depends_on_batch(buffer); });
+    random_.rewind();
+  }};
+};
+
+}  // namespace ampguard::internal
+
+// Says that the caller of a forward pass looks at BatchNorm's statistics afterwards and puts them back itself, so that
+// an Autocast inside has to leave an overflow there to be seen.
+//
+//   const RollbackScope scope;
+//   if (!forward(batch) || !before.still_finite()) before.restore();
+
+#include <c10/util/ThreadLocalDebugInfo.h>
+
+namespace ampguard::internal {
+
+class RollbackScope {
+ public:
+  static bool is_open() {
+    return dynamic_cast<Mark*>(c10::ThreadLocalDebugInfo::get(c10::DebugInfoKind::TEST_INFO)) != nullptr;
+  }
+
+ private:
+  // Unlike a thread_local, debug info reaches the threads of replicas and of autograd.
+  struct Mark final : c10::DebugInfoBase {};
+  c10::DebugInfoGuard guard_{c10::DebugInfoKind::TEST_INFO, std::make_shared<Mark>()};
+};
 
 }  // namespace ampguard::internal

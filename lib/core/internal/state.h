@@ -1,5 +1,42 @@
-// Saved state as named tensors, and the parts that it is made of. docs/library/formats.md describes the keys.
+// What the parts of one load share, between the check of a file and the first change.
 #pragma once
+
+#include <functional>
+#include <unordered_map>
+
+#include "ampguard/core/load_options.h"
+#include "ampguard/core/types.h"
+
+namespace ampguard::internal {
+
+struct LoadContext {
+  using Action = std::function<void()>;
+
+  // A restore that runs the user's code, and so may still refuse. All of these run before any other.
+  struct Attempt {
+    std::function<Action()> prepare_undo;
+    Action run;
+  };
+
+  LoadOptions allowed = {};
+  LoadReport report = {};
+  int rank = 0;
+  int ranks = 1;
+  int ranks_that_saved = 1;
+  std::vector<Attempt> attempts = {};
+  std::vector<Action> undo = {};             // of what had to be changed in order to check, latest last
+  std::vector<Action> last = {};             // restores that build on the others
+  std::vector<bool*> incomplete_flags = {};  // set while the other restores run, which only a failing machine can stop
+
+  // How many groups an optimizer had before the load added some.
+  std::unordered_map<const void*, size_t> own_groups = {};
+  // What the optimizers saved of narrow weights, by identity_of(), for weights that now have another type.
+  std::unordered_map<const void*, at::Tensor> masters = {};
+};
+
+}  // namespace ampguard::internal
+
+// Saved state as named tensors, and the parts that it is made of. docs/library/formats.md describes the keys.
 
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/tensor.h>
@@ -14,7 +51,6 @@
 #include <unordered_map>
 
 #include "ampguard/core/internal/deferred.h"
-#include "ampguard/core/internal/loading.h"
 
 namespace ampguard::internal {
 
@@ -92,7 +128,7 @@ class StateReader {
   StateReader own() const { return of_rank(loading_->rank % loading_->ranks_that_saved); }
   bool has_same_ranks() const { return loading_->ranks == loading_->ranks_that_saved; }
 
-  Loading& loading() const { return *loading_; }
+  LoadContext& context() const { return *loading_; }
   const LoadOptions& allowed() const { return loading_->allowed; }
   // The name of the part that this belongs to. Words that begin with a dot are the format's own.
   std::string name() const {
@@ -104,7 +140,7 @@ class StateReader {
     return name;
   }
   // Reports a difference from what was saved, or refuses it unless `option` allows it.
-  void differs(bool LoadOptions::* option, const std::string& how, const std::string& outcome) const {
+  void accept_difference(bool LoadOptions::* option, const std::string& how, const std::string& outcome) const {
     const std::array options = {std::pair(&LoadOptions::other_precision, "other_precision"),
                                 std::pair(&LoadOptions::other_accumulation, "other_accumulation"),
                                 std::pair(&LoadOptions::other_rates, "other_rates"),
@@ -114,9 +150,9 @@ class StateReader {
       TORCH_CHECK_VALUE(each != option || allowed().*option, how, ". To go on all the same, load it with ", its_name,
                         ".");
     }
-    tell(how + "; " + outcome);
+    report_change(how + "; " + outcome);
   }
-  void tell(const std::string& change) const { loading_->report.changed.push_back(name() + ": " + change); }
+  void report_change(const std::string& change) const { loading_->report.changed.push_back(name() + ": " + change); }
 
   bool has(const std::string& key) const { return state_.contains(prefix_ + key); }
   bool is_empty() const {
@@ -124,40 +160,40 @@ class StateReader {
     return first == by_key().end() || !first->first.starts_with(prefix_);
   }
 
-  // These two and all_unread() leave an entry deferred if it is. They are for what is large, which a restore then
+  // These two and deferred_tensors() leave an entry deferred if it is. They are for what is large, which a restore then
   // copies from the file straight to its place.
-  at::Tensor unread(const std::string& key) const {
+  at::Tensor deferred_tensor(const std::string& key) const {
     TORCH_CHECK_VALUE(has(key), what_, " has no '", prefix_, key, "'");
     shared_->used.try_emplace(prefix_ + key);
     return state_[prefix_ + key];
   }
-  at::Tensor unread(const std::string& key, at::IntArrayRef sizes, at::ScalarType type) const {
-    at::Tensor found = unread(key);
+  at::Tensor deferred_tensor(const std::string& key, at::IntArrayRef sizes, at::ScalarType type) const {
+    at::Tensor found = deferred_tensor(key);
     TORCH_CHECK_VALUE(found.sizes() == sizes && found.scalar_type() == type, what_, "'s '", prefix_, key, "' is ",
                       found.scalar_type(), found.sizes(), ", not ", type, sizes);
     return found;
   }
 
-  at::Tensor any(const std::string& key) const {
-    const at::Tensor found = unread(key);
+  at::Tensor tensor(const std::string& key) const {
+    const at::Tensor found = deferred_tensor(key);
     at::Tensor& values = shared_->used[prefix_ + key];
     if (!values.defined()) values = fetched(found);
     return values;
   }
 
-  at::Tensor required(const std::string& key, at::IntArrayRef sizes, at::ScalarType type) const {
-    unread(key, sizes, type);
-    return any(key);
+  at::Tensor tensor(const std::string& key, at::IntArrayRef sizes, at::ScalarType type) const {
+    deferred_tensor(key, sizes, type);
+    return tensor(key);
   }
 
   at::Tensor optional(const std::string& key, at::IntArrayRef sizes, at::ScalarType type) const {
-    return has(key) ? required(key, sizes, type) : at::Tensor();
+    return has(key) ? tensor(key, sizes, type) : at::Tensor();
   }
 
-  double number(const std::string& key) const { return required(key, {}, at::kDouble).item<double>(); }
+  double number(const std::string& key) const { return tensor(key, {}, at::kDouble).item<double>(); }
 
   std::string text(const std::string& key) const {
-    const at::Tensor bytes = required(key, {any(key).numel()}, at::kByte).contiguous();
+    const at::Tensor bytes = tensor(key, {tensor(key).numel()}, at::kByte).contiguous();
     return {static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()};
   }
   std::vector<std::string> names(const std::string& key) const {
@@ -167,13 +203,13 @@ class StateReader {
     return names;
   }
   std::vector<double> numbers(const std::string& key) const {
-    const at::Tensor values = required(key, {any(key).numel()}, at::kDouble).contiguous();
+    const at::Tensor values = tensor(key, {tensor(key).numel()}, at::kDouble).contiguous();
     return {values.const_data_ptr<double>(), values.const_data_ptr<double>() + values.numel()};
   }
 
   void read(const Counts& counts) const {
     for (const auto& [key, count] : counts) {
-      *count = required(key, {}, at::kLong).item<int64_t>();
+      *count = tensor(key, {}, at::kLong).item<int64_t>();
       TORCH_CHECK_VALUE(*count >= 0, what_, "'s '", prefix_, key, "' is negative");
     }
   }
@@ -185,19 +221,19 @@ class StateReader {
   }
 
   double weight(const std::string& key) const {
-    const auto weight = required(key, {}, any(key).scalar_type()).item<double>();
+    const auto weight = tensor(key, {}, tensor(key).scalar_type()).item<double>();
     TORCH_CHECK_VALUE(weight >= 0, what_, "'s '", prefix_, key, "' is negative");
     return weight;
   }
 
   Tensors numbered() const {
     Tensors tensors;
-    while (has(std::to_string(tensors.size()))) tensors.push_back(any(std::to_string(tensors.size())));
+    while (has(std::to_string(tensors.size()))) tensors.push_back(tensor(std::to_string(tensors.size())));
     return tensors;
   }
 
   // In the order in which they were saved.
-  NamedTensors all_unread() const {
+  NamedTensors deferred_tensors() const {
     std::vector<size_t> places;
     for (auto each = by_key().lower_bound(prefix_); each != by_key().end() && each->first.starts_with(prefix_); ++each)
       places.push_back(each->second);
@@ -205,16 +241,18 @@ class StateReader {
     NamedTensors found;
     for (const size_t place : places) {
       const std::string key = state_[place].key().substr(prefix_.size());
-      found.insert(key, unread(key));
+      found.insert(key, deferred_tensor(key));
     }
     return found;
   }
-  NamedTensors all() const {
-    NamedTensors found = all_unread();
-    for (auto& item : found) *item = any(item.key());
+  NamedTensors tensors() const {
+    NamedTensors found = deferred_tensors();
+    for (auto& item : found) *item = tensor(item.key());
     return found;
   }
 
+  void skip(const std::string& key) const { deferred_tensor(key); }
+  void skip_all() const { deferred_tensors(); }
   void check_all_used() const {
     for (const auto& item : state_) {
       TORCH_CHECK_VALUE(shared_->used.contains(item.key()) || item.key().starts_with(".rank/"), what_, " has '",
@@ -244,7 +282,7 @@ class StateReader {
   const NamedTensors& state_;
   std::string what_;
   std::string prefix_;
-  std::shared_ptr<Loading> loading_ = std::make_shared<Loading>();
+  std::shared_ptr<LoadContext> loading_ = std::make_shared<LoadContext>();
   std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
 };
 

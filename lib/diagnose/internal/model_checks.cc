@@ -10,7 +10,7 @@
 #include <unordered_set>
 
 #include "ampguard/core/internal/libtorch_private.h"
-#include "ampguard/core/internal/parameters.h"
+#include "ampguard/core/internal/modules.h"
 #include "ampguard/core/internal/scope_guard.h"
 
 namespace ampguard::internal {

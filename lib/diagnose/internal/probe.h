@@ -3,8 +3,9 @@
 
 #include <functional>
 
-#include "ampguard/core/internal/random_scope.h"
+#include "ampguard/core/internal/random_state.h"
 #include "ampguard/core/internal/scope_guard.h"
+#include "ampguard/core/internal/snapshots.h"
 #include "ampguard/core/loss.h"
 
 namespace ampguard::internal {

@@ -28,14 +28,14 @@ bool agree_on_nccl(internal::ControlPlane& control_plane, Engine engine, at::Dev
     at::DeviceType device;
   };
   for (int rank = 0;
-       const Wish& theirs : control_plane.exchange(internal::Call::kBarrier, Wish{engine, device.type()})) {
+       const Wish& theirs : control_plane.exchange(internal::SyncPoint::kBarrier, Wish{engine, device.type()})) {
     if (theirs.engine != engine || theirs.device != device.type()) {
       throw RankError(c10::str("ampguard: rank ", rank, " asked for another engine or kind of device than rank ",
                                control_plane.host().rank()));
     }
     ++rank;
   }
-  const std::vector<std::string> gpus = control_plane.share(gpu);
+  const std::vector<std::string> gpus = control_plane.all_gather_text(gpu);
   const bool one_each = device.is_cuda() && std::set(gpus.begin(), gpus.end()).size() == gpus.size();
   TORCH_CHECK_VALUE(one_each || engine != Engine::kNccl, "ampguard: NCCL needs a GPU for each rank, and these ranks ",
                     device.is_cuda() ? "share one" : "are on the CPU", "; use Engine::kAutomatic or Engine::kMpi");
@@ -55,7 +55,7 @@ std::shared_ptr<Ranks> join_ranks(const JoinOptions& options) {
 
   at::Device device = at::kCPU;
   std::string gpu;
-  control_plane->run_on_all(internal::Call::kBarrier, [&] {
+  control_plane->run_on_all(internal::SyncPoint::kBarrier, [&] {
     device = take_device(options.device, rank_on_machine);
     if (device.is_cuda()) gpu = internal::identity_of_gpu(device);
   });

@@ -131,7 +131,7 @@ class NcclEngine final : public Collectives {
     unseen_ = {.is_over = is_over, .watched = watchdog_.watch(name_of(kind), is_over)};
     const c10::Stream stream = current_stream(stream_.device());
     done->block(stream);
-    for (const at::Tensor& tensor : tensors) keep_for_stream(tensor, stream);
+    for (const at::Tensor& tensor : tensors) record_stream(tensor, stream);
   }
 
   int rank_;

@@ -8,18 +8,17 @@
 #include <numeric>
 #include <set>
 
-#include "ampguard/core/internal/multi_tensor_reduce.h"
-#include "ampguard/core/internal/packs.h"
-#include "ampguard/distributed/internal/agreement.h"
+#include "ampguard/core/internal/multi_tensor.h"
+#include "ampguard/distributed/internal/rank_sync.h"
 
 namespace ampguard::internal {
 namespace {
 
-using RuledBuffers = std::vector<RuledBuffer>;
+using RuledBuffers = std::vector<BufferInfo>;
 
 RuledBuffers shared_buffers(const BufferRuleTable& rules) {
   RuledBuffers buffers = rules.buffers();
-  std::erase_if(buffers, [](const RuledBuffer& buffer) { return buffer.rule == BufferRule::kLocal; });
+  std::erase_if(buffers, [](const BufferInfo& buffer) { return buffer.rule == BufferRule::kLocal; });
   return buffers;
 }
 
@@ -27,7 +26,7 @@ bool is_mergeable(const at::Tensor& buffer) { return buffer.layout() == at::kStr
 
 Tensors tensors_of(const RuledBuffers& buffers) {
   Tensors tensors;
-  for (const RuledBuffer& buffer : buffers) tensors.push_back(buffer.tensor);
+  for (const BufferInfo& buffer : buffers) tensors.push_back(buffer.tensor);
   return tensors;
 }
 
@@ -42,7 +41,7 @@ BufferMerge::BufferMerge(Ranks& ranks, const BufferRuleTable& rules, Tensors bef
 // For each buffer, a number that is 0 unless it has changed, and a hash if its rule is a guess.
 at::Tensor BufferMerge::look_for_changes() const {
   MultiTensorReduce multi_reduce(buffers_.empty() ? at::kCPU : ranks_.device());
-  for (const RuledBuffer& buffer : buffers_) {
+  for (const BufferInfo& buffer : buffers_) {
     const at::Tensor now = is_mergeable(buffer.tensor) ? buffer.tensor : at::Tensor();
     const at::Tensor then = buffer.index < before_.size() ? before_[buffer.index] : at::Tensor();
     const bool is_comparable =
@@ -50,7 +49,7 @@ at::Tensor BufferMerge::look_for_changes() const {
     is_comparable ? multi_reduce.differences(now, then) : multi_reduce.hash(now);
     // On a CPU it costs nothing to learn first that a large mask is as it was.
     const bool is_as_it_was = is_comparable && now.is_cpu() && now.equal(then);
-    multi_reduce.hash(buffer.is_guess && !is_as_it_was ? now : at::Tensor());
+    multi_reduce.hash(buffer.lacks_rule && !is_as_it_was ? now : at::Tensor());
   }
   return multi_reduce.launch();
 }
@@ -65,7 +64,7 @@ BufferMerge::Plan BufferMerge::make_plan(const std::vector<double>& weights) con
   };
   const auto* changes = changes_.wait().const_data_ptr<int64_t>();
   std::vector<Facts> mine;
-  for (const RuledBuffer& buffer : buffers_) {
+  for (const BufferInfo& buffer : buffers_) {
     mine.push_back({.size = is_mergeable(buffer.tensor) ? buffer.tensor.numel() : -1,
                     .type = static_cast<int64_t>(buffer.tensor.scalar_type()),
                     .change = changes[2 * mine.size()],
@@ -93,8 +92,8 @@ BufferMerge::Plan BufferMerge::make_plan(const std::vector<double>& weights) con
         counted.insert(rank);
       if (weights.at(rank) > 0) hashes.insert(theirs.change != 0 ? theirs.hash : 0);
     }
-    const RuledBuffer& buffer = buffers_[index];
-    if (buffer.is_guess ? !sizes_differ && hashes.size() > 1 : sizes_differ) plan.to_refuse.push_back(buffer);
+    const BufferInfo& buffer = buffers_[index];
+    if (buffer.lacks_rule ? !sizes_differ && hashes.size() > 1 : sizes_differ) plan.to_refuse.push_back(buffer);
     if (!sizes_differ && has_changed && mine[index].size > 0)
       plan.to_merge[{buffer.rule, type, counted}].push_back(buffer);
   }
@@ -104,19 +103,20 @@ BufferMerge::Plan BufferMerge::make_plan(const std::vector<double>& weights) con
 void BufferMerge::merge_by_gathering(const RuledBuffers& alike, at::ScalarType type,
                                      const std::set<int>& counted) const {
   Tensors starts;
-  for (const RuledBuffer& buffer : alike) {
+  for (const BufferInfo& buffer : alike) {
     const at::Tensor& now = buffer.tensor;
     const at::Tensor& start = buffer.index < before_.size() ? before_[buffer.index] : now;
     // One that has grown on every rank starts from nothing.
     starts.push_back(start.sizes() == now.sizes() ? start : now.new_zeros(now.sizes()));
   }
-  const at::Tensor mine = pack(tensors_of(alike), at::device(ranks_.device()).dtype(type));
+  const at::Tensor mine = flatten_tensors(tensors_of(alike), at::device(ranks_.device()).dtype(type));
   const at::Tensor all = mine.new_empty({ranks_.size(), mine.numel()});
   ranks_.collectives().all_gather(all, mine).wait_on_stream();
   before_waiting_for_device(ranks_);
   Tensors copies;
   for (const int rank : counted) copies.push_back(all[rank]);
-  unpack(combine(alike.front().rule, copies, {}, pack(starts, mine.options())).to(type), tensors_of(alike));
+  unflatten_into(combine(alike.front().rule, copies, {}, flatten_tensors(starts, mine.options())).to(type),
+                 tensors_of(alike));
 }
 
 void BufferMerge::merge_by_summing(const Plan& plan, bool floating, const std::vector<double>& weights) const {
@@ -130,8 +130,8 @@ void BufferMerge::merge_by_summing(const Plan& plan, bool floating, const std::v
     if (at::isFloatingType(type) != floating || !is_a_weighted_sum(rule)) continue;
     const Tensors& alike = targets.emplace_back(tensors_of(buffers), type).first;
     // In fp64 the mean of equal values rounds back to that value.
-    const at::Tensor& own =
-        terms.emplace_back(pack(alike, at::device(ranks_.device()).dtype(type)).to(floating ? at::kDouble : at::kLong));
+    const at::Tensor& own = terms.emplace_back(
+        flatten_tensors(alike, at::device(ranks_.device()).dtype(type)).to(floating ? at::kDouble : at::kLong));
     if (rule == BufferRule::kMean ? share == 0 : !leads) {
       own.zero_();
     } else if (rule == BufferRule::kMean) {
@@ -143,7 +143,7 @@ void BufferMerge::merge_by_summing(const Plan& plan, bool floating, const std::v
   ranks_.collectives().all_reduce(sum).wait_on_stream();
   before_waiting_for_device(ranks_);
   for (int64_t offset = 0, index = 0; index < std::ssize(terms); offset += terms[index++].numel())
-    unpack(sum.narrow(0, offset, terms[index].numel()).to(targets[index].second), targets[index].first);
+    unflatten_into(sum.narrow(0, offset, terms[index].numel()).to(targets[index].second), targets[index].first);
 }
 
 void BufferMerge::refuse_differences(const std::vector<double>& weights) const {

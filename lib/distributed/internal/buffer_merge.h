@@ -6,8 +6,8 @@
 #include <vector>
 
 #include <set>
-#include "ampguard/core/internal/host_copy.h"
-#include "ampguard/distributed/internal/rule_book.h"
+#include "ampguard/core/internal/device_access.h"
+#include "ampguard/distributed/internal/buffer_rule_table.h"
 #include "ampguard/distributed/ranks.h"
 
 namespace ampguard::internal {
@@ -24,7 +24,7 @@ class BufferMerge {
   void run(const std::vector<double>& weights) const;
 
  private:
-  using RuledBuffers = std::vector<RuledBuffer>;
+  using RuledBuffers = std::vector<BufferInfo>;
   // The same on all ranks.
   struct Plan {
     struct Kind {

@@ -18,13 +18,13 @@ namespace ampguard::internal {
 namespace {
 
 struct Envelope {
-  Call call = Call::kLeave;
+  SyncPoint call = SyncPoint::kLeave;
   bool failed = false;
   int depth = 0;
   std::array<char, ControlPlane::kMessageBytes> message = {};
 };
 
-const char* activity(Call call) {
+const char* activity(SyncPoint call) {
   constexpr std::array kActivities = {"has left",
                                       "has left with an exception",
                                       "is in barrier()",
@@ -88,11 +88,11 @@ void ControlPlane::leave(const std::string& why) {
   // A rank that is done may have to wait long for one that is exporting the model.
   if (!on_error) host_->set_timeout(Seconds(INFINITY));
   at::Tensor unread;
-  answer_.emplace(send(*host_, {.call = on_error ? Call::kLeaveOnError : Call::kLeave}, unread));
+  answer_.emplace(send(*host_, {.call = on_error ? SyncPoint::kLeaveOnError : SyncPoint::kLeave}, unread));
   host_->make_progress();
 }
 
-void ControlPlane::exchange_bytes(Call call, const void* mine, void* all, size_t bytes,
+void ControlPlane::exchange_bytes(SyncPoint call, const void* mine, void* all, size_t bytes,
                                   const std::exception_ptr& error) {
   if (!why_over_.empty() || cut_short_) {
     if (error) std::rethrow_exception(error);
@@ -110,8 +110,8 @@ void ControlPlane::exchange_bytes(Call call, const void* mine, void* all, size_t
   std::string disagreement;
   for (size_t rank = 0; rank < messages.size(); ++rank) {
     std::memcpy(static_cast<char*>(all) + (rank * bytes), messages[rank].message.data(), bytes);
-    const Call theirs = messages[rank].call;
-    const bool left = theirs == Call::kLeave || theirs == Call::kLeaveOnError;
+    const SyncPoint theirs = messages[rank].call;
+    const bool left = theirs == SyncPoint::kLeave || theirs == SyncPoint::kLeaveOnError;
     if ((theirs == call && messages[rank].depth == depth_) || !(left || disagreement.empty())) continue;
     disagreement = c10::str("ampguard: rank ", host_->rank(), " ", activity(call), ", but rank ", rank, " ",
                             activity(theirs), left ? "" : ". Every rank has to make the same calls.");
@@ -120,7 +120,7 @@ void ControlPlane::exchange_bytes(Call call, const void* mine, void* all, size_t
   const auto failed = std::ranges::find(messages, true, &Envelope::failed);
   if (why_over_.empty() && failed != messages.end()) {
     const auto rank = failed - messages.begin();
-    disagreement = c10::str("ampguard: rank ", rank, " failed: ", share(text_of_error(error)).at(rank));
+    disagreement = c10::str("ampguard: rank ", rank, " failed: ", all_gather_text(text_of_error(error)).at(rank));
   }
   const int outermost = std::ranges::min(messages, {}, &Envelope::depth).depth;
   if (why_over_.empty() && outermost < depth_) cut_short_.emplace(outermost, disagreement);
@@ -128,24 +128,24 @@ void ControlPlane::exchange_bytes(Call call, const void* mine, void* all, size_t
   if (!disagreement.empty()) throw RankError(disagreement);
 }
 
-void ControlPlane::run_on_all(Call call, const std::function<void()>& work) {
+void ControlPlane::run_on_all(SyncPoint call, const std::function<void()>& work) {
   ++depth_;
   const std::exception_ptr error = error_of(work);
   --depth_;
   const ScopeGuard level_again([&] {
     if (cut_short_ && cut_short_->first >= depth_) cut_short_.reset();
   });
-  exchange(call, Present(), error);
+  exchange(call, std::monostate(), error);
 }
 
-bool ControlPlane::on_any_rank(Call call, bool holds) {
+bool ControlPlane::on_any_rank(SyncPoint call, bool holds) {
   struct Vote {
     bool holds;
   };
   return std::ranges::any_of(exchange(call, Vote{holds}), &Vote::holds);
 }
 
-std::vector<std::string> ControlPlane::share(const std::string& text) {
+std::vector<std::string> ControlPlane::all_gather_text(const std::string& text) {
   if (!host_) return {text};
   const at::Tensor lengths = at::empty({host_->size()}, at::kLong);
   host_->all_gather(lengths, at::tensor({static_cast<int64_t>(text.size())}, at::kLong)).wait();

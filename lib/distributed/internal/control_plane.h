@@ -7,13 +7,14 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "ampguard/distributed/collectives.h"
 
 namespace ampguard::internal {
 
-enum class Call : uint8_t {
+enum class SyncPoint : uint8_t {
   kLeave,
   kLeaveOnError,
   kBarrier,
@@ -39,9 +40,6 @@ void or_end_job(Collectives& collectives, const std::function<void()>& work);
 // What `work` threw, or null.
 std::exception_ptr error_of(const std::function<void()>& work);
 
-// The message of a rank that only says that it is there.
-struct Present {};
-
 class ControlPlane {
  public:
   static constexpr size_t kMessageBytes = 48;
@@ -56,8 +54,8 @@ class ControlPlane {
   int size() const { return host_ ? host_->size() : 1; }
 
   // Every rank's message. If any brings an `error`, that rank rethrows it and the others throw RankError.
-  template <class Message = Present>
-  std::vector<Message> exchange(Call call, const Message& mine = {}, const std::exception_ptr& error = nullptr) {
+  template <class Message = std::monostate>
+  std::vector<Message> exchange(SyncPoint call, const Message& mine = {}, const std::exception_ptr& error = nullptr) {
     static_assert(std::is_trivially_copyable_v<Message> && sizeof(Message) <= kMessageBytes);
     std::vector<Message> all(size());
     exchange_bytes(call, &mine, all.data(), sizeof(Message), error);
@@ -65,21 +63,21 @@ class ControlPlane {
   }
   // Runs `work`, and meets with what it throws. `work` may hold meetings of its own: a rank that is in one of those
   // when another has left `work` is told there, and then leaves it too.
-  void run_on_all(Call call, const std::function<void()>& work);
-  bool on_any_rank(Call call, bool holds);
+  void run_on_all(SyncPoint call, const std::function<void()>& work);
+  bool on_any_rank(SyncPoint call, bool holds);
 
   // Tells the others, and does not wait for them. Later meetings throw `why`.
   void leave(const std::string& why);
 
   // Only straight after a meeting, when all ranks are known to be at the same place.
-  std::vector<std::string> share(const std::string& text);
+  std::vector<std::string> all_gather_text(const std::string& text);
   // Not in a group of one.
   Collectives& host() const { return *host_; }
   // For another ControlPlane to go on with. This one then says no farewell.
   std::unique_ptr<Collectives> give_up_host() { return std::move(host_); }
 
  private:
-  void exchange_bytes(Call call, const void* mine, void* all, size_t bytes, const std::exception_ptr& error);
+  void exchange_bytes(SyncPoint call, const void* mine, void* all, size_t bytes, const std::exception_ptr& error);
 
   std::unique_ptr<Collectives> host_;
   int exceptions_at_start_ = std::uncaught_exceptions();

@@ -7,7 +7,7 @@
 #include <c10/core/GradMode.h>
 
 #include "ampguard/core/internal/libtorch_private.h"
-#include "ampguard/core/internal/multi_tensor_apply.h"
+#include "ampguard/core/internal/multi_tensor.h"
 #include "ampguard/core/internal/precision.h"
 #include "ampguard/distributed/internal/control_plane.h"
 

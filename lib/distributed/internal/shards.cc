@@ -8,9 +8,9 @@
 
 #include "ampguard/core/internal/deferred.h"
 #include "ampguard/core/internal/libtorch_private.h"
-#include "ampguard/core/internal/multi_tensor_apply.h"
+#include "ampguard/core/internal/multi_tensor.h"
 #include "ampguard/core/internal/snapshots.h"
-#include "ampguard/distributed/internal/agreement.h"
+#include "ampguard/distributed/internal/rank_sync.h"
 
 namespace ampguard::internal {
 namespace {
@@ -29,24 +29,24 @@ std::vector<int64_t> Shards::shard_sizes(const at::Tensor& whole) const {
   return are_split() ? std::vector{shard_length(whole, ranks_->size())} : whole.sizes().vec();
 }
 
-at::Tensor Shards::cut(const at::Tensor& whole) const {
+at::Tensor Shards::make_shard(const at::Tensor& whole) const {
   if (!are_split()) return whole;
   at::Tensor local_shard = at::zeros(shard_sizes(whole), at::device(ranks_->device()).dtype(whole.scalar_type()));
   copy_shard(local_shard, whole, ranks_->rank());
   return local_shard;
 }
 
-at::Tensor Shards::join(const at::Tensor& local_shard, at::IntArrayRef sizes) const {
+at::Tensor Shards::full_tensor(const at::Tensor& local_shard, at::IntArrayRef sizes) const {
   if (!are_split()) return local_shard;
   const at::Tensor padded = local_shard.new_empty({local_shard.numel() * ranks_->size()});
   ranks_->collectives().all_gather(padded, local_shard.contiguous()).wait();
   return padded.narrow(0, 0, c10::multiply_integers(sizes)).view(sizes);
 }
 
-at::Tensor Shards::unshard_to_save(const at::Tensor& local_shard, at::IntArrayRef sizes) const {
+at::Tensor Shards::deferred_full_tensor(const at::Tensor& local_shard, at::IntArrayRef sizes) const {
   if (!are_split()) return local_shard;
   return deferred(sizes, local_shard.scalar_type(), {[this, local_shard, sizes = sizes.vec()] {
-                    return join(fetched(local_shard).to(ranks_->device()), sizes);
+                    return full_tensor(fetched(local_shard).to(ranks_->device()), sizes);
                   }});
 }
 
@@ -57,9 +57,9 @@ Tensors Shards::shards_of(const Tensors& parameters) {
   for (const at::Tensor& parameter : parameters) {
     Entry& entry = entries_[identity_of(parameter)];
     if (!entry.local_shard.defined()) {
-      entry = {.parameter = parameter, .local_shard = cut(parameter)};
+      entry = {.parameter = parameter, .local_shard = make_shard(parameter)};
     } else if (!entry.resharded && entry.local_shard.scalar_type() != parameter.scalar_type()) {
-      entry.local_shard.set_data(cut(parameter));
+      entry.local_shard.set_data(make_shard(parameter));
     } else if (!entry.resharded && !multi_apply.try_to_move(kCopy, entry.local_shard, parameter,
                                                             ranks_->rank() * entry.local_shard.numel())) {
       copy_shard(entry.local_shard, parameter, ranks_->rank());
@@ -71,7 +71,8 @@ Tensors Shards::shards_of(const Tensors& parameters) {
 }
 
 bool Shards::shard_agrees_with(const at::Tensor& parameter) const {
-  return cut(parameter).view(at::kByte).equal(entries_.at(identity_of(parameter)).local_shard.detach().view(at::kByte));
+  return make_shard(parameter).view(at::kByte).equal(
+      entries_.at(identity_of(parameter)).local_shard.detach().view(at::kByte));
 }
 
 at::Tensor Shards::without_padding(const at::Tensor& local_shard, const at::Tensor& parameter) const {

@@ -27,13 +27,13 @@ class Shards {
   int64_t bucket_bytes() const { return bucket_bytes_; }
 
   // This rank's shard of any tensor. If it is split, that is a copy on the ranks' device.
-  at::Tensor cut(const at::Tensor& whole) const;
+  at::Tensor make_shard(const at::Tensor& whole) const;
   std::vector<int64_t> shard_sizes(const at::Tensor& whole) const;
   // Collective: the whole of what each rank has a shard of.
-  at::Tensor join(const at::Tensor& local_shard, at::IntArrayRef sizes) const;
+  at::Tensor full_tensor(const at::Tensor& local_shard, at::IntArrayRef sizes) const;
 
   // The same, but deferred, so that a save holds one whole tensor at a time. Fetching it is what is collective.
-  at::Tensor unshard_to_save(const at::Tensor& local_shard, at::IntArrayRef sizes) const;
+  at::Tensor deferred_full_tensor(const at::Tensor& local_shard, at::IntArrayRef sizes) const;
 
   // Always the same tensor for the same parameter, and brought up to date if the parameter is whole.
   at::Tensor shard_of(const at::Tensor& parameter) { return shards_of({parameter}).front(); }

@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <set>
 
-#include "ampguard/core/internal/multi_tensor_apply.h"
-#include "ampguard/core/internal/parameters.h"
+#include "ampguard/core/internal/modules.h"
+#include "ampguard/core/internal/multi_tensor.h"
 #include "ampguard/core/internal/scope_guard.h"
 #include "ampguard/distributed/gathered.h"
 #include "ampguard/distributed/internal/gradient_reducer.h"
@@ -93,13 +93,13 @@ std::vector<std::shared_ptr<void>> WrappedModules::hold_all_of(const torch::nn::
   return holds;
 }
 
-void WrappedModules::ask(Want want, size_t unit) {
-  shards_->ranks().requests().ask_for_unit(want, static_cast<int64_t>(unit),
-                                           std::bind_front(&WrappedModules::serve, this));
+void WrappedModules::ask(Operation want, size_t unit) {
+  shards_->ranks().coordinator().ask_for_unit(want, static_cast<int64_t>(unit),
+                                              std::bind_front(&WrappedModules::serve, this));
 }
 
-void WrappedModules::serve(const Requests::Request& request, bool is_mine) {
-  if (request.want == Want::kReduceUnit) {
+void WrappedModules::serve(const Coordinator::Request& request, bool is_mine) {
+  if (request.want == Operation::kReduceUnit) {
     reduce(request.subject, /*contribute=*/is_mine);
   } else {
     shards_->all_gather(units_.at(request.subject).parameters);
@@ -110,7 +110,7 @@ void WrappedModules::unshard(size_t unit) {
   if (units_[unit].whole || units_[unit].parameters.empty()) return;
   try {
     shards_->allocate_unsharded(units_[unit].parameters);
-    ask(Want::kGatherUnit, unit);
+    ask(Operation::kGatherUnit, unit);
   } catch (...) {
     shards_->reshard(units_[unit].parameters);
     throw;
@@ -219,7 +219,7 @@ void WrappedModules::before_backward(const at::Tensor& loss, double count, bool 
     for (const at::Tensor& parameter : units_[unit].parameters) {
       std::shared_ptr<void> hook = when_gradient_arrives(parameter, [this, unit] {
         const std::scoped_lock lock(mutex_);
-        if (--units_[unit].awaited_gradients == 0) ask(Want::kReduceUnit, unit);
+        if (--units_[unit].awaited_gradients == 0) ask(Operation::kReduceUnit, unit);
       });
       if (!hook) continue;
       ++units_[unit].awaited_gradients;
@@ -240,7 +240,7 @@ void WrappedModules::reduce_gradients() {
   end_backward();
   for (size_t unit = 0; unit < units_.size(); ++unit) {
     const auto has_gradient = [](const at::Tensor& parameter) { return parameter.grad().defined(); };
-    if (std::ranges::any_of(units_[unit].parameters, has_gradient)) ask(Want::kReduceUnit, unit);
+    if (std::ranges::any_of(units_[unit].parameters, has_gradient)) ask(Operation::kReduceUnit, unit);
   }
 }
 

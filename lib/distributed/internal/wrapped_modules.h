@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "ampguard/core/internal/libtorch_private.h"
-#include "ampguard/distributed/internal/requests.h"
+#include "ampguard/distributed/internal/coordinator.h"
 #include "ampguard/distributed/internal/shards.h"
 
 namespace torch::nn {
@@ -35,7 +35,7 @@ class WrappedModules {
   void begin_pass();
   // Throws if the pass has written to a gathered parameter, which the next gather would undo.
   void refuse_writes();
-  void serve(const Requests::Request& request, bool is_mine);
+  void serve(const Coordinator::Request& request, bool is_mine);
   // `count` weighs the gradients. Without `reduce_early` they stay where they are until reduce_gradients().
   void before_backward(const at::Tensor& loss, double count, bool reduce_early);
   void reduce_gradients();
@@ -49,7 +49,7 @@ class WrappedModules {
   void forget_sums();
 
  private:
-  using Want = Requests::Want;
+  using Operation = Coordinator::Operation;
 
   struct Unit {
     Tensors parameters;
@@ -70,7 +70,7 @@ class WrappedModules {
 
   explicit WrappedModules(std::shared_ptr<Shards> shards) : shards_(std::move(shards)) {}
 
-  void ask(Want want, size_t unit);
+  void ask(Operation want, size_t unit);
   void unshard(size_t unit);
   void reduce(size_t unit, bool contribute);
   void let_go(size_t unit, uint64_t first_node);

@@ -1,7 +1,6 @@
 #include "ampguard/io/internal/matching.h"
 
 #include "ampguard/core/internal/modules.h"
-#include "ampguard/core/internal/parameters.h"
 #include "ampguard/core/internal/precision.h"
 #include "ampguard/distributed/gathered.h"
 

@@ -19,10 +19,11 @@ at::Tensor unpack(const at::Tensor& values, const StateReader& in) {
   int64_t merged = 0;
   in.read({{"layout", &layout}, {"merged", &merged}});
   TORCH_CHECK_VALUE(layout < std::ssize(kLayouts), "it has a sparse tensor of an unknown layout");
-  const at::Tensor shape = in.required("sizes", {in.any("sizes").numel()}, at::kLong);
+  const at::Tensor shape = in.tensor("sizes", {in.tensor("sizes").numel()}, at::kLong);
   const at::IntArrayRef sizes(shape.const_data_ptr<int64_t>(), shape.numel());
-  if (kLayouts.at(layout) == at::kSparse) return checked_sparse_tensor(in.any("indices"), values, sizes, merged != 0);
-  return checked_compressed_tensor(in.any("compressed"), in.any("indices"), values, sizes, kLayouts.at(layout));
+  if (kLayouts.at(layout) == at::kSparse)
+    return checked_sparse_tensor(in.tensor("indices"), values, sizes, merged != 0);
+  return checked_compressed_tensor(in.tensor("compressed"), in.tensor("indices"), values, sizes, kLayouts.at(layout));
 }
 
 }  // namespace

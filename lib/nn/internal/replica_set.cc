@@ -127,7 +127,7 @@ void ReplicaSet::match_modes_and_types(const ReplicaState& member) const {
 
 void ReplicaSet::refresh(size_t count) {
   check_options();
-  const std::vector<RuledBuffer> buffers = rules_.buffers();
+  const std::vector<BufferInfo> buffers = rules_.buffers();
   std::vector<Tensors> copies;
   for (size_t replica = 0; replica < count; ++replica) {
     ReplicaState& member = replicas_[replica];
@@ -136,7 +136,7 @@ void ReplicaSet::refresh(size_t count) {
     const Tensors copied_buffers = member.module->buffers();
     const bool has_its_own = replica > 0 && !member.buffers_as_given.empty();
     member.buffers_as_given.resize(copied_buffers.size());
-    for (const RuledBuffer& buffer : buffers) {
+    for (const BufferInfo& buffer : buffers) {
       if (buffer.rule == BufferRule::kLocal && has_its_own) continue;
       const at::Tensor& copy = copied_buffers.at(buffer.index);
       adopt_types({buffer.tensor}, {copy});
@@ -173,7 +173,7 @@ void ReplicaSet::refresh(size_t count) {
   }
 }
 
-void ReplicaSet::merge_weights(const std::vector<WriteWatch::Memories>& written) {
+void ReplicaSet::merge_weights(const std::vector<WriteWatch::Storages>& written) {
   const at::NoGradGuard no_grad;
   const NamedTensors originals = model_.named_parameters();
   Tensors merged(originals.size());
@@ -196,14 +196,14 @@ void ReplicaSet::merge_weights(const std::vector<WriteWatch::Memories>& written)
   }
 }
 
-void ReplicaSet::merge_buffers(const std::vector<double>& shares, const std::vector<WriteWatch::Memories>& written) {
+void ReplicaSet::merge_buffers(const std::vector<double>& shares, const std::vector<WriteWatch::Storages>& written) {
   const at::NoGradGuard no_grad;
   std::vector<Tensors> all;
   all.reserve(shares.size());
   for (size_t replica = 0; replica < shares.size(); ++replica) all.push_back(replicas_[replica].module->buffers());
 
   std::vector<std::pair<at::Tensor, at::Tensor>> merged;
-  for (const RuledBuffer& buffer : rules_.buffers()) {
+  for (const BufferInfo& buffer : rules_.buffers()) {
     const bool combines = buffer.tensor.layout() == at::kStrided && buffer.rule != BufferRule::kLocal;
     Tensors copies;
     bool any_written = false;
@@ -213,14 +213,14 @@ void ReplicaSet::merge_buffers(const std::vector<double>& shares, const std::vec
       any_written = any_written || (combines && (written[replica].contains(identity_of_memory(own)) ||
                                                  !own.is_alias_of(replicas_[replica].buffers_as_given[buffer.index])));
     }
-    if (buffer.is_guess && any_written &&
+    if (buffer.lacks_rule && any_written &&
         std::ranges::any_of(copies, [&](const at::Tensor& copy) { return disagree(copy, copies.front()); })) {
       refuse_difference(buffer, "replicas");
     }
     const at::Tensor& pattern = buffer.rule == BufferRule::kSum ? buffer.tensor : copies.front();
     const bool alike =
         std::ranges::all_of(copies, [&](const at::Tensor& copy) { return copy.sizes() == pattern.sizes(); });
-    TORCH_CHECK(alike || buffer.is_guess || buffer.rule == BufferRule::kFirst, "ampguard: buffer '", buffer.name,
+    TORCH_CHECK(alike || buffer.lacks_rule || buffer.rule == BufferRule::kFirst, "ampguard: buffer '", buffer.name,
                 "' has changed its shape, so it cannot follow its rule");
     merged.emplace_back(buffer.tensor,
                         alike && combines ? combine(buffer.rule, copies, shares, buffer.tensor) : copies.front());

@@ -6,8 +6,8 @@
 #include <memory>
 #include <vector>
 
-#include "ampguard/core/internal/write_watch.h"
-#include "ampguard/distributed/internal/rule_book.h"
+#include "ampguard/core/internal/operator_observers.h"
+#include "ampguard/distributed/internal/buffer_rule_table.h"
 
 namespace ampguard::internal {
 
@@ -24,9 +24,9 @@ class ReplicaSet {
 
   // Brings back what the forward passes wrote to weights, as an Embedding with max_norm does. `written` has one for
   // each used replica. Throws, with nothing changed, if two wrote different values to one element.
-  void merge_weights(const std::vector<WriteWatch::Memories>& written);
+  void merge_weights(const std::vector<WriteWatch::Storages>& written);
   // Brings the buffers' changes back. `shares` has each used replica's share of the rows.
-  void merge_buffers(const std::vector<double>& shares, const std::vector<WriteWatch::Memories>& written);
+  void merge_buffers(const std::vector<double>& shares, const std::vector<WriteWatch::Storages>& written);
 
  private:
   struct ReplicaState {

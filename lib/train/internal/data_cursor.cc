@@ -2,16 +2,16 @@
 
 #include <ATen/ops/stack.h>
 
-#include "ampguard/core/internal/random_scope.h"
+#include "ampguard/core/internal/random_state.h"
 
 namespace ampguard::internal {
 namespace {
 
-constexpr const char* kWayOut = " To give up the rest of that epoch's data, call restart_epoch().";
+constexpr const char* kRestartHint = " To give up the rest of that epoch's data, call restart_epoch().";
 
 // It is the only way out of a data source.
 // NOLINTNEXTLINE(bugprone-std-exception-baseclass): so that no handler in the source takes it for an error
-struct LeaveTheSource {};
+struct BreakIteration {};
 
 int64_t order_of(const Batches& batches) {
   enum Kind : uint8_t { kReplayed = 1, kStateful, kSeekable };
@@ -56,92 +56,93 @@ DataCursor::Contents DataCursor::Sample::contents() const {
 // One call of a source.
 class DataCursor::Pass {
  public:
-  Pass(DataCursor& cursor, const Batches& batches, int64_t epoch, const Reader& reader)
-      : cursor_(cursor), state_(cursor.state_), batches_(batches), epoch_(epoch), reader_(reader) {}
+  Pass(DataCursor& cursor, const Batches& batches, int64_t epoch, const Consumer& consumer)
+      : cursor_(cursor), state_(cursor.state_), batches_(batches), epoch_(epoch), consumer_(consumer) {}
 
-  Ending run() {
+  PassEnd run() {
     try {
       const ScopeGuard also_on_error([&] {
-        take_from_source();
-        if (turn_ < had_) now_.restore();
+        leave_source();
+        if (index_ < consumed_) now_.restore();
         if (batches_.place() != nullptr && state_.place && state_.is_exhausted == 0)
           batches_.place()->load_state_dict(*state_.place);
       });
       const auto visitor = [this](const Batch& batch) { visit(batch); };
-      hand_to_source();
+      enter_source();
       if (state_.is_exhausted == 0)
-        batches_.seek() ? batches_.seek()(epoch_, had_, visitor) : batches_.for_each(visitor);
-      if (batches_.place() != nullptr && ending_ == Ending::kDataIsOver) {
+        batches_.seek() ? batches_.seek()(epoch_, consumed_, visitor) : batches_.for_each(visitor);
+      if (batches_.place() != nullptr && end_ == PassEnd::kExhausted) {
         state_.place = copy_of_state(*batches_.place());
         state_.is_exhausted = 1;
       }
     } catch (...) {
       // A batch that the run does not need yet may fail to load. It fails again when the run goes on.
-      if (ending_ == Ending::kDataIsOver && reader_.wish() == Wish::kABatch) throw;
-      ending_ = std::max(ending_, Ending::kThereIsMore);
+      if (end_ == PassEnd::kExhausted && consumer_.demand() == Demand::kNextBatch) throw;
+      end_ = std::max(end_, PassEnd::kMoreRemain);
     }
-    check_once();
-    return ending_;
+    check_resume_once();
+    return end_;
   }
 
  private:
-  void leave_if(bool condition, Ending ending) {
-    if (condition) ending_ = std::max(ending_, ending);
-    if (ending_ != Ending::kDataIsOver) throw LeaveTheSource();
+  void break_if(bool condition, PassEnd end) {
+    if (condition) end_ = std::max(end_, end);
+    if (end_ != PassEnd::kExhausted) throw BreakIteration();
   }
 
   void visit(const Batch& batch) {
-    take_from_source();
-    leave_if(turn_ < had_ && reader_.is_told_to_stop, Ending::kStopped);
+    leave_source();
+    break_if(index_ < consumed_ && consumer_.stop_requested, PassEnd::kStopped);
     const bool has_digest = replays_ && !batches_.has_unrepeatable_values();
-    if (turn_ < had_) {
-      passed_over_.add(Sample(batch, has_digest).contents());
+    if (index_ < consumed_) {
+      skipped_.add(Sample(batch, has_digest).contents());
     } else {
-      check_once();
-      leave_if(reader_.wish() != Wish::kABatch, Ending::kThereIsMore);
+      check_resume_once();
+      break_if(consumer_.demand() != Demand::kNextBatch, PassEnd::kMoreRemain);
       cursor_.next_sample_.emplace(batch, has_digest);
       if (batches_.place() != nullptr) cursor_.next_place_ = copy_of_state(*batches_.place());
       const ScopeGuard if_not_counted([&] {
         cursor_.next_sample_.reset();
         cursor_.next_place_.reset();
       });
-      reader_.take(batch);
-      leave_if(reader_.wish() == Wish::kNothing, Ending::kThereIsMore);
+      consumer_.take(batch);
+      break_if(consumer_.demand() == Demand::kNone, PassEnd::kMoreRemain);
     }
-    ++turn_;
-    hand_to_source();
+    ++index_;
+    enter_source();
   }
 
   // It sets the generators to what the source had at this turn.
-  void hand_to_source() {
+  void enter_source() {
     // Each state takes 5 kB. Once there are so many, the source draws from side streams, which need none.
     constexpr size_t kMostStates = 1024;
-    if (turn_ == 0 && had_ > 0 && state_.start) state_.start->restore();
-    if (turn_ > 0 && turn_ <= had_) {
-      const auto found = state_.draws.find(turn_);
+    if (index_ == 0 && consumed_ > 0 && state_.start) state_.start->restore();
+    if (index_ > 0 && index_ <= consumed_) {
+      const auto found = state_.draws.find(index_);
       const RandomSnapshot then = found != state_.draws.end() ? RandomSnapshot(cursor_.device_, found->second) : now_;
-      const bool has_new_seed = turn_ == had_ && then.cpu_seed() != now_.cpu_seed();
-      if (found != state_.draws.end() || (turn_ == had_ && replays_)) (has_new_seed ? now_ : then).restore();
+      const bool has_new_seed = index_ == consumed_ && then.cpu_seed() != now_.cpu_seed();
+      if (found != state_.draws.end() || (index_ == consumed_ && replays_)) (has_new_seed ? now_ : then).restore();
     }
     if (batches_.has_unrepeatable_values()) return;
     // Any other source may draw its order from the generator that the ranks share.
-    const bool is_per_rank = reader_.ranks_share_a_seed && batches_.has_own_order();
-    if ((is_per_rank || (state_.draws.size() >= kMostStates && turn_ > state_.draws.rbegin()->first)) && state_.start) {
+    const bool is_per_rank = consumer_.ranks_share_a_seed && batches_.has_own_order();
+    if ((is_per_rank || (state_.draws.size() >= kMostStates && index_ > state_.draws.rbegin()->first)) &&
+        state_.start) {
       const at::Tensor start = state_.start->saved().front();
       const uint64_t rank = is_per_rank ? cursor_.control_plane_.rank() : 0;
       const auto stream_on = [&](at::Device device) {
-        return side_stream({crc64(0, start.const_data_ptr(), start.nbytes()), static_cast<uint64_t>(epoch_),
-                            static_cast<uint64_t>(turn_), rank},
-                           device);
+        return fork_rng({crc64(0, start.const_data_ptr(), start.nbytes()), static_cast<uint64_t>(epoch_),
+                         static_cast<uint64_t>(index_), rank},
+                        device);
       };
       streams_ = {stream_on(at::kCPU),
                   state_.draws_on_gpu != 0 && cursor_.device_.is_cuda() ? stream_on(cursor_.device_) : nullptr};
-    } else if (turn_ > 0 && turn_ >= had_) {
+    } else if (index_ > 0 && index_ >= consumed_) {
       source_began_at_.emplace(cursor_.device_);
     }
   }
 
-  void take_from_source() {
+  void leave_source() {
     streams_ = {};
     const std::optional<RandomSnapshot> before = std::exchange(source_began_at_, std::nullopt);
     if (!before || before->is_now()) return;
@@ -149,42 +150,42 @@ class DataCursor::Pass {
     if (!std::equal(then.begin() + 1, then.end(), before->states_now().begin() + 1, std::mem_fn(&at::Tensor::equal)))
       state_.draws_on_gpu = 1;
     if (!replays_) state_.draws.clear();
-    state_.draws[turn_] = before->saved();
+    state_.draws[index_] = before->saved();
   }
 
-  void check_once() {
-    if (had_ == 0 || std::exchange(has_checked_, true)) return;
+  void check_resume_once() {
+    if (consumed_ == 0 || std::exchange(has_checked_, true)) return;
     struct Found {
-      Contents had;
+      Contents consumed;
       Contents again;
-      int64_t turns;
-      Ending ending;
+      int64_t batches;
+      PassEnd end;
     };
-    const int64_t turns = replays_ ? turn_ : batches_.seek() ? batches_.size().value_or(0) : had_;
+    const int64_t batches = replays_ ? index_ : batches_.seek() ? batches_.size().value_or(0) : consumed_;
     Found all = {};
     for (const Found& each :
-         cursor_.control_plane_.exchange(Call::kFit, Found{state_.had, passed_over_, turns, ending_})) {
-      all.had.add(each.had);
+         cursor_.control_plane_.exchange(SyncPoint::kFit, Found{state_.consumed, skipped_, batches, end_})) {
+      all.consumed.add(each.consumed);
       all.again.add(each.again);
       // One rank's data may have ended before the run was broken off.
-      all.turns = std::max(all.turns, each.turns);
-      ending_ = std::max(ending_, each.ending);
+      all.batches = std::max(all.batches, each.batches);
+      end_ = std::max(end_, each.end);
     }
     // A rank has left its source before it came to the place, and nothing is going to be trained.
-    if (ending_ != Ending::kDataIsOver) return;
-    const std::string had = c10::str("ampguard: epoch ", epoch_, " has already had ", had_, " batches");
-    TORCH_CHECK_VALUE(all.turns >= had_, had, ", and the data has fewer.", kWayOut);
+    if (end_ != PassEnd::kExhausted) return;
+    const std::string consumed = c10::str("ampguard: epoch ", epoch_, " has already had ", consumed_, " batches");
+    TORCH_CHECK_VALUE(all.batches >= consumed_, consumed, ", and the data has fewer.", kRestartHint);
     if (!replays_) return;
-    TORCH_CHECK_VALUE(!state_.knows_rows || all.again.rows == all.had.rows, had, " of ", all.had.rows,
+    TORCH_CHECK_VALUE(!state_.knows_rows || all.again.rows == all.consumed.rows, consumed, " of ", all.consumed.rows,
                       " rows in all, but as many of these hold ", all.again.rows,
-                      ". Finish the epoch at the old batch size.", kWayOut);
+                      ". Finish the epoch at the old batch size.", kRestartHint);
     TORCH_CHECK_VALUE(
-        !state_.knows_digest || batches_.has_unrepeatable_values() || all.again.digest == all.had.digest, had,
+        !state_.knows_digest || batches_.has_unrepeatable_values() || all.again.digest == all.consumed.digest, consumed,
         ", but the data now begins with other rows, so some would be lost and some used twice. A source that "
         "keeps its own place or has its own generator needs Batches::stateful(). One that only augments them anew "
         "needs with_unrepeatable_values().",
-        kWayOut);
-    state_.had = passed_over_;
+        kRestartHint);
+    state_.consumed = skipped_;
     state_.knows_rows = true;
     state_.knows_digest = !batches_.has_unrepeatable_values();
   }
@@ -193,37 +194,37 @@ class DataCursor::Pass {
   State& state_;
   const Batches& batches_;
   int64_t epoch_;
-  const Reader& reader_;
+  const Consumer& consumer_;
   RandomSnapshot now_{cursor_.device_};
-  int64_t had_ = state_.turns;
+  int64_t consumed_ = state_.batches;
   bool replays_ = !batches_.seek() && batches_.place() == nullptr;
-  int64_t turn_ = replays_ ? 0 : had_;
-  Contents passed_over_;
+  int64_t index_ = replays_ ? 0 : consumed_;
+  Contents skipped_;
   bool has_checked_ = false;
-  Ending ending_ = Ending::kDataIsOver;
+  PassEnd end_ = PassEnd::kExhausted;
   std::optional<RandomSnapshot> source_began_at_;
   std::array<std::shared_ptr<void>, 2> streams_;
 };
 
 void DataCursor::begin(const Batches& batches, int64_t epoch) {
-  TORCH_CHECK_VALUE(state_.turns == 0 || state_.order == 0 || state_.order == order_of(batches), "ampguard: epoch ",
+  TORCH_CHECK_VALUE(state_.batches == 0 || state_.order == 0 || state_.order == order_of(batches), "ampguard: epoch ",
                     epoch, " began with other rows, another batch size or another seed. Finish the epoch as it began.",
-                    kWayOut);
+                    kRestartHint);
   if (Stateful* place = batches.place()) {
     TORCH_CHECK_VALUE(!state_.place_is_of_other_ranks,
                       "ampguard: each rank had its own place in the data, and now there is another number of ranks.",
-                      kWayOut);
-    TORCH_CHECK_VALUE(state_.turns == 0 || state_.place, "ampguard: the run was saved with no place of its source.",
-                      kWayOut);
-    if (state_.place && state_.turns > 0) place->load_state_dict(*state_.place);
+                      kRestartHint);
+    TORCH_CHECK_VALUE(state_.batches == 0 || state_.place, "ampguard: the run was saved with no place of its source.",
+                      kRestartHint);
+    if (state_.place && state_.batches > 0) place->load_state_dict(*state_.place);
     state_.place = copy_of_state(*place);
-    if (state_.turns == 0) state_.place_at_start = state_.place;
+    if (state_.batches == 0) state_.place_at_start = state_.place;
   } else {
     state_.place = state_.place_at_start = std::nullopt;
   }
   state_.place_is_to_be_loaded = state_.place_is_of_other_ranks = false;
   state_.order = order_of(batches);
-  if (state_.turns > 0) return;
+  if (state_.batches > 0) return;
   state_.is_exhausted = 0;
   state_.knows_digest = !batches.has_unrepeatable_values();
   // The epoch may have been broken off after the source had drawn its order.
@@ -231,14 +232,14 @@ void DataCursor::begin(const Batches& batches, int64_t epoch) {
   state_.start.emplace(device_);
 }
 
-DataCursor::Ending DataCursor::go_through(const Batches& batches, int64_t epoch, const Reader& reader) {
+DataCursor::PassEnd DataCursor::iterate(const Batches& batches, int64_t epoch, const Consumer& consumer) {
   begin(batches, epoch);
-  return Pass(*this, batches, epoch, reader).run();
+  return Pass(*this, batches, epoch, consumer).run();
 }
 
-void DataCursor::count_turn() {
-  ++state_.turns;
-  if (next_sample_) state_.had.add(next_sample_->contents());
+void DataCursor::count_batch() {
+  ++state_.batches;
+  if (next_sample_) state_.consumed.add(next_sample_->contents());
   if (next_place_) state_.place = next_place_;
   next_sample_.reset();
   next_place_.reset();
@@ -284,8 +285,8 @@ Batches DataCursor::whole_epoch(const Batches& batches) const {
 void DataCursor::save(const StateWriter& out) {
   read_place_between_epochs();
   Contents all;
-  for (const Contents& each : control_plane_.exchange(Call::kSave, state_.had)) all.add(each);
-  out.add(Counts{{"turns", &state_.turns}, {"order", &state_.order}});
+  for (const Contents& each : control_plane_.exchange(SyncPoint::kSave, state_.consumed)) all.add(each);
+  out.add(Counts{{"turns", &state_.batches}, {"order", &state_.order}});
   if (state_.knows_rows) out.add(Counts{{"rows", &all.rows}});
   if (state_.knows_digest) out.add("digest", at::scalar_tensor(static_cast<int64_t>(all.digest), at::kLong));
   const StateWriter own = out.own();
@@ -296,40 +297,40 @@ void DataCursor::save(const StateWriter& out) {
     own.in("place_at_start").add(state_.place_at_start.value_or(*state_.place));
   }
   if (state_.draws.empty()) return;
-  std::vector<int64_t> turns;
+  std::vector<int64_t> batches;
   std::vector<Tensors> by_generator(state_.draws.begin()->second.size());
-  for (const auto& [turn, states] : state_.draws) {
-    turns.push_back(turn);
+  for (const auto& [index, states] : state_.draws) {
+    batches.push_back(index);
     for (size_t each = 0; each < states.size(); ++each) by_generator.at(each).push_back(states[each]);
   }
   own.add(Counts{{"draws_on_gpu", &state_.draws_on_gpu}});
-  own.add("draws/turns", at::tensor(turns, at::kLong));
+  own.add("draws/turns", at::tensor(batches, at::kLong));
   for (size_t each = 0; each < by_generator.size(); ++each)
     own.add(key_of("draws/", each), at::stack(by_generator[each]));
 }
 
 Part::Restore DataCursor::check(const StateReader& in) {
   State loaded{.knows_rows = in.has("rows"), .knows_digest = in.has("digest")};
-  in.read({{"turns", &loaded.turns}, {"order", &loaded.order}});
-  in.read_if_there({{"rows", &loaded.had.rows}});
-  if (loaded.knows_digest) loaded.had.digest = in.required("digest", {}, at::kLong).item<int64_t>();
-  if (control_plane_.rank() > 0) loaded.had = {};
+  in.read({{"turns", &loaded.batches}, {"order", &loaded.order}});
+  in.read_if_there({{"rows", &loaded.consumed.rows}});
+  if (loaded.knows_digest) loaded.consumed.digest = in.tensor("digest", {}, at::kLong).item<int64_t>();
+  if (control_plane_.rank() > 0) loaded.consumed = {};
   const StateReader own = in.own();
   if (own.has("start/0")) loaded.start.emplace(device_, own.in("start").numbered());
   own.read_if_there({{"draws_on_gpu", &loaded.draws_on_gpu}});
   const StateReader draws = own.in("draws");
-  for (int64_t index = 0; draws.has("turns") && index < draws.any("turns").numel(); ++index) {
+  for (int64_t index = 0; draws.has("turns") && index < draws.tensor("turns").numel(); ++index) {
     Tensors states = draws.numbered();
     for (at::Tensor& each : states) each = each[index].clone();
-    loaded.draws[draws.any("turns")[index].item<int64_t>()] = RandomSnapshot(device_, states).saved();
+    loaded.draws[draws.tensor("turns")[index].item<int64_t>()] = RandomSnapshot(device_, states).saved();
   }
   if (own.has("is_exhausted")) {
     own.read({{"is_exhausted", &loaded.is_exhausted}});
-    const NamedTensors place = own.in("place").all();
+    const NamedTensors place = own.in("place").tensors();
     loaded.place = place;
-    loaded.place_at_start = own.in("place_at_start").all();
+    loaded.place_at_start = own.in("place_at_start").tensors();
     loaded.place_is_to_be_loaded = true;
-    const auto is_another = [&](const StateReader& rank) { return !is_same_place(rank.in("place").all(), place); };
+    const auto is_another = [&](const StateReader& rank) { return !is_same_place(rank.in("place").tensors(), place); };
     loaded.place_is_of_other_ranks = !in.has_same_ranks() && std::ranges::any_of(in.ranks(), is_another);
   }
   return [this, loaded] { state_ = loaded; };

@@ -7,7 +7,7 @@
 #include <atomic>
 
 #include "ampguard/core/batches.h"
-#include "ampguard/core/internal/host_copy.h"
+#include "ampguard/core/internal/device_access.h"
 #include "ampguard/core/internal/snapshots.h"
 #include "ampguard/core/internal/state.h"
 #include "ampguard/distributed/internal/control_plane.h"
@@ -18,22 +18,22 @@ class DataCursor final : public Part {
  public:
   DataCursor(at::Device device, ControlPlane& control_plane) : device_(device), control_plane_(control_plane) {}
 
-  enum class Wish : uint8_t { kABatch, kToKnowIfThereIsMore, kNothing };
-  struct Reader {
-    std::function<Wish()> wish;  // the same on every rank
+  enum class Demand : uint8_t { kNextBatch, kPeek, kNone };
+  struct Consumer {
+    std::function<Demand()> demand;  // the same on every rank
     // It calls count_turn() as soon as the batch counts, which is before any callback can save the run.
     Batches::Visitor take;
-    const std::atomic<bool>& is_told_to_stop;
+    const std::atomic<bool>& stop_requested;
     bool ranks_share_a_seed;
   };
-  enum class Ending : uint8_t { kDataIsOver, kThereIsMore, kStopped };
+  enum class PassEnd : uint8_t { kExhausted, kMoreRemain, kStopped };
   // Collective. It goes on from the place, and says how this rank's pass has ended.
-  Ending go_through(const Batches& batches, int64_t epoch, const Reader& reader);
+  PassEnd iterate(const Batches& batches, int64_t epoch, const Consumer& consumer);
   // The ranks take a turn even if this one has no batch left.
-  void count_turn();
+  void count_batch();
 
   bool has_begun() const { return state_.start.has_value(); }
-  int64_t turns() const { return state_.turns; }
+  int64_t batches() const { return state_.batches; }
   // A stateful source keeps its place through both of these, but the second gives up one that cannot be loaded.
   void end_epoch();
   void restart_epoch();
@@ -65,9 +65,9 @@ class DataCursor final : public Part {
   };
 
   struct State {
-    int64_t turns = 0;
-    int64_t order = 0;  // which kind of source it is, and for a seekable one its order(); 0 if that is unknown
-    Contents had = {};  // this rank's
+    int64_t batches = 0;
+    int64_t order = 0;       // which kind of source it is, and for a seekable one its order(); 0 if that is unknown
+    Contents consumed = {};  // this rank's
     bool knows_rows = true;
     bool knows_digest = true;
     std::optional<RandomSnapshot> start = std::nullopt;

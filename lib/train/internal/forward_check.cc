@@ -3,7 +3,7 @@
 #include <ATen/ops/stack.h>
 
 #include "ampguard/core/internal/modules.h"
-#include "ampguard/core/internal/multi_tensor_reduce.h"
+#include "ampguard/core/internal/multi_tensor.h"
 
 namespace ampguard::internal {
 

@@ -3,27 +3,27 @@
 #include <ATen/ops/tensor.h>
 
 #include "ampguard/core/internal/precision.h"
-#include "ampguard/train/internal/setup.h"
+#include "ampguard/train/internal/trainer_context.h"
 
 namespace ampguard::internal {
 
-bool OpenAccumulator::is_wrapped(const at::Tensor& parameter) const {
-  const std::shared_ptr<WrappedModules>& wrapped = setup_.adapter->sharding().wrapped;
+bool GradientAccumulator::is_wrapped(const at::Tensor& parameter) const {
+  const std::shared_ptr<WrappedModules>& wrapped = context_.adapter->sharding().wrapped;
   return wrapped && wrapped->owns(parameter);
 }
 
-void OpenAccumulator::save(const StateWriter& out) {
+void GradientAccumulator::save(const StateWriter& out) {
   out.add(
       Counts{{"batches", &batches}, {"spoiled_by_scale", &spoiled_by_scale}, {"bare_counts_once", &bare_counts_once}});
   out.add_numbers("loss", {loss_sum, loss_count});
-  out.add("scale", setup_.loss_scale->state().scale);
+  out.add("scale", context_.loss_scale->state().scale);
   const StateWriter own = out.own();
   own.add_weight("count", total_count);
-  const Tensors parameters = setup_.parameters();
+  const Tensors parameters = context_.parameters();
   for (size_t index = 0; index < sums.size(); ++index) {
     const at::Tensor& sum = sums[index];
     if (sum.defined() && is_wrapped(parameters.at(index))) {
-      out.add(key_of("sum/", index), setup_.adapter->shards().unshard_to_save(sum, parameters[index].sizes()));
+      out.add(key_of("sum/", index), context_.adapter->shards().deferred_full_tensor(sum, parameters[index].sizes()));
     } else if (sum.defined()) {
       own.add(key_of("sum/", index), sum.is_sparse() ? unmerged_values(sum) : sum);
       if (sum.is_sparse()) own.add(key_of("rows/", index), unmerged_indices(sum));
@@ -39,49 +39,50 @@ void OpenAccumulator::save(const StateWriter& out) {
   }
 }
 
-void OpenAccumulator::read_kept(const StateReader& in, GradientAccumulator& loaded) const {
+void GradientAccumulator::read_kept(const StateReader& in, GradientAccumulator& loaded) const {
   for (size_t index = 0; in.has(key_of("kept/", index) + "/devices"); ++index) {
     const StateReader one = in.in(key_of("kept/", index));
     Batch batch;
-    for (const at::Tensor& place : one.any("devices").unbind()) {
+    for (const at::Tensor& place : one.tensor("devices").unbind()) {
       const auto where = place.item<int64_t>();
-      const at::Tensor tensor = where == -2 ? at::Tensor() : one.any(key_of("tensor/", batch.size()));
-      batch.push_back(where >= 0 ? tensor.to(setup_.device) : tensor);
+      const at::Tensor tensor = where == -2 ? at::Tensor() : one.tensor(key_of("tensor/", batch.size()));
+      batch.push_back(where >= 0 ? tensor.to(context_.device) : tensor);
     }
-    loaded.kept.push_back({batch, RandomSnapshot(setup_.device, one.in("random").numbered())});
+    loaded.kept.push_back({batch, RandomSnapshot(context_.device, one.in("random").numbered())});
   }
 }
 
 // Rank r inherits from each saved rank s with s % size == r, and rank 0 also gets the sums that are over all ranks.
-Part::Restore OpenAccumulator::check(const StateReader& in) {
+Part::Restore GradientAccumulator::check(const StateReader& in) {
   GradientAccumulator loaded;
   in.read({{"batches", &loaded.batches},
            {"spoiled_by_scale", &loaded.spoiled_by_scale},
            {"bare_counts_once", &loaded.bare_counts_once}});
-  const at::Tensor loss = in.required("loss", {2}, at::kDouble);
+  const at::Tensor loss = in.tensor("loss", {2}, at::kDouble);
   std::tie(loaded.loss_sum, loaded.loss_count) = std::pair(loss[0].item<double>(), loss[1].item<double>());
   std::vector<StateReader> sources = in.ranks();
   const auto is_mine = [&](size_t source) {
-    return static_cast<int>(source % setup_.control_plane.size()) == setup_.control_plane.rank();
+    return static_cast<int>(source % context_.control_plane.size()) == context_.control_plane.rank();
   };
   for (size_t source = 0; source < sources.size(); ++source) {
     if (!is_mine(source) || !sources[source].has("count")) continue;
     loaded.total_count += sources[source].weight("count");
     read_kept(sources[source], loaded);
   }
-  for (const at::Tensor& parameter : setup_.parameters()) {
+  for (const at::Tensor& parameter : context_.parameters()) {
     const std::string sum_key = key_of("sum/", loaded.sums.size());
     const std::string rows_key = key_of("rows/", loaded.sums.size());
     at::Tensor& total = loaded.sums.emplace_back();
     const auto add = [&](const StateReader& from, bool is_inherited) {
       if (!from.has(sum_key)) return;
-      from.unread(sum_key);
-      if (from.has(rows_key)) from.unread(rows_key);
+      from.skip(sum_key);
+      if (from.has(rows_key)) from.skip(rows_key);
       if (!is_inherited && !is_wrapped(parameter)) return;
-      at::Tensor sum = from.has(rows_key)
-                           ? checked_sparse_tensor(from.any(rows_key), from.any(sum_key), parameter.sizes())
-                           : fetched(from.unread(sum_key, parameter.sizes(), wide_type(parameter.scalar_type())));
-      sum = is_wrapped(parameter) ? setup_.adapter->shards().cut(sum.to_dense()) : sum.to(setup_.device);
+      at::Tensor sum =
+          from.has(rows_key)
+              ? checked_sparse_tensor(from.tensor(rows_key), from.tensor(sum_key), parameter.sizes())
+              : fetched(from.deferred_tensor(sum_key, parameter.sizes(), wide_type(parameter.scalar_type())));
+      sum = is_wrapped(parameter) ? context_.adapter->shards().make_shard(sum.to_dense()) : sum.to(context_.device);
       total = !total.defined() ? sum : total.is_sparse() ? sum.add(total) : total.add(sum);
     };
     add(in, is_mine(0));
@@ -89,7 +90,7 @@ Part::Restore OpenAccumulator::check(const StateReader& in) {
   }
   return [this, loaded, scale = in.number("scale")] {
     static_cast<GradientAccumulator&>(*this) = loaded;
-    const double change = setup_.loss_scale->state().scale / scale;
+    const double change = context_.loss_scale->state().scale / scale;
     for (const at::Tensor& sum : sums) {
       if (sum.defined() && change != 1) sum.mul_(change);
     }

@@ -4,7 +4,7 @@
 
 #include "ampguard/optim/internal/gradient_sums.h"
 #include "ampguard/optim/step_result.h"
-#include "ampguard/train/internal/parallel_plan.h"
+#include "ampguard/train/internal/trainer_context.h"
 
 namespace ampguard::internal {
 
@@ -18,7 +18,7 @@ class GradientSync {
   // Runs `work`, in which the ranks go their own ways, and gives every rank's result. If it throws on any rank, this
   // throws on all. If it is `closing` a window, this rank's gradients are under way by then.
   template <class Work>
-  auto pass(Call call, const Work& work, const GradientSums* closing = nullptr) {
+  auto pass(SyncPoint call, const Work& work, const GradientSums* closing = nullptr) {
     std::vector<decltype(work())> results(1);
     run_pass([&] { results[0] = work(); },
              [&](const std::exception_ptr& error) { results = plan_.control_plane.exchange(call, results[0], error); },

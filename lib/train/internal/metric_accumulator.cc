@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "ampguard/core/internal/checks.h"
-#include "ampguard/core/internal/side_effect_guard.h"
+#include "ampguard/core/internal/snapshots.h"
 #include "kernels/ieee.h"
 
 namespace ampguard::internal {
@@ -64,19 +64,19 @@ void MetricAccumulator::score(torch::nn::Module& model, at::Device device, const
   SideEffectGuard side_effects(model, device);
   model.eval();
   batches.for_each_in_epoch(0, [&](const Batch& batch) {
-    side_effects.follow(batch);
+    side_effects.track(batch);
     add(batch, function(batch), warns);
   });
 }
 
-ValidationResult MetricAccumulator::over_all(ControlPlane& control_plane) const {
+ValidationResult MetricAccumulator::reduce(ControlPlane& control_plane) const {
   using Json = nlohmann::json;
   std::string mine;
   Json::to_cbor(Json::array({sums_and_counts_, batches_, left_out_, without_scores_}), mine);
   ValidationResult result;
   Metrics counts;
   int64_t without_scores = 0;
-  for (const std::string& message : control_plane.share(mine)) {
+  for (const std::string& message : control_plane.all_gather_text(mine)) {
     const Json theirs = Json::from_cbor(message);
     for (const auto& [name, sum_and_count] : theirs[0].get<decltype(sums_and_counts_)>()) {
       result.metrics[name] += sum_and_count.first;
@@ -102,14 +102,14 @@ void save_result(ValidationResult result, const StateWriter& out) {
 
 std::optional<ValidationResult> saved_result(const StateReader& in) {
   if (!in.has("batches")) return std::nullopt;
-  in.all_unread();
+  in.skip_all();
   ValidationResult result;
   int64_t is_best = 0;
   in.read(counts_in(result));
   in.read({{"is_best", &is_best}});
   result.is_best = is_best != 0;
   if (in.has("batches_without_scores")) in.read({{"batches_without_scores", &result.batches_without_scores.emplace()}});
-  for (const std::string& name : in.in("metric").all().keys()) result.metrics[name] = in.in("metric").number(name);
+  for (const std::string& name : in.in("metric").tensors().keys()) result.metrics[name] = in.in("metric").number(name);
   return result;
 }
 

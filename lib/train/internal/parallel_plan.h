@@ -2,7 +2,7 @@
 // names.
 #pragma once
 
-#include "ampguard/distributed/internal/rule_book.h"
+#include "ampguard/distributed/internal/buffer_rule_table.h"
 #include "ampguard/optim/internal/optimizer_adapter.h"
 
 namespace ampguard::internal {

@@ -13,7 +13,7 @@ NamedTensors SwaState::members() const {
 }
 
 // Such a parameter had its present value in all the epochs before.
-void SwaState::take_in_new_parameters() {
+void SwaState::add_new_parameters() {
   if (average_.count() == 0 || members().keys() == average_.weights().keys()) return;
   NamedTensors weights = adapter_.local_weights(members());
   for (auto& item : weights) {
@@ -33,13 +33,13 @@ void SwaState::before_step(int64_t epoch) {
   for (const at::Tensor& parameter : parameters_of(adapter_.optimizer())) {
     if (parameter.requires_grad()) trained.push_back(identity_of(parameter));
   }
-  if (std::exchange(trained_, trained) != trained) take_in_new_parameters();
+  if (std::exchange(trained_, trained) != trained) add_new_parameters();
 }
 
 // With our optimizers these are the masters, because an average of rounded weights would keep their rounding.
 void SwaState::end_epoch(int64_t epoch) {
   if (!covers(epoch)) return;
-  take_in_new_parameters();
+  add_new_parameters();
   average_.update(adapter_.local_weights(members()));
 }
 
@@ -50,14 +50,14 @@ void SwaState::put_into_model() {
   adapter_.load_local_weights(model_, average_.weights());
 }
 
-void SwaState::go_on_training(ControlPlane& control_plane) {
+void SwaState::restore_live_weights(ControlPlane& control_plane) {
   std::optional<Live> live = std::exchange(live_, std::nullopt);
   if (!live) return;
   const NamedTensors now = adapter_.local_weights(members());
   const auto is_the_average = [&](const auto& item) {
     return now.contains(item.key()) && now[item.key()].equal(item->to(now[item.key()].options()));
   };
-  if (control_plane.on_any_rank(Call::kRefresh, !std::ranges::all_of(average_.weights(), is_the_average))) return;
+  if (control_plane.on_any_rank(SyncPoint::kRefresh, !std::ranges::all_of(average_.weights(), is_the_average))) return;
   for (auto& item : live->weights) *item = item->to(device_);
   adapter_.load_local_weights(model_, live->weights);
   // Only the statistics were replaced. Any other buffer may have been dealt out anew to another number of ranks.
@@ -74,10 +74,10 @@ void SwaState::save(const StateWriter& out) {
   out.add(Counts{{"count", &count}});
   out.add_numbers("initial_rates", initial_rates_);
   const NamedTensors parameters = adapter_.averaged_parameters(model_);
-  const auto save_whole = [&](const NamedTensors& local_shards, const StateWriter& to) {
-    for (const auto& item : local_shards) {
+  const auto save_whole = [&](const NamedTensors& shards, const StateWriter& to) {
+    for (const auto& item : shards) {
       if (const at::Tensor* parameter = parameters.find(item.key()))
-        to.add(item.key(), adapter_.shards().unshard_to_save(*item, parameter->sizes()));
+        to.add(item.key(), adapter_.shards().deferred_full_tensor(*item, parameter->sizes()));
     }
   };
   save_whole(average_.weights(), out.in("average"));
@@ -93,14 +93,14 @@ Part::Restore SwaState::check(const StateReader& in) {
   const auto load_average = check_average(in.in("average"), count, adapter_.shards(), device_);
   std::optional<Live> live;
   if (!in.in("live").is_empty())
-    live = Live{.weights = in.in("live").all_unread(),
+    live = Live{.weights = in.in("live").deferred_tensors(),
                 .buffers = BufferSnapshot(model_, in.own().in("live_buffer").numbered())};
   return [this, rates, load_average, live] {
     load_average(average_);
     std::tie(initial_rates_, live_) = std::tie(rates, live);
     trained_.clear();
     if (!live_) return;
-    for (auto& item : live_->weights) *item = fetched(adapter_.shards().cut(*item)).cpu();
+    for (auto& item : live_->weights) *item = fetched(adapter_.shards().make_shard(*item)).cpu();
   };
 }
 

@@ -14,17 +14,40 @@
 
 namespace ampguard::internal {
 
-class BatchFlow {
+class BatchTracker {
  public:
   // It follows nothing if `model` has no buffer that could grow.
-  explicit BatchFlow(torch::nn::Module& model);
+  explicit BatchTracker(torch::nn::Module& model);
 
-  void follow(const Tensors& batch);
-  bool has_reached(const at::Tensor& tensor) const;
+  void track(const Tensors& batch);
+  bool depends_on_batch(const at::Tensor& tensor) const;
 
  private:
   std::unordered_set<const void*> from_batches_;  // the memory that holds what was computed from them
   std::optional<ScopeGuard> stop_following_;
+};
+
+}  // namespace ampguard::internal
+
+// Notices the in-place operators that this thread runs in a scope, also those on data(), which no version counter sees.
+
+#include <unordered_set>
+
+namespace ampguard::internal {
+
+class WriteWatch {
+ public:
+  using Storages = std::unordered_set<const void*>;
+
+  // Adds the identity_of_memory() of each dense tensor that is written to `written`.
+  explicit WriteWatch(Storages& written);
+  ~WriteWatch();
+  WriteWatch(const WriteWatch&) = delete;
+  WriteWatch& operator=(const WriteWatch&) = delete;
+
+ private:
+  Storages* outer_;
+  uint64_t callback_;
 };
 
 }  // namespace ampguard::internal

@@ -1,8 +1,8 @@
-#include "ampguard/distributed/internal/agreement.h"
+#include "ampguard/distributed/internal/rank_sync.h"
 
 #include <sstream>
 
-#include "ampguard/core/internal/multi_tensor_reduce.h"
+#include "ampguard/core/internal/multi_tensor.h"
 #include "ampguard/core/internal/snapshots.h"
 
 namespace ampguard::internal {
@@ -37,12 +37,13 @@ void check_same_weights(ControlPlane& control_plane, const NamedTensors& weights
 }
 
 void before_waiting_for_device(Ranks& ranks) {
-  if (ranks.device().is_cuda()) ranks.control_plane().exchange(Call::kStep);
+  if (ranks.device().is_cuda()) ranks.control_plane().exchange(SyncPoint::kStep);
 }
 
 void check_agreement(ControlPlane& control_plane, const std::string& mine) {
-  const std::string first = control_plane.share(control_plane.rank() == 0 ? mine : "").front();
-  for (const std::string& difference : control_plane.share(first_difference(mine, first, control_plane.rank()))) {
+  const std::string first = control_plane.all_gather_text(control_plane.rank() == 0 ? mine : "").front();
+  for (const std::string& difference :
+       control_plane.all_gather_text(first_difference(mine, first, control_plane.rank()))) {
     if (!difference.empty()) throw RankError("ampguard: the ranks cannot train together: " + difference);
   }
 }

@@ -1,4 +1,4 @@
-#include "ampguard/distributed/internal/requests.h"
+#include "ampguard/distributed/internal/coordinator.h"
 
 #include <ATen/ops/zeros.h>
 
@@ -9,18 +9,18 @@
 
 namespace ampguard::internal {
 
-Requests::Request Requests::earliest_of(const std::set<Request>& wanted) const {
+Coordinator::Request Coordinator::earliest_of(const std::set<Request>& wanted) const {
   for (const Request& request : wanted) {
-    if (order_ == nullptr || request.want != Want::kForward) break;
+    if (order_ == nullptr || request.want != Operation::kForward) break;
     const auto comes_before = [&](const Request& other) {
-      return other.want == Want::kForward && order_->contains({other.subject, request.subject});
+      return other.want == Operation::kForward && order_->contains({other.subject, request.subject});
     };
     if (std::ranges::none_of(wanted, comes_before)) return request;
   }
   return *wanted.begin();
 }
 
-void Requests::note_layer(const Request& served, const std::vector<Request>& each) {
+void Coordinator::note_layer(const Request& served, const std::vector<Request>& each) {
   const bool is_first = layers_served_.insert(served.subject).second;
   for (size_t rank = 0; rank < each.size(); ++rank) {
     if (each[rank] != served || std::ranges::count(layers_by_rank_[rank], served.subject) > 0) continue;
@@ -29,7 +29,7 @@ void Requests::note_layer(const Request& served, const std::vector<Request>& eac
   }
 }
 
-bool Requests::learn_from_late_arrivals(LayerOrder& order) const {
+bool Coordinator::learn_from_late_arrivals(LayerOrder& order) const {
   if (!one_came_late_) return false;
   const size_t known = order.size();
   for (const std::vector<int64_t>& layers : layers_by_rank_) {
@@ -43,12 +43,12 @@ bool Requests::learn_from_late_arrivals(LayerOrder& order) const {
       "ampguard: the ranks run their SyncBatchNorm layers in different orders, so they cannot share statistics");
 }
 
-Requests::Request Requests::hold_round(const Request& mine, const ServeUnit& serve, const at::Tensor& row,
-                                       Shared& shared) {
-  const std::vector<Request> each = control_plane_.exchange(Call::kGather, mine);
+Coordinator::Request Coordinator::hold_round(const Request& mine, const ServeUnit& serve, const at::Tensor& row,
+                                             GatheredRows& shared) {
+  const std::vector<Request> each = control_plane_.exchange(SyncPoint::kGather, mine);
   const std::set<Request> wanted(each.begin(), each.end());
   const Request least = earliest_of(wanted);
-  const auto is_for_a_unit = [](const Request& request) { return request.want < Want::kForward; };
+  const auto is_for_a_unit = [](const Request& request) { return request.want < Operation::kForward; };
   if (is_for_a_unit(least)) {
     if (!serve)
       throw RankError("ampguard: another rank is gathering a wrapped module. Every rank has to make the same calls.");
@@ -57,14 +57,14 @@ Requests::Request Requests::hold_round(const Request& mine, const ServeUnit& ser
     }
     return is_for_a_unit(mine) ? mine : least;
   }
-  if (least.want == Want::kNothing) return least;
-  if (in_pass_ && least.want == Want::kForward) note_layer(least, each);
+  if (least.want == Operation::kNothing) return least;
+  if (in_pass_ && least.want == Operation::kForward) note_layer(least, each);
   shared = {.round = ++rounds_, .rows = at::zeros({control_plane_.size(), least.length}, at::kDouble)};
   control_plane_.host().all_gather(shared.rows, least == mine ? row : at::zeros({least.length}, at::kDouble)).wait();
   return least;
 }
 
-void Requests::begin_pass(ServeUnit serve, const LayerOrder& order) {
+void Coordinator::begin_pass(ServeUnit serve, const LayerOrder& order) {
   order_ = &order;
   layers_by_rank_.assign(control_plane_.size(), {});
   layers_served_.clear();
@@ -73,12 +73,12 @@ void Requests::begin_pass(ServeUnit serve, const LayerOrder& order) {
   in_pass_ = true;
 }
 
-void Requests::begin_backward(double weight) {
+void Coordinator::begin_backward(double weight) {
   weight_ = weight;
   in_backward_ = true;
 }
 
-void Requests::end_pass() {
+void Coordinator::end_pass() {
   const ScopeGuard even_on_error([&] {
     serve_ = nullptr;
     order_ = nullptr;
@@ -86,27 +86,27 @@ void Requests::end_pass() {
     weight_ = 1;
     forwards_.clear();
   });
-  for (Shared unread; hold_round({}, serve_, {}, unread).want != Want::kNothing;) {
+  for (GatheredRows unread; hold_round({}, serve_, {}, unread).want != Operation::kNothing;) {
   }
 }
 
-void Requests::ask_for_unit(Want want, int64_t unit, const ServeUnit& serve) {
+void Coordinator::ask_for_unit(Operation want, int64_t unit, const ServeUnit& serve) {
   const std::scoped_lock lock(mutex_);
-  Shared unread;
+  GatheredRows unread;
   hold_round({.want = want, .subject = unit}, serve, {}, unread);
 }
 
-Requests::Shared Requests::share(Want want, int64_t subject, const at::Tensor& row) {
+Coordinator::GatheredRows Coordinator::all_gather_row(Operation want, int64_t subject, const at::Tensor& row) {
   const std::scoped_lock lock(mutex_);
   const Request mine{.want = want, .subject = subject, .length = row.numel()};
   for (size_t index = forwards_.size(); in_backward_ && index-- > 0;) {
     const auto& [request, answer] = forwards_[index];
     if (request == mine && answer.rows[control_plane_.rank()].equal(row)) return answer;
   }
-  Shared shared;
+  GatheredRows shared;
   while (hold_round(mine, serve_, row, shared) != mine) {
   }
-  if (in_pass_ && want == Want::kForward) forwards_.emplace_back(mine, shared);
+  if (in_pass_ && want == Operation::kForward) forwards_.emplace_back(mine, shared);
   return shared;
 }
 

@@ -1,4 +1,4 @@
-#include "ampguard/core/internal/random_scope.h"
+#include "ampguard/core/internal/random_state.h"
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
@@ -85,7 +85,7 @@ void RandomScope::as_own(const std::function<void()>& change) {
   change();
 }
 
-std::shared_ptr<void> side_stream(std::initializer_list<uint64_t> seeds, at::Device device) {
+std::shared_ptr<void> fork_rng(std::initializer_list<uint64_t> seeds, at::Device device) {
   const at::Tensor state = with_generator(device, [&](at::Generator& generator) {
     at::Tensor before = generator.get_state();
     generator.set_current_seed(mixed_seed(seeds));

@@ -8,12 +8,12 @@
 
 namespace ampguard::internal {
 
-struct RuledBuffer {
+struct BufferInfo {
   std::string name;
   at::Tensor tensor;
   size_t index;  // in buffers()
   BufferRule rule;
-  bool is_guess;  // nobody has chosen the rule, so it serves only while the copies agree
+  bool lacks_rule;  // nobody has chosen the rule, so it serves only while the copies agree
 };
 
 class BufferRuleTable {
@@ -22,7 +22,7 @@ class BufferRuleTable {
   BufferRuleTable(const torch::nn::Module& model, BufferRules rules);
 
   // A buffer that has several names comes once.
-  std::vector<RuledBuffer> buffers() const;
+  std::vector<BufferInfo> buffers() const;
 
  private:
   const torch::nn::Module& model_;
@@ -30,7 +30,7 @@ class BufferRuleTable {
 };
 
 // For a buffer whose copies cannot become one. `copies` is "replicas" or "ranks".
-[[noreturn]] void refuse_difference(const RuledBuffer& buffer, const char* copies);
+[[noreturn]] void refuse_difference(const BufferInfo& buffer, const char* copies);
 
 // The one value of `copies`, which are of one shape and on one device and all began as `before`. `shares` add up to 1.
 at::Tensor combine(BufferRule rule, const Tensors& copies, const std::vector<double>& shares, const at::Tensor& before);

@@ -1,4 +1,4 @@
-#include "ampguard/core/internal/batch_flow.h"
+#include "ampguard/core/internal/operator_observers.h"
 
 #include <ATen/record_function.h>
 
@@ -54,7 +54,7 @@ bool may_have_a_bank(torch::nn::Module& model) {
 
 }  // namespace
 
-BatchFlow::BatchFlow(torch::nn::Module& model) {
+BatchTracker::BatchTracker(torch::nn::Module& model) {
   if (!may_have_a_bank(model)) return;
   const at::CallbackHandle callback =
       at::addThreadLocalCallback(at::RecordFunctionCallback(look_at_inputs, mark_outputs)
@@ -67,14 +67,47 @@ BatchFlow::BatchFlow(torch::nn::Module& model) {
   });
 }
 
-void BatchFlow::follow(const Tensors& batch) {
+void BatchTracker::track(const Tensors& batch) {
   for (const at::Tensor& tensor : batch) {
     if (stop_following_ && tensor.has_storage()) from_batches_.insert(identity_of_memory(tensor));
   }
 }
 
-bool BatchFlow::has_reached(const at::Tensor& tensor) const {
+bool BatchTracker::depends_on_batch(const at::Tensor& tensor) const {
   return tensor.has_storage() && from_batches_.contains(identity_of_memory(tensor));
+}
+
+}  // namespace ampguard::internal
+
+#include <ATen/record_function.h>
+
+#include <string_view>
+
+namespace ampguard::internal {
+namespace {
+
+thread_local WriteWatch::Storages* written_here = nullptr;
+
+std::unique_ptr<at::ObserverContext> note_write(const at::RecordFunction& call) {
+  if (written_here == nullptr || !std::string_view(call.name()).ends_with('_') || call.inputs().empty()) return nullptr;
+  const c10::IValue& target = call.inputs().front();
+  if (!target.isTensor() && !target.isTensorList()) return nullptr;
+  for (const at::Tensor& tensor : target.isTensor() ? Tensors{target.toTensor()} : target.toTensorVector()) {
+    if (tensor.has_storage()) written_here->insert(identity_of_memory(tensor));
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+WriteWatch::WriteWatch(Storages& written)
+    : outer_(std::exchange(written_here, &written)),
+      callback_(at::addThreadLocalCallback(
+          at::RecordFunctionCallback(note_write).needsInputs(true).scopes({at::RecordScope::FUNCTION}))) {}
+
+WriteWatch::~WriteWatch() {
+  at::removeCallback(callback_);
+  written_here = outer_;
 }
 
 }  // namespace ampguard::internal

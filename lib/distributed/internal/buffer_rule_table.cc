@@ -1,8 +1,8 @@
-#include "ampguard/distributed/internal/rule_book.h"
+#include "ampguard/distributed/internal/buffer_rule_table.h"
 
 #include <ATen/TensorOperators.h>
 
-#include "ampguard/core/internal/parameters.h"
+#include "ampguard/core/internal/modules.h"
 #include "ampguard/core/internal/precision.h"
 
 namespace ampguard::internal {
@@ -19,8 +19,8 @@ BufferRuleTable::BufferRuleTable(const torch::nn::Module& model, BufferRules rul
     TORCH_CHECK_VALUE(std::ranges::any_of(names, [&](const std::string& name) { return ends_in(name, rule.first); }),
                       "ampguard: there is a rule for '", rule.first, "', but the model has no such buffer");
   }
-  for (const RuledBuffer& buffer : buffers()) {
-    if (buffer.is_guess || buffer.rule == BufferRule::kLocal) continue;
+  for (const BufferInfo& buffer : buffers()) {
+    if (buffer.lacks_rule || buffer.rule == BufferRule::kLocal) continue;
     TORCH_CHECK_VALUE(buffer.tensor.layout() == at::kStrided && !buffer.tensor.is_complex(), "ampguard: buffer '",
                       buffer.name, "' is sparse or complex, so its only rule is kLocal");
     TORCH_CHECK_VALUE(buffer.rule != BufferRule::kMean || buffer.tensor.is_floating_point(), "ampguard: buffer '",
@@ -28,8 +28,8 @@ BufferRuleTable::BufferRuleTable(const torch::nn::Module& model, BufferRules rul
   }
 }
 
-std::vector<RuledBuffer> BufferRuleTable::buffers() const {
-  std::vector<RuledBuffer> all;
+std::vector<BufferInfo> BufferRuleTable::buffers() const {
+  std::vector<BufferInfo> all;
   std::unordered_map<const void*, size_t> place_of;
   for (size_t index = 0; const auto& item : model_.named_buffers()) {
     const auto [place, is_new] = place_of.emplace(identity_of(*item), all.size());
@@ -40,22 +40,22 @@ std::vector<RuledBuffer> BufferRuleTable::buffers() const {
                      .tensor = *item,
                      .index = index,
                      .rule = item->is_floating_point() ? BufferRule::kMean : BufferRule::kFirst,
-                     .is_guess = !is_statistic});
+                     .lacks_rule = !is_statistic});
     }
     for (size_t longest = 0; const auto& [key, rule] : rules_) {
       if (key.size() < longest || !ends_in(item.key(), key)) continue;
       longest = key.size();
       all[place->second].rule = rule;
-      all[place->second].is_guess = false;
+      all[place->second].lacks_rule = false;
     }
     ++index;
   }
   return all;
 }
 
-void refuse_difference(const RuledBuffer& buffer, const char* copies) {
+void refuse_difference(const BufferInfo& buffer, const char* copies) {
   TORCH_CHECK(false, "ampguard: buffer '", buffer.name, "' differs between the ", copies,
-              buffer.is_guess
+              buffer.lacks_rule
                   ? " and has no rule. Give it a BufferRule in the option `buffers`: kMean, kSum, kMin, kMax, "
                     "kFirst, or kLocal for a cache."
                   : " in its size, so it cannot follow its rule. Give it the rule kLocal.");

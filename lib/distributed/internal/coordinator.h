@@ -13,25 +13,25 @@
 
 namespace ampguard::internal {
 
-class Requests {
+class Coordinator {
  public:
   // Requests for units are all served at once. Of the others only the earliest is, and only when there are none of
   // those, so that ranks which are on their way to the same layer catch up with each other.
-  enum class Want : uint8_t { kGatherUnit, kReduceUnit, kForward, kBackward, kNothing };
+  enum class Operation : uint8_t { kGatherUnit, kReduceUnit, kForward, kBackward, kNothing };
   struct Request {
-    Want want = Want::kNothing;
+    Operation want = Operation::kNothing;
     int64_t subject = 0;
     int64_t length = 0;
     auto operator<=>(const Request&) const = default;
   };
   using ServeUnit = std::function<void(const Request&, bool is_mine)>;
 
-  struct Shared {
+  struct GatheredRows {
     int64_t round = 0;  // the same for the ranks that shared, and higher for each later call
     at::Tensor rows;    // one a rank, and zeros for a rank that asked for something else
   };
 
-  explicit Requests(ControlPlane& control_plane) : control_plane_(control_plane) {}
+  explicit Coordinator(ControlPlane& control_plane) : control_plane_(control_plane) {}
 
   // Pairs of layers, of which the first is known to run before the second. Otherwise their numbers decide.
   using LayerOrder = std::set<std::pair<int64_t, int64_t>>;
@@ -47,14 +47,14 @@ class Requests {
   void end_pass();
   double weight() const { return weight_; }
 
-  void ask_for_unit(Want want, int64_t unit, const ServeUnit& serve);
+  void ask_for_unit(Operation want, int64_t unit, const ServeUnit& serve);
   // Exchanges fp64 rows on the CPU with the ranks that want the same. When recompute() runs a layer again, it gets the
   // answer that it got at first, whoever is still there.
-  Shared share(Want want, int64_t subject, const at::Tensor& row);
+  GatheredRows all_gather_row(Operation want, int64_t subject, const at::Tensor& row);
 
  private:
   // One meeting. The result is the request that was served, or this rank's own if that was.
-  Request hold_round(const Request& mine, const ServeUnit& serve, const at::Tensor& row, Shared& shared);
+  Request hold_round(const Request& mine, const ServeUnit& serve, const at::Tensor& row, GatheredRows& shared);
   Request earliest_of(const std::set<Request>& wanted) const;
   void note_layer(const Request& served, const std::vector<Request>& each);
 
@@ -69,7 +69,7 @@ class Requests {
   bool in_pass_ = false;
   bool in_backward_ = false;
   double weight_ = 1;
-  std::vector<std::pair<Request, Shared>> forwards_;
+  std::vector<std::pair<Request, GatheredRows>> forwards_;
 };
 
 }  // namespace ampguard::internal

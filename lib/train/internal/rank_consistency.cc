@@ -1,0 +1,163 @@
+#include "ampguard/train/internal/rank_consistency.h"
+
+#include <iomanip>
+#include <set>
+#include <sstream>
+
+#include "ampguard/core/internal/modules.h"
+#include "ampguard/core/internal/precision.h"
+#include "ampguard/core/internal/random_state.h"
+#include "ampguard/distributed/internal/rank_sync.h"
+#include "ampguard/io/internal/parameter_registry.h"
+
+namespace ampguard::internal {
+namespace {
+
+bool has_a_repeat(const std::vector<uint64_t>& seeds) {
+  return std::set(seeds.begin(), seeds.end()).size() < seeds.size();
+}
+
+// A master has bits that its weight lacks, as after load_weights() on rank 0 alone.
+void copy_masters_from_first_rank(Ranks& ranks, Tensors parameters) {
+  std::erase_if(parameters, [](const at::Tensor& parameter) { return !is_narrow(parameter.scalar_type()); });
+  std::string has_master;
+  for (const at::Tensor& parameter : parameters)
+    has_master += is_narrow(values_for_a_cast(parameter).scalar_type()) ? 'n' : 'y';
+  const std::vector<std::string> each = ranks.control_plane().all_gather_text(has_master);
+  for (size_t index = 0; index < parameters.size(); ++index) {
+    if (std::ranges::none_of(each, [&](const std::string& theirs) { return theirs.at(index) == 'y'; })) continue;
+    const at::Tensor values = widened(values_for_a_cast(parameters[index])).to(ranks.device()).contiguous();
+    ranks.collectives().broadcast(values, 0).wait();
+    refresh_masters(parameters[index], values);
+  }
+}
+
+}  // namespace
+
+std::string describe_optimizer(OptimizerAdapter& adapter) {
+  std::ostringstream out;
+  out << std::setprecision(kDigitsCompared);
+  for (const auto& [name, value] : adapter.options_of(std::nullopt)) out << name << " = " << value << '\n';
+  for (size_t group = 0; group < adapter.optimizer().param_groups().size(); ++group) {
+    for (const auto& [name, value] : adapter.options_of(group))
+      out << "group " << group << " with " << name << " = " << value << '\n';
+  }
+  return out.str();
+}
+
+void RankConsistency::check_options() const {
+  const Sharding& earlier = plan_.adapter->sharding();
+  TORCH_CHECK_VALUE(
+      !earlier.shards->are_split() ||
+          (plan_.sharded && &earlier.shards->ranks() == ranks_ && earlier.modules == plan_.wrapped),
+      "ampguard: an earlier Trainer has sharded this optimizer, so another needs the same ranks, sharded and wrapped");
+  if (ranks_ == nullptr) return;
+  check_at_least("bucket_bytes", plan_.bucket_bytes, 1);
+  TORCH_CHECK_VALUE(plan_.sharded || plan_.wrapped.empty(), "ampguard: wrapped modules need sharded = true");
+  TORCH_CHECK_VALUE(!plan_.sharded || plan_.adapter->is_fused(),
+                    "ampguard: only ampguard's SGD, Adam and AdamW can be sharded");
+  const std::vector<torch::nn::Module*> modules = all_modules(plan_.model);
+  Tensors parameters = plan_.parameters();
+  for (torch::nn::Module* wrapped : plan_.wrapped) {
+    TORCH_CHECK_VALUE(std::ranges::count(modules, wrapped) > 0, "ampguard: a wrapped module is not part of the model");
+    for (const at::Tensor& parameter : wrapped->parameters()) parameters.push_back(parameter);
+  }
+  for (const at::Tensor& parameter : parameters) {
+    TORCH_CHECK_VALUE(parameter.device() == plan_.ranks->device(), "ampguard: this rank's device is ",
+                      plan_.ranks->device(), ", but a parameter is on ", parameter.device());
+  }
+}
+
+void RankConsistency::start() {
+  plan_.control_plane.run_on_all(SyncPoint::kStart, [&] { check_options(); });
+  if (ranks_ == nullptr) return;
+  check_agreement(plan_.control_plane, describe_run_());
+  if (!plan_.adapter->shards().are_split()) return broadcast_new_tensors();
+  known_ = named_state(plan_.model).values();
+  for (const at::Tensor& parameter : plan_.parameters()) known_.push_back(parameter);
+  known_parameters_ = plan_.parameters().size();
+}
+
+// These are the parameters and buffers that have come since the last call, and so may differ between the ranks.
+void RankConsistency::broadcast_new_tensors() {
+  Tensors all = plan_.model.parameters();
+  for (const Tensors& more : {plan_.parameters(), plan_.model.buffers()})
+    all.insert(all.end(), more.begin(), more.end());
+  Tensors excepted = std::exchange(known_, all);
+  for (const BufferInfo& buffer : plan_.buffer_rules.buffers()) {
+    if (buffer.rule == BufferRule::kLocal) excepted.push_back(buffer.tensor);
+  }
+  known_parameters_ = plan_.parameters().size();
+  const Tensors added = distinct(all, excepted);
+  copy_from_first_rank(*ranks_, added);
+  copy_masters_from_first_rank(*ranks_, distinct(added, plan_.model.buffers()));
+}
+
+bool RankConsistency::ranks_share_a_seed() {
+  return ranks_ != nullptr && has_a_repeat(plan_.control_plane.exchange(SyncPoint::kFit, seed_of(at::kCPU)));
+}
+
+RankConsistency::Turn RankConsistency::begin_iteration(bool has_a_batch, bool has_written_counters) {
+  if (ranks_ == nullptr) return {.any_has_a_batch = has_a_batch};
+  struct Readiness {
+    bool has_a_batch;
+    bool has_written_counters;
+    size_t parameters;
+    int64_t elements = 0;
+    size_t options = 0;
+    uint64_t cpu_seed = seed_of(at::kCPU);
+    uint64_t device_seed = 0;
+  };
+  const Tensors all = plan_.parameters();
+  Readiness mine{.has_a_batch = has_a_batch,
+                 .has_written_counters = has_written_counters,
+                 .parameters = all.size(),
+                 .device_seed = seed_of(plan_.device)};
+  for (const at::Tensor& parameter : all) mine.elements += parameter.numel();
+  const std::exception_ptr error =
+      error_of([&] { mine.options = std::hash<std::string>()(describe_optimizer(*plan_.adapter)); });
+  const std::vector<Readiness> each = plan_.control_plane.exchange(SyncPoint::kBatch, mine, error);
+  std::vector<uint64_t> seeds;
+  for (size_t rank = 0; rank < each.size(); ++rank) {
+    seeds.push_back(each[rank].cpu_seed);
+    if (each[rank].parameters == each[0].parameters && each[rank].elements == each[0].elements) continue;
+    throw RankError(c10::str("ampguard: rank ", rank, "'s optimizer no longer has the same parameters as rank 0's"));
+  }
+  const bool has_grown = all.size() != known_parameters_;
+  if (has_grown || std::ranges::count(each, mine.options, &Readiness::options) != std::ssize(each))
+    check_agreement(plan_.control_plane, describe_run_());
+  if (has_grown) broadcast_new_tensors();
+  // A GPU's generator is seeded once and for all, because cuDNN builds its dropout state anew whenever that is set.
+  const auto first_with_my_seed = std::ranges::find(each, mine.device_seed, &Readiness::device_seed) - each.begin();
+  if (plan_.device.is_cuda() && first_with_my_seed < ranks_->rank()) reseed(plan_.device, ranks_->rank());
+  return {.any_has_a_batch = std::ranges::any_of(each, &Readiness::has_a_batch),
+          .any_has_written_counters = std::ranges::any_of(each, &Readiness::has_written_counters),
+          .ranks_share_a_seed = has_a_repeat(seeds)};
+}
+
+void RankConsistency::compare_weights_if_due() {
+  if (--steps_until_comparison_ <= 0) compare_weights();
+}
+
+void RankConsistency::compare_weights() {
+  constexpr int64_t kElementsEachStep = 1 << 20;
+  constexpr int64_t kElementsThatATensorCosts = 1 << 13;
+  if (ranks_ == nullptr) return;
+  const std::shared_ptr<WrappedModules>& wrapped = plan_.adapter->sharding().wrapped;
+  auto names = names_in(plan_.model);
+  NamedTensors whole;
+  int64_t cost = 0;
+  for (size_t index = 0; const at::Tensor& parameter : plan_.parameters()) {
+    const std::string number = key_of("parameter ", index++);
+    cost += parameter.numel() + kElementsThatATensorCosts;
+    if (!wrapped || !wrapped->owns(parameter))
+      whole.insert(names.try_emplace(identity_of(parameter), number).first->second, parameter);
+  }
+  const auto each = plan_.control_plane.exchange(SyncPoint::kBatch, whole.size());
+  if (std::ranges::count(each, whole.size()) != std::ssize(each)) check_agreement(plan_.control_plane, describe_run_());
+  steps_until_comparison_ = 0;
+  check_same_weights(plan_.control_plane, whole, plan_.device);
+  steps_until_comparison_ = (cost + kElementsEachStep - 1) / kElementsEachStep;
+}
+
+}  // namespace ampguard::internal
