@@ -71,7 +71,7 @@ TEST_P(Diagnosing, TellsBadInputFromAForwardOverflow) {
     cast_weights(*model, weights);
     const Diagnosis diagnosis = diagnoser(squared).explain({rows});
     EXPECT_EQ(diagnosis.cause, Cause::kForwardOverflow);
-    EXPECT_EQ(diagnosis.operation, "aten::addmm");  // which is what nn::Linear calls
+    EXPECT_EQ(diagnosis.operation, "aten::addmm");  // nn::Linear calls this operator.
     EXPECT_THAT(diagnosis.parameters, ::testing::UnorderedElementsAre("0.weight", "0.bias"));
     EXPECT_EQ(model->parameters().front().scalar_type(), weights);
   }

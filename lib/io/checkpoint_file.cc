@@ -51,19 +51,18 @@ internal::OpenCheckpoint internal::open_checkpoint(const std::filesystem::path& 
   naming_the_file("read", path, [&] {
     const SafetensorsReader file(path);
     auto metadata = file.header().metadata;
-    refuse_unless(metadata.contains("ampguard"),
-                  "it was not written by ampguard as a checkpoint; read_safetensors() reads other files");
-    refuse_unless(metadata["ampguard"] == "1" || metadata["ampguard"] == kCheckpointVersion,
-                  c10::str("it has format version ", metadata["ampguard"], ", and this release reads up to version ",
-                           kCheckpointVersion));
+    TORCH_CHECK(metadata.contains("ampguard"),
+                "it was not written by ampguard as a checkpoint; read_safetensors() reads other files");
+    TORCH_CHECK(metadata["ampguard"] == "1" || metadata["ampguard"] == kCheckpointVersion, "it has format version ",
+                metadata["ampguard"], ", and this release reads up to version ", kCheckpointVersion);
     std::string text = file.header_text();
     const std::string& stored = metadata["crc64"];
     const size_t place = text.find(stored);
-    refuse_unless(place != std::string::npos, kCorrupt);
+    TORCH_CHECK(place != std::string::npos, kCorrupt);
     text.replace(place, stored.size(), kBlankChecksum);
     opened.checksum = crc64(0, text.data(), text.size());
     file.for_each_block([&](const void* data, size_t bytes) { opened.checksum = crc64(opened.checksum, data, bytes); });
-    refuse_unless(in_hex(opened.checksum) == stored, kCorrupt);
+    TORCH_CHECK(in_hex(opened.checksum) == stored, kCorrupt);
     opened.tensors = file.tensors();
   });
   return opened;

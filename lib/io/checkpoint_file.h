@@ -1,4 +1,4 @@
-// Named tensors in one atomic, checksummed, versioned file.
+// A checkpoint file holds named tensors. It is written atomically, and has a checksum and a format version.
 //
 //   trainer.save("run.safetensors");  // everything that a Trainer needs in order to go on
 //   ampguard::NamedTensors all = ampguard::read_checkpoint("run.safetensors");  // the weights are "model/<name>"
@@ -13,7 +13,7 @@
 
 namespace ampguard {
 
-// Names the file and the cause. Nothing has been changed, on disk or in memory.
+// The message names the file and the cause. Nothing has been changed, on disk or in memory.
 class CheckpointError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
@@ -22,7 +22,8 @@ class CheckpointError : public std::runtime_error {
 // If this throws, or the process dies in it, an older file at `path` is still whole.
 void write_checkpoint(const std::filesystem::path& path, const NamedTensors& tensors);
 
-// Onto the CPU. Refuses a file that is truncated, corrupt or newer. The tensors take no more memory than the file.
+// Reads the tensors onto the CPU, where they take no more memory than the file. Refuses a file that is truncated,
+// corrupt or of a newer format.
 NamedTensors read_checkpoint(const std::filesystem::path& path);
 
 }  // namespace ampguard

@@ -29,7 +29,7 @@ class CheckpointFile : public ::testing::Test {
     return "accepted";
   }
 
-  // With the header's length put right, as a bit flip would not.
+  // Edits the header and corrects its length, which a bit flip would not do.
   std::string with_header_text(const std::string& from, const std::string& to) const {
     std::string bytes = contents_of(path);
     bytes.replace(bytes.find(from), from.size(), to);
@@ -117,7 +117,7 @@ TEST_F(CheckpointFile, KeepsANameThatIsNotTextInAHeaderThatIsJson) {
   EXPECT_TENSORS(read_checkpoint(path), tensors);
   const std::string bytes = contents_of(path);
   EXPECT_TRUE(nlohmann::json::accept(bytes.substr(8, bytes.size() - 16)));
-  // Written by the first release, which left such bytes as they were.
+  // This version 1 file holds such bytes as they are.
   EXPECT_TENSORS(read_checkpoint("lib/testing/saved/bare_bytes_v1.safetensors"), tensors);
 }
 

@@ -1,14 +1,14 @@
 #include "ampguard/io/safetensors.h"
 
+#include <strings.h>
 #include <unistd.h>
 
+#include <climits>
 #include <fstream>
 #include <nlohmann/json.hpp>
+#include <regex>
 #include <set>
 
-#include <strings.h>
-#include <climits>
-#include <regex>
 #include "ampguard/core/internal/deferred.h"
 #include "ampguard/io/internal/safetensors_file.h"
 
@@ -20,12 +20,11 @@ namespace fs = std::filesystem;
 fs::path file_in(const fs::path& folder) {
   const fs::path single = folder / "model.safetensors";
   const fs::path index = folder / "model.safetensors.index.json";
-  internal::refuse_unless(fs::exists(single) || fs::exists(index),
-                          "it holds neither model.safetensors nor model.safetensors.index.json");
-  internal::refuse_unless(
-      !fs::exists(single) || !fs::exists(index),
-      "it holds both model.safetensors and model.safetensors.index.json, so one of them may be stale. "
-      "Name the one to read, or remove the other");
+  TORCH_CHECK(fs::exists(single) || fs::exists(index),
+              "it holds neither model.safetensors nor model.safetensors.index.json");
+  TORCH_CHECK(!fs::exists(single) || !fs::exists(index),
+              "it holds both model.safetensors and model.safetensors.index.json, so one of them may be stale. "
+              "Name the one to read, or remove the other");
   return fs::exists(single) ? single : index;
 }
 
@@ -42,21 +41,21 @@ void check_all_shards_are_listed(const std::set<fs::path>& files) {
     all = std::stoi(parts.str(3));
   }
   for (const auto& [pattern, counts] : listed_and_all) {
-    internal::refuse_unless(counts.first >= counts.second, c10::str("it lists only ", counts.first, " of the files ",
-                                                                    pattern, ", so the model would not be whole"));
+    TORCH_CHECK(counts.first >= counts.second, "it lists only ", counts.first, " of the files ", pattern,
+                ", so the model would not be whole");
   }
 }
 
-// From each tensor's name to its file.
+// Returns the file of each tensor, by the tensor's name.
 std::map<std::string, fs::path> read_index(const fs::path& index) try {
-  internal::refuse_unless(fs::is_regular_file(index), "there is no such file");
-  internal::refuse_unless(fs::file_size(index) <= internal::kMaxHeaderBytes, "an index may take at most 100 MB");
+  TORCH_CHECK(fs::is_regular_file(index), "there is no such file");
+  TORCH_CHECK(fs::file_size(index) <= internal::kMaxHeaderBytes, "an index may take at most 100 MB");
   const nlohmann::json json = nlohmann::json::parse(std::ifstream(index));
   std::map<std::string, fs::path> files;
   for (const auto& [name, file] : json.at("weight_map").get<Metadata>()) {
     const fs::path relative = fs::path(file).lexically_normal();
-    internal::refuse_unless(!relative.empty() && relative.is_relative() && *relative.begin() != "..",
-                            c10::str("it puts '", name, "' in ", file, ", which is outside its folder"));
+    TORCH_CHECK(!relative.empty() && relative.is_relative() && *relative.begin() != "..", "it puts '", name, "' in ",
+                file, ", which is outside its folder");
     files[name] = index.parent_path() / relative;
   }
   return files;
@@ -69,22 +68,21 @@ NamedTensors read_all(const std::set<fs::path>& files, const std::map<std::strin
   int64_t bytes = 0;
   for (const fs::path& file : files)
     internal::naming_the_file("read", file, [&] { bytes += internal::SafetensorsReader(file).data_bytes(); });
-  internal::refuse_unless(bytes <= max_bytes,
-                          c10::str("its tensors take ", bytes, " bytes, and max_bytes is ", max_bytes));
+  TORCH_CHECK(bytes <= max_bytes, "its tensors take ", bytes, " bytes, and max_bytes is ", max_bytes);
 
   NamedTensors tensors;
   for (const fs::path& file : files) {
     internal::naming_the_file("read", file, [&] {
       for (const auto& item : internal::SafetensorsReader(file).tensors()) {
         if (index.contains(item.key()) && index.at(item.key()) != file) continue;
-        internal::refuse_unless(!tensors.contains(item.key()), "another file also has '" + item.key() + "'");
+        TORCH_CHECK(!tensors.contains(item.key()), "another file also has '", item.key(), "'");
         tensors.insert(item.key(), internal::fetched(*item));
       }
     });
   }
   for (const auto& [name, file] : index) {
-    internal::refuse_unless(tensors.contains(name),
-                            c10::str("it puts '", name, "' in ", file.filename().string(), ", which does not have it"));
+    TORCH_CHECK(tensors.contains(name), "it puts '", name, "' in ", file.filename().string(),
+                ", which does not have it");
   }
   return tensors;
 }
@@ -99,7 +97,7 @@ NamedTensors read_safetensors(const fs::path& path, const ReadOptions& options) 
     std::set<fs::path> files;
     if (strcasecmp(first.extension().c_str(), ".json") == 0) {
       index = read_index(first);
-      internal::refuse_unless(!index.empty(), "its weight_map is empty");
+      TORCH_CHECK(!index.empty(), "its weight_map is empty");
       for (const auto& entry : index) files.insert(entry.second);
       check_all_shards_are_listed(files);
     } else {
@@ -119,9 +117,8 @@ Metadata read_safetensors_metadata(const fs::path& path) {
 void write_safetensors(const fs::path& path, const NamedTensors& tensors, const Metadata& metadata) {
   internal::naming_the_file("write", path, [&] {
     for (const std::string& name : tensors.keys())
-      internal::refuse_unless(
-          internal::is_utf8(name),
-          "the name '" + name + "' is not UTF-8, so other programs would read another. Rename that tensor");
+      TORCH_CHECK(internal::is_utf8(name), "the name '", name,
+                  "' is not UTF-8, so other programs would read another. Rename that tensor");
     internal::SafetensorsWriter file(tensors);
     file.header.metadata = metadata;
     file.header.metadata.emplace("format", "pt");

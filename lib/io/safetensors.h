@@ -1,4 +1,4 @@
-// Reads and writes safetensors files that are not checkpoints, such as a published model's weights.
+// These functions read and write safetensors files that are not checkpoints, such as a published model's weights.
 //
 //   ampguard::write_safetensors("data.safetensors", {{"inputs", x}, {"targets", y}});
 //   ampguard::NamedTensors data = ampguard::read_safetensors("data.safetensors");
@@ -16,14 +16,15 @@ namespace ampguard {
 using Metadata = std::map<std::string, std::string>;
 
 struct ReadOptions {
-  std::optional<int64_t> max_bytes = std::nullopt;  // of all tensors together; unset, the size of this machine's memory
+  // This limits the size of all tensors together. The default is the size of this machine's memory.
+  std::optional<int64_t> max_bytes = std::nullopt;
 };
 
-// Onto the CPU. `path` is a file, the index (*.json) of a model that is split over files, or a folder that holds
-// model.safetensors or model.safetensors.index.json.
+// Reads the tensors onto the CPU. `path` is a file, the index (*.json) of a model that is split over files, or a folder
+// that holds model.safetensors or model.safetensors.index.json.
 NamedTensors read_safetensors(const std::filesystem::path& path, const ReadOptions& options = {});
 
-// Of one file. A value that is not a string comes as JSON.
+// Reads the metadata of one file. A value that is not a string is returned as JSON.
 Metadata read_safetensors_metadata(const std::filesystem::path& path);
 
 // If this throws, or the process dies in it, an older file at `path` is still whole.

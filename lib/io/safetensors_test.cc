@@ -14,7 +14,7 @@ using ::testing::HasSubstr;
 
 class Safetensors : public ::testing::Test {
  protected:
-  // As the format's specification lays a file out.
+  // Writes a file as the format's specification lays it out.
   fs::path file_of(const std::string& header, const std::string& data, const std::string& name = "made") const {
     const uint64_t length = header.size();
     std::ofstream(scratch / name, std::ios::binary).write(reinterpret_cast<const char*>(&length), sizeof(length))
@@ -132,7 +132,7 @@ TEST_F(Safetensors, ReadsAModelThatIsSplitByAnIndex) {
 
   write_safetensors(scratch / "one", {{"a", torch::ones({1})}, {"b", torch::ones({1})}});
   write_safetensors(scratch / "twö", {{"b", torch::zeros({1})}});
-  // As an editor on Windows saves it.
+  // The index is written as an editor on Windows saves it.
   EXPECT_TENSORS(
       read_safetensors(index_of("\xEF\xBB\xBF{\"weight_map\": {\r\n\"a\": \"./one\", \"b\": \"tw\\u00f6\"}}\r\n")),
       (NamedTensors{{"a", torch::ones({1})}, {"b", torch::zeros({1})}}));

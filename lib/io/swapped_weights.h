@@ -1,12 +1,12 @@
-// Puts other weights into a model for its scope, for example to validate on an average.
+// SwappedWeights puts other weights into a model for the length of a scope, for example to validate on an average.
 //
 //   {
 //     const ampguard::SwappedWeights averaged(*model, optimizer.ema_weights(*model));
 //     output = model->forward(x);
 //   }
 //
-// Masters are left alone, and the live weights come back bit for bit. Meanwhile they wait in host memory, and a
-// step, a save or a load of the model is refused. If modules are wrapped, every rank has to open the guard.
+// The fp32 masters are left alone, and the model's own weights come back bit for bit. Meanwhile those weights wait in
+// host memory, and a step, a save or a load of the model is refused. If modules are wrapped, every rank has to swap.
 #pragma once
 
 #include <memory>

@@ -34,7 +34,7 @@ class Replicating : public LibraryTest {
   static constexpr auto kPlain = [](auto& module, const Tensors& in) { return Tensors{module->forward(in[0])}; };
   static at::Tensor rows(int64_t count) { return torch::randn({count, 3}).to(device()); }
 
-  // Outputs and gradients, through the replicas and through the model itself.
+  // Compares outputs and gradients between the replicas and the model itself.
   static void expect_same(nn::Module& model, const std::function<at::Tensor()>& replicated,
                           const std::function<at::Tensor()>& direct, const Tolerance& tolerance = kClose) {
     const auto results_of = [&](const std::function<at::Tensor()>& forward) {

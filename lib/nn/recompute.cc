@@ -19,12 +19,12 @@ using Forward = std::function<Tensors(const Tensors&)>;
 
 bool needs_gradient(const at::Tensor& tensor) { return tensor.defined() && tensor.requires_grad(); }
 
-// One run of a block, on a graph of its own.
-struct Pass {
-  Pass(const Forward& forward, const Tensors& inputs) {
+// A BlockPass runs a block once, on a graph of its own that begins at `leaves`.
+struct BlockPass {
+  BlockPass(const Forward& forward, const Tensors& inputs) {
     for (const at::Tensor& input : inputs) {
       const at::Tensor& start =
-          starts.emplace_back(input.defined() ? input.detach().requires_grad_(input.requires_grad()) : input);
+          leaves.emplace_back(input.defined() ? input.detach().requires_grad_(input.requires_grad()) : input);
       // The block may change its input in place, unless that is expanded, and must find it unchanged the next time.
       const bool writable =
           start.defined() && start.layout() == at::kStrided && at::has_internal_overlap(start) != at::MemOverlap::Yes;
@@ -34,14 +34,14 @@ struct Pass {
     results = forward(given);
   }
 
-  Tensors starts;
+  Tensors leaves;
   Tensors given;
-  std::vector<int64_t> versions;  // of those, before the block ran
+  std::vector<int64_t> versions;  // These are the versions of `given` before the block ran.
   Tensors results;
 };
 
-struct Block : torch::CustomClassHolder {
-  Block(torch::nn::Module& its_module, Forward function, at::Device where)
+struct RecomputedBlock : torch::CustomClassHolder {
+  RecomputedBlock(torch::nn::Module& its_module, Forward function, at::Device where)
       : module(its_module),
         forward(std::move(function)),
         device(where),
@@ -52,19 +52,19 @@ struct Block : torch::CustomClassHolder {
   // A data loader's workers may be drawing from the CPU's generator.
   void set_generators(const internal::RandomSnapshot& to) const { draws_on_cpu ? to.restore() : to.restore_on_gpus(); }
 
-  Pass run_again(const Tensors& inputs) const {
+  BlockPass run_again(const Tensors& inputs) const {
     const at::ThreadLocalStateGuard as_at_first(thread_state);
     const internal::ScopeGuard cache_as_before([was_caching = at::autocast::is_autocast_cache_enabled()] {
       at::autocast::set_autocast_cache_enabled(was_caching);
     });
     at::autocast::set_autocast_cache_enabled(false);
     const internal::RandomSnapshot now(device, internal::RnnMasks::kAlways);
-    const internal::ScopeGuard give_back([&] { set_generators(now); });
+    const internal::ScopeGuard restore_generators([&] { set_generators(now); });
     const internal::ScopeGuard modes_as_before = internal::keep_modes(module);
     internal::set_modes(module, modes);
     buffers.restore();
     set_generators(random);
-    Pass again(forward, inputs);
+    BlockPass again(forward, inputs);
     const Tensors at_start = random.saved();
     for (size_t index = 0; const at::Tensor& state : random.states_now()) {
       TORCH_CHECK(
@@ -85,18 +85,18 @@ struct Block : torch::CustomClassHolder {
   bool draws_on_cpu = true;
   std::vector<bool> modes;
   at::ThreadLocalState thread_state;
-  Tensors random_at_end;  // of the first pass
+  Tensors random_at_end;  // These are the generators' states after the first pass.
 
-  std::vector<bool> has_input;         // an optional one, such as a mask, may be undefined
-  std::vector<size_t> changed_inputs;  // each counts as one more result
-  std::vector<size_t> differentiable;  // among the results
+  std::vector<bool> has_input;         // An optional input, such as a mask, may be undefined.
+  std::vector<size_t> changed_inputs;  // Each input that the block changed counts as one more result.
+  std::vector<size_t> differentiable;  // These indices say which results need a gradient.
 };
 
-// Gives `values` the place in the graph that the block's results would have. `sources` are its inputs, then its
-// weights.
+// Recomputation gives `values` the place in the graph that the block's results would have. `sources` are the block's
+// inputs, and then its weights.
 struct Recomputation : torch::autograd::Function<Recomputation> {
   static Tensors forward(torch::autograd::AutogradContext* context, at::TensorList sources,
-                         const c10::intrusive_ptr<Block>& block, const std::shared_ptr<Tensors>& values) {
+                         const c10::intrusive_ptr<RecomputedBlock>& block, const std::shared_ptr<Tensors>& values) {
     context->save_for_backward(sources.vec());
     context->saved_data["block"] = c10::IValue::make_capsule(block);
     // A result that the loss does not use must not pass zeros back: 0 times an infinite derivative is NaN.
@@ -106,21 +106,21 @@ struct Recomputation : torch::autograd::Function<Recomputation> {
 
   static Tensors backward(torch::autograd::AutogradContext* context, const Tensors& result_gradients) {
     TORCH_CHECK(!at::GradMode::is_enabled(), "ampguard: recompute() has no second derivatives");
-    const auto& block = dynamic_cast<const Block&>(*context->saved_data["block"].toCapsule());
+    const auto& block = dynamic_cast<const RecomputedBlock&>(*context->saved_data["block"].toCapsule());
     Tensors sources = context->get_saved_variables();
     // Each GPU's backward has a thread of its own, and a replay sets the generators of them all.
-    static std::recursive_mutex one_replay_at_a_time;
-    std::unique_lock lock(one_replay_at_a_time);
+    static std::recursive_mutex replay_mutex;
+    std::unique_lock lock(replay_mutex);
     const internal::ScopeGuard restore_buffers([buffers = internal::BufferSnapshot(block.module)] {
       buffers.restore([](const at::Tensor& /*any*/) { return true; });
     });
     Tensors inputs;
     for (size_t next = 0; const bool has : block.has_input) inputs.push_back(has ? sources[next++] : at::Tensor());
-    Pass again = block.run_again(inputs);
-    // Not held any longer: the pass below may wait for another GPU's thread.
+    BlockPass again = block.run_again(inputs);
+    // The lock is released here, because the pass below may wait for another GPU's thread.
     lock.unlock();
     for (const size_t input : block.changed_inputs) again.results.push_back(again.given[input]);
-    std::ranges::copy_if(again.starts, sources.begin(), &at::Tensor::defined);
+    std::ranges::copy_if(again.leaves, sources.begin(), &at::Tensor::defined);
 
     Tensors roots;
     Tensors root_gradients;
@@ -129,7 +129,7 @@ struct Recomputation : torch::autograd::Function<Recomputation> {
       roots.push_back(again.results.at(block.differentiable[index]));
       root_gradients.push_back(result_gradients[index]);
     }
-    Tensors gradients(sources.size() + 2);  // the last are for `block` and `values`
+    Tensors gradients(sources.size() + 2);  // The last two are for `block` and `values`.
     Tensors wanted = sources;
     std::erase_if(wanted, std::not_fn(needs_gradient));
     if (roots.empty() || wanted.empty()) return gradients;
@@ -146,20 +146,20 @@ struct Recomputation : torch::autograd::Function<Recomputation> {
   }
 };
 
-// Those that the results depend on, whoever owns them.
-Tensors weights_behind(const Pass& pass, Tensors parameters) {
+// Returns the weights that the results depend on, whoever owns them.
+Tensors weights_behind(const BlockPass& pass, Tensors parameters) {
   // A replica's parameters are computed from its model's, and that is the outer graph's business.
   std::erase_if(parameters, [](const at::Tensor& parameter) { return parameter.is_leaf(); });
-  Tensors leaves = parameters;
+  Tensors weights = parameters;
   for (const at::Tensor& result : pass.results) {
-    if (needs_gradient(result) && result.is_leaf()) leaves.push_back(result);
+    if (needs_gradient(result) && result.is_leaf()) weights.push_back(result);
   }
   Tensors roots = pass.results;
   std::erase_if(roots, std::not_fn(needs_gradient));
   for (const internal::GraphNode& node : internal::graph_behind(roots, parameters)) {
-    if (const at::Tensor leaf = node.leaf(); leaf.defined()) leaves.push_back(leaf);
+    if (const at::Tensor leaf = node.leaf(); leaf.defined()) weights.push_back(leaf);
   }
-  return internal::distinct(std::move(leaves), pass.starts);
+  return internal::distinct(std::move(weights), pass.leaves);
 }
 
 }  // namespace
@@ -169,11 +169,11 @@ Tensors recompute(torch::nn::Module& module, Forward forward, const Tensors& inp
   const internal::ScopeGuard alone = internal::GeneratorLock::draw_alone();
   // Lengths or indices may be on the CPU while the block draws its random numbers on a GPU.
   const at::Device of_inputs = internal::device_among(inputs);
-  const auto block = c10::make_intrusive<Block>(
+  const auto block = c10::make_intrusive<RecomputedBlock>(
       module, std::move(forward), of_inputs.is_cuda() ? of_inputs : internal::device_among(module.parameters()));
-  // With a graph, which is dropped on return: only that says what the results depend on.
+  // The first pass builds a graph, because only a graph says what the results depend on. It is dropped on return.
   internal::RandomScope draws(at::kCPU);
-  Pass first(block->forward, inputs);
+  BlockPass first(block->forward, inputs);
   block->random_at_end = block->random.states_now();
   // A block on the CPU may also draw on threads of its own.
   block->draws_on_cpu = draws.has_drawn_on_cpu() || (block->device.is_cpu() && !draws.is_alone());

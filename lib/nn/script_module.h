@@ -1,12 +1,12 @@
-// A model that was written in Python and saved with torch.jit.script, as a torch::nn::Module.
+// ScriptModule turns a model that was written in Python and saved with torch.jit.script into a torch::nn::Module.
 //
 //   ampguard::ScriptModule model("model.pt");
 //   model.to(device);
 //   model.train();  // it comes in the mode in which it was saved
 //   torch::Tensor output = model.forward({x}).toTensor();
 //
-// It has the script's submodules, and the very same parameters and buffers under Python's names. So modes, BatchNorm,
-// rollbacks and checkpoints work as they do for a model in C++. Call the script only through this class.
+// A ScriptModule has the script's submodules, and the very same parameters and buffers under Python's names. So modes,
+// BatchNorm, rollbacks and checkpoints work as they do for a model in C++. Call the script only through this class.
 #pragma once
 
 #include <ATen/core/ivalue.h>
@@ -23,12 +23,12 @@ namespace ampguard {
 
 class ScriptModule : public torch::nn::Module {
  public:
-  // Onto the CPU. A TorchScript file is a program, so load only those that you trust.
+  // Loads the file onto the CPU. A TorchScript file is a program, so load only those that you trust.
   explicit ScriptModule(const std::filesystem::path& path);
   explicit ScriptModule(const torch::jit::Module& script);
 
   c10::IValue forward(std::vector<c10::IValue> inputs) { return run("forward", std::move(inputs)); }
-  // Any method that was exported.
+  // Runs any method that the script has exported.
   c10::IValue run(const std::string& method, std::vector<c10::IValue> inputs);
 
   void train(bool on = true) override;

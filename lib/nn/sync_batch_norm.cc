@@ -12,8 +12,8 @@ namespace {
 
 using Operation = internal::Coordinator::Operation;
 
-struct Exchange : torch::CustomClassHolder {
-  explicit Exchange(std::shared_ptr<Ranks> between) : ranks(std::move(between)) {}
+struct MomentsContext : torch::CustomClassHolder {
+  explicit MomentsContext(std::shared_ptr<Ranks> between) : ranks(std::move(between)) {}
   std::shared_ptr<Ranks> ranks;
   int64_t round = 0;
   double count = 0;
@@ -25,7 +25,7 @@ std::vector<int64_t> shape_of_channels(const at::Tensor& input) {
   return shape;
 }
 
-// The count, then each channel's mean and variance, in fp64 on the CPU.
+// Returns the count, and then each channel's mean and variance, in fp64 on the CPU.
 at::Tensor own_moments(const at::Tensor& input) {
   if (input.numel() == 0) return at::zeros({1 + (2 * input.size(1))}, at::kDouble);
   std::vector<int64_t> axes = {0};
@@ -35,41 +35,41 @@ at::Tensor own_moments(const at::Tensor& input) {
       {at::full({1}, input.numel() / input.size(1), at::kDouble), at::cat({mean, variance}).to(at::kCPU, at::kDouble)});
 }
 
-// From this rank's input to the mean and variance over all ranks, as the two rows of one tensor.
-struct SharedMoments : torch::autograd::Function<SharedMoments> {
+// AllRankMoments maps this rank's input to the mean and variance over all ranks, as the two rows of one tensor.
+struct AllRankMoments : torch::autograd::Function<AllRankMoments> {
   static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& input,
-                            const c10::intrusive_ptr<Exchange>& exchange, int64_t layer) {
+                            const c10::intrusive_ptr<MomentsContext>& sync, int64_t layer) {
     const at::Tensor own = own_moments(input);
     const internal::Coordinator::GatheredRows shared =
-        exchange->ranks->coordinator().all_gather_row(Operation::kForward, layer, own);
+        sync->ranks->coordinator().all_gather_row(Operation::kForward, layer, own);
     // A rank with a non-finite input spoils only its own batch.
     const at::Tensor rows =
         internal::all_finite(own) ? shared.rows.index({shared.rows.isfinite().all(1)}) : own.unsqueeze(0);
     const at::Tensor counts = rows.narrow(1, 0, 1);
     const at::Tensor means = rows.narrow(1, 1, input.size(1));
     const at::Tensor variances = rows.narrow(1, 1 + input.size(1), input.size(1));
-    exchange->round = shared.round;
-    exchange->count = counts.sum().item<double>();
-    const at::Tensor shares = counts / std::max(exchange->count, 1.0);
+    sync->round = shared.round;
+    sync->count = counts.sum().item<double>();
+    const at::Tensor shares = counts / std::max(sync->count, 1.0);
     const at::Tensor mean = (shares * means).sum(0);
     const at::Tensor variance = (shares * (variances + (means - mean).square())).sum(0);
     at::Tensor moments = at::stack({mean, variance}).to(input.options());
     context->save_for_backward({input, moments});
-    context->saved_data["exchange"] = c10::IValue::make_capsule(exchange);
+    context->saved_data["sync"] = c10::IValue::make_capsule(sync);
     return moments;
   }
 
   static Tensors backward(torch::autograd::AutogradContext* context, const Tensors& gradients) {
     TORCH_CHECK(!at::GradMode::is_enabled(), "ampguard: SyncBatchNorm has no second derivatives");
-    const auto& exchange = dynamic_cast<const Exchange&>(*context->saved_data["exchange"].toCapsule());
+    const auto& sync = dynamic_cast<const MomentsContext&>(*context->saved_data["sync"].toCapsule());
     const Tensors saved = context->get_saved_variables();
     const at::Tensor& input = saved[0];
-    internal::Coordinator& requests = exchange.ranks->coordinator();
+    internal::Coordinator& coordinator = sync.ranks->coordinator();
     // Each rank's loss is a mean that is weighted only afterwards. Later layers come first in backward.
-    const at::Tensor own = gradients[0].to(at::kCPU, at::kDouble).reshape(-1) * requests.weight();
-    const at::Tensor sum = requests.all_gather_row(Operation::kBackward, -exchange.round, own).rows.sum(0);
+    const at::Tensor own = gradients[0].to(at::kCPU, at::kDouble).reshape(-1) * coordinator.weight();
+    const at::Tensor sum = coordinator.all_gather_row(Operation::kBackward, -sync.round, own).rows.sum(0);
     const at::Tensor each =
-        (sum / (requests.weight() * std::max(exchange.count, 1.0))).view({2, -1}).to(input.options());
+        (sum / (coordinator.weight() * std::max(sync.count, 1.0))).view({2, -1}).to(input.options());
     const std::vector<int64_t> shape = shape_of_channels(input);
     return {each[0].view(shape) + (input - saved[1][0].view(shape)) * (2 * each[1].view(shape)), {}, {}};
   }
@@ -89,18 +89,18 @@ void SyncBatchNormImpl::track(const at::Tensor& mean, const at::Tensor& variance
   if (!options.track_running_stats() || count < 2) return;
   const at::NoGradGuard no_grad;
   num_batches_tracked += 1;
-  const double take = options.momentum() ? *options.momentum() : 1 / num_batches_tracked.item<double>();
-  internal::overwrite_buffer(running_mean, running_mean * (1 - take) + mean * take);
-  internal::overwrite_buffer(running_var, running_var * (1 - take) + variance * (take * count / (count - 1)));
+  const double momentum = options.momentum() ? *options.momentum() : 1 / num_batches_tracked.item<double>();
+  internal::overwrite_buffer(running_mean, running_mean * (1 - momentum) + mean * momentum);
+  internal::overwrite_buffer(running_var, running_var * (1 - momentum) + variance * (momentum * count / (count - 1)));
 }
 
 at::Tensor SyncBatchNormImpl::forward(const at::Tensor& input) {
   if (!ranks_ || !is_training()) return BatchNormImplBase::forward(input);
   check_shape(input);
   const at::Tensor wide = internal::widened(input);
-  const auto exchange = c10::make_intrusive<Exchange>(ranks_);
-  const at::Tensor moments = SharedMoments::apply(wide, exchange, number_);
-  track(moments[0], moments[1], exchange->count);
+  const auto sync = c10::make_intrusive<MomentsContext>(ranks_);
+  const at::Tensor moments = AllRankMoments::apply(wide, sync, number_);
+  track(moments[0], moments[1], sync->count);
   const std::vector<int64_t> shape = shape_of_channels(input);
   const at::Tensor factor = (moments[1] + options.eps()).rsqrt();
   const at::Tensor scaled = (wide - moments[0].view(shape)) * (options.affine() ? factor * weight : factor).view(shape);

@@ -1,10 +1,11 @@
-// BatchNorm over the rows of all ranks, for inputs of two or more axes with the channels on axis 1.
+// SyncBatchNorm is BatchNorm over the rows of all ranks, for inputs of two or more axes with the channels on axis 1.
 //
 //   ampguard::SyncBatchNorm norm(torch::nn::BatchNormOptions(64), ranks);
 //
 // Inside a Trainer the statistics are over the ranks that reach the layer with finite inputs, so a rank may leave its
-// batch out at any point, or have none. Anywhere else every rank has to call it in training mode, and run backward
-// through it. With null for `ranks`, and in eval mode, it is LibTorch's BatchNorm, whose names it also has.
+// batch out at any point, or have none. Anywhere else every rank has to call the layer in training mode, and run
+// backward through it. With null for `ranks`, and in eval mode, it is LibTorch's BatchNorm. Its parameters and buffers
+// have the same names as that one's.
 #pragma once
 
 #include <torch/nn/modules/batchnorm.h>
@@ -24,7 +25,7 @@ class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<1, SyncBatchNormIm
 
   torch::nn::BatchNormOptions& batch_norm_options() override { return options; }
   const std::shared_ptr<Ranks>& ranks() const { return ranks_; }
-  // By which the ranks tell their layers apart. A Trainer numbers those of its model.
+  // The ranks tell their layers apart by this number. A Trainer numbers the layers of its model.
   void set_number(int64_t number) { number_ = number; }
 
  protected:

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "ampguard/core/internal/precision.h"
-#include "ampguard/diagnose/internal/watch.h"
+#include "ampguard/diagnose/internal/non_finite_origin.h"
 
 namespace ampguard::internal {
 
@@ -16,7 +16,7 @@ std::string find_anomaly(const at::Tensor& loss, const Tensors& parameters) {
   }
   if (suspects.empty()) return "";
 
-  // With hooks on this graph alone. Throwing from one has LibTorch print the node's traceback, if it recorded one.
+  // Unlike anomaly mode, hooks affect only this graph. If one throws, LibTorch prints any traceback that its node has.
   const auto refuse_nan = [](const GraphNode& node, const Tensors& outputs, const Tensors& /*inputs*/) {
     for (size_t index = 0; index < outputs.size(); ++index) {
       TORCH_CHECK(all_finite(outputs[index]) || !outputs[index].to_dense().isnan().any().item<bool>(), "Function '",
@@ -25,7 +25,7 @@ std::string find_anomaly(const at::Tensor& loss, const Tensors& parameters) {
   };
   Tensors replayed;
   try {
-    run_watched(graph_behind({loss}), refuse_nan, [&] {
+    run_with_node_hook(graph_behind({loss}), refuse_nan, [&] {
       replayed = torch::autograd::grad({loss}, suspects, {}, /*retain_graph=*/false, /*create_graph=*/false,
                                        /*allow_unused=*/true);
     });

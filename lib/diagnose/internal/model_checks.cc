@@ -1,6 +1,5 @@
 #include "ampguard/diagnose/internal/model_checks.h"
 
-#include <ATen/record_function.h>
 #include <torch/nn/modules/conv.h>
 #include <torch/nn/modules/embedding.h>
 #include <torch/nn/modules/linear.h>
@@ -11,7 +10,7 @@
 
 #include "ampguard/core/internal/libtorch_private.h"
 #include "ampguard/core/internal/modules.h"
-#include "ampguard/core/internal/scope_guard.h"
+#include "ampguard/nn/internal/observe_calls.h"
 
 namespace ampguard::internal {
 namespace {
@@ -23,7 +22,7 @@ namespace {
       "Use load_weights(), set_data() on the parameter, or replace_module() before the optimizer is built.");
 }
 
-// LibTorch's own layers show it even if the assigned tensor needs no gradient.
+// The members of LibTorch's own layers can be read, which finds an assigned tensor even if it needs no gradient.
 template <class... Layers>
 void refuse_assigned_members(const std::string& prefix, torch::nn::Module& module, const Tensors& known) {
   const auto check = [&](const char* name, const at::Tensor& member) {
@@ -40,15 +39,6 @@ void refuse_assigned_members(const std::string& prefix, torch::nn::Module& modul
     }
   };
   (check_as(module.as<Layers>()), ...);
-}
-
-thread_local std::vector<c10::IValue>* called_scripts = nullptr;
-
-// A ScriptModule's own calls have no name.
-std::unique_ptr<at::ObserverContext> note_script(const at::RecordFunction& call) {
-  if (called_scripts != nullptr && *call.name() != '\0' && !call.inputs().empty() && call.inputs().front().isObject())
-    called_scripts->push_back(call.inputs().front());
-  return nullptr;
 }
 
 bool holds_any(const c10::IValue& value, const std::unordered_set<const void*>& tensors) {
@@ -77,40 +67,36 @@ void refuse_untrained_weights(torch::nn::Module& model, const Tensors& trained, 
   check_layer("", model, known);
   for (const auto& item : model.named_modules("", /*include_self=*/false)) check_layer(item.key() + ".", **item, known);
 
-  // Other leaves may be another network's. But if each has the shape of a parameter that the loss misses, they stand in
-  // for those.
-  // If they are as many, a layer may have been replaced with one of another size.
+  // Unknown leaves of the graph may be another network's. But if each has the shape of a parameter that the loss
+  // misses, they have replaced those parameters. If the two are equal in number, only their numbers of axes have to
+  // match, because a layer may have been replaced with one of another size.
   const auto names = names_in(model);
   Tensors missed = distinct(trained, reached);
   std::erase_if(missed, [&](const at::Tensor& parameter) {
     return !parameter.requires_grad() || !names.contains(identity_of(parameter));
   });
-  const Tensors strays = distinct(distinct(reached, known), batch);
-  const bool are_as_many = strays.size() == missed.size();
+  const Tensors unknown_leaves = distinct(distinct(reached, known), batch);
+  const bool are_as_many = unknown_leaves.size() == missed.size();
   std::string name;
-  for (const at::Tensor& stray : strays) {
-    const auto twin = std::ranges::find_if(missed, [&](const at::Tensor& parameter) {
-      return are_as_many ? parameter.dim() == stray.dim() : parameter.sizes() == stray.sizes();
+  for (const at::Tensor& leaf : unknown_leaves) {
+    const auto replaced = std::ranges::find_if(missed, [&](const at::Tensor& parameter) {
+      return are_as_many ? parameter.dim() == leaf.dim() : parameter.sizes() == leaf.sizes();
     });
-    if (twin == missed.end()) return;
-    name = names.at(identity_of(*twin));
-    missed.erase(twin);
+    if (replaced == missed.end()) return;
+    name = names.at(identity_of(*replaced));
+    missed.erase(replaced);
   }
-  if (!strays.empty()) refuse_assigned(name);
+  if (!unknown_leaves.empty()) refuse_assigned(name);
 }
 
 void refuse_bare_scripts(const Tensors& trained, const std::function<void()>& work) {
   std::vector<c10::IValue> called;
-  {
-    const ScopeGuard stop([outer = std::exchange(called_scripts, &called),
-                           handle = at::addThreadLocalCallback(at::RecordFunctionCallback(note_script)
-                                                                   .needsInputs(true)
-                                                                   .scopes({at::RecordScope::TORCHSCRIPT_FUNCTION}))] {
-      at::removeCallback(handle);
-      called_scripts = outer;
-    });
-    work();
-  }
+  const auto note_script = [&](const at::RecordFunction& call) {
+    // A ScriptModule's own calls have no name.
+    if (*call.name() != '\0' && !call.inputs().empty() && call.inputs().front().isObject())
+      called.push_back(call.inputs().front());
+  };
+  observe_calls<at::RecordScope::TORCHSCRIPT_FUNCTION>(note_script, work);
   if (called.empty()) return;
   std::unordered_set<const void*> identities;
   for (const at::Tensor& parameter : trained) identities.insert(identity_of(parameter));

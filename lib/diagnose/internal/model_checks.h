@@ -1,5 +1,4 @@
-// Checks for mistakes of set-up after which a run would seem to train, but would not train what the program means it
-// to.
+// These checks refuse a set-up in which a run would seem to train, but would not train what the program means it to.
 #pragma once
 
 #include <torch/nn/module.h>

@@ -17,12 +17,12 @@ namespace fs = std::filesystem;
 
 constexpr const char* kPartialMark = ".ampguard-partial-";
 
-void check_call(bool succeeded) {
+void check_errno(bool succeeded) {
   if (!succeeded) throw std::system_error(errno, std::generic_category());
 }
 
-// Also through a link whose target does not exist yet.
-fs::path behind_links(fs::path path) {
+// Unlike fs::canonical(), this also follows a link whose target does not exist yet.
+fs::path follow_symlinks(fs::path path) {
   constexpr int kMostLinks = 40;
   for (int links = 0; fs::is_symlink(path); ++links) {
     if (links == kMostLinks) throw std::system_error(ELOOP, std::generic_category());
@@ -41,11 +41,11 @@ void remove_unless_locked(const fs::path& partial) {
 
 }  // namespace
 
-AtomicFile::AtomicFile(const fs::path& path) : path_(behind_links(path)) {
+AtomicFile::AtomicFile(const fs::path& path) : path_(follow_symlinks(path)) {
   struct stat older = {};
   const bool replaces = stat(path_.c_str(), &older) == 0;
   if (replaces && !S_ISREG(older.st_mode)) throw std::runtime_error("it is not a regular file");
-  // Cut short, so that the mark fits beside a name that is as long as the file system allows.
+  // The name is cut short, so that the mark fits beside one that is as long as the file system allows.
   const std::string stem = path_.filename().string().substr(0, 200) + kPartialMark;
   std::error_code ignored;
   for (const auto& entry : fs::directory_iterator(path_.parent_path(), ignored)) {
@@ -56,9 +56,9 @@ AtomicFile::AtomicFile(const fs::path& path) : path_(behind_links(path)) {
     if (descriptor_ >= 0) close(descriptor_);
     partial_ = path_.parent_path() / (stem + std::to_string(std::random_device()()));
     descriptor_ = open(partial_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, replaces ? 0600 : 0666);
-    check_call(descriptor_ >= 0);
+    check_errno(descriptor_ >= 0);
     flock(descriptor_, LOCK_EX);
-    check_call(fstat(descriptor_, &mine) == 0);
+    check_errno(fstat(descriptor_, &mine) == 0);
   }
   if (!replaces) return;
   // Only root may give a file away, but its owner may still choose the group. Not every file system has either.
@@ -74,18 +74,18 @@ AtomicFile::~AtomicFile() {
 void AtomicFile::write(const void* data, size_t bytes) const {
   for (size_t done = 0; done < bytes;) {
     const ssize_t written = ::write(descriptor_, static_cast<const char*>(data) + done, bytes - done);
-    check_call(written >= 0 || errno == EINTR);
+    check_errno(written >= 0 || errno == EINTR);
     if (written > 0) done += written;
   }
 }
 
-void AtomicFile::rewind() const { check_call(lseek(descriptor_, 0, SEEK_SET) == 0); }
+void AtomicFile::rewind() const { check_errno(lseek(descriptor_, 0, SEEK_SET) == 0); }
 
 void AtomicFile::commit() const {
   // The data has to be on the disk before the name points to it.
-  check_call(fsync(descriptor_) == 0);
-  check_call(rename(partial_.c_str(), path_.c_str()) == 0);
-  // The file is in place, so this is not worth an error.
+  check_errno(fsync(descriptor_) == 0);
+  check_errno(rename(partial_.c_str(), path_.c_str()) == 0);
+  // The file is already in place, so a failure to sync its folder is not worth an error.
   if (const int entries = open(path_.parent_path().c_str(), O_RDONLY | O_CLOEXEC); entries >= 0) {
     fsync(entries);
     close(entries);

@@ -1,5 +1,5 @@
-// A file that replaces an older one whole, or not at all, as a careful editor saves: through symbolic links, with the
-// older file's mode and owner, and beside other writers, of whom the last wins.
+// An AtomicFile replaces an older file whole or not at all. It follows symbolic links and keeps the older file's mode
+// and owner. If several writers run at once, the last one wins.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +11,7 @@ namespace ampguard::internal {
 // Errors are thrown as std::system_error.
 class AtomicFile {
  public:
-  // First removes what earlier writers of this file left when they were killed.
+  // The constructor first removes the partial files that killed writers of this file have left.
   explicit AtomicFile(const std::filesystem::path& path);
   // Without commit(), the older file stays.
   ~AtomicFile();

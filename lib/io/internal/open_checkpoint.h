@@ -1,4 +1,4 @@
-// A checkpoint file whose checksum has been verified, and whose tensors are still on the disk.
+// An OpenCheckpoint is a checkpoint file whose checksum has been verified, and whose tensors are still on the disk.
 #pragma once
 
 #include <filesystem>
@@ -8,7 +8,7 @@
 namespace ampguard::internal {
 
 struct OpenCheckpoint {
-  NamedTensors tensors;  // deferred
+  NamedTensors tensors;  // The tensors are deferred.
   uint64_t checksum = 0;
 };
 

@@ -19,7 +19,7 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "safetensors is little-endian");
 
-// What people have in its place, told by what would be the header's length.
+// Says what kind of file this is, given that its first eight bytes are too large to be a header's length.
 std::string what_else_begins_with(uint64_t length) {
   std::string start(sizeof(length), ' ');
   std::memcpy(start.data(), &length, sizeof(length));
@@ -29,10 +29,6 @@ std::string what_else_begins_with(uint64_t length) {
 }
 
 }  // namespace
-
-void refuse_unless(bool condition, const std::string& cause) {
-  if (!condition) throw std::runtime_error(cause);
-}
 
 void naming_the_file(const char* verb, const std::filesystem::path& path, const std::function<void()>& work) {
   const std::string start = c10::str("ampguard: cannot ", verb, " ", path.string(), ": ");
@@ -50,7 +46,7 @@ void naming_the_file(const char* verb, const std::filesystem::path& path, const 
 class SafetensorsReader::File {
  public:
   explicit File(const std::filesystem::path& path) : stream_(std::fopen(path.c_str(), "rbe")) {
-    refuse_unless(stream_ != nullptr, "it cannot be opened");
+    TORCH_CHECK(stream_ != nullptr, "it cannot be opened");
     when_opened_ = status();
   }
 
@@ -61,12 +57,12 @@ class SafetensorsReader::File {
       const ssize_t got = pread(fileno(stream_.get()), static_cast<char*>(into) + done, bytes - done,
                                 position + static_cast<int64_t>(done));
       if (got < 0 && errno != EINTR) throw std::system_error(errno, std::generic_category());
-      refuse_unless(got != 0, "it is truncated");
+      if (got == 0) throw std::runtime_error("it is truncated");
       if (got > 0) done += got;
     }
     const timespec written = status().st_mtim;
-    refuse_unless(written.tv_sec == when_opened_.st_mtim.tv_sec && written.tv_nsec == when_opened_.st_mtim.tv_nsec,
-                  "it was written to while it was being read");
+    if (written.tv_sec != when_opened_.st_mtim.tv_sec || written.tv_nsec != when_opened_.st_mtim.tv_nsec)
+      throw std::runtime_error("it was written to while it was being read");
   }
 
   void read_into(const at::Tensor& tensor, at::ScalarType type, int64_t position) const {
@@ -97,27 +93,26 @@ class SafetensorsReader::File {
 };
 
 SafetensorsReader::SafetensorsReader(const std::filesystem::path& path) {
-  refuse_unless(std::filesystem::is_regular_file(path), "there is no such file");
+  TORCH_CHECK(std::filesystem::is_regular_file(path), "there is no such file");
   file_ = std::make_shared<const File>(path);
 
   uint64_t length = 0;
   file_->read(0, &length, sizeof(length));
-  refuse_unless(length <= kMaxHeaderBytes, what_else_begins_with(length));
+  TORCH_CHECK(length <= kMaxHeaderBytes, what_else_begins_with(length));
   data_start_ = static_cast<int64_t>(sizeof(length) + length);
   data_bytes_ = file_->size() - data_start_;
-  refuse_unless(data_bytes_ >= 0, "it is truncated");
+  TORCH_CHECK(data_bytes_ >= 0, "it is truncated");
   text_.resize(length);
   file_->read(sizeof(length), text_.data(), length);
   header_ = parse_header(text_);
 
   int64_t position = 0;
   for (const TensorEntry& entry : header_.tensors) {
-    refuse_unless(entry.begin == position, "it is corrupt: there is a gap or an overlap before '" + entry.name + "'");
+    TORCH_CHECK(entry.begin == position, "it is corrupt: there is a gap or an overlap before '", entry.name, "'");
     position = entry.end;
   }
-  refuse_unless(position == data_bytes_,
-                c10::str("it is ", position > data_bytes_ ? "truncated" : "corrupt", ": it should hold ", position,
-                         " bytes of data, but holds ", data_bytes_));
+  TORCH_CHECK(position == data_bytes_, "it is ", position > data_bytes_ ? "truncated" : "corrupt", ": it should hold ",
+              position, " bytes of data, but holds ", data_bytes_);
 }
 
 NamedTensors SafetensorsReader::tensors() const {
@@ -167,7 +162,7 @@ SafetensorsWriter::SafetensorsWriter(const NamedTensors& tensors) {
 std::string SafetensorsWriter::start() const {
   const std::string text = format_header(header);
   const uint64_t length = text.size();
-  refuse_unless(length <= kMaxHeaderBytes, "its tensors' names and shapes take more than 100 MB");
+  TORCH_CHECK(length <= kMaxHeaderBytes, "its tensors' names and shapes take more than 100 MB");
   return std::string(reinterpret_cast<const char*>(&length), sizeof(length)) + text;
 }
 

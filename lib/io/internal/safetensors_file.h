@@ -1,4 +1,5 @@
-// A safetensors file: eight bytes of length, the header, and the tensors' bytes. Errors are std::runtime_error.
+// A safetensors file is eight bytes of length, a JSON header, and the tensors' bytes. Call its reader and writer inside
+// naming_the_file(), because their errors give only the cause.
 #pragma once
 
 #include <filesystem>
@@ -10,15 +11,14 @@
 
 namespace ampguard::internal {
 
-inline constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit
+inline constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format itself sets this limit.
 
-void refuse_unless(bool condition, const std::string& cause);
 // Turns what `work` throws into a CheckpointError that says "cannot <verb> <path>".
 void naming_the_file(const char* verb, const std::filesystem::path& path, const std::function<void()>& work);
 
 using VisitBytes = std::function<void(const void* data, size_t bytes)>;
 
-// An open file, whose data can be read for as long as a copy of this or a tensor from it lives.
+// A reader holds the file open for as long as the reader, a copy of it or one of its tensors lives.
 class SafetensorsReader {
  public:
   // Reads the header, and checks that its tensors fill the rest of the file exactly.
@@ -27,7 +27,7 @@ class SafetensorsReader {
   const SafetensorsHeader& header() const { return header_; }
   const std::string& header_text() const { return text_; }
   int64_t data_bytes() const { return data_bytes_; }
-  // Deferred, and in the order of their data. Fetching one throws if the file has been written since it was opened.
+  // Returns deferred tensors in the file's order. Fetching one throws if the file has been written since it was opened.
   NamedTensors tensors() const;
   void for_each_block(const VisitBytes& visit) const;
 
@@ -41,16 +41,16 @@ class SafetensorsReader {
   int64_t data_bytes_ = 0;
 };
 
-// It holds no copy of the tensors, which may be on any device or deferred.
+// A writer holds no copy of the tensors, which may be on any device or deferred.
 class SafetensorsWriter {
  public:
   explicit SafetensorsWriter(const NamedTensors& tensors);
 
-  // What comes before the data: the header's length, and then the header.
+  // Returns what comes before the data: the header's length, and then the header.
   std::string start() const;
-  // The data. It fetches each deferred tensor once, in the order of widest_first().
+  // Visits the data, and fetches each deferred tensor once, in the order of widest_first().
   void for_each_block(const VisitBytes& visit) const;
-  // Atomically.
+  // Writes the whole file through an AtomicFile.
   void write(const std::filesystem::path& path) const;
 
   SafetensorsHeader header;
@@ -59,7 +59,7 @@ class SafetensorsWriter {
   Tensors tensors_;
 };
 
-// The order of a file's data, which leaves every tensor aligned for readers that map it.
+// Sorts tensors into the order of a file's data, which leaves each one aligned for readers that map the file.
 NamedTensors widest_first(const NamedTensors& tensors);
 
 }  // namespace ampguard::internal

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 #include <stdexcept>
+#include <tuple>
 
 namespace ampguard::internal {
 namespace {
@@ -40,11 +41,11 @@ constexpr auto kTypes = std::to_array<Type>({{c10::ScalarType::Double, "F64", 64
 
 using Json = nlohmann::json;
 
-// A name may be any bytes, and JSON has to be UTF-8. Such a name is written with a character for each byte, and marked
-// in the metadata. Older files hold the bare bytes, and such a header is parsed with a character for each byte.
+// A name may be any bytes, but JSON has to be UTF-8. So a name that is not UTF-8 is read as Latin-1, and marked in the
+// metadata. Some version 1 checkpoints hold the bare bytes, and their whole header is read as Latin-1.
 constexpr const char* kBytewiseMark = "bytewise:";
 
-std::string characters_of(std::string_view bytes) {
+std::string latin1_to_utf8(std::string_view bytes) {
   std::string text;
   for (const unsigned char byte : bytes) {
     if (byte >= 0x80) text += static_cast<char>(0xC0 | (byte >> 6));
@@ -53,7 +54,7 @@ std::string characters_of(std::string_view bytes) {
   return text;
 }
 
-std::string bytes_of(std::string_view text) {
+std::string utf8_to_latin1(std::string_view text) {
   std::string bytes;
   for (size_t at = 0; at < text.size(); ++at) {
     const auto lead = static_cast<unsigned char>(text[at]);
@@ -87,7 +88,7 @@ TensorEntry parse_entry(const std::string& name, const Json& json) {
   return entry;
 }
 
-// The format forbids that, and the parser would keep the last. Deep nesting is refused here too, before it is copied.
+// The format forbids a repeated name, but the parser would keep the last. Deep nesting is refused too, before any copy.
 void refuse_repeated_names(const std::string& text) {
   constexpr int kDeepest = 64;
   std::set<std::string> names;
@@ -95,22 +96,27 @@ void refuse_repeated_names(const std::string& text) {
     if (depth > kDeepest) throw std::runtime_error("its header is nested more than 64 deep");
     if (depth != 1 || event != Json::parse_event_t::key) return true;
     if (!names.insert(parsed).second) throw std::runtime_error("it has " + parsed.dump() + " twice");
-    return false;  // kept, they would make this take quadratic time
+    return false;  // Keeping the entries would make the parse take quadratic time.
   });
 }
 
 }  // namespace
 
-bool is_utf8(std::string_view name) { return Json::accept(bytes_of(Json(characters_of(name)).dump())); }
+bool is_utf8(const std::string& name) try {
+  std::ignore = Json(name).dump();
+  return true;
+} catch (const Json::type_error&) {
+  return false;
+}
 
 std::string format_header(const SafetensorsHeader& header) {
-  // Entry by entry, because an object that keeps the order of its keys takes quadratic time to fill.
+  // The text is built entry by entry, because an object that keeps its keys in order takes quadratic time to fill.
   std::string text;
   Json metadata = header.metadata;
   std::set<std::string> keys = {"__metadata__"};
   for (const TensorEntry& entry : header.tensors) {
     const bool is_text = is_utf8(entry.name);
-    const std::string key = is_text ? entry.name : characters_of(entry.name);
+    const std::string key = is_text ? entry.name : latin1_to_utf8(entry.name);
     if (!is_text) metadata[kBytewiseMark + key] = "";
     if (!keys.insert(key).second) throw std::runtime_error("the name '" + key + "' is taken");
     const auto* type = std::ranges::find(kTypes, entry.type, &Type::in_libtorch);
@@ -131,7 +137,7 @@ std::string format_header(const SafetensorsHeader& header) {
 SafetensorsHeader parse_header(std::string_view text) try {
   SafetensorsHeader header;
   const bool has_bare_bytes = text.starts_with(R"({"__metadata__":{"ampguard":)") && !Json::accept(text);
-  const std::string characters = has_bare_bytes ? characters_of(text) : std::string(text);
+  const std::string characters = has_bare_bytes ? latin1_to_utf8(text) : std::string(text);
   refuse_repeated_names(characters);
   const Json json = Json::parse(characters);
   const Json metadata = json.value("__metadata__", Json());
@@ -140,7 +146,7 @@ SafetensorsHeader parse_header(std::string_view text) try {
   for (const auto& [key, value] : json.get_ref<const Json::object_t&>()) {
     if (key == "__metadata__") continue;
     const bool bytewise = has_bare_bytes || header.metadata.contains(kBytewiseMark + key);
-    header.tensors.push_back(parse_entry(bytewise ? bytes_of(key) : key, value));
+    header.tensors.push_back(parse_entry(bytewise ? utf8_to_latin1(key) : key, value));
   }
   std::ranges::sort(header.tensors, {}, [](const TensorEntry& entry) { return std::pair(entry.begin, entry.end); });
   return header;

@@ -1,5 +1,5 @@
-// Sparse tensors as dense ones, which are all that a file holds: the values under the tensor's own key, and the rest
-// under "sparse/<key>/". Nothing is merged or reordered on the way.
+// A file holds only dense tensors, so a sparse one is packed into several: its values under its own key, and the rest
+// under "sparse/<key>/". Nothing is coalesced or reordered on the way.
 #pragma once
 
 #include "ampguard/core/types.h"

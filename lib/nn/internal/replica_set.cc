@@ -23,11 +23,12 @@ void check_same_structure(const char* kind, const NamedTensors& model, const Nam
   }
 }
 
-// Leaves the version alone, so that a graph from an earlier forward pass, which saved these same values, stays valid.
-void copy_quietly(const at::Tensor& to, const at::Tensor& from) { unversioned(to).copy_(from.detach()); }
+// The version is kept, so that a graph from an earlier forward pass, which saved these same values, stays valid.
+void copy_keeping_version(const at::Tensor& to, const at::Tensor& from) { unversioned(to).copy_(from.detach()); }
 
-// A differentiable copy into `target`, or with none into fp32. LibTorch's own cannot pass a sparse gradient back.
-struct Carry : torch::autograd::Function<Carry> {
+// CopyToReplica is a differentiable copy into `target`, or without one into fp32. LibTorch's own copy cannot pass a
+// sparse gradient back.
+struct CopyToReplica : torch::autograd::Function<CopyToReplica> {
   static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& source,
                             const std::optional<at::Tensor>& target) {
     context->saved_data["device"] = source.device();
@@ -42,7 +43,8 @@ struct Carry : torch::autograd::Function<Carry> {
   }
 };
 
-// As each submodule prints them. BatchNorm's are left out, because its momentum is copied for each pass.
+// Returns each submodule's options as it prints them. BatchNorm's are left out, as its momentum is copied for each
+// pass.
 std::vector<std::string> options_of(torch::nn::Module& model) {
   std::vector<std::string> options;
   for (torch::nn::Module* module : all_modules(model)) {
@@ -53,8 +55,8 @@ std::vector<std::string> options_of(torch::nn::Module& model) {
   return options;
 }
 
-// A cache that has grown further on one replica agrees with the others' as far as those go.
-bool disagree(at::Tensor a, at::Tensor b) {
+// A cache may have grown further on one replica, so only the part that both tensors have is compared.
+bool differ_where_both_reach(at::Tensor a, at::Tensor b) {
   for (int64_t axis = 0; axis < a.dim() && a.dim() == b.dim(); ++axis) {
     const int64_t shared = std::min(a.size(axis), b.size(axis));
     a = a.narrow(axis, 0, shared);
@@ -84,8 +86,8 @@ void ReplicaSet::add(const std::shared_ptr<torch::nn::Module>& module, at::Devic
                     "ampguard: the factory's replica does not have the model's submodules");
   std::unordered_set<const void*> in_use;
   for (const at::Tensor& parameter : model_.parameters()) in_use.insert(identity_of(parameter));
-  for (const ReplicaState& member : replicas_) {
-    for (const at::Tensor& parameter : member.module->parameters()) in_use.insert(identity_of(parameter));
+  for (const ReplicaState& state : replicas_) {
+    for (const at::Tensor& parameter : state.module->parameters()) in_use.insert(identity_of(parameter));
   }
   for (const auto& item : module->named_parameters()) {
     TORCH_CHECK_VALUE(!in_use.contains(identity_of(*item)), "ampguard: the factory must build a new module ",
@@ -93,27 +95,27 @@ void ReplicaSet::add(const std::shared_ptr<torch::nn::Module>& module, at::Devic
   }
   module->to(device);
   replicas_.push_back({.module = module, .device = device});
-  options_at_first_ = options_of(model_);
+  options_when_built_ = options_of(model_);
 }
 
 void ReplicaSet::check_options() const {
   const std::vector<std::string> now = options_of(model_);
-  if (now == options_at_first_) return;
-  TORCH_CHECK_VALUE(now.size() == options_at_first_.size(),
+  if (now == options_when_built_) return;
+  TORCH_CHECK_VALUE(now.size() == options_when_built_.size(),
                     "ampguard: the model's submodules have changed since DataParallel was built; build it again");
-  for (const ReplicaState& member : replicas_) {
-    const std::vector<std::string> theirs = options_of(*member.module);
+  for (const ReplicaState& state : replicas_) {
+    const std::vector<std::string> theirs = options_of(*state.module);
     for (size_t index = 0; index < now.size(); ++index) {
-      TORCH_CHECK_VALUE(now[index] == options_at_first_[index] || now[index] == theirs[index],
+      TORCH_CHECK_VALUE(now[index] == options_when_built_[index] || now[index] == theirs[index],
                         "ampguard: the model now has ", now[index], ", but its replicas were built with ",
                         theirs[index], "; build DataParallel again");
     }
   }
 }
 
-void ReplicaSet::match_modes_and_types(const ReplicaState& member) const {
+void ReplicaSet::match_modes_and_types(const ReplicaState& state) const {
   const std::vector<torch::nn::Module*> originals = all_modules(model_);
-  const std::vector<torch::nn::Module*> copies = all_modules(*member.module);
+  const std::vector<torch::nn::Module*> copies = all_modules(*state.module);
   for (size_t index = 0; index < originals.size(); ++index) {
     torch::nn::Module& original = *originals[index];
     torch::nn::Module& copy = *copies.at(index);
@@ -122,7 +124,7 @@ void ReplicaSet::match_modes_and_types(const ReplicaState& member) const {
     torch::nn::BatchNormOptions* copied_options = batch_norm_options(copy);
     if (options != nullptr && copied_options != nullptr) copied_options->momentum(options->momentum());
   }
-  if (adopt_types(model_.parameters(), member.module->parameters())) flatten_rnns(*member.module);
+  if (adopt_types(model_.parameters(), state.module->parameters())) flatten_rnns(*state.module);
 }
 
 void ReplicaSet::refresh(size_t count) {
@@ -130,46 +132,46 @@ void ReplicaSet::refresh(size_t count) {
   const std::vector<BufferInfo> buffers = rules_.buffers();
   std::vector<Tensors> copies;
   for (size_t replica = 0; replica < count; ++replica) {
-    ReplicaState& member = replicas_[replica];
-    match_modes_and_types(member);
-    copies.push_back(member.module->parameters());
-    const Tensors copied_buffers = member.module->buffers();
-    const bool has_its_own = replica > 0 && !member.buffers_as_given.empty();
-    member.buffers_as_given.resize(copied_buffers.size());
+    ReplicaState& state = replicas_[replica];
+    match_modes_and_types(state);
+    copies.push_back(state.module->parameters());
+    const Tensors copied_buffers = state.module->buffers();
+    const bool has_its_own = replica > 0 && !state.buffers_as_given.empty();
+    state.buffers_as_given.resize(copied_buffers.size());
     for (const BufferInfo& buffer : buffers) {
       if (buffer.rule == BufferRule::kLocal && has_its_own) continue;
       const at::Tensor& copy = copied_buffers.at(buffer.index);
       adopt_types({buffer.tensor}, {copy});
       overwrite_buffer(copy, buffer.tensor);
-      member.buffers_as_given[buffer.index] = copy.detach();
+      state.buffers_as_given[buffer.index] = copy.detach();
     }
   }
 
   const Tensors parameters = model_.parameters();
-  links_.resize(parameters.size());
+  edges_.resize(parameters.size());
   for (size_t index = 0; index < parameters.size(); ++index) {
     const at::Tensor& parameter = parameters[index];
-    Link& link = links_[index];
-    const bool unchanged = link.parameter.is_same(parameter) && link.version == version_of(parameter) &&
-                           link.type == parameter.scalar_type() && link.device == parameter.device() &&
-                           link.tracked == parameter.requires_grad();
+    GradientEdge& edge = edges_[index];
+    const bool unchanged = edge.parameter.is_same(parameter) && edge.version == version_of(parameter) &&
+                           edge.type == parameter.scalar_type() && edge.device == parameter.device() &&
+                           edge.requires_grad == parameter.requires_grad();
     if (!unchanged) {
-      link = {.parameter = parameter,
+      edge = {.parameter = parameter,
               .version = version_of(parameter),
               .type = parameter.scalar_type(),
               .device = parameter.device(),
-              .tracked = parameter.requires_grad()};
+              .requires_grad = parameter.requires_grad()};
     }
-    // Values are copied even along a link that stands: a write through data() leaves no trace in the version.
-    const size_t linked = at::GradMode::is_enabled() ? std::min(link.replicas, count) : count;
-    for (size_t replica = 0; replica < linked; ++replica) copy_quietly(copies[replica][index], parameter);
-    if (linked == count) continue;
-    // Through one fp32 tensor, so that the replicas' gradients are summed in fp32.
+    // Values are copied even along an unchanged edge, because a write through data() leaves no trace in the version.
+    const size_t connected = at::GradMode::is_enabled() ? std::min(edge.replicas, count) : count;
+    for (size_t replica = 0; replica < connected; ++replica) copy_keeping_version(copies[replica][index], parameter);
+    if (connected == count) continue;
+    // The copies come from one fp32 tensor, so that the replicas' gradients are summed in fp32.
     const at::Tensor source =
-        is_narrow(parameter.scalar_type()) ? Carry::apply(parameter, std::optional<at::Tensor>()) : parameter;
-    for (size_t replica = linked; replica < count; ++replica)
-      Carry::apply(source, std::optional(copies[replica][index].detach_()));
-    link.replicas = count;
+        is_narrow(parameter.scalar_type()) ? CopyToReplica::apply(parameter, std::optional<at::Tensor>()) : parameter;
+    for (size_t replica = connected; replica < count; ++replica)
+      CopyToReplica::apply(source, std::optional(copies[replica][index].detach_()));
+    edge.replicas = count;
   }
 }
 
@@ -213,8 +215,9 @@ void ReplicaSet::merge_buffers(const std::vector<double>& shares, const std::vec
       any_written = any_written || (combines && (written[replica].contains(identity_of_memory(own)) ||
                                                  !own.is_alias_of(replicas_[replica].buffers_as_given[buffer.index])));
     }
-    if (buffer.lacks_rule && any_written &&
-        std::ranges::any_of(copies, [&](const at::Tensor& copy) { return disagree(copy, copies.front()); })) {
+    if (buffer.lacks_rule && any_written && std::ranges::any_of(copies, [&](const at::Tensor& copy) {
+          return differ_where_both_reach(copy, copies.front());
+        })) {
       refuse_difference(buffer, "replicas");
     }
     const at::Tensor& pattern = buffer.rule == BufferRule::kSum ? buffer.tensor : copies.front();

@@ -50,7 +50,7 @@ at::Tensor concatenate(Tensors parts, int64_t axis, bool pad, size_t index) {
     }
   }
   for (at::Tensor& part : parts) {
-    std::vector<int64_t> padding;  // last axis first
+    std::vector<int64_t> padding;  // constant_pad_nd() takes the last axis first.
     for (int64_t dim = part.dim() - 1; pad && dim >= 0; --dim) {
       padding.insert(padding.end(), {0, dim == axis ? 0 : longest[dim] - part.size(dim)});
     }
@@ -76,7 +76,8 @@ Scattered scatter(const Tensors& inputs, std::vector<InputLayout> layouts, const
       at::Tensor part = inputs[index];
       if (part.defined()) {
         if (layout.axis) part = part.narrow(*layout.axis, begin, size);
-        // Always a copy: views share a version counter, so one replica's in-place operator would break the others.
+        // The part is always copied. Views share a version counter, so one replica's in-place operator would break the
+        // rest.
         part = part.to(layout.stays ? part.device() : devices[replica], /*non_blocking=*/false, /*copy=*/true);
       }
       own.push_back(part);

@@ -1,4 +1,4 @@
-// Splits inputs along their batch axes and joins outputs along theirs. Both are differentiable.
+// scatter() splits inputs along their batch axes, and gather() joins outputs along theirs. Both are differentiable.
 #pragma once
 
 #include <vector>
@@ -8,8 +8,8 @@
 namespace ampguard::internal {
 
 struct Scattered {
-  std::vector<Tensors> inputs;  // for each replica that has rows
-  std::vector<double> shares;   // of all rows
+  std::vector<Tensors> inputs;  // Only the replicas that have rows get inputs.
+  std::vector<double> shares;   // Each of those replicas has this share of all rows.
   int64_t rows = 0;
 };
 

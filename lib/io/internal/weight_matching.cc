@@ -1,4 +1,4 @@
-#include "ampguard/io/internal/matching.h"
+#include "ampguard/io/internal/weight_matching.h"
 
 #include "ampguard/core/internal/modules.h"
 #include "ampguard/core/internal/precision.h"
@@ -7,14 +7,14 @@
 namespace ampguard::internal {
 namespace {
 
-// LibTorch can only convert the types of 8 bits, and those that are unsigned.
-at::Tensor computable(const at::Tensor& values) {
+// LibTorch cannot compare 8-bit floats or most unsigned types, so they are converted first.
+at::Tensor as_comparable(const at::Tensor& values) {
   const at::Tensor dense = values.detach().cpu().to_dense();
   if (dense.is_floating_point()) return dense.element_size() == 1 ? dense.to(at::kFloat) : dense;
   return dense.is_complex() ? dense : dense.to(at::kDouble);
 }
 
-bool are_the_same(const at::Tensor& a, const at::Tensor& b) {
+bool equal_with_nan(const at::Tensor& a, const at::Tensor& b) {
   return a.eq(b).logical_or_(a.isnan().logical_and_(b.isnan())).all().item<bool>();
 }
 
@@ -32,8 +32,8 @@ void check_fits(const std::string& name, const at::Tensor& values, at::ScalarTyp
   TORCH_CHECK_VALUE(
       !is_packed(type) && !is_packed(values.scalar_type()) && (!values.is_complex() || isComplexType(type)),
       "ampguard: '", name, "' is ", values.scalar_type(), ", which cannot become ", type);
-  const at::Tensor before = computable(values);
-  const at::Tensor after = computable(values.detach().cpu().to(type));
+  const at::Tensor before = as_comparable(values);
+  const at::Tensor after = as_comparable(values.detach().cpu().to(type));
   // This type has no infinity, and LibTorch rounds whatever is larger to its largest number, 448.
   constexpr double kLastToRoundTo448 = 464;
   const bool saturates = type == at::kFloat8_e4m3fn && before.abs().gt(kLastToRoundTo448).any().item<bool>();
@@ -43,41 +43,44 @@ void check_fits(const std::string& name, const at::Tensor& values, at::ScalarTyp
                     "ampguard: '", name, "' has values that do not fit ", type);
 }
 
-Matching::Matching(const torch::nn::Module& model, const NamedTensors& given, const LoadWeightsOptions& options) {
+WeightMatches match_weights(const torch::nn::Module& model, const NamedTensors& given,
+                            const LoadWeightsOptions& options, LoadedWeights& unmatched) {
   const NamedTensors targets = named_state(model);
   std::unordered_map<std::string, std::string> given_as;
-  std::unordered_map<const void*, size_t> match_of;
+  WeightMatches matches;
   for (const auto& item : given) {
     const std::string name = options.rename ? options.rename(item.key()) : item.key();
     if (is_under(name, options.skip)) continue;
-    const auto [first, alone] = given_as.emplace(name, item.key());
-    TORCH_CHECK_VALUE(alone, "ampguard: '", first->second, "' and '", item.key(), "' are both renamed to '", name, "'");
+    const auto [first, is_unique] = given_as.emplace(name, item.key());
+    TORCH_CHECK_VALUE(is_unique, "ampguard: '", first->second, "' and '", item.key(), "' are both renamed to '", name,
+                      "'");
     const at::Tensor* target = targets.find(name);
     if (target == nullptr) {
-      left.unexpected.push_back(item.key());
+      unmatched.unexpected.push_back(item.key());
       continue;
     }
     TORCH_CHECK_VALUE(item->defined(), "ampguard: the weights for '", name, "' are undefined");
     TORCH_CHECK_VALUE(item->sizes() == target->sizes(), "ampguard: '", name, "' is ", target->sizes(),
                       " in the model, but ", item->sizes(), " in the weights. Skip it to keep the model's.");
     check_fits(name, *item, target->scalar_type());
-    const auto [place, is_new] = match_of.emplace(identity_of(*target), matches.size());
-    if (is_new) matches.push_back({.name = name, .target = *target, .values = item->detach()});
-    const Match& tied = matches[place->second];
-    TORCH_CHECK_VALUE(is_new || are_the_same(computable(*item), computable(tied.values)), "ampguard: '", tied.name,
-                      "' and '", name, "' are one tensor in the model, but differ in the weights");
+    const auto [place, is_new] = matches.emplace(identity_of(*target), WeightMatch{name, *target, item->detach()});
+    const WeightMatch& tied = place->second;
+    TORCH_CHECK_VALUE(is_new || equal_with_nan(as_comparable(*item), as_comparable(tied.values)), "ampguard: '",
+                      tied.name, "' and '", name, "' are one tensor in the model, but differ in the weights");
   }
   for (const auto& item : targets) {
-    if (!match_of.contains(identity_of(*item)) && !is_under(item.key(), options.skip))
-      left.missing.push_back(item.key());
+    if (!matches.contains(identity_of(*item)) && !is_under(item.key(), options.skip))
+      unmatched.missing.push_back(item.key());
   }
+  return matches;
 }
 
-std::vector<Match> Matching::of_some(const torch::nn::Module& model, const NamedTensors& given) {
-  const Matching matching(model, given, {});
-  TORCH_CHECK_VALUE(matching.left.unexpected.empty(), "ampguard: the model has no '", matching.left.unexpected.front(),
+WeightMatches match_subset(const torch::nn::Module& model, const NamedTensors& given) {
+  LoadedWeights unmatched;
+  WeightMatches matches = match_weights(model, given, {}, unmatched);
+  TORCH_CHECK_VALUE(unmatched.unexpected.empty(), "ampguard: the model has no '", unmatched.unexpected.front(),
                     "'. Give the model to ema_weights() or master_weights() to get them under its names.");
-  return matching.matches;
+  return matches;
 }
 
 void for_each_whole(torch::nn::Module& model, const std::function<void(const at::Tensor&)>& visit) {
