@@ -1,4 +1,4 @@
-# A browser and its driver, in which tools/release/page_test.py opens the gate's report.
+# A browser and its driver, in which tools/ampguard_tools/gate/browser_checks.py opens the gate's report.
 channels:
   - conda-forge
   - nodefaults
@@ -9,3 +9,4 @@ dependencies:
   - gtk3=3.24
   - alsa-lib=1.2
   - python=3.11
+  - pytest=9.1.1

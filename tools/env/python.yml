@@ -5,3 +5,6 @@ channels:
 dependencies:
   - python=3.11
   - jinja2=3.1.6
+  - msgspec=0.22.0
+  - python-libarchive-c=5.3
+  - libarchive=3.8
