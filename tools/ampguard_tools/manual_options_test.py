@@ -31,7 +31,7 @@ def option_structs(header: str) -> dict[str, Fields]:
     """Returns each field's name and initializer, in the order of their declaration."""
     code = re.sub(r"//.*", "", header)
     structs = {}
-    for name, body in re.findall(r"^struct (\w+Options|\w+Layout|Callbacks) \{(.*?)^\};", code, re.M | re.S):
+    for name, body in re.findall(r"(?ms)^struct (\w+Options|\w+Layout|Callbacks) \{(.*?)^\};", code):
         declarations = [" ".join(each.split()).partition(" = ") for each in body.split(";") if each.strip()]
         structs[name] = [(left.split()[-1], default.replace("at::", "torch::")) for left, _, default in declarations]
     return structs
@@ -68,7 +68,7 @@ def test_the_page_has_a_section_for_each_struct_and_no_other():
 
 
 def test_no_struct_of_options_escapes_the_parser():
-    named = {name for header in PUBLIC_HEADERS for name in re.findall(r"^(?:struct|class) (\w+Options)\b", header, re.M)}
+    named = {name for header in PUBLIC_HEADERS for name in re.findall(r"(?m)^(?:struct|class) (\w+Options)\b", header)}
     assert "TrainerOptions" in named
     assert named <= set(DECLARED)
 
