@@ -1,5 +1,5 @@
-// The rules that hold in an Autocast of any type. Each sum here is of 4,096 ones, at which bf16 stops at 256 and fp16
-// at 2,048.
+// These tests cover the rules that hold in an Autocast of any type. Each sum here is of 4,096 ones, at which bf16 stops
+// at 256 and fp16 at 2,048.
 #include <torch/torch.h>
 
 #include "ampguard/ampguard.h"

@@ -1,4 +1,4 @@
-// Runs the operators in its scope in mixed precision.
+// An Autocast guard runs the operators in its scope in mixed precision.
 //
 //   {
 //     ampguard::Autocast fp16(device, torch::kHalf);

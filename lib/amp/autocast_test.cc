@@ -159,7 +159,7 @@ TEST_P(Autocasting, MixesWidenedResultsWithNarrowOnes) {
   EXPECT_TENSORS(scores.new_zeros({2}).scatter_add(0, group, scores.exp()), sums, {.relative = 1e-6});
   EXPECT_EQ(scores.view({2, 2}).mv(scores.exp().narrow(0, 0, 2)).scalar_type(), at::kHalf);
   EXPECT_EQ(torch::rms_norm(scores, {4}, scores.exp()).scalar_type(), at::kFloat);
-  if (device().is_cuda()) return;  // where LibTorch refuses these too
+  if (device().is_cuda()) return;  // On CUDA, LibTorch refuses these too.
   EXPECT_TENSORS(scores.new_zeros({2}).index_add(0, group, scores.exp()), sums, {.relative = 1e-6});
   EXPECT_TENSORS(scores.new_zeros({2}).scatter_add_(0, group, scores.exp()), sums, {.relative = 0x1p-10});
 }

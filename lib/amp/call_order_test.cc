@@ -1,6 +1,6 @@
-// Random orders of a scaler's calls, legal or not, over optimizers that share a parameter, with the program clipping,
-// reading and setting gradients in between. The oracle has no scaler: it keeps plain gradients in fp64. Each call gives
-// its result, or is refused and changes nothing.
+// These tests make a scaler's calls in random orders, legal or not, over optimizers that share a parameter, with the
+// program clipping, reading and setting gradients in between. The oracle has no scaler: it keeps plain gradients in
+// fp64. Each call gives its result, or is refused and changes nothing.
 #include <torch/torch.h>
 
 #include "ampguard/ampguard.h"
@@ -148,7 +148,7 @@ class Orders {
   GradScaler scaler_;
   std::array<at::Tensor, 3> weights_;
   std::array<std::unique_ptr<torch::optim::Optimizer>, 2> optimizers_;
-  at::Tensor loss_;  // scaled, and waiting for its backward pass
+  at::Tensor loss_;  // This loss is scaled, and waits for its backward pass.
   size_t side_of_loss_ = 0;
   std::array<PlainGradient, 3> plain_ = {};
   std::array<bool, 2> saw_overflow_ = {};

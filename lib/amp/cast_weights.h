@@ -1,9 +1,9 @@
-// Casts a model's weights, and only those.
+// cast_weights() casts a model's weights, and only those.
 //
 //   ampguard::AdamW optimizer(model->named_parameters());
 //   ampguard::cast_weights(*model, torch::kHalf);  // the optimizer's masters keep the bits that the weights lose
 //
-// Module::to(dtype) casts every buffer too, which ruins counters, indices and running statistics. This leaves
+// Module::to(dtype) casts every buffer too, which ruins counters, indices and running statistics. cast_weights() leaves
 // all buffers alone, and with them the weights of BatchNorm and of other layers that keep running statistics.
 #pragma once
 

@@ -1,4 +1,5 @@
-// Gives a custom autograd function's backward the autocast of its forward, as PyTorch's custom_fwd and custom_bwd do.
+// These helpers give a custom autograd function's backward the autocast of its forward, as PyTorch's custom_fwd and
+// custom_bwd do.
 //
 //   struct Square : torch::autograd::Function<Square> {
 //     static torch::Tensor forward(torch::autograd::AutogradContext* context, const torch::Tensor& a) {

@@ -16,28 +16,28 @@ constexpr const char* kOrder =
 }  // namespace
 
 struct GradScaler::Impl {
-  // One optimizer's part in the current iteration.
-  struct Turn {
+  // A Stage says how far one optimizer has come in the current iteration.
+  struct Stage {
     internal::SharedDecision after_unscaling;
     bool stepped = false;
   };
 
-  Turn turn_of(const torch::optim::Optimizer& optimizer) const {
-    const auto found = turns.find(&optimizer);
-    return found != turns.end() ? found->second : Turn{};
+  Stage stage_of(const torch::optim::Optimizer& optimizer) const {
+    const auto found = stages.find(&optimizer);
+    return found != stages.end() ? found->second : Stage{};
   }
 
-  void set_turn(const torch::optim::Optimizer& optimizer, const Turn& turn) {
-    turns[&optimizer] = turn;
-    *awaits_step = std::ranges::any_of(turns, [](const auto& each) { return !each.second.stepped; });
+  void set_stage(const torch::optim::Optimizer& optimizer, const Stage& stage) {
+    stages[&optimizer] = stage;
+    *awaits_step = std::ranges::any_of(stages, [](const auto& each) { return !each.second.stepped; });
   }
 
   std::shared_ptr<internal::LossScale> scale;
-  std::shared_ptr<internal::ScaledBackward> backward = nullptr;  // null in a view
-  std::unordered_map<const torch::optim::Optimizer*, Turn> turns = {};
-  // Hooks read it, which run on autograd's threads and may outlive the scaler.
+  std::shared_ptr<internal::ScaledBackward> backward = nullptr;  // A view of a Trainer's scale has none.
+  std::unordered_map<const torch::optim::Optimizer*, Stage> stages = {};
+  // Hooks read this flag, and they run on autograd's threads and may outlive the scaler.
   std::shared_ptr<std::atomic<bool>> awaits_step = std::make_shared<std::atomic<bool>>(false);
-  internal::Transaction inspection = {};
+  internal::Transaction gradient_check = {};
 };
 
 GradScaler::GradScaler(std::shared_ptr<internal::LossScale> scale)
@@ -71,24 +71,24 @@ Tensors GradScaler::unscaled(const Tensors& gradients) const {
 
 void GradScaler::unscale(torch::optim::Optimizer& optimizer, double count) {
   internal::check_positive("count", count);
-  const internal::ScaleInputs& scaling = impl_->scale->step_inputs();
-  const Impl::Turn turn = impl_->turn_of(optimizer);
-  TORCH_CHECK(!turn.stepped, "ampguard: unscale() after step() on the same optimizer.", kOrder);
-  TORCH_CHECK(!turn.after_unscaling, "ampguard: unscale() twice on the same optimizer.", kOrder);
+  const internal::ScaleInputs& inputs = impl_->scale->step_inputs();
+  const Impl::Stage stage = impl_->stage_of(optimizer);
+  TORCH_CHECK(!stage.stepped, "ampguard: unscale() after step() on the same optimizer.", kOrder);
+  TORCH_CHECK(!stage.after_unscaling, "ampguard: unscale() twice on the same optimizer.", kOrder);
 
   internal::UnspentGradients gradients(optimizer, /*allows_unscaled_fp16=*/!options().enabled);
   gradients.divide_by(count, *impl_->scale);
-  const internal::SharedDecision decision = gradients.judge(impl_->inspection, scaling);
+  const internal::SharedDecision decision = gradients.check(impl_->gradient_check, inputs);
   impl_->scale->record(decision);
-  impl_->set_turn(optimizer, {.after_unscaling = decision});
+  impl_->set_stage(optimizer, {.after_unscaling = decision});
 }
 
 StepResult GradScaler::step(torch::optim::Optimizer& optimizer, double count) {
   internal::check_positive("count", count);
-  internal::ScaleInputs scaling = impl_->scale->step_inputs();
-  const Impl::Turn turn = impl_->turn_of(optimizer);
-  TORCH_CHECK(!turn.stepped, "ampguard: step() twice on the same optimizer.", kOrder);
-  TORCH_CHECK(count == 1 || !turn.after_unscaling,
+  internal::ScaleInputs inputs = impl_->scale->step_inputs();
+  const Impl::Stage stage = impl_->stage_of(optimizer);
+  TORCH_CHECK(!stage.stepped, "ampguard: step() twice on the same optimizer.", kOrder);
+  TORCH_CHECK(count == 1 || !stage.after_unscaling,
               "ampguard: after unscale(), the count goes to unscale(), not step()");
 
   internal::UnspentGradients gradients(optimizer, /*allows_unscaled_fp16=*/!options().enabled);
@@ -97,11 +97,11 @@ StepResult GradScaler::step(torch::optim::Optimizer& optimizer, double count) {
       "ampguard: scale() was given a tensor with no graph, and none of these gradients came from a loss that it "
       "scaled. A gradient that is made from such a tensor still carries the loss scale. Scale only the loss, and "
       "set gradients in true units.");
-  if (!turn.after_unscaling) gradients.divide_by(count, *impl_->scale);
-  scaling.earlier = turn.after_unscaling;
-  const internal::SharedDecision decision = gradients.step(scaling);
+  if (!stage.after_unscaling) gradients.divide_by(count, *impl_->scale);
+  inputs.earlier = stage.after_unscaling;
+  const internal::SharedDecision decision = gradients.step(inputs);
   impl_->scale->record(decision);
-  impl_->set_turn(optimizer, {.after_unscaling = nullptr, .stepped = true});
+  impl_->set_stage(optimizer, {.after_unscaling = nullptr, .stepped = true});
   return StepResult(decision);
 }
 
@@ -116,7 +116,7 @@ void GradScaler::update() {
 
 void GradScaler::abandon() {
   impl_->scale->abandon();
-  impl_->turns.clear();
+  impl_->stages.clear();
   *impl_->awaits_step = false;
 }
 

@@ -12,20 +12,20 @@
 namespace ampguard::testing {
 namespace {
 
-class ScaleInputs : public LibraryTest {
+class Scaling : public LibraryTest {
  protected:
   static at::Tensor zeros(at::ScalarType type = at::kFloat) {
     return torch::zeros({2}, torch::device(device()).dtype(type).requires_grad(true));
   }
 
-  // A finite loss, for which every element of `weight` has this gradient.
+  // Returns a finite loss, for which every element of `weight` has this gradient.
   static at::Tensor loss_with(const at::Tensor& weight, double gradient) {
     const at::Tensor wide = weight.to(at::kDouble);
     wide.register_hook([gradient](const at::Tensor& incoming) { return incoming * gradient; });
     return wide.sum();
   }
 
-  // One iteration in which every element of `weight` has this gradient.
+  // Runs one iteration in which every element of `weight` has this gradient.
   static StepResult iterate(GradScaler& scaler, torch::optim::Optimizer& optimizer, const at::Tensor& weight,
                             double gradient) {
     optimizer.zero_grad();

@@ -1,4 +1,5 @@
-// scale(), step() and update() in CUDA graphs. What a replay has to give is what the same calls give with no graph.
+// These tests capture scale(), step() and update() in CUDA graphs. A replay has to give what the same calls give with
+// no graph.
 #include "ampguard/testing/graph.h"
 
 #include <c10/core/StreamGuard.h>
@@ -18,7 +19,7 @@ using ::testing::IsEmpty;
 
 constexpr GradScalerOptions kLivelyScale = {.init_scale = 8, .growth_interval = 2};
 
-// A small network whose batch is always in the same memory, as a graph needs.
+// This small network's batch is always in the same memory, as a graph needs.
 struct Loop {
   Loop(at::Device on, at::ScalarType type, bool by_sgd = false) : device(on), scaler(on, kLivelyScale) {
     torch::manual_seed(5);
@@ -36,7 +37,7 @@ struct Loop {
     optimizer->zero_grad();
   }
 
-  // Every fourth overflows.
+  // Every fourth batch overflows.
   void load_batch(int number) const { input.fill_(number % 4 == 3 ? INFINITY : 0.25 * number); }
   void backward() {
     const Autocast autocast(device, input.scalar_type() == at::kFloat ? at::kHalf : at::kFloat);
@@ -134,7 +135,7 @@ TEST_P(Graphs, TwoGraphsAndPlainIterationsShareOneScaleAndOneOptimizer) {
   }
 }
 
-// As PyTorch's recipe has it, because its own scaler's step cannot be captured.
+// PyTorch's recipe captures only this much, because its own scaler's step cannot be captured.
 TEST_P(Graphs, BackwardAloneCanBeCaptured) {
   for (const bool unscales : {false, true}) {
     Loop graphed(device(), at::kHalf);

@@ -1,4 +1,5 @@
-// Options, gradients and parameters that a loop seldom has. Each comes out right, or is refused with its cause.
+// These tests give options, gradients and parameters that a loop seldom has. Each comes out right, or is refused with
+// its cause.
 #include <torch/torch.h>
 
 #include "ampguard/testing/assertions.h"

@@ -1,4 +1,4 @@
-// A step on other streams and devices than the default ones. On `simulated`, any race fails these tests.
+// These tests step on other streams and devices than the default ones. On `simulated`, any race fails them.
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>

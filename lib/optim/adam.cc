@@ -1,4 +1,4 @@
-// Adam, and AdamW, which differs only in where its weight decay goes.
+// This file has the update rules of Adam and AdamW, which differ only in where the weight decay goes.
 #include <torch/optim/adam.h>
 #include <torch/optim/adamw.h>
 
@@ -30,12 +30,12 @@ constexpr internal::UpdateRule kAdam = {
     .number = 1,
     .name = "Adam",
     .plan = plan_adam<false>,
-    .twin = internal::stock_types<torch::optim::AdamOptions, torch::optim::AdamParamState>()};
+    .stock = internal::stock_types<torch::optim::AdamOptions, torch::optim::AdamParamState>()};
 constexpr internal::UpdateRule kAdamW = {
     .number = 2,
     .name = "AdamW",
     .plan = plan_adam<true>,
-    .twin = internal::stock_types<torch::optim::AdamWOptions, torch::optim::AdamWParamState>()};
+    .stock = internal::stock_types<torch::optim::AdamWOptions, torch::optim::AdamWParamState>()};
 
 template <class Options>
 std::unique_ptr<torch::optim::OptimizerOptions> adam_settings(const internal::UpdateRule& rule,
@@ -46,7 +46,7 @@ std::unique_ptr<torch::optim::OptimizerOptions> adam_settings(const internal::Up
                                         .weight_decay = options.weight_decay,
                                         .amsgrad = options.amsgrad,
                                         .maximize = options.maximize})
-      .held();
+      .to_stock();
 }
 
 }  // namespace

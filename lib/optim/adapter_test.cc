@@ -10,7 +10,7 @@
 namespace ampguard::testing {
 namespace {
 
-// SGD, with a class of options that ampguard does not know.
+// This SGD has a class of options that ampguard does not know.
 struct Homemade : torch::optim::Optimizer {
   struct Options : torch::optim::OptimizerCloneableOptions<Options> {
     explicit Options(double lr = 0) : rate(lr) {}
@@ -41,7 +41,7 @@ class Adapters : public LibraryTest {
     model->to(device(), type);
     return model;
   }
-  // With a scaler of its own.
+  // Each step has a scaler of its own.
   static void take_step(torch::optim::Optimizer& optimizer, const at::Tensor& loss) {
     GradScaler scaler(device(), {.init_scale = 1});
     scaler.scale(loss).backward();

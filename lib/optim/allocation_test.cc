@@ -1,5 +1,5 @@
-// A program of its own, because it replaces operator new. The host's containers and the kernels' tables pass
-// through that, and the bytes of tensors through LibTorch's allocator.
+// These tests are a program of their own, because they replace operator new. The host's containers and the kernels'
+// tables pass through that operator, and the bytes of tensors through LibTorch's allocator.
 #include <gtest/gtest.h>
 #include <torch/types.h>
 
@@ -54,7 +54,7 @@ size_t bytes_for_a_step(int tensors, int64_t size) {
   GradScaler scaler(at::kCPU);
   size_t bytes = 0;
   for (int step = 0; step < 3; ++step) {
-    // New gradients at new addresses, as after a backward pass.
+    // The gradients are new and at new addresses, as after a backward pass.
     for (const auto& weight : weights) weight->mutable_grad() = torch::ones_like(weight.value());
     bytes = bytes_for([&] {
       scaler.step(optimizer);

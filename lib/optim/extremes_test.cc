@@ -1,4 +1,4 @@
-// Steps at the ends of each type's range, and programs that were written for torch::optim.
+// These tests cover steps at the ends of each type's range, and programs that were written for torch::optim.
 #include <torch/torch.h>
 
 #include <sstream>
@@ -13,7 +13,7 @@ namespace {
 
 class Stepping : public LibraryTest {
  protected:
-  // Long enough for vectors and for a tail.
+  // The tensor is long enough for vector instructions and for a tail.
   static at::Tensor filled(double value, at::ScalarType type = at::kFloat) {
     return torch::full({19}, value, at::device(device()).dtype(type).requires_grad(true));
   }
@@ -81,7 +81,7 @@ TEST_P(Stepping, WidensTheStateThatAStockOptimizerMadeBeforeItHadMasters) {
   }
 }
 
-// As in PyTorch, whose buffer does not exist until then.
+// PyTorch does the same, because its momentum buffer does not exist until then.
 TEST_P(Stepping, BeginsLateMomentumWithTheWholeGradient) {
   const at::Tensor weight = filled(0);
   SGD optimizer({{"w", weight}}, {.lr = 1, .dampening = 0.5});
@@ -141,7 +141,8 @@ TEST_P(Stepping, RefusesADamagedArchive) {
   EXPECT_ERROR("checksum does not match", torch::load(optimizer, damaged));
 }
 
-// All that a new rule takes, besides its declaration in optimizers.h: RMSprop, with its alpha as the second beta.
+// This is all that a new rule takes, besides its declaration in optimizers.h. It is RMSprop, with alpha as the second
+// beta.
 internal::GroupPlan plan_rmsprop(const GroupOptions& options) {
   const double alpha = options.betas.value_or(std::pair(0, 0)).second;
   return {.arithmetic = {.beta2 = static_cast<float>(alpha),
@@ -155,10 +156,10 @@ struct RMSprop : Optimizer {
       .number = 3,
       .name = "RMSprop",
       .plan = plan_rmsprop,
-      .twin = internal::stock_types<torch::optim::RMSpropOptions, torch::optim::RMSpropParamState>()};
+      .stock = internal::stock_types<torch::optim::RMSpropOptions, torch::optim::RMSpropParamState>()};
   explicit RMSprop(const NamedTensors& parameters)
-      : Optimizer(parameters, internal::GroupSettings(kRule, {.lr = 0.01, .betas = {{0, 0.99}}, .eps = 1e-8}).held(),
-                  {}, {}) {}
+      : Optimizer(parameters,
+                  internal::GroupSettings(kRule, {.lr = 0.01, .betas = {{0, 0.99}}, .eps = 1e-8}).to_stock(), {}, {}) {}
 };
 
 TEST_P(Stepping, TakesANewRuleFromOneFile) {

@@ -31,7 +31,7 @@ int64_t checksum_of(const NamedTensors& state) {
 
 }  // namespace
 
-NamedTensors internal::numbered(const Tensors& parameters, size_t group) {
+NamedTensors internal::with_positional_names(const Tensors& parameters, size_t group) {
   NamedTensors named;
   for (const at::Tensor& parameter : parameters) named.insert(positional_name(group, named.size()), parameter);
   return named;
@@ -40,10 +40,8 @@ NamedTensors internal::numbered(const Tensors& parameters, size_t group) {
 Optimizer::Optimizer(const NamedTensors& parameters, std::unique_ptr<torch::optim::OptimizerOptions> defaults,
                      std::optional<double> max_grad_norm, std::optional<double> max_grad_value)
     : torch::optim::Optimizer(std::vector<torch::optim::OptimizerParamGroup>(), std::move(defaults)),
-      fused_(std::make_unique<internal::FusedOptimizer>(
-          *this,
-          internal::FusedOptimizer::Settings{.clipping = {.max_norm = max_grad_norm, .max_value = max_grad_value},
-                                             .ema_decay = std::nullopt})) {
+      fused_(std::make_unique<internal::FusedOptimizer>(*this)) {
+  fused_->set_clipping({.max_norm = max_grad_norm, .max_value = max_grad_value});
   add_group(parameters);
 }
 
@@ -55,9 +53,9 @@ void Optimizer::add_group(const NamedTensors& parameters, const GroupOptions& op
 
 void Optimizer::add_param_group(const torch::optim::OptimizerParamGroup& group) {
   fused_->refuse_while_in_graphs("a change of the parameter groups");
-  // LibTorch refuses a parameter that has state, but ours follows a parameter from one group to another.
-  auto marks = std::exchange(state(), {});
-  const internal::ScopeGuard put_back([&] { state() = std::move(marks); });
+  // LibTorch refuses a parameter that has state, but here the state follows a parameter from one group to another.
+  auto entries = std::exchange(state(), {});
+  const internal::ScopeGuard put_back([&] { state() = std::move(entries); });
   torch::optim::Optimizer::add_param_group(group);
 }
 
@@ -67,15 +65,11 @@ void Optimizer::set_group_options(size_t group, const GroupOptions& options) {
 }
 
 void Optimizer::set_max_grad_norm(std::optional<double> threshold) {
-  auto settings = fused_->settings();
-  settings.clipping.max_norm = threshold;
-  fused_->change_settings(settings);
+  fused_->set_clipping({.max_norm = threshold, .max_value = fused_->clipping().max_value});
 }
 
 void Optimizer::set_max_grad_value(std::optional<double> threshold) {
-  auto settings = fused_->settings();
-  settings.clipping.max_value = threshold;
-  fused_->change_settings(settings);
+  fused_->set_clipping({.max_norm = fused_->clipping().max_norm, .max_value = threshold});
 }
 
 at::Tensor Optimizer::step(LossClosure closure) {
@@ -93,7 +87,7 @@ StepResult Optimizer::last_step() const {
   return StepResult(fused_->last_decision());
 }
 
-NamedTensors Optimizer::master_weights() const { return fused_->joined(fused_->local_weights()); }
+NamedTensors Optimizer::master_weights() const { return fused_->gather(fused_->local_weights()); }
 NamedTensors Optimizer::master_weights(ModuleRef model) const {
   return fused_->gather_weights(*model, fused_->local_weights());
 }
@@ -114,7 +108,7 @@ void Optimizer::enable_ema(double decay) {
   fused_->change_settings({.clipping = fused_->clipping(), .ema_decay = decay});
 }
 
-NamedTensors Optimizer::ema_weights() const { return fused_->joined(fused_->local_ema()); }
+NamedTensors Optimizer::ema_weights() const { return fused_->gather(fused_->local_ema()); }
 NamedTensors Optimizer::ema_weights(ModuleRef model) const {
   return fused_->gather_weights(*model, fused_->local_ema());
 }

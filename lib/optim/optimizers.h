@@ -1,12 +1,13 @@
-// SGD, Adam and AdamW whose step is a transaction: it is applied whole, or skipped with nothing changed.
+// The step of these SGD, Adam and AdamW is a transaction: it is applied whole, or skipped with nothing changed.
 //
 //   ampguard::AdamW optimizer(model->named_parameters(), {.lr = 1e-3, .weight_decay = 0.01, .max_grad_norm = 1.0});
 //   optimizer.add_group(head->named_parameters(), {.weight_decay = 0});  // the rest is inherited
 //
-// The options mean what PyTorch's do, and LibTorch's schedulers work on them. Parameters are fp32, fp16 or bf16
-// and on one device. Narrow ones get fp32 masters; moments are always fp32. Weights that are changed from outside
-// between steps, by loading or clamping, win over their masters. A narrow gradient becomes an fp32 one when a second
-// backward pass adds to it. A gradient that a step has used is spent, and counts as absent until it is written again.
+// The options mean what PyTorch's do, and LibTorch's schedulers work on them. Parameters are fp32, fp16 or bf16 and on
+// one device. Narrow ones (fp16 and bf16) get fp32 master weights, and moments are always fp32. Weights that are
+// changed from outside between steps, by loading or clamping, win over their masters. A narrow gradient becomes an fp32
+// one when a second backward pass adds to it. A gradient that a step has used is spent, and counts as absent until it
+// is written again.
 //
 // A group's options can be cast to those of torch::optim's class of the same name. The entries of state() hold nothing,
 // but erasing one, or clearing all, starts those parameters' moments and step counts afresh.
@@ -30,8 +31,8 @@ namespace ampguard {
 
 namespace internal {
 class FusedOptimizer;
-// Under names that come from their places.
-NamedTensors numbered(const Tensors& parameters, size_t group);
+// Names each parameter after its group and its position in that group.
+NamedTensors with_positional_names(const Tensors& parameters, size_t group);
 }  // namespace internal
 
 struct SGDOptions {
@@ -41,8 +42,8 @@ struct SGDOptions {
   double weight_decay = 0;
   bool nesterov = false;
   bool maximize = false;
-  std::optional<double> max_grad_norm = std::nullopt;   // over all groups, after unscaling
-  std::optional<double> max_grad_value = std::nullopt;  // for each element, after that
+  std::optional<double> max_grad_norm = std::nullopt;   // The norm is over all groups, after unscaling.
+  std::optional<double> max_grad_value = std::nullopt;  // Each element is clamped after the norm is clipped.
 };
 
 struct AdamOptions {
@@ -67,7 +68,7 @@ struct AdamWOptions {
   std::optional<double> max_grad_value = std::nullopt;
 };
 
-// Where a group differs from its optimizer. An option that the optimizer does not have is refused.
+// A group sets the options in which it differs from its optimizer. An option that the optimizer lacks is refused.
 struct GroupOptions {
   std::optional<double> lr = std::nullopt;
   std::optional<double> momentum = std::nullopt;
@@ -90,38 +91,37 @@ class Optimizer : public torch::optim::Optimizer {
   void add_group(const NamedTensors& parameters, const GroupOptions& options = {}, const std::string& prefix = "");
   template <std::same_as<Tensors> Unnamed>
   void add_group(const Unnamed& parameters, const GroupOptions& options = {}) {
-    add_group(internal::numbered(parameters, param_groups().size()), options);
+    add_group(internal::with_positional_names(parameters, param_groups().size()), options);
   }
-  // LibTorch's form of that, for parameters that have no names.
-  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): theirs is not virtual
+  // This is LibTorch's form of add_group(), for parameters that have no names.
   void add_param_group(const torch::optim::OptimizerParamGroup& group);
   // Changes the options that are set and leaves the others.
   void set_group_options(size_t group, const GroupOptions& options);
-  // From the next step on. std::nullopt ends that kind of clipping.
+  // A threshold holds from the next step on, and std::nullopt ends that kind of clipping.
   void set_max_grad_norm(std::optional<double> threshold);
   void set_max_grad_value(std::optional<double> threshold);
 
-  // Non-finite gradients skip it, and last_step() says whether they did. If a GradScaler made them, this also moves its
-  // scale. Throws StalledError if training has stalled.
+  // Non-finite gradients skip the step, and last_step() says whether they did. If a GradScaler made the gradients, the
+  // step also moves its scale. The call throws StalledError if training has stalled.
   at::Tensor step(LossClosure closure = nullptr) override;
   StepResult last_step() const;
 
-  // fp32 copies of the weights, at the masters' precision.
+  // Returns fp32 copies of the weights, at the masters' precision.
   NamedTensors master_weights() const;
-  // Those of `model`, under its names and on the CPU.
+  // Returns the master weights of `model`, under the model's names and on the CPU.
   NamedTensors master_weights(ModuleRef model) const;
-  // Sets weights and masters, for the names given.
+  // Sets the weights and the masters of the parameters that are named.
   void load_weights(const NamedTensors& weights);
 
-  // From now on each applied step also moves an fp32 average towards the weights by 1 - decay, in the same pass.
+  // After this call each applied step also moves an fp32 average towards the weights by 1 - decay, in the same pass.
   void enable_ema(double decay);
   NamedTensors ema_weights() const;
   NamedTensors ema_weights(ModuleRef model) const;
 
-  // Copies, on the CPU, of masters, moments, step counts, averages and options. Loading checks all of it first.
+  // The state holds CPU copies of masters, moments, step counts, averages and options. A load checks all of it first.
   NamedTensors state_dict() const;
   void load_state_dict(const NamedTensors& state);
-  // The same, for torch::save and torch::load.
+  // torch::save and torch::load reach the same state through these.
   void save(torch::serialize::OutputArchive& archive) const override;
   void load(torch::serialize::InputArchive& archive) override;
 
@@ -134,13 +134,13 @@ class Optimizer : public torch::optim::Optimizer {
   std::unique_ptr<internal::FusedOptimizer> fused_;
 };
 
-// Given parameters() in place of named_parameters(), these key their state by position.
+// Given parameters() in place of named_parameters(), these optimizers key their state by position.
 class SGD : public Optimizer {
  public:
   explicit SGD(const NamedTensors& parameters, const SGDOptions& options = {});
   template <std::same_as<Tensors> Unnamed>
   explicit SGD(const Unnamed& parameters, const SGDOptions& options = {})
-      : SGD(internal::numbered(parameters, 0), options) {}
+      : SGD(internal::with_positional_names(parameters, 0), options) {}
 };
 
 class Adam : public Optimizer {
@@ -148,7 +148,7 @@ class Adam : public Optimizer {
   explicit Adam(const NamedTensors& parameters, const AdamOptions& options = {});
   template <std::same_as<Tensors> Unnamed>
   explicit Adam(const Unnamed& parameters, const AdamOptions& options = {})
-      : Adam(internal::numbered(parameters, 0), options) {}
+      : Adam(internal::with_positional_names(parameters, 0), options) {}
 };
 
 class AdamW : public Optimizer {
@@ -156,7 +156,7 @@ class AdamW : public Optimizer {
   explicit AdamW(const NamedTensors& parameters, const AdamWOptions& options = {});
   template <std::same_as<Tensors> Unnamed>
   explicit AdamW(const Unnamed& parameters, const AdamWOptions& options = {})
-      : AdamW(internal::numbered(parameters, 0), options) {}
+      : AdamW(internal::with_positional_names(parameters, 0), options) {}
 };
 
 }  // namespace ampguard

@@ -26,7 +26,7 @@ class Optimizing : public LibraryTest {
 };
 AMPGUARD_RUN_ON_EACH_BACKEND(Optimizing);
 
-// The same values in a layout that `kind` picks: plain, channels last, reversed axes, or an unaligned view.
+// Returns the same values in a layout that `kind` picks: plain, channels last, reversed axes, or an unaligned view.
 at::Tensor laid_out(const at::Tensor& values, int64_t kind) {
   if (kind == 1) return values.contiguous(at::MemoryFormat::ChannelsLast);
   if (kind == 2) return values.permute({3, 2, 1, 0}).contiguous().permute({3, 2, 1, 0});
@@ -49,7 +49,7 @@ TEST_P(Optimizing, MatchesFp64AdamWWhateverTheLayoutsAndTypes) {
     torch::optim::AdamW stock(exact.values(), 0.01);
     for (int step = 0; step < 4; ++step) {
       for (auto& item : weights) {
-        // As to(memory_format) and flatten_parameters() do.
+        // to(memory_format) and flatten_parameters() move a weight in this way.
         if (below(4) == 0) item->set_data(laid_out(item->detach(), below(4)));
         const at::Tensor gradient = torch::randn(item->sizes()).to(item->options());
         const bool missing = below(5) == 0;

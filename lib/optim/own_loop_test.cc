@@ -1,4 +1,4 @@
-// What a step makes of the slips in a loop of one's own: spent gradients, bad losses, stalls and a missing scale.
+// These tests cover the slips in a hand-written loop: spent gradients, bad losses, stalls and a missing scale.
 #include <torch/torch.h>
 
 #include "ampguard/ampguard.h"

@@ -1,9 +1,10 @@
-// Lowers the learning rates when a metric has stopped improving, as PyTorch's ReduceLROnPlateau does.
+// ReduceOnPlateau lowers the learning rates when a metric has stopped improving, as PyTorch's ReduceLROnPlateau does.
 //
 //   ampguard::ReduceOnPlateau plateau(optimizer, {.factor = 0.5, .patience = 2});
 //   plateau.step(validation_loss);  // a Trainer that has it as .plateau does this after each validation
 //
-// It lowers the optimizer's base rates, so it works beside a Schedule. Unlike LibTorch's own, its state can be saved.
+// A cut lowers the optimizer's base rates, so it works beside a Schedule. Unlike LibTorch's own, this scheduler's state
+// can be saved.
 #pragma once
 
 #include <torch/optim/schedulers/lr_scheduler.h>
@@ -14,16 +15,16 @@
 
 namespace ampguard {
 
-// PyTorch's, with its defaults.
+// The options and their defaults are PyTorch's.
 struct PlateauOptions {
   double factor = 0.1;
-  int64_t patience = 10;  // results with no improvement that are still put up with
+  int64_t patience = 10;  // This many results with no improvement pass without a cut.
   bool higher_is_better = false;
   double threshold = 1e-4;
   bool relative_threshold = true;
   int64_t cooldown = 0;
   double min_lr = 0;
-  double eps = 1e-8;  // a smaller change of a rate is not made
+  double eps = 1e-8;  // A change of a rate that is smaller than this is not made.
 };
 
 class ReduceOnPlateau : public torch::optim::LRScheduler, public Stateful {
@@ -32,7 +33,7 @@ class ReduceOnPlateau : public torch::optim::LRScheduler, public Stateful {
 
   // NaN counts as no improvement.
   void step(double metric);
-  // For when the earlier results cannot be compared with those to come.
+  // Call this when the earlier results cannot be compared with those to come.
   void forget_best() { best_.reset(); }
 
   const PlateauOptions& options() const { return options_; }

@@ -36,7 +36,7 @@ int64_t refresh_batch_norm(torch::nn::Module& model, const Batches& batches,
   const std::vector<Layer> layers = layers_to_refresh(model);
   if (layers.empty()) return 0;
 
-  // Everything is put back, on an exception too; then the fresh statistics, if any, are written over it.
+  // Everything is put back, after an exception too. Any fresh statistics are then written over the old ones.
   std::vector<internal::BufferSnapshot> fresh;
   const internal::ScopeGuard put_back([&] {
     for (const Layer& layer : layers) layer.options->momentum(layer.momentum);
@@ -45,7 +45,7 @@ int64_t refresh_batch_norm(torch::nn::Module& model, const Batches& batches,
   internal::SideEffectGuard side_effects(model, layers.front().module->buffers().front().device());
 
   for (const Layer& layer : layers) {
-    layer.options->momentum(std::nullopt);  // LibTorch's spelling of a plain mean
+    layer.options->momentum(std::nullopt);  // With no momentum, LibTorch takes a plain mean.
     for (const auto& buffer : layer.module->named_buffers(/*recurse=*/false)) {
       buffer->fill_(buffer.key() == "running_var" ? 1 : 0);
     }

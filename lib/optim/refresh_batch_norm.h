@@ -1,4 +1,4 @@
-// Recomputes BatchNorm statistics after the weights have been replaced by an average.
+// refresh_batch_norm() recomputes BatchNorm statistics after the weights have been replaced by an average.
 //
 //   ampguard::refresh_batch_norm(*model, batches, [&](const ampguard::Batch& batch) {
 //     model->forward(batch[0]);
@@ -21,7 +21,7 @@ class Module;
 
 namespace ampguard {
 
-// Returns how many batches counted. For a model with no BatchNorm that is 0, and no batch is read.
+// Returns how many batches counted. For a model with no BatchNorm the result is 0, and no batch is read.
 int64_t refresh_batch_norm(torch::nn::Module& model, const Batches& batches,
                            const std::function<bool(const Batch&)>& forward);
 

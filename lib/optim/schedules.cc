@@ -10,7 +10,7 @@
 namespace ampguard {
 namespace {
 
-// From 1 to 0 as `done` goes from 0 to 1.
+// Both curves fall from 1 to 0 as `done` goes from 0 to 1.
 double falling_cosine(double done) { return (1 + std::cos(std::numbers::pi * done)) / 2; }
 double falling_line(double done) { return 1 - done; }
 
@@ -27,7 +27,7 @@ std::string describe(const char* name, const WarmupOptions& options) {
                  ", from_zero ", options.from_zero, ")");
 }
 
-// With no `decay` it stays at the base rate.
+// With no `decay` the curve stays at the base rate after the warm-up.
 Schedule::Curve warm_up_and(double (*decay)(double), const WarmupOptions& options) {
   internal::check_at_least("warmup", options.warmup, 0);
   internal::check_non_negative("end_factor", options.end_factor);
@@ -43,7 +43,7 @@ Schedule::Curve warm_up_and(double (*decay)(double), const WarmupOptions& option
   };
 }
 
-// It goes from `start` to `peak`, with three phases back to `start`, and then to `end`.
+// The curve goes from `start` to `peak`, with three phases back to `start`, and then to `end`.
 Schedule::Curve one_cycle(const OneCycleOptions& options, double start, double peak, double end) {
   internal::check_at_least("steps", options.steps, 1);
   AMPGUARD_CHECK_OPTION(options.pct_start >= 0 && options.pct_start <= 1, "pct_start", options.pct_start,
@@ -172,7 +172,7 @@ void Schedule::load_state_dict(const NamedTensors& state) {
   TORCH_CHECK_VALUE(rates.size() <= groups.size(), "ampguard: the schedule was saved with ", rates.size(),
                     " parameter groups, and the optimizer has ", groups.size());
   go_to(steps);
-  // The program may have set them itself.
+  // The saved rates are set directly, because the saving program may have changed them by hand.
   for (size_t group = 0; group < rates.size(); ++group) groups[group].options().set_lr(rates[group]);
   // A group that had been added, but not yet met by the schedule, was still at its base rate.
   if (rates.size() < groups.size()) {

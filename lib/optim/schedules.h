@@ -1,12 +1,12 @@
-// Learning rates as functions of the step. Each sets the rate of the first step as soon as it is built.
+// A schedule makes the learning rate a function of the step. It sets the rate of the first step as soon as it is built.
 //
 //   ampguard::WarmupCosine schedule(optimizer, {.warmup = 100, .steps = 10000});
 //   scaler.step(optimizer);
 //   schedule.step();  // or give it to a Trainer, as .scheduler = &schedule
 //
-// They take any optimizer, which must outlive them and keeps the base rates. A rate is its base times the factor of
-// each schedule. A plateau's cut, or one by hand, lowers the base. step() counts applied steps: it does nothing if the
-// optimizer has only skipped steps since the last call, and to learn that it waits for the device.
+// A schedule takes any optimizer, which must outlive it and which keeps the base rates. A rate is its base times the
+// factor of each schedule. A plateau's cut, or one by hand, lowers the base. step() counts applied steps: it does
+// nothing if the optimizer has only skipped steps since the last call, and to learn that it waits for the device.
 //
 // StepDecay and ExponentialDecay multiply with the schedules that are there. Any other starts from the base rates and
 // replaces them, unless it is chained to them. After its last step a schedule stays where it is.
@@ -27,7 +27,7 @@ class OptimizerAdapter;
 struct RateFactor;
 }  // namespace internal
 
-// As PyTorch's LambdaLR: step number `step`, from 0, is taken at the base rate times factor(step).
+// As with PyTorch's LambdaLR, step number `step`, from 0, is taken at the base rate times factor(step).
 class Schedule : public torch::optim::LRScheduler, public Stateful {
  public:
   using Curve = std::function<double(int64_t step)>;
@@ -36,9 +36,9 @@ class Schedule : public torch::optim::LRScheduler, public Stateful {
   int64_t steps_taken() const { return step_count_; }
   // Puts a group that was just added on the schedule. Any step that ampguard takes does so too.
   void follow_groups();
-  // As step(), whatever became of the optimizer's steps.
+  // Moves the schedule on by one step, even if the optimizer's steps were skipped.
   void advance();
-  // From now on both factors count, and this one steps, saves and loads `other`, which must outlive it.
+  // After this call both factors count. This schedule steps, saves and loads `other`, which must outlive it.
   void chain(Schedule& other);
 
   NamedTensors state_dict() const override;
@@ -68,14 +68,15 @@ class Schedule : public torch::optim::LRScheduler, public Stateful {
   std::shared_ptr<internal::RateFactor> factor_;
   std::vector<Schedule*> chained_;
   std::pair<int64_t, int64_t> steps_seen_;
-  bool took_in_a_change_ = false;  // of the rates, at its last step
+  bool took_in_a_change_ = false;  // The last step found that something else had changed the rates.
 };
 
 struct WarmupOptions {
-  int64_t warmup = 0;  // steps that rise in a line, from 1 / warmup of the base rate to all of it
-  int64_t steps = 0;   // in all, with the warm-up; WarmupConstant needs none
+  int64_t warmup = 0;  // Over this many steps the rate rises in a line, from 1 / warmup of the base rate to all of it.
+  int64_t steps = 0;   // This counts all steps, with the warm-up. WarmupConstant does not need it.
   double end_factor = 0;
-  // Takes the first step at rate 0 and reaches the base rate one step later, as the schedules of transformers do.
+  // If this is set, the first step is at rate 0 and the base rate is reached one step later, as in the schedules of the
+  // transformers library.
   bool from_zero = false;
 };
 
@@ -99,29 +100,29 @@ struct StepDecayOptions {
   double gamma = 0.1;
 };
 
-// As PyTorch's StepLR: the rate is multiplied by `gamma` after every `step_size` steps.
+// As with PyTorch's StepLR, the rate is multiplied by `gamma` after every `step_size` steps.
 class StepDecay : public Schedule {
  public:
   StepDecay(torch::optim::Optimizer& optimizer, const StepDecayOptions& options);
 };
 
-// As PyTorch's ExponentialLR: the rate is multiplied by `gamma` after each step.
+// As with PyTorch's ExponentialLR, the rate is multiplied by `gamma` after each step.
 class ExponentialDecay : public StepDecay {
  public:
   ExponentialDecay(torch::optim::Optimizer& optimizer, double gamma)
       : StepDecay(optimizer, {.step_size = 1, .gamma = gamma}) {}
 };
 
-// Those of PyTorch's OneCycleLR, with its defaults.
+// The options and their defaults are those of PyTorch's OneCycleLR.
 struct OneCycleOptions {
   int64_t steps = 0;
-  std::optional<double> max_lr = std::nullopt;  // unset, each group's base rate
+  std::optional<double> max_lr = std::nullopt;  // If this is unset, each group peaks at its base rate.
   double pct_start = 0.3;
-  bool linear = false;  // in place of cosine
+  bool linear = false;  // The rate anneals along lines in place of cosines.
   double div_factor = 25;
   double final_div_factor = 1e4;
   bool three_phase = false;
-  bool cycle_momentum = true;  // or Adam's first beta
+  bool cycle_momentum = true;  // For Adam, the first beta is the momentum.
   double base_momentum = 0.85;
   double max_momentum = 0.95;
 };

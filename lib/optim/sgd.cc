@@ -24,7 +24,7 @@ constexpr internal::UpdateRule kSgd = {
     .number = 0,
     .name = "SGD",
     .plan = plan_sgd,
-    .twin = internal::stock_types<torch::optim::SGDOptions, torch::optim::SGDParamState>()};
+    .stock = internal::stock_types<torch::optim::SGDOptions, torch::optim::SGDParamState>()};
 
 }  // namespace
 
@@ -36,7 +36,7 @@ SGD::SGD(const NamedTensors& parameters, const SGDOptions& options)
                                                .weight_decay = options.weight_decay,
                                                .nesterov = options.nesterov,
                                                .maximize = options.maximize})
-                    .held(),
+                    .to_stock(),
                 options.max_grad_norm, options.max_grad_value) {}
 
 }  // namespace ampguard

@@ -1,4 +1,4 @@
-// What became of one optimizer step.
+// A StepResult says what became of one optimizer step.
 //
 //   ampguard::StepResult step = scaler.step(optimizer);
 //   if (!step.applied()) std::cerr << step << '\n';
@@ -21,7 +21,8 @@ namespace internal {
 class DeviceDecision;
 }
 
-// Training has stopped making progress. Nothing is damaged: every step in the streak was skipped whole.
+// This error says that training has stopped making progress. Nothing is damaged, because every step in the streak was
+// skipped whole.
 class StalledError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
@@ -29,18 +30,19 @@ class StalledError : public std::runtime_error {
 
 enum class StepOutcome {
   kApplied,
-  kOverflow,    // a gradient was inf or NaN, or its square would be; nothing changed but the scale
-  kNoGradient,  // nothing changed at all
+  kOverflow,    // A gradient was inf or NaN, or its square would be. Only the scale changed.
+  kNoGradient,  // No parameter had a gradient, and nothing changed.
 };
 
-// What a Trainer knows of one of its steps.
+// A Trainer adds these facts to the result of each of its steps.
 struct StepProgress {
-  int64_t number = 0;                         // applied steps in all, with this one if it was applied
-  std::optional<double> loss = std::nullopt;  // the mean over the window's used batches on all ranks, by count
-  double rate = 0;                            // the first of `rates`
-  std::vector<double> rates = {};             // each group's learning rate in this step
-  double seconds = 0;                         // from the window's first batch to the end of the step
-  double elapsed_seconds = 0;                 // from the Trainer's first batch in this process
+  int64_t number = 0;  // This counts all applied steps, with this one if it was applied.
+  // The loss is the mean over the window's used batches on all ranks, weighted by their counts.
+  std::optional<double> loss = std::nullopt;
+  double rate = 0;                 // This is the first of `rates`.
+  std::vector<double> rates = {};  // Each group had this learning rate in the step.
+  double seconds = 0;              // This time runs from the window's first batch to the step's end.
+  double elapsed_seconds = 0;      // This time runs from the Trainer's first batch in this process.
 };
 
 class StepResult {
@@ -48,23 +50,23 @@ class StepResult {
   explicit StepResult(std::shared_ptr<const internal::DeviceDecision> decision);
   StepResult(const StepResult& step, StepProgress progress);
 
-  // These three throw StalledError if stalled(). Nothing else here does that.
+  // Only outcome(), applied() and throw_if_stalled() throw StalledError if stalled() is true.
   StepOutcome outcome() const;
   bool applied() const;
   void throw_if_stalled() const;
 
-  // Whether too many steps in a row have been skipped for a cause that no lower scale was left to answer.
+  // Returns whether too many steps in a row have been skipped for a cause that no lower scale was left to answer.
   bool stalled() const;
 
-  // The 2-norm of all gradients, unscaled and before clipping.
+  // Returns the 2-norm of all gradients, unscaled and before clipping.
   double grad_norm() const;
-  // The loss scale of this step's iteration.
+  // Returns the loss scale of this step's iteration.
   double scale() const;
   int64_t non_finite_elements() const;
-  // Empty unless the step overflowed.
+  // The name is empty unless the step overflowed.
   std::string first_non_finite_parameter() const;
 
-  // Only of a step that a Trainer took.
+  // Only a step that a Trainer took has a progress. For any other step the call throws.
   const StepProgress& progress() const;
 
   friend std::ostream& operator<<(std::ostream& out, const StepResult& step);

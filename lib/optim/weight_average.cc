@@ -38,12 +38,12 @@ void WeightAverage::update(const NamedTensors& weights) {
                       "' of shape ", item->sizes());
   }
   ++count_;
-  const double take = decay_ ? 1 - *decay_ : 1.0 / static_cast<double>(count_);
+  const double new_share = decay_ ? 1 - *decay_ : 1.0 / static_cast<double>(count_);
   for (const auto& item : weights) {
     at::Tensor& average = average_[item.key()];
-    // It comes out of a checkpoint on the CPU.
+    // An average that was loaded from a checkpoint is on the CPU.
     if (average.is_cpu()) average = average.to(item->device());
-    average.lerp_(item->detach().to(average.options()), take);
+    average.lerp_(item->detach().to(average.options()), new_share);
   }
 }
 

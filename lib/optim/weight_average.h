@@ -1,4 +1,5 @@
-// A running average of weights, in fp32 or wider, and the learning rate that goes with stochastic weight averaging.
+// WeightAverage keeps a running average of weights, in fp32 or wider. swa_learning_rate() gives the learning rate that
+// goes with stochastic weight averaging.
 //
 //   ampguard::WeightAverage average;
 //   average.update(optimizer.master_weights());  // after each epoch, say
@@ -16,13 +17,14 @@ namespace ampguard {
 
 class WeightAverage {
  public:
-  // With no decay all updates count equally. With one, each moves the average by 1 - decay. The first copies.
+  // With no decay all updates count equally. With a decay, the first update copies the weights and each later one moves
+  // the average by 1 - decay.
   explicit WeightAverage(std::optional<double> decay = std::nullopt);
 
   // Every update must have the same names and shapes.
   void update(const NamedTensors& weights);
 
-  // Empty before the first update.
+  // The weights are empty before the first update.
   const NamedTensors& weights() const { return average_; }
   int64_t count() const { return count_; }
 
@@ -38,14 +40,15 @@ class WeightAverage {
 enum class Annealing { kCosine, kLinear };
 
 struct SwaOptions {
-  int64_t start_epoch = 0;  // the first, counted from 0, whose final weights are averaged
-  // From that epoch on, each group's rate anneals to this one and the scheduler rests. Unset, rates are left alone.
+  int64_t start_epoch = 0;  // This is the first epoch, counted from 0, whose final weights are averaged.
+  // From start_epoch on, each group's rate anneals to `lr` and the scheduler rests. If `lr` is unset, rates are left
+  // alone.
   std::optional<double> lr = std::nullopt;
   int64_t anneal_epochs = 10;
   Annealing annealing = Annealing::kCosine;
 };
 
-// The rate `epochs` epochs after averaging began at `initial_lr`.
+// Returns the rate `epochs` epochs after averaging began at `initial_lr`.
 double swa_learning_rate(const SwaOptions& options, double initial_lr, int64_t epochs);
 
 }  // namespace ampguard

@@ -11,7 +11,7 @@ namespace nn = torch::nn;
 
 class DeviceFailure : public CudaTest {
  protected:
-  // In a process of its own, as a GPU is of no use to that process afterwards.
+  // The test runs in a process of its own, because a GPU is of no use to that process afterwards.
   static void expect_the_cause(const std::function<void(nn::Module&, Trainer&, const Batches&)>& call,
                                int good_passes = 0, const TrainerOptions& options = {}) {
     const Job job = launch_ranks(1, [&] {
@@ -37,8 +37,8 @@ AMPGUARD_RUN_ON_EACH_BACKEND(DeviceFailure);
 TEST_P(DeviceFailure, ReachesTheCallerFromEveryPass) {
   const auto fit = [](nn::Module& /*model*/, Trainer& trainer, const Batches& data) { trainer.fit(data); };
   expect_the_cause(fit);
-  expect_the_cause(fit, /*good_passes=*/1);                         // in backward's recomputation
-  expect_the_cause(fit, /*good_passes=*/2, {.swa = SwaOptions{}});  // in BatchNorm's refresh
+  expect_the_cause(fit, /*good_passes=*/1);                         // This fails in backward's recomputation.
+  expect_the_cause(fit, /*good_passes=*/2, {.swa = SwaOptions{}});  // This fails in BatchNorm's refresh.
   expect_the_cause([](nn::Module& /*model*/, Trainer& trainer, const Batches& data) { trainer.validate(data); });
   expect_the_cause([](nn::Module& /*model*/, Trainer& trainer, const Batches& /*data*/) {
     trainer.diagnoser().explain({torch::randn({3, 2})});
@@ -79,7 +79,7 @@ TEST_P(DeviceFailure, ThatNothingWaitsForReachesTheCallerOfAPlainLoop) {
     const auto step = [&] {
       at::_assert_async(torch::zeros({}, device()));
       scaler.scale(weight.sum()).backward();
-      scaler.step(optimizer).applied();
+      return scaler.step(optimizer).applied();
     };
     EXPECT_ERROR("device-side assert", step());
   });

@@ -1,4 +1,5 @@
-// LibTorch's anomaly mode raises on any NaN in backward, and a routine overflow makes NaNs too.
+// LibTorch's anomaly mode throws on any NaN in a backward pass, and a routine fp16 overflow makes NaNs too. These
+// functions keep it from mistaking an overflow for an error.
 #pragma once
 
 #include "ampguard/core/internal/scope_guard.h"
@@ -8,14 +9,14 @@ namespace ampguard::internal {
 
 bool libtorch_checks_for_nan();
 
-// While the result lives, the mode, if it is on, goes on recording tracebacks but does not raise. It is one for the
-// whole process.
+// While the result lives, anomaly mode goes on recording tracebacks but does not throw. The mode is shared by the whole
+// process.
 [[nodiscard]] ScopeGuard suspend_nan_check();
 
-// From a hook: likewise, for the rest of the backward pass that called the hook.
+// A hook calls this to suspend the check for the rest of its backward pass.
 void suspend_nan_check_for_this_pass();
 
-// Lets the mode judge a backward pass at scale 1, which keeps the graph and writes no parameter's gradient.
+// Lets anomaly mode check a backward pass at scale 1, which keeps the graph and writes no parameter's gradient.
 void try_backward_unscaled(const at::Tensor& loss);
 
 }  // namespace ampguard::internal

@@ -1,5 +1,6 @@
-// The rules that hold in an Autocast of any type, fp32 included: gradients that sum over rows are summed in fp32, and
-// BatchNorm keeps no statistics that are not finite. They see an operator's arguments once autocast has cast them.
+// These rules hold in an Autocast of any type, fp32 included: gradients that sum over rows are summed in fp32, and
+// BatchNorm keeps no statistics that are not finite. The rules see an operator's arguments after autocast has cast
+// them.
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/stack.h>
 
@@ -9,9 +10,9 @@
 namespace ampguard::internal {
 namespace {
 
-// The backward of each of these takes nothing but the gradient, and sums in that gradient's type.
+// The backward of each of these operators takes nothing but the gradient, and sums in that gradient's type.
 constexpr std::array kLookups = {"embedding", "index_select", "gather", "unfold", "im2col"};
-// The others run in fp32 as a whole, where their narrow kernels would sum in the narrow type.
+// The operators below run in fp32 as a whole, where their narrow kernels would sum in the narrow type.
 constexpr std::array kOnAnyDevice = {"take", "grid_sampler_2d", "grid_sampler_3d", "index_reduce"};
 constexpr std::array kOnTheCpu = {"native_layer_norm",    "_trilinear",          "replication_pad1d",
                                   "replication_pad2d",    "replication_pad3d",   "_adaptive_avg_pool2d",
@@ -45,7 +46,7 @@ bool has_many_queries(Arguments arguments) {
   return query.size(1) * ((query.size(2) + kBlock - 1) / kBlock) > kHarmlessAdditions * arguments[1].toTensor().size(1);
 }
 
-// False too if autocast has yet to see the call, because it then makes the call again.
+// The result is also false if autocast has yet to see the call, because autocast then makes the call again.
 bool gives_narrow_gradients(const c10::OperatorHandle& op, Arguments arguments) {
   const at::Tensor& first = arguments[0].toTensor();
   if (!at::GradMode::is_enabled() || !first.defined() || first.layout() != at::kStrided || first.is_nested())
@@ -96,7 +97,7 @@ void keep_statistics_finite(const c10::OperatorHandle& op, c10::DispatchKeySet k
   const Arguments arguments = top_of(*stack, op.schema().arguments().size());
   Tensors statistics;
   for (const c10::IValue& each : arguments.subspan(3, 2)) {
-    // The graph saves them, so these writes must not count as such.
+    // The graph saves the statistics, so these writes must not change their versions.
     if (each.isTensor() && each.toTensor().defined()) statistics.push_back(unversioned(each.toTensor()));
   }
   const bool is_needed = arguments[5].toBool() && statistics.size() == 2 && !RollbackScope::is_open();

@@ -1,3 +1,4 @@
+// evaluate() calls the user's loss function under autocast and checks its result, for the Trainer and the Diagnoser.
 #pragma once
 
 #include "ampguard/amp/autocast.h"
@@ -7,7 +8,7 @@
 
 namespace ampguard::internal {
 
-// The loss function under autocast, with its ways of saying "no loss" made one.
+// Each way in which the function can say that a batch has no loss gives std::nullopt.
 inline std::optional<Loss> evaluate(const LossFunction& function, const Batch& batch, at::Device device,
                                     at::ScalarType precision) {
   const Autocast autocast(device, precision);

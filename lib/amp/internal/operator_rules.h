@@ -1,4 +1,5 @@
-// What a rule needs that stands between a caller and one of ATen's operators.
+// A rule is a boxed kernel that stands between a caller and one of ATen's operators. These helpers write and register
+// rules.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -36,7 +37,7 @@ inline void cast_all(std::span<c10::IValue> values, at::ScalarType type) {
   }
 }
 
-// Exactly what happens when no rule is registered.
+// Does exactly what the dispatcher does when no rule is registered.
 inline void pass_on(c10::DispatchKey key, const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                     torch::jit::Stack* stack) {
   op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, key), stack);
@@ -62,7 +63,8 @@ void add_rule(torch::Library& library, c10::DispatchKey key, std::span<const cha
   }
 }
 
-// Those of any_precision_rules.cc, which hold under with_spare_dispatch_key(). Only the first call does anything.
+// Registers the rules of any_precision_rules.cc, which hold under with_spare_dispatch_key(). Only the first call does
+// anything.
 void register_rules_for_any_precision();
 
 }  // namespace ampguard::internal

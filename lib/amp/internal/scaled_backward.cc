@@ -11,14 +11,14 @@ namespace ampguard::internal {
 namespace {
 
 // A gradient that is part scaled and part not cannot be divided.
-void check_all_scaled(const std::vector<GraphNode>& behind, const std::unordered_set<const void*>& scalings) {
+void check_all_scaled(const std::vector<GraphNode>& behind, const std::unordered_set<const void*>& multiplies) {
   std::unordered_set<const void*> scaled;
   bool is_mixed = false;
-  for (const GraphNode& node : behind) is_mixed = is_mixed || scalings.contains(node.node);
+  for (const GraphNode& node : behind) is_mixed = is_mixed || multiplies.contains(node.node);
   if (ThisPass::size() > behind.size()) {
     for (const GraphNode& node : behind) scaled.insert(node.node);
     for (const GraphNode& node : ThisPass::nodes())
-      is_mixed = is_mixed || (!scaled.contains(node.node) && !scalings.contains(node.node) && node.leads_to(scaled));
+      is_mixed = is_mixed || (!scaled.contains(node.node) && !multiplies.contains(node.node) && node.leads_to(scaled));
   }
   TORCH_CHECK(
       !is_mixed,
@@ -29,10 +29,11 @@ void check_all_scaled(const std::vector<GraphNode>& behind, const std::unordered
 }  // namespace
 
 struct ScaledBackward::ScaledLoss {
-  GraphNode scaling;  // the node that multiplies by the scale, and owns this
+  GraphNode multiply;  // This node multiplies by the scale, and its hook owns the ScaledLoss.
   SharedDecision scale;
-  at::Tensor decision_on_loss;  // an fp32 scalar that is finite if the loss is; undefined if the loss used the scale
-  bool was_tried = false;       // by anomaly mode, at scale 1
+  // This fp32 scalar is finite if the loss is. It is undefined if the loss was computed from the scale.
+  at::Tensor loss_flag;
+  bool was_tried = false;  // Anomaly mode has already run this loss's backward pass at scale 1.
   int pass = -1;
 };
 
@@ -49,14 +50,14 @@ at::Tensor ScaledBackward::scale(const at::Tensor& loss) {
     if (!scale_->is_always_one()) constant_was_scaled_in_ = scale_->iteration();
     return scaled;
   }
-  at::Tensor decision = scale_was_used_in_.expired() ? loss.detach() : at::Tensor();
-  if (decision.defined() && (decision.numel() != 1 || decision.scalar_type() != at::kFloat))
-    decision = decision.abs().mul(0).sum().to(at::kFloat);
-  const auto one = std::make_shared<ScaledLoss>(ScaledLoss{
-      .scaling = node_of(scaled), .scale = scale_->current(), .decision_on_loss = decision, .was_tried = tried});
+  at::Tensor loss_flag = scale_was_used_in_.expired() ? loss.detach() : at::Tensor();
+  if (loss_flag.defined() && (loss_flag.numel() != 1 || loss_flag.scalar_type() != at::kFloat))
+    loss_flag = loss_flag.abs().mul(0).sum().to(at::kFloat);
+  const auto one = std::make_shared<ScaledLoss>(
+      ScaledLoss{.multiply = node_of(scaled), .scale = scale_->current(), .loss_flag = loss_flag, .was_tried = tried});
   std::erase_if(losses_, [](const auto& other) { return other.expired(); });
   losses_.push_back(one);
-  one->scaling.before([self = shared_from_this(), one] { self->begin_pass(one); });
+  one->multiply.before([self = shared_from_this(), one] { self->begin_pass(one); });
   return scaled;
 }
 
@@ -73,7 +74,7 @@ std::vector<std::shared_ptr<ScaledBackward::ScaledLoss>> ScaledBackward::claim_l
   if (first->pass == ThisPass::id()) return claimed;
   for (const auto& weak : losses_) {
     const std::shared_ptr<ScaledLoss> other = weak.lock();
-    if (other == first || (other && other->scale == first->scale && ThisPass::has(other->scaling)))
+    if (other == first || (other && other->scale == first->scale && ThisPass::has(other->multiply)))
       claimed.emplace_back(other)->pass = ThisPass::id();
   }
   return claimed;
@@ -82,17 +83,17 @@ std::vector<std::shared_ptr<ScaledBackward::ScaledLoss>> ScaledBackward::claim_l
 void ScaledBackward::begin_pass(const std::shared_ptr<ScaledLoss>& first) {
   const std::vector<std::shared_ptr<ScaledLoss>> losses = claim_losses(first);
   if (losses.empty()) return;
-  std::vector<GraphNode> scalings;
-  std::unordered_set<const void*> scaling_nodes;
-  at::Tensor decision = first->decision_on_loss;
+  std::vector<GraphNode> multiplies;
+  std::unordered_set<const void*> multiply_nodes;
+  at::Tensor loss_flag = first->loss_flag;
   for (const auto& loss : losses) {
-    scaling_nodes.insert(scalings.emplace_back(loss->scaling).node);
+    multiply_nodes.insert(multiplies.emplace_back(loss->multiply).node);
     if (loss->was_tried) suspend_nan_check_for_this_pass();
-    if (loss == first || !decision.defined()) continue;
-    const at::Tensor& other = loss->decision_on_loss;
-    decision = other.defined() ? decision.mul(0) + other.to(decision.device()) : other;
+    if (loss == first || !loss_flag.defined()) continue;
+    const at::Tensor& other = loss->loss_flag;
+    loss_flag = other.defined() ? loss_flag.mul(0) + other.to(loss_flag.device()) : other;
   }
-  const std::vector<GraphNode> graph = graph_behind_nodes(scalings);
+  const std::vector<GraphNode> graph = graph_behind_nodes(multiplies);
   if (std::ranges::none_of(graph,
                            [](const GraphNode& node) { return node.leaf().defined() && ThisPass::runs(node); })) {
     // This is autograd::grad(), which hands its results to the program as they are.
@@ -100,12 +101,12 @@ void ScaledBackward::begin_pass(const std::shared_ptr<ScaledLoss>& first) {
     scale_was_used_in_ = scale_->iteration();
     if (scale_->is_always_one()) return;
     for (const at::Tensor& leaf : leaves_of(graph))
-      GradientState::of(leaf)->note_scaled_copy(leaf.grad(), scaled_copies_);
+      GradientState::of(leaf)->record_scaled_copy(leaf.grad(), scaled_copies_);
     return;
   }
   before_each_();
-  if (!scale_->is_always_one()) check_all_scaled(graph, scaling_nodes);
-  unscale_this_pass(graph, {.unscaler = unscaler_, .scale = first->scale->next_scale(), .loss = decision});
+  if (!scale_->is_always_one()) check_all_scaled(graph, multiply_nodes);
+  unscale_this_pass(graph, {.unscaler = unscaler_, .scale = first->scale->next_scale(), .loss = loss_flag});
 }
 
 }  // namespace ampguard::internal

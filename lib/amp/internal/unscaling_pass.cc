@@ -80,7 +80,8 @@ class UnscalingPass : public std::enable_shared_from_this<UnscalingPass> {
     });
   }
 
-  // A hook may clip, so it gets true units, and an inf that it clips away still counts. It may mend a NaN on purpose.
+  // A hook may clip, so it gets the unscaled gradient, and an inf that it clips away still counts as an overflow. A NaN
+  // does not, because a hook may mend it on purpose.
   at::Tensor show_to_hooks(const GraphNode& node, const at::Tensor& gradient) {
     const at::Tensor scale = plan_.scale.to(gradient.device());
     const at::Tensor overflowed = stored_numbers(gradient).isinf().any();
@@ -114,7 +115,7 @@ class UnscalingPass : public std::enable_shared_from_this<UnscalingPass> {
 
   void keep(ScaledGradient gradient) {
     const std::scoped_lock lock(mutex_);
-    const auto [place, is_new] = places_.try_emplace(identity_of(gradient.leaf), gradients_.size());
+    const auto [place, is_new] = index_of_leaf_.try_emplace(identity_of(gradient.leaf), gradients_.size());
     if (is_new) {
       gradients_.push_back(std::move(gradient));
       return;
@@ -124,14 +125,14 @@ class UnscalingPass : public std::enable_shared_from_this<UnscalingPass> {
   }
 
   struct ShownToHooks {
-    at::Tensor factor_back;  // It is the scale, or NaN if the gradient had overflowed.
+    at::Tensor factor_back;  // The factor is the scale, or NaN if the gradient had overflowed.
     at::ScalarType type = at::kFloat;
   };
 
   UnscalingPlan plan_;
   std::mutex mutex_;
   std::vector<ScaledGradient> gradients_;
-  std::unordered_map<const void*, size_t> places_;
+  std::unordered_map<const void*, size_t> index_of_leaf_;
   std::vector<std::shared_ptr<Nested>> nested_;
   std::unordered_map<const void*, ShownToHooks> shown_;
   std::shared_ptr<GraphNode::Diversion> diversion_ = std::make_shared<GraphNode::Diversion>(

@@ -1,4 +1,4 @@
-// Where an optimizer keeps its adapter. LibTorch's class has no room for one.
+// This file finds a place for an optimizer's adapter, because LibTorch's class has no member for one.
 #include <torch/optim.h>
 
 #include "ampguard/optim/internal/fused_optimizer.h"
@@ -11,13 +11,13 @@ struct AdapterSlot {
   std::shared_ptr<StockAdapter> adapter = nullptr;
 };
 
-// The optimizer's defaults, which it owns and never replaces. A clone of them is a plain `Options`.
+// The slot hides in the optimizer's defaults, which it owns and never replaces. A clone of them is a plain `Options`.
 template <class Options>
 struct DefaultsWithSlot final : Options, AdapterSlot {
   explicit DefaultsWithSlot(std::unique_ptr<torch::optim::OptimizerOptions> given)
       : Options(dynamic_cast<const Options&>(*given)), replaced(std::move(given)) {}
 
-  std::unique_ptr<torch::optim::OptimizerOptions> replaced;  // the program may hold a reference to it
+  std::unique_ptr<torch::optim::OptimizerOptions> replaced;  // The program may still hold a reference to these.
 };
 
 template <class... Known>
@@ -34,9 +34,9 @@ AdapterSlot* slot_in_defaults(torch::optim::Optimizer& optimizer) {
 // A program's own class of options cannot be derived from here, so such an optimizer's first parameter holds the slot.
 AdapterSlot& slot_in_first_parameter(const at::Tensor& parameter, torch::optim::Optimizer& optimizer) {
   using Slots = std::map<std::pair<const void*, const void*>, AdapterSlot>;
-  std::shared_ptr<void>& held = GradientState::of(parameter)->adapter;
-  if (!held) held = std::make_shared<Slots>();
-  return (*std::static_pointer_cast<Slots>(held))[{&optimizer, defaults_of(optimizer).get()}];
+  std::shared_ptr<void>& slots = GradientState::of(parameter)->adapter;
+  if (!slots) slots = std::make_shared<Slots>();
+  return (*std::static_pointer_cast<Slots>(slots))[{&optimizer, defaults_of(optimizer).get()}];
 }
 
 }  // namespace
@@ -45,12 +45,12 @@ std::shared_ptr<OptimizerAdapter> adapter_of(torch::optim::Optimizer& optimizer)
   namespace optim = torch::optim;
   if (auto* ours = dynamic_cast<Optimizer*>(&optimizer))
     return {std::shared_ptr<void>(), &FusedOptimizer::behind(*ours)};
-  AdapterSlot unkept;
+  AdapterSlot temporary;
   AdapterSlot* slot = slot_in_defaults<optim::SGDOptions, optim::AdamOptions, optim::AdamWOptions,
                                        optim::AdagradOptions, optim::RMSpropOptions, optim::LBFGSOptions>(optimizer);
   if (slot == nullptr) {
     const Tensors parameters = parameters_of(optimizer);
-    slot = parameters.empty() ? &unkept : &slot_in_first_parameter(parameters.front(), optimizer);
+    slot = parameters.empty() ? &temporary : &slot_in_first_parameter(parameters.front(), optimizer);
   }
   if (!slot->adapter) slot->adapter = std::make_shared<StockAdapter>(optimizer);
   slot->adapter->follow(optimizer);

@@ -27,10 +27,10 @@ DeviceDecision::DeviceDecision(at::Device device, const kernels::Decision& known
   upload(bytes_, &known, sizeof(known));
 }
 
-SharedDecision DeviceDecision::for_graphs(const DeviceDecision& like) const {
-  const std::shared_ptr<DeviceDecision> cell(new DeviceDecision(bytes_, like.names_, like.max_overflows_at_floor_));
-  cell->is_of_graphs_ = true;
-  return cell;
+SharedDecision DeviceDecision::as_graph_output(const DeviceDecision& like) const {
+  const std::shared_ptr<DeviceDecision> output(new DeviceDecision(bytes_, like.names_, like.max_overflows_at_floor_));
+  output->is_graph_output_ = true;
+  return output;
 }
 
 void DeviceDecision::take_next_from(const DeviceDecision& other) const {
@@ -66,9 +66,9 @@ kernels::Decision DeviceDecision::download_on(c10::Stream stream) const {
 }
 
 kernels::Decision DeviceDecision::read() const {
-  if (is_of_graphs_) return download_on(current_stream(bytes_.device()));
-  // On the stream that wrote it, which the reader's current stream need not be.
-  const std::scoped_lock lock(readers_);
+  if (is_graph_output_) return download_on(current_stream(bytes_.device()));
+  // The copy runs on the stream that wrote the decision, which need not be the reader's current stream.
+  const std::scoped_lock lock(mutex_);
   if (!on_host_) on_host_ = download_on(stream_);
   return *on_host_;
 }

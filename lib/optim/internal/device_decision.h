@@ -1,6 +1,6 @@
-// One decision in device memory, written once. The scale that follows from it is part of it, so a scaler moves on
-// by pointing at a newer cell, with no launch and no wait. The exception is a cell of CUDA graphs, whose replays write
-// it again and again.
+// A DeviceDecision is one kernels::Decision in device memory, and is written once. It includes the next loss scale, so
+// a scaler moves on by pointing at a newer decision, with no launch and no wait. The exception is a graph output, which
+// each replay of a CUDA graph writes again.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -20,28 +20,27 @@ using SharedNames = std::shared_ptr<const std::vector<std::string>>;
 
 class DeviceDecision {
  public:
-  // For the decide kernel to fill on the current stream. `names` are those of the step's tensors.
+  // Makes a decision for the decide kernel to fill on the current stream. `names` are those of the step's tensors.
   DeviceDecision(at::Device device, SharedNames names, int64_t max_overflows_at_floor);
-  // One that the host knows: a scale to start from, or what a checkpoint held.
+  // Uploads a decision that the host knows, such as a scale to start from or one that a checkpoint held.
   DeviceDecision(at::Device device, const kernels::Decision& known, SharedNames names = nullptr,
                  int64_t max_overflows_at_floor = INT64_MAX);
 
-  // A cell of graphs, over the same memory.
-  std::shared_ptr<const DeviceDecision> for_graphs() const { return for_graphs(*this); }
-  // The same, with the names and the limit of `like`.
-  std::shared_ptr<const DeviceDecision> for_graphs(const DeviceDecision& like) const;
-  bool is_of_graphs() const { return is_of_graphs_; }
+  // Returns a graph output over the same memory.
+  std::shared_ptr<const DeviceDecision> as_graph_output() const { return as_graph_output(*this); }
+  // This form takes the names and the limit of overflows from `like`.
+  std::shared_ptr<const DeviceDecision> as_graph_output(const DeviceDecision& like) const;
+  bool is_graph_output() const { return is_graph_output_; }
   // Queues a copy of `other`'s next scale and streaks.
   void take_next_from(const DeviceDecision& other) const;
 
-  // For a kernel on `stream`.
+  // Returns the address for a kernel on `stream`.
   kernels::Decision* address(c10::Stream stream) const;
-  // The next scale, as an fp32 scalar on the device.
+  // These return views on the device: the next scale in fp32, and the next floor streak in int64.
   at::Tensor next_scale() const;
-  // Likewise, as an int64.
   at::Tensor next_floor_streak() const;
 
-  // The first call waits for the device. In a cell of graphs each does, for the current stream.
+  // The first call waits for the device. For a graph output, every call waits for the current stream.
   kernels::Decision read() const;
 
   at::Device device() const { return bytes_.device(); }
@@ -56,8 +55,8 @@ class DeviceDecision {
   c10::Stream stream_;
   SharedNames names_;
   int64_t max_overflows_at_floor_ = 0;
-  bool is_of_graphs_ = false;
-  mutable std::mutex readers_;
+  bool is_graph_output_ = false;
+  mutable std::mutex mutex_;
   mutable std::optional<kernels::Decision> on_host_;
 };
 

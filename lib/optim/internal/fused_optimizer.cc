@@ -19,13 +19,11 @@ void FusedOptimizer::Settings::check() const {
   if (ema_decay) check_fraction("the EMA's decay", *ema_decay);
 }
 
-FusedOptimizer::FusedOptimizer(torch::optim::Optimizer& owner, const Settings& settings)
-    : OptimizerAdapter(owner), settings_(settings), progress_(at::zeros({0, kCountsEach}, at::kLong)) {
-  settings.check();
-}
+FusedOptimizer::FusedOptimizer(torch::optim::Optimizer& owner)
+    : OptimizerAdapter(owner), progress_(at::zeros({0, kCountsEach}, at::kLong)) {}
 
-void FusedOptimizer::Roster::check_newcomer(const ParameterState& parameter,
-                                            const std::vector<ParameterState>& listed) const {
+void FusedOptimizer::ParameterIndex::check_is_new(const ParameterState& parameter,
+                                                  const std::vector<ParameterState>& listed) const {
   const std::string& name = parameter.name();
   const auto same = by_identity.find(identity_of(parameter.parameter()));
   TORCH_CHECK_VALUE(same == by_identity.end(), "ampguard: parameter '", name, "' is already in a group, as '",
@@ -35,14 +33,14 @@ void FusedOptimizer::Roster::check_newcomer(const ParameterState& parameter,
   by_memory.check_apart(parameter.weight(), name);
 }
 
-void FusedOptimizer::Roster::enter(const ParameterState& parameter, size_t index) {
+void FusedOptimizer::ParameterIndex::insert(const ParameterState& parameter, size_t index) {
   by_identity[identity_of(parameter.parameter())] = index;
   by_name[parameter.name()] = index;
-  by_memory.enter(parameter.weight(), parameter.name());
+  by_memory.insert(parameter.weight(), parameter.name());
 }
 
-void FusedOptimizer::keep_master_of_parameter(size_t index) {
-  // By its index, which outlasts a move of the vector.
+void FusedOptimizer::register_hooks_for(size_t index) {
+  // The hooks find the parameter by its index, which stays valid when the vector grows.
   const auto set = [this, index](const at::Tensor& values) { parameters_[index].set_master(values, shards()); };
   const auto before_a_cast = [this, index] {
     refuse_while_in_graphs("a cast of the weights");
@@ -50,44 +48,44 @@ void FusedOptimizer::keep_master_of_parameter(size_t index) {
     const bool has_master = parameter.array(ParameterState::kMaster).defined() && !shards().are_split();
     return has_master ? parameter.precise_weight(shards()) : at::Tensor();
   };
-  master_entries_.push_back(
+  master_hooks_.push_back(
       register_master_hooks(parameters_[index].parameter(), {.set = set, .before_a_cast = before_a_cast}));
 }
 
-// It looks at the new parameters alone, so that a group for each of many tensors takes time in proportion.
+// Only the new parameters are looked at, so that adding a group for each of many tensors takes linear time.
 void FusedOptimizer::add_group(const NamedTensors& parameters, const GroupSettings& options,
                                const std::string& prefix) {
   std::vector<ParameterState> added;
-  Roster among_themselves;
+  ParameterIndex added_index;
   Tensors members;
   for (const auto& item : parameters) {
     TORCH_CHECK_VALUE(item.value().defined(), "ampguard: parameter '", item.key(), "' is undefined");
-    if (!can_have_gradient(*item)) continue;  // quantised codes, say
+    if (!can_have_gradient(*item)) continue;  // A model may list quantised codes, for example.
     // A tied parameter is listed under each of its names, and counts once, under the first.
-    if (among_themselves.by_identity.contains(identity_of(*item))) continue;
+    if (added_index.by_identity.contains(identity_of(*item))) continue;
     ParameterState parameter(prefix + item.key(), members.emplace_back(*item));
     parameter.shard(shards());
-    among_themselves.check_newcomer(parameter, added);
-    among_themselves.enter(parameter, added.size());
+    added_index.check_is_new(parameter, added);
+    added_index.insert(parameter, added.size());
     added.push_back(std::move(parameter));
   }
-  const auto check_newcomers = [&] {
-    for (const ParameterState& parameter : added) roster_.check_newcomer(parameter, parameters_);
+  const auto check_all_are_new = [&] {
+    for (const ParameterState& parameter : added) index_.check_is_new(parameter, parameters_);
   };
-  // The program may have taken a parameter out of its group since the last look.
-  if (optimizer().param_groups().size() != group_count_ || error_of(check_newcomers)) {
+  // The program may have taken a parameter out of its group since follow_groups() last ran.
+  if (optimizer().param_groups().size() != group_count_ || error_of(check_all_are_new)) {
     follow_groups();
-    check_newcomers();
+    check_all_are_new();
   }
 
   refuse_while_in_graphs("a change of the parameter groups");
-  optimizer().param_groups().emplace_back(std::move(members), options.held());
+  optimizer().param_groups().emplace_back(std::move(members), options.to_stock());
   for (ParameterState& parameter : added) {
-    roster_.enter(parameter, parameters_.size());
+    index_.insert(parameter, parameters_.size());
     parameters_.push_back(std::move(parameter));
-    keep_master_of_parameter(parameters_.size() - 1);
+    register_hooks_for(parameters_.size() - 1);
   }
-  start_options().note_built(optimizer().param_groups().size() - 1, options.numbers());
+  start_options().record_built(optimizer().param_groups().size() - 1, options.numbers());
   ++group_count_;
   has_new_groups_ = true;
 }
@@ -96,7 +94,7 @@ bool FusedOptimizer::matches_groups() const {
   size_t next = 0;
   const auto next_is = [&](const void* identity) {
     ++next;
-    return next <= listed_.size() && listed_[next - 1] == identity;
+    return next <= group_layout_.size() && group_layout_[next - 1] == identity;
   };
   for (const auto& group : optimizer().param_groups()) {
     for (const at::Tensor& parameter : group.params()) {
@@ -104,19 +102,19 @@ bool FusedOptimizer::matches_groups() const {
     }
     if (!next_is(nullptr)) return false;
   }
-  return next == listed_.size();
+  return next == group_layout_.size();
 }
 
-void FusedOptimizer::mark_state() {
-  for (; marked_ < parameters_.size(); ++marked_) {
-    optimizer().state()[key_in_state(parameters_[marked_].parameter())] =
-        GroupSettings::of(optimizer(), optimizer().defaults()).rule().twin.empty_state();
+void FusedOptimizer::add_state_entries() {
+  for (; state_entry_count_ < parameters_.size(); ++state_entry_count_) {
+    optimizer().state()[key_in_state(parameters_[state_entry_count_].parameter())] =
+        GroupSettings::of(optimizer(), optimizer().defaults()).rule().stock.make_state();
   }
 }
 
-void FusedOptimizer::forget_unmarked_state() {
-  if (optimizer().state().size() == marked_) return;
-  for (size_t index = 0; index < marked_; ++index) {
+void FusedOptimizer::reset_erased_state() {
+  if (optimizer().state().size() == state_entry_count_) return;
+  for (size_t index = 0; index < state_entry_count_; ++index) {
     if (optimizer().state().count(key_in_state(parameters_[index].parameter())) > 0) continue;
     refuse_while_in_graphs("a reset of the optimizer's state");
     for (const auto moment :
@@ -125,17 +123,17 @@ void FusedOptimizer::forget_unmarked_state() {
     }
     for (const Count count : {kSteps, kFirstMomentBegun}) progress_[static_cast<int64_t>(index)][count].zero_();
   }
-  marked_ = 0;
+  state_entry_count_ = 0;
   optimizer().state().clear();
-  mark_state();
+  add_state_entries();
 }
 
 void FusedOptimizer::follow_groups() {
-  forget_unmarked_state();
+  reset_erased_state();
   if (!has_new_groups_ && matches_groups()) return;
 
   std::vector<ParameterState> parameters;
-  Roster roster;
+  ParameterIndex new_index;
   std::vector<int64_t> group_of;
   std::vector<const void*> listed;
   std::vector<std::string> names;
@@ -145,14 +143,14 @@ void FusedOptimizer::follow_groups() {
     const Tensors& members = optimizer().param_groups()[group].params();
     for (size_t position = 0; position < members.size(); ++position) {
       const void* identity = listed.emplace_back(identity_of(members[position]));
-      if (roster.by_identity.contains(identity)) continue;
-      const auto old = roster_.by_identity.find(identity);
-      const bool is_new = old == roster_.by_identity.end();
+      if (new_index.by_identity.contains(identity)) continue;
+      const auto old = index_.by_identity.find(identity);
+      const bool is_new = old == index_.by_identity.end();
       ParameterState parameter =
           is_new ? ParameterState(positional_name(group, position), members[position]) : parameters_[old->second];
       if (is_new) parameter.shard(shards());
-      roster.check_newcomer(parameter, parameters);
-      roster.enter(parameter, parameters.size());
+      new_index.check_is_new(parameter, parameters);
+      new_index.insert(parameter, parameters.size());
       names.push_back(parameter.name());
       parameters.push_back(std::move(parameter));
       progress_rows.push_back(is_new ? fresh_row : std::min(static_cast<int64_t>(old->second), fresh_row));
@@ -161,7 +159,7 @@ void FusedOptimizer::follow_groups() {
     listed.push_back(nullptr);
   }
 
-  // On the device, where the counts are, so that the step which follows has no copy to wait for.
+  // The rows are picked on the device, where the counts are, so that the next step has no copy to wait for.
   const at::Device device = parameters.empty() ? progress_.device() : parameters.front().weight().device();
   refuse_capture(device, kFirstStep, kWarmUp);
   refuse_while_in_graphs("a change of the parameter groups");
@@ -169,17 +167,17 @@ void FusedOptimizer::follow_groups() {
   upload(rows, progress_rows.data(), rows.nbytes());
   progress_ = at::cat({progress_.to(device), rows.new_zeros({1, kCountsEach})}).index_select(0, rows);
   parameters_ = std::move(parameters);
-  roster_ = std::move(roster);
-  master_entries_.clear();
-  for (size_t index = 0; index < parameters_.size(); ++index) keep_master_of_parameter(index);
+  index_ = std::move(new_index);
+  master_hooks_.clear();
+  for (size_t index = 0; index < parameters_.size(); ++index) register_hooks_for(index);
   group_of_ = std::move(group_of);
-  listed_ = std::move(listed);
+  group_layout_ = std::move(listed);
   group_count_ = optimizer().param_groups().size();
   has_new_groups_ = false;
   transaction_.names = std::make_shared<const std::vector<std::string>>(std::move(names));
-  if (std::exchange(marked_, 0) == 0) return;
+  if (std::exchange(state_entry_count_, 0) == 0) return;
   optimizer().state().clear();
-  mark_state();
+  add_state_entries();
 }
 
 std::vector<ParameterState>& FusedOptimizer::parameters() {
@@ -192,60 +190,60 @@ SharedNames FusedOptimizer::names() {
   return transaction_.names;
 }
 
-void FusedOptimizer::fill_listing() {
+void FusedOptimizer::fill_step_lists() {
   follow_groups();
   for (size_t index = 0; index < parameters_.size(); ++index) {
     ParameterState::prefetch_ahead(std::span(parameters_).subspan(index));
-    listing().parameters.push_back(parameters_[index].parameter());
-    listing().states.push_back(parameters_[index].gradient_state().get());
+    step_lists().parameters.push_back(parameters_[index].parameter());
+    step_lists().states.push_back(parameters_[index].gradient_state().get());
   }
 }
 
 void FusedOptimizer::shard(Sharding sharding) {
   refuse_while_in_graphs("sharding");
-  // Before any look at the groups, because the parameters of wrapped modules have no memory any more.
+  // The parameters are sharded before follow_groups() runs, because those of wrapped modules have given up their
+  // memory.
   for (ParameterState& parameter : parameters_) parameter.shard(*sharding.shards);
   OptimizerAdapter::shard(std::move(sharding));
   follow_groups();
 }
 
-at::Tensor FusedOptimizer::share_decision(const at::Tensor& mine) const {
+at::Tensor FusedOptimizer::exchange_decisions(const at::Tensor& local) const {
   // A rank that has failed on its way here says so now, while nothing has been written.
-  deciders_->control_plane().exchange(SyncPoint::kStep);
+  ranks_->control_plane().exchange(SyncPoint::kStep);
   if (!shards().are_split()) {
-    // All have the same gradients, but processors of different kinds would add up their norm in different orders.
-    deciders_->collectives().broadcast(mine, 0).wait_on_stream();
-    return mine;
+    // All ranks have the same gradients, but processors of different kinds would add up their norm in different orders.
+    ranks_->collectives().broadcast(local, 0).wait_on_stream();
+    return local;
   }
-  at::Tensor all = mine.new_empty({mine.numel() * deciders_->size()});
-  deciders_->collectives().all_gather(all, mine).wait_on_stream();
+  at::Tensor all = local.new_empty({local.numel() * ranks_->size()});
+  ranks_->collectives().all_gather(all, local).wait_on_stream();
   return all;
 }
 
-SharedDecision FusedOptimizer::step(const ScaleInputs& scaling) {
-  TORCH_CHECK(!shards().are_split() || deciders_ != nullptr,
+SharedDecision FusedOptimizer::step(const ScaleInputs& inputs) {
+  TORCH_CHECK(!shards().are_split() || ranks_ != nullptr,
               "ampguard: a sharded optimizer is stepped only by a Trainer on its ranks");
   const at::NoGradGuard no_grad;
   follow_groups();
-  start_options().note_first_step();
+  start_options().record_first_step();
   std::vector<GroupPlan> groups;
   transaction_.groups.clear();
   for (size_t group = 0; group < optimizer().param_groups().size(); ++group) {
     transaction_.groups.push_back(groups.emplace_back(settings_of(group).plan()).arithmetic);
   }
 
-  ParameterState::Filling filling{.stream = current_stream(scaling.device),
-                                  .averaging = settings_.ema_decay.has_value()};
-  const bool is_captured = capture_on(scaling.device) != 0;
+  ParameterState::FillContext context{.stream = current_stream(inputs.device),
+                                      .averaging = settings_.ema_decay.has_value()};
+  const bool is_captured = capture_on(inputs.device) != 0;
   transaction_.tensors.resize(parameters_.size());
   for (size_t index = 0; index < parameters_.size(); ++index) {
     ParameterState::prefetch_ahead(std::span(parameters_).subspan(index));
     kernels::TensorSlot& slot = transaction_.tensors[index];
     slot = {.group = static_cast<int32_t>(group_of_[index])};
-    parameters_[index].fill(slot, groups[slot.group], filling);
-    // A frozen weight is its own average. If it is trained later, the average goes on from there and does not begin
-    // anew.
-    if (filling.averaging && slot.average == nullptr &&
+    parameters_[index].fill(slot, groups[slot.group], context);
+    // A frozen weight is its own average, so if it is trained later, the average goes on from there.
+    if (context.averaging && slot.average == nullptr &&
         averaged_while_frozen_.insert(identity_of(parameters_[index].parameter())).second)
       progress_[static_cast<int64_t>(index)][kAveraged].clamp_min_(1);
   }
@@ -253,17 +251,18 @@ SharedDecision FusedOptimizer::step(const ScaleInputs& scaling) {
   for (size_t group = 0; group < groups.size() && (is_captured || transaction_.is_in_graphs()); ++group) {
     watch_rate_of(group);
     // The options may have been written in a way that nothing could notice.
-    if (!is_captured) tell_graphs_of(group);
+    if (!is_captured) send_options_to_graphs(group);
   }
 
-  progress_ = progress_.to(scaling.device);
-  Update update{.progress = progress_,
-                .max_norm = settings_.clipping.max_norm.value_or(0),
-                .max_value = settings_.clipping.max_value.value_or(0),
-                .one_minus_ema_decay = 1 - settings_.ema_decay.value_or(0)};
-  if (deciders_ != nullptr) update.share = [this](const at::Tensor& mine) { return share_decision(mine); };
-  mark_state();
-  return transaction_.run(scaling, update);
+  progress_ = progress_.to(inputs.device);
+  UpdateInputs update{.progress = progress_,
+                      .max_norm = settings_.clipping.max_norm.value_or(0),
+                      .max_value = settings_.clipping.max_value.value_or(0),
+                      .one_minus_ema_decay = 1 - settings_.ema_decay.value_or(0)};
+  if (ranks_ != nullptr)
+    update.exchange_decisions = [this](const at::Tensor& local) { return exchange_decisions(local); };
+  add_state_entries();
+  return transaction_.run(inputs, update);
 }
 
 void FusedOptimizer::step_by_itself() {
@@ -275,7 +274,47 @@ void FusedOptimizer::step_by_itself() {
       no_scaler_ = std::make_shared<LossScale>(device, GradScalerOptions{.enabled = false});
     scale = no_scaler_;
   }
-  scale->step_and_update([&](const ScaleInputs& scaling) { return gradients.step(scaling); });
+  scale->step_and_update([&](const ScaleInputs& inputs) { return gradients.step(inputs); });
+}
+
+void FusedOptimizer::watch_rate_of(size_t group) {
+  torch::optim::OptimizerParamGroup& members = optimizer().param_groups()[group];
+  if (dynamic_cast<ExtraGroupOptions*>(&members.options()) == nullptr)
+    members.set_options(settings_of(group).to_stock());
+  // Options can be cloned, and so outlive the optimizer.
+  dynamic_cast<ExtraGroupOptions&>(members.options()).on_new_rate = [alive = std::weak_ptr(self_), group] {
+    if (const auto self = alive.lock()) (*self)->send_options_to_graphs(group);
+  };
+}
+
+void FusedOptimizer::refuse_other_moments(size_t group, const GroupPlan& plan) const {
+  if (group < plans_in_graphs_.size() && !plan.has_same_arrays(plans_in_graphs_[group]))
+    refuse_while_in_graphs("a change of the moments that a group needs");
+}
+
+void FusedOptimizer::send_options_to_graphs(size_t group) {
+  if (!transaction_.is_in_graphs() || group >= std::min(plans_in_graphs_.size(), optimizer().param_groups().size()))
+    return;
+  refuse_capture(progress_.device(), "a change of a rate or another option", "Make it between two replays.");
+  const GroupPlan plan = settings_of(group).plan();
+  refuse_other_moments(group, plan);
+  transaction_.send_to_graphs(group, plan.arithmetic);
+}
+
+void FusedOptimizer::set_group_settings(size_t group, const GroupSettings& settings) {
+  if (transaction_.is_in_graphs())
+    refuse_capture(progress_.device(), "set_group_options()", "Call it between two replays.");
+  refuse_other_moments(group, settings.plan());
+  optimizer().param_groups()[group].set_options(settings.to_stock());
+  if (!transaction_.is_in_graphs()) return;
+  watch_rate_of(group);
+  send_options_to_graphs(group);
+}
+
+void FusedOptimizer::change_settings(const Settings& settings) {
+  settings.check();
+  if (settings != settings_) refuse_while_in_graphs("a change of the clipping or the EMA");
+  settings_ = settings;
 }
 
 }  // namespace ampguard::internal

@@ -1,5 +1,5 @@
-// The state and the step behind ampguard::Optimizer. Its param_groups() are the truth about membership: the base class
-// lets anyone change them.
+// FusedOptimizer holds the state of an ampguard::Optimizer and takes its step. The program can change param_groups() at
+// any time through LibTorch's base class, so each call first follows the groups as they are.
 #pragma once
 
 #include "ampguard/optim/internal/memory_map.h"
@@ -10,6 +10,7 @@ namespace ampguard::internal {
 
 class FusedOptimizer final : public OptimizerAdapter {
  public:
+  // These are the columns of progress_.
   enum Count : uint8_t { kSteps, kAveraged, kFirstMomentBegun, kCountsEach };
   static_assert(sizeof(kernels::Progress) == kCountsEach * sizeof(int64_t));
 
@@ -21,86 +22,88 @@ class FusedOptimizer final : public OptimizerAdapter {
     bool operator==(const Settings&) const = default;
   };
 
-  FusedOptimizer(torch::optim::Optimizer& owner, const Settings& settings);
+  explicit FusedOptimizer(torch::optim::Optimizer& owner);
   static FusedOptimizer& behind(Optimizer& optimizer) { return *optimizer.fused_; }
 
   SharedNames names() override;
+  void follow_groups() override;
   bool is_fused() const override { return true; }
-  SharedDecision step(const ScaleInputs& scaling) override;
+  SharedDecision step(const ScaleInputs& inputs) override;
   const SharedDecision& last_decision() const override { return transaction_.latest(); }
-  void fill_listing() override;
+  void fill_step_lists() override;
   const Clipping& clipping() const override { return settings_.clipping; }
   void set_clipping(const Clipping& clipping) override {
     change_settings({.clipping = clipping, .ema_decay = settings_.ema_decay});
   }
-  NamedTensors averaged_parameters(const torch::nn::Module& model) override;
+  NamedTensors averaged_parameters(const torch::nn::Module& /*model*/) override { return named_parameters(); }
   NamedTensors local_weights(const NamedTensors& wanted) override;
-  void load_local_weights(const torch::nn::Module& model, const NamedTensors& own) override;
+  void load_local_weights(const torch::nn::Module& model, const NamedTensors& local) override;
   NamedTensors local_ema() override;
-  void follow_groups() override;
   void check_has_ema() const override;
   NamedTensors borrowed_state() override;
   Part::Restore check_state(const StateReader& in) override;
   void save_group(size_t group, const StateWriter& out) override;
   void add_saved_group(const Tensors& parameters, const StateReader& in) override;
   NamedNumbers options_of(std::optional<size_t> group) override;
-  void set_options_of(std::optional<size_t> group, const NamedNumbers& options) override;
+  void set_options_of(std::optional<size_t> group, const at::Tensor& values) override;
   void shard(Sharding sharding) override;
-  void share_decisions_with(Ranks* ranks) override { deciders_ = ranks; }
+  void share_decisions_with(Ranks* ranks) override { ranks_ = ranks; }
 
   void add_group(const NamedTensors& parameters, const GroupSettings& options, const std::string& prefix);
-  // Optimizer::step(), which moves the scale of the scaler that made the gradients, if there is one.
+  // Takes the step of Optimizer::step(), and moves the scale of the scaler that made the gradients, if there is one.
   void step_by_itself();
   void refuse_while_in_graphs(const char* change) const { transaction_.refuse_while_in_graphs(change); }
   std::vector<ParameterState>& parameters();
-  const Settings& settings() const { return settings_; }
   void change_settings(const Settings& settings);
   void set_group_settings(size_t group, const GroupSettings& settings);
   GroupSettings settings_of(size_t group) const {
     return GroupSettings::of(optimizer(), optimizer().param_groups()[group].options());
   }
 
-  NamedTensors local_weights();
-  // Collective: from a shard of each parameter to the whole.
-  NamedTensors joined(NamedTensors own);
+  NamedTensors named_parameters();
+  NamedTensors local_weights() { return local_weights(named_parameters()); }
+  // Gathers each parameter's shards into a whole tensor. The call is collective.
+  NamedTensors gather(NamedTensors local);
 
  private:
-  // From what no two parameters may share to the index of the one that has it.
-  struct Roster {
+  // No two parameters may share a tensor, a name or memory, so the index finds a parameter by each of those.
+  struct ParameterIndex {
     std::unordered_map<const void*, size_t> by_identity;
     std::unordered_map<std::string, size_t> by_name;
     MemoryMap by_memory;
 
-    // `listed` are those that have been entered.
-    void check_newcomer(const ParameterState& parameter, const std::vector<ParameterState>& listed) const;
-    void enter(const ParameterState& parameter, size_t index);
+    // Throws if `parameter` clashes with one of `listed`, which are the parameters in the index.
+    void check_is_new(const ParameterState& parameter, const std::vector<ParameterState>& listed) const;
+    void insert(const ParameterState& parameter, size_t index);
   };
 
   bool matches_groups() const;
-
-  void keep_master_of_parameter(size_t index);
+  void register_hooks_for(size_t index);
+  // The next three keep the steps that CUDA graphs hold in line with the options, by the rules of
+  // docs/library/cuda_graphs.md.
   void watch_rate_of(size_t group);
-  void tell_graphs_of(size_t group);
+  void send_options_to_graphs(size_t group);
   void refuse_other_moments(size_t group, const GroupPlan& plan) const;
   // Puts an entry for each parameter into the base class's state(), so that erasing it can be noticed.
-  void mark_state();
-  void forget_unmarked_state();
-  at::Tensor share_decision(const at::Tensor& mine) const;
+  void add_state_entries();
+  void reset_erased_state();
+  at::Tensor exchange_decisions(const at::Tensor& local) const;
 
   Settings settings_;
   std::vector<ParameterState> parameters_;
   std::vector<int64_t> group_of_;
-  std::vector<const void*> listed_;  // each group's parameters and then a null, when last followed
-  Roster roster_;
+  // This lists each group's parameters and then a null, as follow_groups() last saw them.
+  std::vector<const void*> group_layout_;
+  ParameterIndex index_;
   size_t group_count_ = 0;
-  bool has_new_groups_ = false;  // add_group() has left the rest to follow_groups()
-  at::Tensor progress_;          // a kernels::Progress for each parameter
-  size_t marked_ = 0;            // how many of the parameters, from the first on
+  bool has_new_groups_ = false;   // add_group() sets this, and leaves the rest to follow_groups().
+  at::Tensor progress_;           // Each parameter has a row, which is a kernels::Progress.
+  size_t state_entry_count_ = 0;  // This many parameters, from the first on, have an entry in state().
   std::unordered_set<const void*> averaged_while_frozen_;
   Transaction transaction_;
   std::shared_ptr<LossScale> no_scaler_;
-  Ranks* deciders_ = nullptr;
-  std::vector<std::shared_ptr<void>> master_entries_;
+  Ranks* ranks_ = nullptr;
+  std::vector<std::shared_ptr<void>> master_hooks_;
   std::vector<GroupPlan> plans_in_graphs_;
   std::shared_ptr<FusedOptimizer*> self_ = std::make_shared<FusedOptimizer*>(this);
 };

@@ -22,7 +22,7 @@ void for_each_option(Visit visit) {
   visit("amsgrad", &GroupOptions::amsgrad, "Adam");
 }
 
-// Calls `visit` with the name of each number in `options`, and a reference to it. One that is unset reads as 0.
+// Calls `visit` with the name of each number in `options`, and a reference to it. An unset option reads as 0.
 template <class Visit>
 void for_each_number(GroupOptions& options, Visit visit) {
   for_each_option([&]<class Value>(const char* name, std::optional<Value> GroupOptions::* member, const char* /*of*/) {
@@ -43,16 +43,17 @@ GroupSettings::GroupSettings(const UpdateRule& rule, const GroupOptions& options
   for_each_number(options_, [](const char* name, double value) {
     (std::string_view(name).starts_with("betas") ? check_fraction : check_non_negative)(name, value);
   });
-  plan();
+  check_combination();
 }
 
-GroupSettings GroupSettings::of(const torch::optim::Optimizer& optimizer, const torch::optim::OptimizerOptions& held) {
-  const auto* own = dynamic_cast<const ExtraGroupOptions*>(&held);
+GroupSettings GroupSettings::of(const torch::optim::Optimizer& optimizer,
+                                const torch::optim::OptimizerOptions& options_in_group) {
+  const auto* own = dynamic_cast<const ExtraGroupOptions*>(&options_in_group);
   const GroupSettings& known =
       (own != nullptr ? *own : dynamic_cast<const ExtraGroupOptions&>(optimizer.defaults())).settings;
   GroupOptions options = known.options_;
-  TORCH_CHECK(known.rule_->twin.read(held, options), "ampguard: a parameter group of ", known.rule_->name,
-              " holds another optimizer's options; use add_group() or set_group_options()");
+  TORCH_CHECK(known.rule_->stock.read_options(options_in_group, options), "ampguard: a parameter group of ",
+              known.rule_->name, " holds another optimizer's options; use add_group() or set_group_options()");
   return {*known.rule_, options};
 }
 

@@ -1,4 +1,5 @@
-// One parameter group's options, and how they are held where LibTorch's schedulers and programs look for them.
+// GroupSettings holds one parameter group's options, and converts them to and from the classes in which LibTorch's
+// schedulers and programs look for them.
 #pragma once
 
 #include <functional>
@@ -11,7 +12,7 @@
 
 namespace ampguard::internal {
 
-// What the kernels have to know of a group.
+// A GroupPlan is what the kernels have to know of a group.
 struct GroupPlan {
   kernels::GroupRule arithmetic;
   bool first_moment = false;
@@ -27,53 +28,57 @@ struct GroupPlan {
 class GroupSettings;
 
 // A program that was written for torch::optim casts a group's options, and a parameter's state, to LibTorch's classes
-// without asking. So that is what they are. stock_types() makes one of these.
+// without checking, so they have to be of those classes. stock_types() fills in these functions for a pair of them.
 struct StockTypes {
-  std::unique_ptr<torch::optim::OptimizerOptions> (*hold)(const GroupSettings& settings);
-  // Sets those of `options` that LibTorch's class has. False if `held` is of another class.
-  bool (*read)(const torch::optim::OptimizerOptions& held, GroupOptions& options);
-  std::unique_ptr<torch::optim::OptimizerParamState> (*empty_state)();
+  std::unique_ptr<torch::optim::OptimizerOptions> (*make_options)(const GroupSettings& settings);
+  // Sets those of `options` that LibTorch's class has. It returns false if the group holds another class.
+  bool (*read_options)(const torch::optim::OptimizerOptions& options_in_group, GroupOptions& options);
+  std::unique_ptr<torch::optim::OptimizerParamState> (*make_state)();
 };
 
-// Each is defined in a file of its own, such as sgd.cc.
+// An UpdateRule describes one kind of optimizer, and is defined in a file of its own, such as sgd.cc.
 struct UpdateRule {
-  int16_t number;  // part of the saved format
+  int16_t number;  // The number is part of the saved format.
   const char* name;
-  // Throws for options that do not go together.
+  // This function throws for options that do not go together.
   GroupPlan (*plan)(const GroupOptions& options);
-  StockTypes twin;
+  StockTypes stock;
 };
 
 class GroupSettings {
  public:
-  // The options that are set are those that the rule has. Throws if one is out of range.
+  // Exactly the options that the rule has must be set. The constructor throws if one is out of range.
   GroupSettings(const UpdateRule& rule, const GroupOptions& options);
 
-  // `held` are a group's options, or the defaults, of one of our optimizers.
-  static GroupSettings of(const torch::optim::Optimizer& optimizer, const torch::optim::OptimizerOptions& held);
-  std::unique_ptr<torch::optim::OptimizerOptions> held() const { return rule_->twin.hold(*this); }
+  // `options_in_group` are a group's options, or the defaults, of an ampguard::Optimizer.
+  static GroupSettings of(const torch::optim::Optimizer& optimizer,
+                          const torch::optim::OptimizerOptions& options_in_group);
+  std::unique_ptr<torch::optim::OptimizerOptions> to_stock() const { return rule_->stock.make_options(*this); }
 
   const UpdateRule& rule() const { return *rule_; }
   const GroupOptions& options() const { return options_; }
   GroupSettings overridden(const GroupOptions& changes) const;
   GroupPlan plan() const;
 
-  // The rule's number and all options, as doubles. The order is part of the saved format.
+  // Returns the rule's number and all options, as doubles. Their order is part of the saved format.
   std::vector<std::pair<std::string, double>> numbers() const;
   GroupSettings with_numbers(const at::Tensor& saved) const;
 
  private:
+  // A rule's plan() throws for options that do not go together.
+  void check_combination() const { rule_->plan(options_); }
+
   const UpdateRule* rule_;
   GroupOptions options_;
 };
 
-// Holds the options that LibTorch's class lacks.
+// This base holds the options that LibTorch's class lacks.
 struct ExtraGroupOptions {
   GroupSettings settings;
   std::function<void()> on_new_rate = nullptr;
 };
 
-// Calls `visit` with each option that both have.
+// Calls `visit` with each option that both LibTorch's class and GroupOptions have.
 template <class Stock, class Options, class Visit>
 void for_each_shared_option(Stock& stock, Options& ours, Visit visit) {
   visit(stock.lr(), ours.lr);
@@ -107,12 +112,12 @@ struct StockGroupOptions final : Stock, ExtraGroupOptions {
 
 template <class StockOptions, class StockState>
 constexpr StockTypes stock_types() {
-  return {.hold = [](const GroupSettings& settings) -> std::unique_ptr<torch::optim::OptimizerOptions> {
+  return {.make_options = [](const GroupSettings& settings) -> std::unique_ptr<torch::optim::OptimizerOptions> {
             return std::make_unique<StockGroupOptions<StockOptions>>(settings);
           },
-          .read =
-              [](const torch::optim::OptimizerOptions& held, GroupOptions& options) {
-                const auto* stock = dynamic_cast<const StockOptions*>(&held);
+          .read_options =
+              [](const torch::optim::OptimizerOptions& options_in_group, GroupOptions& options) {
+                const auto* stock = dynamic_cast<const StockOptions*>(&options_in_group);
                 if (stock == nullptr) return false;
                 for_each_shared_option(*stock, options,
                                        []<class Value>(const auto& theirs, std::optional<Value>& ours) {
@@ -124,7 +129,7 @@ constexpr StockTypes stock_types() {
                                        });
                 return true;
               },
-          .empty_state = []() -> std::unique_ptr<torch::optim::OptimizerParamState> {
+          .make_state = []() -> std::unique_ptr<torch::optim::OptimizerParamState> {
             return std::make_unique<StockState>();
           }};
 }

@@ -62,24 +62,24 @@ GradScalerState from_kernels(const kernels::ScaleState& state) {
 
 LossScale::LossScale(at::Device device, const GradScalerOptions& options)
     : options_(options),
-      scaling_{.device = resolve_device(device),
-               .policy = make_policy(options),
-               .max_overflows_at_floor = options.max_overflows_at_floor} {
+      inputs_{.device = resolve_device(device),
+              .policy = make_policy(options),
+              .max_overflows_at_floor = options.max_overflows_at_floor} {
   load_state({.scale = options.enabled ? options.init_scale : 1});
 }
 
-// A graph reads the scale at one address, so from the first capture on it stays where it is, and is overwritten.
+// A CUDA graph reads the scale at one address, so from the first capture on the scale stays there and is overwritten.
 uint64_t LossScale::follow_capture() {
   const uint64_t capture = capture_on(device());
-  if (capture != 0 && !scaling_.scale->is_of_graphs()) scaling_.scale = scaling_.scale->for_graphs();
+  if (capture != 0 && !inputs_.scale->is_graph_output()) inputs_.scale = inputs_.scale->as_graph_output();
   return capture;
 }
 
 void LossScale::move_to(const SharedDecision& next) {
-  if (scaling_.scale && scaling_.scale->is_of_graphs()) {
-    scaling_.scale->take_next_from(*next);
+  if (inputs_.scale && inputs_.scale->is_graph_output()) {
+    inputs_.scale->take_next_from(*next);
   } else {
-    scaling_.scale = next;
+    inputs_.scale = next;
   }
 }
 
@@ -89,21 +89,22 @@ at::Tensor LossScale::times(const at::Tensor& loss) {
                     "scale() nor backward(); step() then reports a skip.");
   ++losses_scaled_;
   follow_capture();
-  return widened(loss) * scaling_.scale->next_scale().to(loss.device());
+  return widened(loss) * inputs_.scale->next_scale().to(loss.device());
 }
 
-// The host's part of an iteration does not run again in a replay, so a graph needs all of it or none.
+// The host's part of an iteration does not run again in a replay, so a graph has to hold the whole iteration or none of
+// it.
 const ScaleInputs& LossScale::step_inputs() {
   const uint64_t capture = follow_capture();
-  TORCH_CHECK(!is_inside_an_iteration() || capture == iterations_capture_,
+  TORCH_CHECK(!is_inside_an_iteration() || capture == capture_of_iteration_,
               "ampguard: an iteration's unscale(), step() and update() must be captured in one CUDA graph, or none of "
               "them. abandon() forgets the iteration.");
-  return scaling_;
+  return inputs_;
 }
 
 void LossScale::record(const SharedDecision& decision) {
-  iterations_capture_ = capture_on(device());
-  scaling_.pending = decision;
+  capture_of_iteration_ = capture_on(device());
+  inputs_.pending = decision;
 }
 
 void LossScale::update() {
@@ -115,7 +116,7 @@ void LossScale::update() {
 }
 
 void LossScale::abandon() {
-  scaling_.pending = before_own_update_ = nullptr;
+  inputs_.pending = before_own_update_ = nullptr;
   iteration_ = std::make_shared<char>();
 }
 
@@ -126,7 +127,7 @@ void LossScale::step_and_update(const std::function<SharedDecision(const ScaleIn
     return;
   }
   if (has_updated_itself() && losses_scaled_ > 0 && losses_scaled_ == losses_at_own_update_ &&
-      !now.scale->is_of_graphs()) {
+      !now.scale->is_graph_output()) {
     now.pending = std::exchange(now.scale, before_own_update_);
   }
   record(step(now));
@@ -150,12 +151,12 @@ void LossScale::throw_if_stalled() {
 
 GradScalerState LossScale::state() const {
   refuse_capture(device(), "reading the scale", "Read it after a replay.");
-  return from_kernels(scaling_.scale->read().next);
+  return from_kernels(inputs_.scale->read().next);
 }
 
 void LossScale::load_state(const GradScalerState& state) {
   TORCH_CHECK(!is_inside_an_iteration(), "ampguard: load_state() in the middle of an iteration; call update() first");
-  const kernels::ScalePolicy& policy = scaling_.policy;
+  const kernels::ScalePolicy& policy = inputs_.policy;
   const auto scale = static_cast<float>(state.scale);
   AMPGUARD_CHECK_OPTION(scale >= policy.min_scale && scale <= policy.max_scale, "the loaded scale", state.scale,
                         c10::str("between ", policy.min_scale, " and ", policy.max_scale));
@@ -168,7 +169,7 @@ void LossScale::load_state(const GradScalerState& state) {
 }
 
 void LossScale::back_off_from(const GradScalerState& state) {
-  load_state(from_kernels(kernels::next_scale(for_kernels(state), scaling_.policy, kernels::SkipCause::kOverflow)));
+  load_state(from_kernels(kernels::next_scale(for_kernels(state), inputs_.policy, kernels::SkipCause::kOverflow)));
 }
 
 }  // namespace ampguard::internal

@@ -1,4 +1,4 @@
-// Finds parameters that overlap in memory, which a step cannot write one by one.
+// A MemoryMap finds parameters that overlap in memory, which a step cannot write one by one.
 #pragma once
 
 #include <map>
@@ -10,11 +10,11 @@ namespace ampguard::internal {
 
 class MemoryMap {
  public:
-  // Throws if `weight` shares memory with one that has been entered and has not moved since.
+  // Throws if `weight` shares memory with a tensor that has been inserted and has not moved since.
   void check_apart(const at::Tensor& weight, const std::string& name) const {
     if (!is_one_range(weight)) return;
     const uintptr_t begin = start_of(weight);
-    for (auto other = entered_.lower_bound(begin + weight.nbytes()); other != entered_.begin();) {
+    for (auto other = ranges_.lower_bound(begin + weight.nbytes()); other != ranges_.begin();) {
       const at::Tensor theirs = (--other)->second.first.lock();
       if (!theirs.defined() || !is_one_range(theirs) || start_of(theirs) != other->first) continue;
       TORCH_CHECK_VALUE(other->first + theirs.nbytes() <= begin || theirs.device() != weight.device(),
@@ -23,8 +23,8 @@ class MemoryMap {
       break;
     }
   }
-  void enter(const at::Tensor& weight, const std::string& name) {
-    if (is_one_range(weight)) entered_.insert_or_assign(start_of(weight), std::pair(WeakTensor(weight), name));
+  void insert(const at::Tensor& weight, const std::string& name) {
+    if (is_one_range(weight)) ranges_.insert_or_assign(start_of(weight), std::pair(WeakTensor(weight), name));
   }
 
  private:
@@ -33,7 +33,7 @@ class MemoryMap {
   }
   static uintptr_t start_of(const at::Tensor& weight) { return reinterpret_cast<uintptr_t>(weight.const_data_ptr()); }
 
-  std::map<uintptr_t, std::pair<WeakTensor, std::string>> entered_;
+  std::map<uintptr_t, std::pair<WeakTensor, std::string>> ranges_;
 };
 
 }  // namespace ampguard::internal

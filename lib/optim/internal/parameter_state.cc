@@ -28,6 +28,9 @@ void ParameterState::shard(Shards& shards) {
   }
 }
 
+// Asking for the shard of a parameter that is whole copies the parameter's values into it.
+void ParameterState::refresh_shard(Shards& shards) const { shards.shard_of(parameter_); }
+
 void ParameterState::check_weight() const {
   TORCH_CHECK_VALUE(has_kernel(weight_.scalar_type()), "ampguard: parameter '", name_, "' is ", weight_.scalar_type(),
                     "; these optimizers take Float, Half and BFloat16. GradScaler takes torch::optim's for the rest.");
@@ -39,7 +42,7 @@ at::Tensor ParameterState::laid_out_like_weight(const at::Tensor& values, at::Sc
   return at::empty_strided(weight_.sizes(), weight_.strides(), weight_.options().dtype(type)).copy_(values.detach());
 }
 
-void ParameterState::make_room_for(Array which) {
+void ParameterState::allocate(Array which) {
   at::Tensor& array = arrays_[which];
   if (array.defined() && array.device() == weight_.device() && array.sizes() == weight_.sizes() &&
       same_order(array, weight_))
@@ -55,7 +58,7 @@ void ParameterState::set_array(Array which, const at::Tensor& values) {
     addresses_[which] = nullptr;
     return;
   }
-  make_room_for(which);
+  allocate(which);
   record_stream(arrays_[which], current_stream(weight_.device()));
   copy_values(unversioned(arrays_[which]), values);
 }
@@ -73,7 +76,7 @@ void ParameterState::set_master(const at::Tensor& whole, Shards& shards) {
 }
 
 at::Tensor ParameterState::precise_weight(Shards& shards) const {
-  shards.shard_of(parameter_);  // brings it up to date
+  refresh_shard(shards);
   if (arrays_[kMaster].defined() && is_narrow(weight_.scalar_type())) {
     return reconciled(arrays_[kMaster].to(weight_.device()), weight_);
   }
@@ -81,7 +84,7 @@ at::Tensor ParameterState::precise_weight(Shards& shards) const {
 }
 
 ParameterState::Master ParameterState::borrowed_master(Shards& shards) const {
-  shards.shard_of(parameter_);  // brings it up to date
+  refresh_shard(shards);
   Master master{.values = arrays_[kMaster]};
   bool agrees_with_weight = is_narrow(weight_.scalar_type());
   if (agrees_with_weight) {
@@ -122,14 +125,14 @@ void ParameterState::follow_weight() {
   seen_strides_.assign(weight_.strides().begin(), weight_.strides().end());
 }
 
-// Undefined if the kernels can read `gradient` as it is.
+// Returns a copy that the kernels can read, or an undefined tensor if they can read `gradient` as it is.
 at::Tensor ParameterState::usable_gradient(const at::Tensor& gradient) const {
   TORCH_CHECK(gradient.sizes() == weight_.sizes() && gradient.device() == weight_.device(), "ampguard: parameter '",
               name_, "' is ", weight_.sizes(), " on ", weight_.device(), ", but its gradient is ", gradient.sizes(),
               " on ", gradient.device());
   if (gradient.layout() != at::kStrided) {
     refuse_capture(gradient.device(), "a sparse gradient", "Its number of rows changes from step to step.");
-    // Widened first: repeated rows are summed on the way.
+    // The gradient is widened first, because to_dense() sums repeated rows.
     return laid_out_like_weight(gradient.detach().to(at::kFloat).to_dense(), at::kFloat);
   }
   if (!has_kernel(gradient.scalar_type())) return laid_out_like_weight(gradient, at::kFloat);
@@ -153,14 +156,14 @@ void ParameterState::prefetch_ahead(std::span<const ParameterState> coming) {
   if (coming.size() <= kPrefetchDistance + kPrefetchStage) return;
   const auto* state = reinterpret_cast<const char*>(&coming[kPrefetchDistance + kPrefetchStage]);
   for (size_t offset = 0; offset < sizeof(ParameterState); offset += 64) __builtin_prefetch(state + offset);
-  internal::prefetch_ahead([&](size_t turns) -> const at::Tensor& { return coming[turns].weight_; });
+  internal::prefetch_ahead([&](size_t distance) -> const at::Tensor& { return coming[distance].weight_; });
 }
 
-void ParameterState::fill(kernels::TensorSlot& slot, const GroupPlan& group, Filling& step) {
-  const c10::Stream stream = step.stream;
+void ParameterState::fill(kernels::TensorSlot& slot, const GroupPlan& group, FillContext& context) {
+  const c10::Stream stream = context.stream;
   slot.size = weight_.numel();
   const at::Tensor& gradient = weight_.grad();
-  const bool is_averaged = step.averaging && (parameter_.requires_grad() || arrays_[kAverage].defined());
+  const bool is_averaged = context.averaging && (parameter_.requires_grad() || arrays_[kAverage].defined());
   if (!gradient.defined() && !is_averaged) return;
   TORCH_CHECK(weight_.device() == stream.device(), "ampguard: parameter '", name_, "' is on ", weight_.device(),
               ", but this step runs on ", stream.device(), ". An optimizer and its scaler work on one device.");
@@ -174,11 +177,11 @@ void ParameterState::fill(kernels::TensorSlot& slot, const GroupPlan& group, Fil
   } else {
     slot.master = static_cast<float*>(weight_.mutable_data_ptr());
   }
-  if (step.averaging) slot.average = address(kAverage, stream);
+  if (context.averaging) slot.average = address(kAverage, stream);
   if (!gradient.defined()) return;
 
   at::Tensor converted = usable_gradient(gradient);
-  const at::Tensor& source = converted.defined() ? step.temporaries.emplace_back(std::move(converted)) : gradient;
+  const at::Tensor& source = converted.defined() ? context.temporaries.emplace_back(std::move(converted)) : gradient;
   record_stream(source, stream);
   slot.gradient = source.const_data_ptr();
   slot.gradient_type = kernel_type(source.scalar_type());

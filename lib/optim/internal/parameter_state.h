@@ -1,4 +1,4 @@
-// One parameter and the fp32 arrays that go with it, all in the parameter's own memory order.
+// A ParameterState holds one parameter of a fused optimizer and its fp32 arrays, all in the parameter's memory order.
 #pragma once
 
 #include <c10/core/Stream.h>
@@ -15,37 +15,39 @@ namespace ampguard::internal {
 
 class Shards;
 
-// Why a capture is refused for as long as a step still allocates.
+// These texts explain why a capture is refused while a step still has to allocate.
 inline constexpr const char* kFirstStep = "a step that has to make or move the optimizer's state";
 inline constexpr const char* kWarmUp = "Take one step with the same parameters and options before the capture.";
 
 class ParameterState {
  public:
   enum Array : uint8_t { kMaster, kFirstMoment, kSecondMoment, kMaxSecondMoment, kAverage, kArrayCount };
-  // Part of the saved format.
+  // These names are part of the saved format.
   static constexpr std::array<const char*, kArrayCount> kArrayNames = {"master", "first_moment", "second_moment",
                                                                        "max_second_moment", "ema"};
 
-  // Throws if the kernels cannot work on `weight`.
+  // The constructor throws if the kernels cannot work on `weight`.
   ParameterState(std::string name, at::Tensor weight);
 
   const std::string& name() const { return name_; }
   const at::Tensor& parameter() const { return parameter_; }
-  // What is stepped, and what the arrays are shaped like: the parameter, or once it is sharded this rank's shard.
+  // The weight is what is stepped, and what the arrays are shaped like. It is the parameter, or after shard() this
+  // rank's shard of it.
   const at::Tensor& weight() const { return weight_; }
   const std::shared_ptr<GradientState>& gradient_state() const { return gradient_state_; }
   void shard(Shards& shards);
 
-  // Undefined until a step needs it: a parameter that never has a gradient costs nothing.
+  // An array is undefined until a step needs it, so a parameter that never has a gradient costs nothing.
   const at::Tensor& array(Array which) const { return arrays_[which]; }
   // Takes a copy of `values`, in place if it can, or drops the array if they are undefined.
   void set_array(Array which, const at::Tensor& values);
-  // So that set_array() will need no memory. An array that is new holds anything.
-  void make_room_for(Array which);
+  // Allocates the array, so that set_array() will need no memory. A new array is uninitialised.
+  void allocate(Array which);
 
-  // An fp32 copy of the weight, with the master's low bits.
+  // Returns an fp32 copy of the weight, with the master's low bits.
   at::Tensor precise_weight(Shards& shards) const;
-  // The same values with no copy held: the master itself, or deferred. They have `more_bits` than the weight, or not.
+  // borrowed_master() returns the same values with no copy held, as the master itself or a deferred tensor. `more_bits`
+  // says whether they are more precise than the weight.
   struct Master {
     at::Tensor values;
     bool more_bits = false;
@@ -53,21 +55,22 @@ class ParameterState {
   Master borrowed_master(Shards& shards) const;
   // Sets the weight and its master from values for the whole parameter.
   void load(const at::Tensor& whole, Shards& shards);
-  // The master alone, if it has one or is going to.
+  // Sets only the master, if the parameter has one or is going to get one.
   void set_master(const at::Tensor& whole, Shards& shards);
 
-  // What the parameters of one step share.
-  struct Filling {
+  // The calls of fill() in one step share this context.
+  struct FillContext {
     c10::Stream stream;
     bool averaging = false;
-    Tensors temporaries = {};  // gradients that had to be converted
+    Tensors temporaries = {};  // The gradients that had to be converted live here until the launch.
   };
   // Describes the parameter to the kernels.
-  void fill(kernels::TensorSlot& slot, const GroupPlan& group, Filling& step);
-  // Brings into the cache what fill() will read of those a little way into `coming`.
+  void fill(kernels::TensorSlot& slot, const GroupPlan& group, FillContext& context);
+  // Prefetches what fill() will read of the parameters a little way into `coming`.
   static void prefetch_ahead(std::span<const ParameterState> coming);
 
  private:
+  void refresh_shard(Shards& shards) const;
   void check_weight() const;
   void follow_weight();
   at::Tensor laid_out_like_weight(const at::Tensor& values, at::ScalarType type) const;
@@ -83,7 +86,8 @@ class ParameterState {
   std::shared_ptr<GradientState> gradient_state_;
   std::shared_ptr<void> wide_sums_;
 
-  // The weight as follow_weight() last saw it. to(), set_data() and flatten_parameters() change it under us.
+  // These describe the weight as follow_weight() last saw it. to(), set_data() and flatten_parameters() change it
+  // without notice.
   const void* seen_data_ = nullptr;
   at::ScalarType seen_type_ = at::ScalarType::Undefined;
   c10::DimVector seen_sizes_;

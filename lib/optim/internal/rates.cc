@@ -11,8 +11,6 @@ double rate_in_force(const torch::optim::Optimizer& optimizer, size_t group) {
   return optimizer.param_groups()[group].options().get_lr();
 }
 
-}  // namespace
-
 double& momentum_in(torch::optim::OptimizerOptions& options) {
   namespace optim = torch::optim;
   if (auto* its = dynamic_cast<optim::SGDOptions*>(&options)) return its->momentum();
@@ -21,6 +19,12 @@ double& momentum_in(torch::optim::OptimizerOptions& options) {
   if (auto* its = dynamic_cast<optim::AdamWOptions*>(&options)) return std::get<0>(its->betas());
   TORCH_CHECK_VALUE(false, "ampguard: this optimizer has no momentum to cycle; set cycle_momentum = false");
 }
+
+void check_has_momentum(torch::optim::Optimizer& optimizer) {
+  for (auto& group : optimizer.param_groups()) momentum_in(group.options());
+}
+
+}  // namespace
 
 std::vector<std::shared_ptr<RateFactor>> Rates::live_factors() const {
   std::vector<std::shared_ptr<RateFactor>> live;
@@ -31,9 +35,7 @@ std::vector<std::shared_ptr<RateFactor>> Rates::live_factors() const {
 }
 
 void Rates::add(torch::optim::Optimizer& optimizer, const std::shared_ptr<RateFactor>& factor, bool starts_afresh) {
-  if (factor->momentum) {
-    for (auto& group : optimizer.param_groups()) momentum_in(group.options());
-  }
+  if (factor->momentum) check_has_momentum(optimizer);
   std::erase_if(factors_, [](const std::weak_ptr<RateFactor>& other) { return other.expired(); });
   // A rate that the program has just set is meant as the new base.
   if (starts_afresh || was_changed(optimizer)) {
@@ -45,7 +47,7 @@ void Rates::add(torch::optim::Optimizer& optimizer, const std::shared_ptr<RateFa
   apply(optimizer);
 }
 
-void Rates::apply_from(torch::optim::Optimizer& optimizer, size_t first) {
+void Rates::apply(torch::optim::Optimizer& optimizer, size_t first) {
   const auto factors = live_factors();
   auto& groups = optimizer.param_groups();
   while (groups_.size() > groups.size()) groups_.pop_back();
@@ -64,11 +66,8 @@ void Rates::apply_from(torch::optim::Optimizer& optimizer, size_t first) {
   }
 }
 
-void Rates::apply(torch::optim::Optimizer& optimizer) { apply_from(optimizer, 0); }
-
 void Rates::follow_groups(torch::optim::Optimizer& optimizer) {
-  if (groups_.size() < optimizer.param_groups().size() && !live_factors().empty())
-    apply_from(optimizer, groups_.size());
+  if (groups_.size() < optimizer.param_groups().size() && !live_factors().empty()) apply(optimizer, groups_.size());
 }
 
 bool Rates::was_changed(const torch::optim::Optimizer& optimizer) const {

@@ -1,20 +1,18 @@
 #include "ampguard/optim/internal/stock_adapter.h"
 
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/empty_like.h>
 #include <ATen/ops/ones_like.h>
-#include <ATen/ops/view_as_real.h>
 #include <c10/core/GradMode.h>
 #include <torch/optim.h>
 
 #include "ampguard/core/internal/device_access.h"
+#include "ampguard/core/internal/libtorch_private.h"
 #include "ampguard/core/internal/multi_tensor.h"
 #include "ampguard/core/internal/operator_observers.h"
 #include "ampguard/core/internal/precision.h"
 #include "ampguard/core/internal/scope_guard.h"
+#include "ampguard/io/internal/parameter_registry.h"
 #include "ampguard/optim/internal/memory_map.h"
-#include "ampguard/optim/internal/stock_state.h"
-#include "ampguard/optim/internal/unscaler.h"
 #include "ampguard/optim/internal/unspent_gradients.h"
 
 namespace ampguard::internal {
@@ -22,7 +20,7 @@ namespace {
 
 using Pairs = std::vector<std::pair<at::Tensor, at::Tensor>>;
 
-// As clip_grad_norm_ and then clip_grad_value_ do. `norm` is over all gradients.
+// Clips as clip_grad_norm_ and then clip_grad_value_ do. `norm` is over all gradients.
 void clip(const Tensors& parameters, const Clipping& clipping, double norm) {
   const at::NoGradGuard no_grad;
   const double factor = clipping.max_norm ? std::min(*clipping.max_norm / (norm + 1e-6), 1.0) : 1;
@@ -34,7 +32,7 @@ void clip(const Tensors& parameters, const Clipping& clipping, double norm) {
     at::Tensor& gradient = clipped.emplace_back(parameter.grad());
     if (!gradient.defined()) continue;
     gradient = gradient.is_sparse() ? gradient.mul(factor).coalesce() : multi_apply.product(gradient.resolve_conj());
-    if (clipping.max_value) to_clamp.emplace_back(stored_numbers(gradient), stored_numbers(gradient));
+    if (clipping.max_value) to_clamp.emplace_back(real_view_of(gradient), real_view_of(gradient));
   }
   multi_apply.launch();
   update_coalesced(to_clamp, [limit = clipping.max_value.value_or(0)](const at::Tensor& values, const at::Tensor&) {
@@ -43,21 +41,21 @@ void clip(const Tensors& parameters, const Clipping& clipping, double norm) {
   for (size_t index = 0; index < parameters.size(); ++index) parameters[index].mutable_grad() = clipped[index];
 }
 
-// Makes them true gradients in fp32 or wider, with each sparse row once.
-void make_true(const Tensors& parameters, const ScaleInputs& scaling) {
+// Leaves the gradients unscaled and in fp32 or wider, with each sparse row listed once.
+void unscale_gradients(const Tensors& parameters, const ScaleInputs& inputs) {
   const at::NoGradGuard no_grad;
-  const bool divides = !scaling.already_unscaled || scaling.divisor != 1;
+  const bool divides = !inputs.already_unscaled || inputs.divisor != 1;
   MultiTensorApply multi_apply;
   if (divides) {
-    const at::Tensor scale = scaling.scale->next_scale().to(at::kDouble);
+    const at::Tensor scale = inputs.scale->next_scale().to(at::kDouble);
     multi_apply = MultiTensorApply(
-        ((scaling.already_unscaled ? at::ones_like(scale) : scale) * scaling.divisor).reciprocal().to(at::kFloat));
+        ((inputs.already_unscaled ? at::ones_like(scale) : scale) * inputs.divisor).reciprocal().to(at::kFloat));
   }
   const ScopeGuard launch([&] { multi_apply.launch(); });
   for (const at::Tensor& parameter : parameters) {
     at::Tensor& gradient = parameter.mutable_grad();
     if (!gradient.defined()) continue;
-    TORCH_CHECK(gradient.device() == scaling.device, "ampguard: the scaler is on ", scaling.device,
+    TORCH_CHECK(gradient.device() == inputs.device, "ampguard: the scaler is on ", inputs.device,
                 ", but a gradient is on ", gradient.device());
     if (divides || gradient.is_sparse() || is_narrow(gradient.scalar_type())) multiply_gradient(gradient, multi_apply);
   }
@@ -73,35 +71,101 @@ void densify_state(torch::optim::Optimizer& optimizer, const Tensors& parameters
   }
 }
 
+// Calls `visit` with the name of each option but the rate, and a reference to it.
+template <class Options, class Visit>
+void visit_options_as(torch::optim::OptimizerOptions& given, const Visit& visit) {
+  auto* options = dynamic_cast<Options*>(&given);
+  if (options == nullptr) return;
+  visit("weight_decay", options->weight_decay());
+  if constexpr (requires { options->momentum(); }) visit("momentum", options->momentum());
+  if constexpr (requires { options->dampening(); }) visit("dampening", options->dampening());
+  if constexpr (requires { options->nesterov(); }) visit("nesterov", options->nesterov());
+  if constexpr (requires { options->betas(); }) {
+    visit("betas.first", std::get<0>(options->betas()));
+    visit("betas.second", std::get<1>(options->betas()));
+    visit("amsgrad", options->amsgrad());
+  }
+  if constexpr (requires { options->eps(); }) visit("eps", options->eps());
+  if constexpr (requires { options->alpha(); }) visit("alpha", options->alpha());
+  if constexpr (requires { options->centered(); }) visit("centered", options->centered());
+  if constexpr (requires { options->lr_decay(); }) visit("lr_decay", options->lr_decay());
+}
+
+template <class Visit>
+void visit_options(torch::optim::OptimizerOptions& options, const Visit& visit) {
+  visit_options_as<torch::optim::SGDOptions>(options, visit);
+  visit_options_as<torch::optim::AdamOptions>(options, visit);
+  visit_options_as<torch::optim::AdamWOptions>(options, visit);
+  visit_options_as<torch::optim::AdagradOptions>(options, visit);
+  visit_options_as<torch::optim::RMSpropOptions>(options, visit);
+}
+
+NamedNumbers numbers_in(torch::optim::OptimizerOptions& options) {
+  NamedNumbers numbers;
+  // A program's own class of options need not have a rate.
+  if (error_of([&] { numbers.emplace_back("lr", options.get_lr()); })) return numbers;
+  visit_options(options, [&](const char* name, double value) { numbers.emplace_back(name, value); });
+  return numbers;
+}
+
 }  // namespace
+
+StockAdapter::Master& StockAdapter::track_master(const at::Tensor& parameter) {
+  Master& master = masters_[identity_of(parameter)];
+  if (master.hooks) return master;
+  const auto set = [&master, weak = WeakTensor(parameter)](const at::Tensor& loaded) {
+    const at::Tensor weight = weak.lock();
+    const bool needs_one = is_narrow(weight.scalar_type()) && (master.values.defined() || weight.requires_grad());
+    master.values = needs_one ? loaded.detach().to(at::kFloat, /*non_blocking=*/false, /*copy=*/true) : at::Tensor();
+  };
+  const auto before_a_cast = [this, weak = WeakTensor(parameter)] {
+    const at::Tensor weight = weak.lock();
+    const at::Tensor values = master_of(weight);
+    return values.defined() && is_narrow(weight.scalar_type()) ? reconciled(values.to(weight.device()), weight)
+                                                               : at::Tensor();
+  };
+  master.hooks = register_master_hooks(parameter, {.set = set, .before_a_cast = before_a_cast});
+  return master;
+}
+
+at::Tensor StockAdapter::master_of(const at::Tensor& parameter) const {
+  const auto master = masters_.find(identity_of(parameter));
+  const at::Tensor values = master != masters_.end() ? master->second.values : at::Tensor();
+  return values.defined() && values.sizes() == parameter.sizes() ? values : at::Tensor();
+}
 
 void StockAdapter::follow(torch::optim::Optimizer& moved) {
   follow_move_to(moved);
-  masters_.follow(parameters_of(moved));
-  // Its rates may have been changed before we first meet it, but its defaults have not.
-  const auto& groups = moved.param_groups();
+  const Tensors parameters = parameters_of(moved);
+  for (const at::Tensor& parameter : parameters) track_master(parameter);
+  if (masters_.size() != parameters.size()) {
+    std::unordered_set<const void*> listed;
+    for (const at::Tensor& parameter : parameters) listed.insert(identity_of(parameter));
+    std::erase_if(masters_, [&](const auto& master) { return !listed.contains(master.first); });
+  }
+  // A group's rate may have changed before the adapter first sees it, but the optimizer's defaults have not.
+  auto& groups = moved.param_groups();
   for (size_t group = groups.size(); group-- > 0;) {
     if (start_options().knows_built(group)) break;
     const bool has_defaults = groups.size() == 1 && defaults_of(moved) != nullptr;
-    start_options().note_built(group,
-                               numbers_in(has_defaults ? moved.defaults() : moved.param_groups()[group].options()));
+    start_options().record_built(group, numbers_in(has_defaults ? moved.defaults() : groups[group].options()));
   }
 }
 
-void StockAdapter::fill_listing() {
-  listing().parameters = parameters_of(optimizer());
-  for (const at::Tensor& parameter : listing().parameters) {
+void StockAdapter::fill_step_lists() {
+  step_lists().parameters = parameters_of(optimizer());
+  for (const at::Tensor& parameter : step_lists().parameters) {
     const std::shared_ptr<GradientState> state = parameter.grad().defined() ? GradientState::of(parameter) : nullptr;
     TORCH_CHECK_VALUE(state.use_count() != 1, "ampguard: a parameter of the optimizer has a gradient, but is ",
                       "not a floating leaf that autograd could give one");
-    listing().states.push_back(state.get());
+    step_lists().states.push_back(state.get());
   }
 }
 
-// Each master would be stepped by itself, and the last would overwrite the others.
+// Overlapping masters would each be stepped alone, and the last would overwrite the others.
 void StockAdapter::refuse_overlapping_masters(const Tensors& parameters) {
   const auto gets_a_master = [&](const at::Tensor& parameter) {
-    return is_narrow(parameter.scalar_type()) && parameter.grad().defined() && !masters_.of(parameter).defined();
+    return is_narrow(parameter.scalar_type()) && parameter.grad().defined() && !master_of(parameter).defined();
   };
   if (std::ranges::none_of(parameters, gets_a_master)) return;
   const SharedNames listed = names();
@@ -109,7 +173,7 @@ void StockAdapter::refuse_overlapping_masters(const Tensors& parameters) {
   for (size_t index = 0; index < parameters.size(); ++index) {
     if (!is_narrow(parameters[index].scalar_type())) continue;
     map.check_apart(parameters[index], listed->at(index));
-    map.enter(parameters[index], listed->at(index));
+    map.insert(parameters[index], listed->at(index));
   }
 }
 
@@ -125,22 +189,23 @@ SharedNames StockAdapter::names() {
   return std::make_shared<const std::vector<std::string>>(std::move(names));
 }
 
-SharedDecision StockAdapter::step(const ScaleInputs& scaling) {
+SharedDecision StockAdapter::step(const ScaleInputs& inputs) {
   const auto is_fp64 = [](const at::Tensor& parameter) { return parameter.scalar_type() == at::kDouble; };
-  refuse_capture(scaling.device, "the step of a torch::optim optimizer",
+  refuse_capture(inputs.device, "the step of a torch::optim optimizer",
                  "The host decides whether to call it. Use ampguard's SGD, Adam or AdamW.");
   const Tensors parameters = parameters_of(optimizer());
   refuse_overlapping_masters(parameters);
-  start_options().note_first_step();
-  make_true(parameters, scaling);
-  ScaleInputs strict = scaling;
-  strict.already_unscaled = true;
-  strict.divisor = 1;
+  start_options().record_first_step();
+  unscale_gradients(parameters, inputs);
+  ScaleInputs unscaled = inputs;
+  unscaled.already_unscaled = true;
+  unscaled.divisor = 1;
+  // Any optimizer but SGD may square its gradients, so a step is skipped if an unclipped square would overflow fp32.
   const bool is_clipped = std::min(clipping().max_norm.value_or(INFINITY), clipping().max_value.value_or(INFINITY)) <
                           std::sqrt(std::numeric_limits<float>::max());
-  strict.keeps_squares = dynamic_cast<torch::optim::SGD*>(&optimizer()) == nullptr && !is_clipped &&
-                         !std::ranges::all_of(parameters, is_fp64);
-  SharedDecision decision = inspection_.check(parameters, names(), strict);
+  unscaled.keeps_squares = dynamic_cast<torch::optim::SGD*>(&optimizer()) == nullptr && !is_clipped &&
+                           !std::ranges::all_of(parameters, is_fp64);
+  SharedDecision decision = gradient_check_.check(parameters, names(), unscaled);
   if (decision->read().outcome != kernels::Outcome::kApplied) return decision;
   clip(parameters, clipping(), decision->read().norm);
   densify_state(optimizer(), parameters);
@@ -156,30 +221,31 @@ NamedTensors StockAdapter::averaged_parameters(const torch::nn::Module& model) {
   return weights;
 }
 
-void StockAdapter::load_local_weights(const torch::nn::Module& model, const NamedTensors& own) {
+void StockAdapter::load_local_weights(const torch::nn::Module& model, const NamedTensors& local) {
   const NamedTensors weights = model.named_parameters();
-  for (const auto& item : own) shards().load(weights[item.key()], *item);
+  for (const auto& item : local) shards().load(weights[item.key()], *item);
 }
 
 void StockAdapter::check_has_ema() const {
   TORCH_CHECK_VALUE(false, "ampguard: only ampguard's optimizers keep an EMA; use a WeightAverage with SwappedWeights");
 }
 
-// With the masters standing in for the parameters, so that the optimizer's state is fp32 too.
+// The masters stand in for the parameters during the step, so that the optimizer's state is fp32 too.
 void StockAdapter::step_on_masters() {
   const at::NoGradGuard no_grad;
   Tensors parameters;
-  Pairs masters;  // each with its parameter's narrow storage
+  Pairs masters;  // Each pair is a master and its parameter's narrow storage.
   for (const at::Tensor& parameter : parameters_of(optimizer())) {
     if (!is_narrow(parameter.scalar_type()) || !parameter.grad().defined()) continue;
-    const at::Tensor known = masters_.of(parameter);
+    const at::Tensor known = master_of(parameter);
     at::Tensor values = known.defined() ? known.to(parameter.device()) : widened(parameter.detach());
     if (!values.is_non_overlapping_and_dense()) values = values.clone();
-    masters_.set(parameters.emplace_back(parameter), values);
+    track_master(parameters.emplace_back(parameter)).values = values;
     masters.emplace_back(values, unversioned(parameter));
     const auto state = optimizer().state().find(key_in_state(parameter));
     if (state == optimizer().state().end()) continue;
-    // Adagrad makes its state when it is built, and any other may have been stepped or loaded before it met a master.
+    // The state may be narrow: Adagrad makes it when it is built, and any optimizer may have been stepped or loaded
+    // before it had masters.
     for (at::Tensor* array : arrays_in(state->second.get())) {
       if (array->defined()) *array = widened(*array);
     }
@@ -202,6 +268,39 @@ void StockAdapter::step_on_masters() {
   const WriteWatch watch(written);
   optimizer().step();
   on_error.release();
+}
+
+NamedNumbers StockAdapter::options_of(std::optional<size_t> group) {
+  return group ? numbers_in(optimizer().param_groups()[*group].options()) : clipping_.numbers();
+}
+
+void StockAdapter::set_options_of(std::optional<size_t> group, const at::Tensor& values) {
+  if (!group) return set_clipping(Clipping::from_numbers(values));
+  torch::optim::OptimizerOptions& options = optimizer().param_groups()[*group].options();
+  options.set_lr(values[0].item<double>());
+  int64_t index = 0;
+  visit_options(options, [&]<class Value>(const char* /*name*/, Value& value) {
+    value = static_cast<Value>(values[++index].item<double>());
+  });
+  complete_state();
+}
+
+void StockAdapter::complete_state() {
+  for (auto& group : optimizer().param_groups()) {
+    std::map<std::string, bool> is_on;
+    visit_options(group.options(), [&](const char* name, double value) { is_on[name] = value != 0; });
+    // The flags follow the order of arrays_in(). RMSprop's momentum is second, and its mean gradient or Adam's largest
+    // second moment is third.
+    const std::array is_needed = {false, is_on["momentum"], is_on["centered"] || is_on["amsgrad"]};
+    for (const at::Tensor& parameter : group.params()) {
+      const auto state = optimizer().state().find(key_in_state(parameter));
+      const std::vector<at::Tensor*> arrays =
+          arrays_in(state != optimizer().state().end() ? state->second.get() : nullptr);
+      for (size_t index = 1; index < arrays.size(); ++index) {
+        if (is_needed.at(index) && !arrays[index]->defined()) *arrays[index] = at::zeros_like(*arrays[0]);
+      }
+    }
+  }
 }
 
 }  // namespace ampguard::internal

@@ -1,10 +1,12 @@
-// The adapter of any torch::optim optimizer, which takes the parts of a step one at a time.
+// StockAdapter is the adapter of a torch::optim optimizer. It unscales, checks and clips the gradients one after
+// another, and then calls the optimizer's own step().
 #pragma once
 
 #include <torch/serialize/archive.h>
 
+#include <unordered_map>
+
 #include "ampguard/optim/internal/optimizer_adapter.h"
-#include "ampguard/optim/internal/stock_masters.h"
 
 namespace ampguard::internal {
 
@@ -12,40 +14,62 @@ class StockAdapter final : public OptimizerAdapter {
  public:
   using OptimizerAdapter::OptimizerAdapter;
 
-  // The optimizer may have been moved, or given other parameters.
+  // Catches up with an optimizer that may have been moved, or given other parameters.
   void follow(torch::optim::Optimizer& moved);
-  StockMasters& masters() { return masters_; }
 
   SharedNames names() override;
   bool is_fused() const override { return false; }
-  SharedDecision step(const ScaleInputs& scaling) override;
-  const SharedDecision& last_decision() const override { return inspection_.latest(); }
-  void fill_listing() override;
+  SharedDecision step(const ScaleInputs& inputs) override;
+  const SharedDecision& last_decision() const override { return gradient_check_.latest(); }
+  void fill_step_lists() override;
   const Clipping& clipping() const override { return clipping_; }
   void set_clipping(const Clipping& clipping) override { clipping_ = clipping.checked(); }
   NamedTensors averaged_parameters(const torch::nn::Module& model) override;
   NamedTensors local_weights(const NamedTensors& parameters) override { return parameters; }
-  void load_local_weights(const torch::nn::Module& model, const NamedTensors& own) override;
-  NamedTensors local_ema() override { return check_has_ema(), NamedTensors(); }
+  void load_local_weights(const torch::nn::Module& model, const NamedTensors& local) override;
+  NamedTensors local_ema() override {
+    check_has_ema();
+    return NamedTensors();
+  }
   void check_has_ema() const override;
   NamedTensors borrowed_state() override;
   Part::Restore check_state(const StateReader& outer) override;
   void save_group(size_t group, const StateWriter& out) override;
   void add_saved_group(const Tensors& parameters, const StateReader& in) override;
   NamedNumbers options_of(std::optional<size_t> group) override;
-  void set_options_of(std::optional<size_t> group, const NamedNumbers& options) override;
+  void set_options_of(std::optional<size_t> group, const at::Tensor& values) override;
 
  private:
-  std::string layout(size_t groups) const;
-  void save_unknown_state(const StateWriter& out);
-  void go_back_to(const NamedTensors& state);
-  void load_whole(torch::serialize::InputArchive& archive, const std::vector<double>& rates, size_t as_they_are);
+  // A narrow parameter is stepped through an fp32 master. On the narrow values themselves, LibTorch's Adam gives NaN in
+  // fp16 and loses its updates in bf16.
+  struct Master {
+    at::Tensor values;
+    std::shared_ptr<void> hooks;  // A load or a cast of the parameter reaches the master through these.
+  };
+
+  // Gives the parameter an entry in masters_ unless it has one, and returns that entry.
+  Master& track_master(const at::Tensor& parameter);
+  // The result is undefined if the parameter has no master.
+  at::Tensor master_of(const at::Tensor& parameter) const;
   void refuse_overlapping_masters(const Tensors& parameters);
   void step_on_masters();
+  // Gives each parameter's state the arrays that its group's options have come to need since that state was made.
+  void complete_state();
 
-  StockMasters masters_;
+  // stock_state_dict.cc defines the functions below, which save and load.
+  std::string layout(size_t groups) const;
+  void save_unknown_state(const StateWriter& out);
+  Part::Restore check_masters(const Tensors& parameters, const StateReader& in);
+  void load_archive(torch::serialize::InputArchive& archive, const std::vector<double>& rates, size_t kept_groups);
+  void roll_back_to(const NamedTensors& state);
+
+  std::unordered_map<const void*, Master> masters_;
   Clipping clipping_;
-  Transaction inspection_;
+  Transaction gradient_check_;
 };
+
+// Returns the tensors in one parameter's state, in an order that is part of the saved format. The result is empty for a
+// class of state that is not LibTorch's.
+std::vector<at::Tensor*> arrays_in(torch::optim::OptimizerParamState* state);
 
 }  // namespace ampguard::internal

@@ -1,4 +1,5 @@
-// Runs measure, decide and commit over a set of tensors, and keeps their tables on the device between steps.
+// A Transaction runs the three kernels of a step over a set of tensors: measure sums the gradients' squares, decide
+// chooses whether to apply the step, and commit applies it. The host never waits for them.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -11,18 +12,17 @@
 #include "ampguard/core/internal/graph_capture.h"
 #include "ampguard/core/types.h"
 #include "ampguard/optim/internal/device_decision.h"
-#include "ampguard/optim/internal/step_tables.h"
 #include "kernels/step.h"
 
 namespace ampguard::internal {
 
-// The first `count` of a gradient's kernels::FoundInf, as bytes on the device.
-struct NotedOverflows {
+// This buffer holds `count` kernels::FoundInf on the device, one for each of a gradient's first chunks.
+struct FoundInfBuffer {
   at::Tensor bytes = {};
   int32_t count = 0;
 };
 
-// What a loss scale brings to a step. kernels::Step explains `pending` and `earlier`.
+// A loss scale gives these inputs to a step. kernels::Step explains `pending` and `earlier`.
 struct ScaleInputs {
   at::Device device = at::kCPU;
   kernels::ScalePolicy policy = {};
@@ -33,17 +33,47 @@ struct ScaleInputs {
   double divisor = 1;
   bool already_unscaled = false;
   bool keeps_squares = false;
-  std::span<const NotedOverflows* const> overflows = {};  // one or a null for each tensor, or none at all
+  // The list is empty, or has a buffer or a null for each tensor.
+  std::span<const FoundInfBuffer* const> found_inf = {};
 };
 
-// What an optimizer brings.
-struct Update {
-  at::Tensor progress;  // kernels::Progress for each tensor, as int64
+// An optimizer gives these inputs to a step.
+struct UpdateInputs {
+  at::Tensor progress;  // This int64 tensor holds a kernels::Progress for each tensor of the step.
   double max_norm = 0;
   double max_value = 0;
   double one_minus_ema_decay = 0;
-  // With several ranks: from the bytes of a decision on this rank's gradients to those of the decisions that count.
-  std::function<at::Tensor(const at::Tensor&)> share = nullptr;
+  // With several ranks, this function takes the bytes of the decision on this rank's gradients, and returns those of
+  // the decisions that count.
+  std::function<at::Tensor(const at::Tensor&)> exchange_decisions = nullptr;
+};
+
+// Returns a view of the real numbers that a dense or COO gradient stores.
+at::Tensor real_view_of(const at::Tensor& gradient);
+
+// The tables that the kernels of a step read are kept on the device from one step to the next.
+class StepTables {
+ public:
+  // Sends only the tables that differ from what was last sent, and does not wait.
+  void send(at::Device device, std::span<const kernels::TensorSlot> tensors,
+            std::span<const kernels::GroupRule> groups);
+  // Overwrites one group's row in place. A group that the table does not have is passed over.
+  void send_group(size_t index, const kernels::GroupRule& rule);
+
+  // Returns a step with its tables filled in, for kernels on `stream`.
+  kernels::Step step_on(c10::Stream stream) const;
+  const std::vector<kernels::TensorSlot>& tensors() const { return tensors_; }
+
+ private:
+  std::optional<at::Device> device_;
+  std::vector<kernels::TensorSlot> tensors_;
+  std::vector<kernels::GroupRule> groups_;
+  int32_t chunk_count_ = 0;
+  at::Tensor tensor_table_;
+  at::Tensor group_table_;
+  at::Tensor chunk_table_;
+  at::Tensor partials_;
+  at::Tensor coefficients_;
 };
 
 class Transaction {
@@ -53,36 +83,37 @@ class Transaction {
   std::vector<kernels::GroupRule> groups;
   SharedNames names;
 
-  // Queues the phases and returns without waiting. With no `update` it only judges the gradients.
-  SharedDecision run(const ScaleInputs& scaling, const std::optional<Update>& update);
+  // Queues the kernels and returns without waiting. With no `update` it only checks the gradients.
+  SharedDecision run(const ScaleInputs& inputs, const std::optional<UpdateInputs>& update);
 
-  SharedDecision check(const Tensors& parameters, const SharedNames& their_names, const ScaleInputs& scaling);
+  // Checks the gradients of any parameters, whatever their types and layouts, and takes no step.
+  SharedDecision check(const Tensors& parameters, const SharedNames& their_names, const ScaleInputs& inputs);
 
-  // Of the last run or replay, and null before the first.
+  // Returns the decision of the last run or replay, which is null before the first.
   const SharedDecision& latest() const { return latest_; }
 
-  // Whether a CUDA graph that holds a run is still alive.
+  // Returns whether a CUDA graph that holds a run is still alive.
   bool is_in_graphs() const;
   void send_to_graphs(size_t group, const kernels::GroupRule& rule);
-  // Throws if it is. `change` is one that those graphs could not follow.
+  // Throws if such a graph is alive. `change` names something that its replays could not follow.
   void refuse_while_in_graphs(const char* change) const;
 
  private:
-  // All that a captured run points to.
+  // A captured run points to all of this, which therefore has to live as long as its graph.
   struct Captured {
-    Tables tables;
-    ScaleInputs scaling;
+    StepTables tables;
+    ScaleInputs inputs;
     SharedDecision decision;
     CapturedGraphs graph = {};
   };
 
-  const Captured& capture(const ScaleInputs& scaling);
+  const Captured& capture(const ScaleInputs& inputs);
   void refuse_moved_weights() const;
-  void make_running_copy(const ScaleInputs& scaling);
+  void make_latest_copy(const ScaleInputs& inputs);
 
-  Tables tables_;
+  StepTables tables_;
   std::vector<Captured> captured_;
-  SharedDecision running_copy_;  // which every run and replay overwrites
+  SharedDecision latest_copy_;  // Every run and every replay overwrites this decision.
   SharedDecision latest_;
 };
 

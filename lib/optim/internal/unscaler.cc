@@ -36,10 +36,10 @@ bool is_one_block(const at::Tensor& tensor) {
          tensor.is_non_overlapping_and_dense();
 }
 
-// The work on one device.
-class Launch {
+// An UnscaleLaunch collects the work on one device.
+class UnscaleLaunch {
  public:
-  Launch(at::Device device, const at::Tensor& scale, const at::Tensor& loss)
+  UnscaleLaunch(at::Device device, const at::Tensor& scale, const at::Tensor& loss)
       : stream_(current_stream(device)), scale_(scale.to(device)), loss_(loss.defined() ? loss.to(device) : loss) {}
 
   void add(ScaledGradient& gradient, const std::shared_ptr<LossScale>& owner) {
@@ -59,54 +59,55 @@ class Launch {
     state->end_scaled_sum(sum);
   }
 
-  // Gives what a graph that holds the launch points to.
+  // Launches the kernel, and returns the tensors that a CUDA graph which captures it points to.
   Tensors run() {
     const at::Device device = stream_.device();
     const c10::DeviceGuard on_device(device);
-    const std::vector<kernels::Chunk> chunks = kernels::make_chunks(addends_);
+    const std::vector<kernels::Chunk> chunks = kernels::make_chunks(slots_);
     if (chunks.empty()) return {};
     at::Tensor tables;
     const auto prepare = [&] {
-      for (size_t index = 0; index < addends_.size(); ++index)
-        allocate_unsharded(addends_[index], states_[index]->overflows());
-      tables = upload_together(device, {std::as_bytes(std::span(addends_)), std::as_bytes(std::span(chunks))});
+      for (size_t index = 0; index < slots_.size(); ++index)
+        allocate_found_inf(slots_[index], states_[index]->found_inf());
+      tables = upload_together(device, {std::as_bytes(std::span(slots_)), std::as_bytes(std::span(chunks))});
     };
     capture_on(device) != 0 ? beside_capture(device, prepare) : prepare();
-    Tensors lasting = {tables};
-    for (const auto& state : states_) record_stream(lasting.emplace_back(state->overflows().bytes), stream_);
+    Tensors in_use = {tables};
+    for (const auto& state : states_) record_stream(in_use.emplace_back(state->found_inf().bytes), stream_);
     const auto* start = address_for<const kernels::UnscaleSlot>(tables, stream_);
     backend_for(device).unscale({.slots = start,
-                                 .chunks = reinterpret_cast<const kernels::Chunk*>(start + addends_.size()),
-                                 .slot_count = static_cast<int32_t>(addends_.size()),
+                                 .chunks = reinterpret_cast<const kernels::Chunk*>(start + slots_.size()),
+                                 .slot_count = static_cast<int32_t>(slots_.size()),
                                  .chunk_count = static_cast<int32_t>(chunks.size()),
                                  .scale = address_for<const float>(scale_, stream_),
                                  .loss = address_for<const float>(loss_, stream_)},
                                 context_for(stream_));
-    return lasting;
+    return in_use;
   }
 
  private:
-  void allocate_unsharded(kernels::UnscaleSlot& addend, NotedOverflows& noted) const {
-    const auto count = static_cast<int32_t>((addend.size + kernels::kChunkSize - 1) / kernels::kChunkSize);
+  void allocate_found_inf(kernels::UnscaleSlot& slot, FoundInfBuffer& buffer) const {
+    const auto count = static_cast<int32_t>((slot.size + kernels::kChunkSize - 1) / kernels::kChunkSize);
     const size_t bytes = count * sizeof(kernels::FoundInf);
-    if (!noted.bytes.defined() || noted.bytes.device() != stream_.device() || noted.bytes.nbytes() < bytes) {
-      noted = {.bytes = allocate_bytes(stream_.device(), bytes)};
+    if (!buffer.bytes.defined() || buffer.bytes.device() != stream_.device() || buffer.bytes.nbytes() < bytes) {
+      buffer = {.bytes = allocate_bytes(stream_.device(), bytes)};
     }
-    addend.has_found_inf = std::exchange(noted.count, count) == count ? 1 : 0;
-    addend.found_inf = static_cast<kernels::FoundInf*>(noted.bytes.data_ptr());
+    slot.has_found_inf = std::exchange(buffer.count, count) == count ? 1 : 0;
+    slot.found_inf = static_cast<kernels::FoundInf*>(buffer.bytes.data_ptr());
   }
 
-  void enter(const at::Tensor& values, const at::Tensor& sum, bool adds, const std::shared_ptr<GradientState>& state) {
+  void add_slot(const at::Tensor& values, const at::Tensor& sum, bool adds,
+                const std::shared_ptr<GradientState>& state) {
     if (values.numel() == 0) return;
     record_stream(in_use_.emplace_back(values), stream_);
     if (!sum.is_same(values)) record_stream(in_use_.emplace_back(sum), stream_);
-    // In this order, because a tensor that shares its memory lazily gets its own when it is written.
+    // The sum's address is taken first, because a tensor that shares its memory lazily gets its own when it is written.
     auto* const target = sum.mutable_data_ptr<float>();
-    addends_.push_back({.gradient = values.const_data_ptr(),
-                        .sum = target,
-                        .size = values.numel(),
-                        .gradient_type = kernel_type(values.scalar_type()),
-                        .accumulate = static_cast<int16_t>(adds)});
+    slots_.push_back({.gradient = values.const_data_ptr(),
+                      .sum = target,
+                      .size = values.numel(),
+                      .gradient_type = kernel_type(values.scalar_type()),
+                      .accumulate = static_cast<int16_t>(adds)});
     states_.push_back(state);
   }
 
@@ -125,10 +126,11 @@ class Launch {
     } else {
       sum = at::empty_like(pattern, at::kFloat);
     }
-    enter(values, sum, adds, state);
+    add_slot(values, sum, adds, state);
   }
 
-  // The kernel still notes the overflow, on one number that stands for the addend and one for the earlier sum.
+  // ATen does the sum, but the kernel still records the overflow. For that it gets one number that stands for the
+  // addend, and one for the earlier sum.
   void add_with_aten(const ScaledGradient& gradient, bool adds, const std::shared_ptr<GradientState>& state) {
     at::Tensor& sum = gradient.leaf.mutable_grad();
     const at::Tensor addend =
@@ -140,13 +142,13 @@ class Launch {
     } else {
       sum = !adds ? addend : sum.layout() == at::kStrided ? sum + addend : addend + sum;
     }
-    enter(is_finite_if_all_are, is_zero_if_all_are, adds, state);
+    add_slot(is_finite_if_all_are, is_zero_if_all_are, adds, state);
   }
 
   c10::Stream stream_;
   at::Tensor scale_;
   at::Tensor loss_;
-  std::vector<kernels::UnscaleSlot> addends_;
+  std::vector<kernels::UnscaleSlot> slots_;
   std::vector<std::shared_ptr<GradientState>> states_;
   Tensors in_use_;
 };
@@ -155,8 +157,8 @@ class Launch {
 
 void Unscaler::add(std::vector<ScaledGradient> gradients, const at::Tensor& scale, const at::Tensor& loss) {
   const std::scoped_lock lock(mutex_);
-  std::unordered_map<at::Device, Launch> launches;
-  // After an error too, because the leaves before it hold values that only the launch makes right.
+  std::unordered_map<at::Device, UnscaleLaunch> launches;
+  // The launches also follow an error, because the earlier leaves hold values that only the launch makes right.
   const ScopeGuard launch_all([&] {
     for (auto& [device, launch] : launches) {
       Captured captured{.graph = {}, .in_use = launch.run()};

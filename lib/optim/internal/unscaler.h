@@ -1,5 +1,5 @@
-// Adds what a scaled backward pass has made to the leaves' gradients, in true units and in fp32 or wider, and notes
-// what overflowed. Dense fp32 and narrow gradients take one launch for each device.
+// An Unscaler divides the gradients of a scaled backward pass by the scale, adds them to the leaves' gradients in fp32
+// or wider, and records what overflowed. Dense fp32 and narrow gradients take one launch for each device.
 #pragma once
 
 #include <mutex>
@@ -23,7 +23,7 @@ class Unscaler {
   // An optimizer that steps by itself on these gradients moves the scale of `owner`, unless that is null.
   explicit Unscaler(std::shared_ptr<LossScale> owner) : owner_(std::move(owner)) {}
 
-  // `scale` and `loss` are fp32 scalars, which kernels::Unscale explains. A leaf comes at most once.
+  // `scale` and `loss` are fp32 scalars, which kernels::Unscale explains. No leaf may be listed twice.
   void add(std::vector<ScaledGradient> gradients, const at::Tensor& scale, const at::Tensor& loss);
 
  private:

@@ -23,88 +23,89 @@ void multiply_gradient(at::Tensor& gradient, MultiTensorApply& multi_apply) {
 
 UnspentGradients::UnspentGradients(torch::optim::Optimizer& optimizer, bool allows_unscaled_fp16)
     : adapter_(steppable_adapter_of(optimizer)),
-      parameters_(adapter_->listing().parameters),
-      due_(adapter_->listing().states),
+      parameters_(adapter_->step_lists().parameters),
+      states_(adapter_->step_lists().states),
       put_back_([this] {
         for (auto& [index, gradient] : spent_) parameters_[index].mutable_grad() = std::move(gradient);
         parameters_.clear();
-        due_.clear();
+        states_.clear();
       }) {
-  adapter_->fill_listing();
+  adapter_->fill_step_lists();
   const SharedNames names = adapter_->names();
   check_not_swapped(parameters_, *names, "step");
   for (size_t index = 0; index < parameters_.size(); ++index) {
     prefetch_ahead(parameters_[index], parameters_);
     at::Tensor& gradient = parameters_[index].mutable_grad();
-    if (gradient.defined() && due_[index]->is_due(gradient, adapter_->id(), (*names)[index], allows_unscaled_fp16))
+    if (gradient.defined() &&
+        states_[index]->is_ready_for_step(gradient, adapter_->id(), (*names)[index], allows_unscaled_fp16))
       continue;
-    due_[index] = nullptr;
+    states_[index] = nullptr;
     if (gradient.defined()) spent_.emplace_back(index, std::exchange(gradient, {}));
   }
 }
 
 std::shared_ptr<LossScale> UnspentGradients::scale() const {
-  for (const GradientState* state : due_) {
+  for (const GradientState* state : states_) {
     if (std::shared_ptr<LossScale> scale = state != nullptr ? state->scale() : nullptr) return scale;
   }
   return nullptr;
 }
 
 void UnspentGradients::divide_by(double count, const LossScale& scale) {
-  for (size_t index = 0; index < due_.size(); ++index) {
-    if (due_[index] == nullptr) continue;
+  for (size_t index = 0; index < states_.size(); ++index) {
+    if (states_[index] == nullptr) continue;
     TORCH_CHECK(parameters_[index].grad().device() == scale.device(), "ampguard: the scaler is on ", scale.device(),
                 ", but a gradient is on ", parameters_[index].grad().device());
-    TORCH_CHECK(due_[index]->count() == 1 || due_[index]->count() == count,
-                "ampguard: a gradient has already been unscaled with a count of ", due_[index]->count(),
+    TORCH_CHECK(states_[index]->count() == 1 || states_[index]->count() == count,
+                "ampguard: a gradient has already been unscaled with a count of ", states_[index]->count(),
                 ", and now the count is ", count);
   }
   if (count == 1) return;
   const at::NoGradGuard no_grad;
   MultiTensorApply multi_apply(1 / count);
-  // After an error too, for the gradients that are by then recorded as divided.
+  // The launch also follows an error, because some gradients are by then recorded as divided.
   const ScopeGuard launch([&] { multi_apply.launch(); });
-  for (size_t index = 0; index < due_.size(); ++index) {
-    if (due_[index] == nullptr || due_[index]->count() == count) continue;
+  for (size_t index = 0; index < states_.size(); ++index) {
+    if (states_[index] == nullptr || states_[index]->count() == count) continue;
     at::Tensor& gradient = parameters_[index].mutable_grad();
-    due_[index]->refuse_widening_if_pinned(gradient);
+    states_[index]->refuse_widening_if_pinned(gradient);
     multiply_gradient(gradient, multi_apply);
-    due_[index]->note_count(gradient, count, scale.iteration());
+    states_[index]->record_count(gradient, count, scale.iteration());
   }
 }
 
-ScaleInputs UnspentGradients::in_true_units(ScaleInputs scaling) const {
-  scaling.already_unscaled = true;
-  std::vector<const NotedOverflows*>& overflows = adapter_->listing().overflows;
-  overflows.assign(due_.size(), nullptr);
-  scaling.overflows = overflows;
-  for (size_t index = 0; index < due_.size(); ++index) {
-    if (due_[index] == nullptr) continue;
-    const NotedOverflows& noted = due_[index]->overflows();
-    if (noted.count > 0 && noted.bytes.device() == scaling.device) overflows[index] = &noted;
+ScaleInputs UnspentGradients::in_true_units(ScaleInputs inputs) const {
+  inputs.already_unscaled = true;
+  std::vector<const FoundInfBuffer*>& found_inf = adapter_->step_lists().found_inf;
+  found_inf.assign(states_.size(), nullptr);
+  inputs.found_inf = found_inf;
+  for (size_t index = 0; index < states_.size(); ++index) {
+    if (states_[index] == nullptr) continue;
+    const FoundInfBuffer& buffer = states_[index]->found_inf();
+    if (buffer.count > 0 && buffer.bytes.device() == inputs.device) found_inf[index] = &buffer;
   }
-  return scaling;
+  return inputs;
 }
 
-SharedDecision UnspentGradients::judge(Transaction& transaction, const ScaleInputs& scaling) const {
-  return transaction.check(parameters_, adapter_->names(), in_true_units(scaling));
+SharedDecision UnspentGradients::check(Transaction& transaction, const ScaleInputs& inputs) const {
+  return transaction.check(parameters_, adapter_->names(), in_true_units(inputs));
 }
 
-SharedDecision UnspentGradients::step(const ScaleInputs& scaling) {
+SharedDecision UnspentGradients::step(const ScaleInputs& inputs) {
   adapter_->rates().follow_groups(adapter_->optimizer());
-  // A torch::optim optimizer is given widened and clipped gradients in their place.
+  // StockAdapter replaces the gradients with widened and clipped ones, so the program's are put back afterwards.
   Tensors given;
-  for (size_t index = 0; index < due_.size() && !adapter_->is_fused(); ++index)
+  for (size_t index = 0; index < states_.size() && !adapter_->is_fused(); ++index)
     given.push_back(parameters_[index].grad());
   SharedDecision decision;
   {
     const ScopeGuard put_back([&] {
       for (size_t index = 0; index < given.size(); ++index) parameters_[index].mutable_grad() = given[index];
     });
-    decision = adapter_->step(in_true_units(scaling));
+    decision = adapter_->step(in_true_units(inputs));
   }
-  for (size_t index = 0; index < due_.size(); ++index) {
-    if (due_[index] != nullptr) due_[index]->spend(parameters_[index].grad(), adapter_->id());
+  for (size_t index = 0; index < states_.size(); ++index) {
+    if (states_[index] != nullptr) states_[index]->spend(parameters_[index].grad(), adapter_->id());
   }
   return decision;
 }

@@ -1,5 +1,6 @@
-// An optimizer's gradients as a step outside a Trainer finds them: in true units, and absent if that optimizer has
-// spent them. The program has them back as they were when this ends, but for a division by a count.
+// UnspentGradients prepares an optimizer's gradients for a step outside a Trainer. While it lives, the gradients that
+// this optimizer has already spent are hidden. Afterwards the program has all of them back as they were, except for a
+// division by a count.
 //
 //   UnspentGradients gradients(optimizer, /*allows_unscaled_fp16=*/false);
 //   scale.record(gradients.step(scale.step_inputs()));
@@ -15,28 +16,28 @@ namespace ampguard::internal {
 
 class UnspentGradients {
  public:
-  // Throws, with nothing changed, if a step on them could not be right.
+  // The constructor throws, with nothing changed, if a step on these gradients could not be right.
   UnspentGradients(torch::optim::Optimizer& optimizer, bool allows_unscaled_fp16);
 
-  bool are_all_absent() const { return std::ranges::count(due_, nullptr) == std::ssize(due_); }
-  // That of the scaler whose backward pass made them, if any.
+  bool are_all_absent() const { return std::ranges::count(states_, nullptr) == std::ssize(states_); }
+  // Returns the loss scale of the backward pass that made the gradients, or null if it had none.
   std::shared_ptr<LossScale> scale() const;
-  // Each is divided once, whichever optimizers share it.
+  // Each gradient is divided only once, however many optimizers share it.
   void divide_by(double count, const LossScale& scale);
-  SharedDecision judge(Transaction& transaction, const ScaleInputs& scaling) const;
-  SharedDecision step(const ScaleInputs& scaling);
+  SharedDecision check(Transaction& transaction, const ScaleInputs& inputs) const;
+  SharedDecision step(const ScaleInputs& inputs);
 
  private:
-  ScaleInputs in_true_units(ScaleInputs scaling) const;
+  ScaleInputs in_true_units(ScaleInputs inputs) const;
 
   std::shared_ptr<OptimizerAdapter> adapter_;
   Tensors& parameters_;
-  std::vector<GradientState*>& due_;  // null for a parameter whose gradient is absent
+  std::vector<GradientState*>& states_;  // An entry is null if its parameter's gradient is absent or spent.
   std::vector<std::pair<size_t, at::Tensor>> spent_;
   ScopeGuard put_back_;
 };
 
-// By the factor of `bulk`, once that is launched. A narrow gradient is replaced by an fp32 one.
+// Multiplies `gradient` by the factor of `multi_apply`, once that is launched. An fp32 gradient replaces a narrow one.
 void multiply_gradient(at::Tensor& gradient, MultiTensorApply& multi_apply);
 
 }  // namespace ampguard::internal

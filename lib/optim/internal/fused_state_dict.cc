@@ -1,5 +1,5 @@
-// A fused optimizer's weights and state as named tensors. docs/library/formats.md describes the keys, which later
-// releases must still read.
+// This file turns a fused optimizer's weights and state into named tensors and back. docs/library/formats.md describes
+// the keys, which later releases must still read.
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 
@@ -11,14 +11,18 @@ namespace ampguard::internal {
 namespace {
 
 constexpr int64_t kFormatVersion = 1;
-constexpr double kUnset = Clipping::kUnset;
 
-// The third is told by whether a first moment was saved.
+// Only kSteps and kAveraged are saved. A load sets kFirstMomentBegun if the file holds a first moment.
 constexpr int64_t kSavedCounts = 2;
 
+// Returns the count that is above 0 once the array holds values.
 FusedOptimizer::Count count_that_fills(uint8_t array) {
   if (array == ParameterState::kAverage) return FusedOptimizer::kAveraged;
   return array == ParameterState::kFirstMoment ? FusedOptimizer::kFirstMomentBegun : FusedOptimizer::kSteps;
+}
+
+FusedOptimizer::Settings settings_from(const at::Tensor& numbers) {
+  return {.clipping = Clipping::from_numbers(numbers), .ema_decay = Clipping::unless_unset(numbers[2].item<double>())};
 }
 
 std::string group_key(size_t group) { return key_of("group/", group); }
@@ -29,17 +33,10 @@ std::string parameter_key(const ParameterState& parameter, const char* part) {
 
 }  // namespace
 
-NamedTensors FusedOptimizer::averaged_parameters(const torch::nn::Module& /*model*/) {
+NamedTensors FusedOptimizer::named_parameters() {
   NamedTensors named;
   for (const ParameterState& parameter : parameters()) named.insert(parameter.name(), parameter.parameter());
   return named;
-}
-
-NamedTensors FusedOptimizer::local_weights() {
-  NamedTensors masters;
-  for (const ParameterState& parameter : parameters())
-    masters.insert(parameter.name(), parameter.precise_weight(shards()));
-  return masters;
 }
 
 NamedTensors FusedOptimizer::local_weights(const NamedTensors& wanted) {
@@ -67,60 +64,52 @@ NamedTensors FusedOptimizer::local_ema() {
   return weights;
 }
 
-// One at a time, so that a sharded model is never whole.
-void FusedOptimizer::load_local_weights(const torch::nn::Module& /*model*/, const NamedTensors& own) {
+// The parameters are loaded one at a time, so that a sharded model is never whole.
+void FusedOptimizer::load_local_weights(const torch::nn::Module& /*model*/, const NamedTensors& local) {
   shards().control_plane().exchange(SyncPoint::kOptimizerState);
   for (ParameterState& parameter : parameters()) {
-    const at::Tensor* local_shard = own.find(parameter.name());
+    const at::Tensor* local_shard = local.find(parameter.name());
     if (local_shard != nullptr)
       parameter.load(shards().full_tensor(*local_shard, parameter.parameter().sizes()), shards());
   }
 }
 
-NamedTensors FusedOptimizer::joined(NamedTensors own) {
+NamedTensors FusedOptimizer::gather(NamedTensors local) {
   shards().control_plane().exchange(SyncPoint::kOptimizerState);
   for (const ParameterState& parameter : parameters()) {
-    own[parameter.name()] = shards().full_tensor(own[parameter.name()], parameter.parameter().sizes());
+    local[parameter.name()] = shards().full_tensor(local[parameter.name()], parameter.parameter().sizes());
   }
-  return own;
+  return local;
 }
 
 NamedNumbers FusedOptimizer::options_of(std::optional<size_t> group) {
   if (group) return settings_of(*group).numbers();
-  return {{"max_grad_norm", clipping().max_norm.value_or(kUnset)},
-          {"max_grad_value", clipping().max_value.value_or(kUnset)},
-          {"the EMA's decay", settings_.ema_decay.value_or(kUnset)}};
+  NamedNumbers numbers = clipping().numbers();
+  numbers.emplace_back("the EMA's decay", settings_.ema_decay.value_or(Clipping::kUnset));
+  return numbers;
 }
 
-void FusedOptimizer::set_options_of(std::optional<size_t> group, const NamedNumbers& options) {
-  std::vector<double> values;
-  for (const auto& option : options) values.push_back(option.second);
-  if (group) return set_group_settings(*group, settings_of(*group).with_numbers(at::tensor(values, at::kDouble)));
-  const auto setting = [&](size_t index) { return Clipping::unless_unset(values.at(index)); };
-  change_settings({.clipping = {.max_norm = setting(0), .max_value = setting(1)}, .ema_decay = setting(2)});
+void FusedOptimizer::set_options_of(std::optional<size_t> group, const at::Tensor& values) {
+  if (group) return set_group_settings(*group, settings_of(*group).with_numbers(values));
+  change_settings(settings_from(values));
 }
 
 NamedTensors FusedOptimizer::borrowed_state() {
   refuse_capture(progress_.device(), "saving an optimizer", "Save it between two replays.");
   follow_groups();
-  shards().control_plane().exchange(
-      SyncPoint::kOptimizerState);  // finds a rank that is in another call, before any array is joined
+  // This exchange finds a rank that is in another call before any array is gathered.
+  shards().control_plane().exchange(SyncPoint::kOptimizerState);
   NamedTensors state;
-  state.insert("version", at::tensor({kFormatVersion}, at::kLong));
-  state.insert("settings",
-               at::tensor({settings_.clipping.max_norm.value_or(kUnset), settings_.clipping.max_value.value_or(kUnset),
-                           settings_.ema_decay.value_or(kUnset)},
-                          at::kDouble));
-  for (size_t group = 0; group < optimizer().param_groups().size(); ++group) {
-    std::vector<double> values;
-    for (const auto& number : settings_of(group).numbers()) values.push_back(number.second);
-    state.insert(group_key(group), at::tensor(values, at::kDouble));
-  }
-  save_base_rates(StateWriter(state));
+  const StateWriter out(state);
+  out.add("version", at::tensor({kFormatVersion}, at::kLong));
+  out.add_numbers("settings", values_of(options_of(std::nullopt)));
+  for (size_t group = 0; group < optimizer().param_groups().size(); ++group)
+    out.add_numbers(group_key(group), values_of(options_of(group)));
+  save_base_rates(out);
   const at::Tensor progress = progress_.cpu();
   for (int64_t index = 0; const ParameterState& parameter : parameters_) {
-    const auto add_array = [&](const std::string& key, const at::Tensor& own) {
-      state.insert(key, shards().deferred_full_tensor(own, parameter.parameter().sizes()));
+    const auto add_array = [&](const std::string& key, const at::Tensor& local) {
+      state.insert(key, shards().deferred_full_tensor(local, parameter.parameter().sizes()));
     };
     const at::Tensor counts = progress[index++];
     state.insert(parameter_key(parameter, "counts"), counts.narrow(0, 0, kSavedCounts).clone());
@@ -128,7 +117,8 @@ NamedTensors FusedOptimizer::borrowed_state() {
       const at::Tensor& array = parameter.array(static_cast<ParameterState::Array>(which));
       if (!array.defined()) continue;
       const std::string key = parameter_key(parameter, ParameterState::kArrayNames[which]);
-      // A skipped step allocates arrays too. Leaving out those that hold nothing yet keeps it traceless.
+      // A skipped step allocates arrays too. Those that hold nothing yet are left out, so that the skip leaves no
+      // trace.
       if (which == ParameterState::kMaster) {
         const ParameterState::Master master = parameter.borrowed_master(shards());
         if (shards().control_plane().on_any_rank(SyncPoint::kOptimizerState, master.more_bits))
@@ -150,11 +140,9 @@ Part::Restore FusedOptimizer::check_state(const StateReader& in) {
   TORCH_CHECK_VALUE(version == kFormatVersion, "ampguard: the optimizer's saved state has format version ", version,
                     ", and this release reads version ", kFormatVersion);
 
-  const at::Tensor saved_settings = in.tensor("settings", {3}, at::kDouble);
-  const auto setting = [&](int64_t index) { return Clipping::unless_unset(saved_settings[index].item<double>()); };
-  Settings settings{.clipping = {.max_norm = setting(0), .max_value = setting(1)}, .ema_decay = setting(2)};
+  Settings settings = settings_from(in.tensor("settings", {3}, at::kDouble));
   settings.check();
-  const size_t as_they_are = groups_that_keep_their_options(in);
+  const size_t kept_groups = groups_that_keep_their_options(in);
   if (in.allowed().other_rates)
     settings = {.clipping = settings_.clipping,
                 .ema_decay = settings_.ema_decay ? settings_.ema_decay : settings.ema_decay};
@@ -164,12 +152,12 @@ Part::Restore FusedOptimizer::check_state(const StateReader& in) {
     const GroupSettings current = settings_of(groups.size());
     const GroupSettings saved =
         current.with_numbers(in.tensor(group_key(groups.size()), {std::ssize(current.numbers())}, at::kDouble));
-    groups.push_back(groups.size() < as_they_are ? current : saved);
+    groups.push_back(groups.size() < kept_groups ? current : saved);
   }
-  note_newer_groups(in, groups.size());
+  accept_newer_groups(in, groups.size());
 
   std::vector<ParameterState> parameters = parameters_;
-  // The copies share their arrays with the parameters in use, so those are only written in the restore.
+  // The copies share their arrays with the parameters in use, so only the restore may write those arrays.
   std::vector<std::array<at::Tensor, ParameterState::kArrayCount>> arrays;
   const at::Tensor progress = at::zeros(progress_.sizes(), at::kLong);
   for (int64_t index = 0; ParameterState& parameter : parameters) {
@@ -184,35 +172,34 @@ Part::Restore FusedOptimizer::check_state(const StateReader& in) {
       const std::string key = parameter_key(parameter, ParameterState::kArrayNames[which]);
       if (!in.has(key)) continue;
       saved[which] = in.deferred_tensor(key, parameter.parameter().sizes(), at::kFloat);
-      parameter.make_room_for(static_cast<ParameterState::Array>(which));
+      parameter.allocate(static_cast<ParameterState::Array>(which));
     }
     in.context().masters[identity_of(parameter.parameter())] = saved[ParameterState::kMaster];
   }
   TORCH_CHECK_VALUE(progress.ge(0).all().item<bool>(), "ampguard: the optimizer's saved state has a negative count");
 
-  return
-      [this, progress, settings, parameters, arrays, groups, as_they_are, bases = check_base_rates(in, as_they_are)] {
-        progress_ = progress.to(progress_.device());
-        averaged_while_frozen_.clear();
-        settings_ = settings;
-        parameters_ = parameters;
-        for (size_t index = 0; index < arrays.size(); ++index) {
-          for (uint8_t which = 0; const at::Tensor& whole : arrays[index]) {
-            parameters_[index].set_array(static_cast<ParameterState::Array>(which++),
-                                         whole.defined() ? shards().make_shard(whole) : whole);
-          }
-        }
-        mark_state();
-        for (size_t group = as_they_are; group < groups.size(); ++group)
-          optimizer().param_groups()[group].set_options(groups[group].held());
-        bases();
-      };
+  return [=, this, bases = check_base_rates(in, kept_groups)] {
+    progress_ = progress.to(progress_.device());
+    averaged_while_frozen_.clear();
+    settings_ = settings;
+    parameters_ = parameters;
+    for (size_t index = 0; index < arrays.size(); ++index) {
+      for (uint8_t which = 0; const at::Tensor& whole : arrays[index]) {
+        parameters_[index].set_array(static_cast<ParameterState::Array>(which++),
+                                     whole.defined() ? shards().make_shard(whole) : whole);
+      }
+    }
+    add_state_entries();
+    for (size_t group = kept_groups; group < groups.size(); ++group)
+      optimizer().param_groups()[group].set_options(groups[group].to_stock());
+    bases();
+  };
 }
 
 void FusedOptimizer::save_group(size_t group, const StateWriter& out) {
   std::vector<std::string> listed;
   for (const at::Tensor& parameter : optimizer().param_groups()[group].params())
-    listed.push_back(parameters_[roster_.by_identity.at(identity_of(parameter))].name());
+    listed.push_back(parameters_[index_.by_identity.at(identity_of(parameter))].name());
   out.add_names("names", listed);
 }
 
