@@ -39,7 +39,8 @@ AMPGUARD_CASE(failure) {
     return trainer_for(run, model, optimizer, loss, {.swa = SwaOptions{.start_epoch = 1}})
         .fit(batches, {.epochs = 2, .validation = batches})
         .front()
-        .validation_loss.value();
+        .validation.value()
+        .metrics.at("loss");
   };
   check.also.push_back({.name = "an SWA that begins late", .arm = with(late_swa)});
   const auto own_calls = [](Run& run, nn::Module& model, const LossFunction& loss, const std::vector<Batch>& batches) {

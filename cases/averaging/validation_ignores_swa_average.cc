@@ -43,7 +43,8 @@ AMPGUARD_CASE(failure) {
     return trainer_for(run, model, optimizer, loss, {.swa = SwaOptions{}})
         .fit(batches, {.epochs = kEpochs, .validation = batches})
         .back()
-        .validation_loss.value();
+        .validation.value()
+        .metrics.at("loss");
   });
 }
 

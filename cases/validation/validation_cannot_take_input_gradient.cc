@@ -36,7 +36,7 @@ AMPGUARD_CASE(failure) {
   check.fixed = [=](Run& run) {
     scenario(run, [&](nn::Linear& model, const LossFunction& force, const Batch& batch) {
       SGD optimizer(model->named_parameters());
-      return trainer_for(run, *model, optimizer, force).validate(std::vector<Batch>{batch}).value();
+      return trainer_for(run, *model, optimizer, force).validate(std::vector<Batch>{batch}).metrics.at("loss");
     });
   };
 }

@@ -1,13 +1,13 @@
-// Everything that a loop of your own needs in order to go on, by name, in one atomic file.
+// A Checkpoint saves everything that a training loop needs in order to resume, by name, in one atomic file.
 //
 //   int64_t steps_done = 0;
 //   ampguard::Checkpoint checkpoint;
 //   checkpoint.add("model", model).add("optimizer", optimizer).add("scaler", scaler).add("steps_done", steps_done);
-//   checkpoint.save("loop.safetensors");  // between two steps
-//   std::cout << checkpoint.load("loop.safetensors", {.other_rates = true}) << '\n';  // what was kept
+//   checkpoint.save("loop.safetensors");  // Save between two steps.
+//   std::cout << checkpoint.load("loop.safetensors", {.other_rates = true}) << '\n';  // The report says what was kept.
 //
-// LibTorch's default generators are always in it. If it holds a Trainer that has ranks, or a sharded optimizer, every
-// rank calls save() and load(). A Trainer's own files are those of a Checkpoint too.
+// A Checkpoint always holds LibTorch's default generators. If it holds a Trainer that has ranks, or a sharded
+// optimizer, every rank calls save() and load(). A Trainer's own files are those of a Checkpoint too.
 #pragma once
 
 #include <ATen/core/Generator.h>
@@ -48,7 +48,7 @@ class Checkpoint {
   Checkpoint();
 
   // `thing` is a model, optimizer, scheduler, GradScaler, Trainer, WeightAverage, Stateful, generator, tensor, number
-  // or string, and has to outlive this. `name` has no slash, and does not begin with a dot.
+  // or string, and has to outlive the Checkpoint. `name` has no slash, and does not begin with a dot.
   template <class Thing>
   Checkpoint& add(const std::string& name, Thing& thing) {
     if constexpr (std::is_arithmetic_v<Thing> && !std::is_const_v<Thing>) {
@@ -73,9 +73,10 @@ class Checkpoint {
     }
   }
 
-  // Gradients that wait for the step of one of its optimizers are saved too.
+  // A save includes the gradients that still wait for the step of one of the Checkpoint's optimizers.
   void save(const std::filesystem::path& path) const;
-  // Throws CheckpointError, and then has changed nothing. It sets the generators, so build any data loader before it.
+  // A load that throws CheckpointError has changed nothing. A load sets the default generators, so build any data
+  // loader before it.
   LoadReport load(const std::filesystem::path& path, const LoadOptions& options = {}) const;
 
  private:

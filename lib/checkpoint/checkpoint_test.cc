@@ -224,7 +224,8 @@ TEST_P(OneCheckpoint, LoadsFormatVersion1) {
   EXPECT_EQ(std::pair(steps, scaler.state()), std::pair(2, GradScalerState{.scale = 8, .clean_streak = 2}));
 }
 
-// Each is of a Trainer that has taken one step of torch::optim::SGD, at rate 0.5 with momentum 0.5, on a gradient of 1.
+// Each file is of a Trainer that has taken one step of torch::optim::SGD, at rate 0.5 with momentum 0.5, on a gradient
+// of 1.
 TEST_P(OneCheckpoint, LoadsBothCommittedFormsOfAStockOptimizer) {
   for (const std::string form : {"archive", "tensors"}) {
     Slope model(device());

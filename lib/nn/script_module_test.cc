@@ -44,7 +44,7 @@ TEST_P(Scripts, TrainValidateAndRefreshAsInPython) {
   std::vector<Batch> with_dirt = batches();
   with_dirt.insert(with_dirt.begin() + 1, {with_dirt[0][0] * NAN, with_dirt[0][1]});
   const std::vector<EpochResult> epochs = trainer.fit(with_dirt, {.validation = std::vector<Batch>{with_dirt[0]}});
-  EXPECT_NEAR(*epochs[0].validation_loss, python["eval_loss"].get<double>(), 1e-5);
+  EXPECT_NEAR(epochs[0].validation.value().metrics.at("loss"), python["eval_loss"].get<double>(), 1e-5);
   export_weights(model, scratch / "out");
   EXPECT_TENSORS(read_safetensors(scratch / "out"), to_tensors(python["trained"]), {.absolute = 1e-5});
 

@@ -321,9 +321,10 @@ class RandomJob {
                          .on_step = std::bind_front(&RandomJob::on_step, this),
                          .on_epoch =
                              [this](const EpochResult& epoch) {
+                               const Metrics metrics = epoch.validation.value_or(ValidationResult()).metrics;
                                story_.events.push_back(line("epoch", epoch.epoch, epoch.loss.value_or(-1),
                                                             epoch.batches, epoch.batches_left_out, epoch.steps_skipped,
-                                                            epoch.validation_loss.value_or(-1)));
+                                                            metrics.contains("loss") ? metrics.at("loss") : -1));
                                reach(Place::kOnEpoch);
                              },
                          .on_validation =

@@ -1,4 +1,4 @@
-// What happens between unscaling and the step: the callback, and clipping.
+// Tests what happens between unscaling and the step: the callback, and clipping.
 #include <torch/torch.h>
 
 #include "ampguard/testing/rank_training.h"
@@ -8,7 +8,7 @@
 namespace ampguard::testing {
 namespace {
 
-// One weight of two elements, from 0, whose gradient is the batch.
+// The model has one weight of two elements, which starts at 0 and whose gradient is the batch.
 struct Pair : torch::nn::Module {
   Pair(at::Device device, bool stock) : weight(register_parameter("weight", torch::zeros({2}, device))) {
     optimizer = std::make_unique<SGD>(parameters(), SGDOptions{.lr = 1});
@@ -84,7 +84,7 @@ TEST_P(BeforeStep, ClipsAnyOptimizerAtAThresholdThatCanChangeAndIsSaved) {
   EXPECT_NEAR(model.value(), -0.75, 1e-6);
 }
 
-TEST_P(BeforeStep, GetsTheMeanOverRanksOrThisRanksPiece) {
+TEST_P(BeforeStep, GetsTheMeanOverRanksOrThisRanksShard) {
   on_ranks(2, device(), [&](const SharedRanks& ranks) {
     for (const auto& [stock, sharded] : {std::pair(true, false), std::pair(false, false), std::pair(false, true)}) {
       Pair model(ranks->device(), stock);

@@ -1,4 +1,4 @@
-// What a Trainer counts, and what it still owes when a run is broken off and goes on.
+// Tests what a Trainer counts, and what it still has to do when a run is broken off and goes on.
 #include <torch/torch.h>
 
 #include "ampguard/testing/rank_training.h"
@@ -13,7 +13,7 @@ using ::testing::ElementsAre;
 
 Batch batch_of(double gradient, int64_t rows = 1) { return {torch::full({rows}, gradient)}; }
 
-// Throws "once" at its nth call.
+// The callback throws "once" at its nth call.
 auto failing_at(int call) {
   return [left = std::make_shared<int>(call)](const auto&... /*anything*/) { TORCH_CHECK(--*left != 0, "once"); };
 }
@@ -72,16 +72,16 @@ TEST_P(Bookkeeping, CallsOutOfPlaceAreRefused) {
   EXPECT_ERROR("finish_data() from the loss function", trainer->train_batch(batch_of(1)));
 }
 
-TEST_P(Bookkeeping, AStepThatWasNotToldOfIsToldByTheNextCall) {
+TEST_P(Bookkeeping, AMissedOnStepIsCalledByTheNextCall) {
   for (const bool by_fit : {false, true}) {
-    int told = 0;
+    int calls = 0;
     Trainer trainer = trainer_with(
-        {.callbacks = {.on_batch = failing_at(1), .on_step = [&](const StepResult& /*step*/) { ++told; }}});
+        {.callbacks = {.on_batch = failing_at(1), .on_step = [&](const StepResult& /*step*/) { ++calls; }}});
     EXPECT_ERROR("once", trainer.train_batch(batch_of(1)));
-    EXPECT_EQ(told, 0);
+    EXPECT_EQ(calls, 0);
     by_fit ? static_cast<void>(trainer.fit(Slope::batches(1), {.max_steps = 1}))
            : static_cast<void>(trainer.finish_window());
-    EXPECT_EQ(told, 1);
+    EXPECT_EQ(calls, 1);
   }
 }
 
@@ -178,8 +178,8 @@ TEST_P(Bookkeeping, TheAverageIsValidatedWithStatisticsOfItsOwn) {
   FitOptions options = {.validation = batches, .validate_every = 1, .validate_with = {.weights = Weights::kSwa}};
   EXPECT_ERROR("refresh_batch_norm_on", trainer.fit(batches, options));
   options.validate_every = 0;
-  // With the live statistics, whose mean has only reached 1, it would be above 8.
-  EXPECT_NEAR(trainer.fit(batches, options).at(0).validation_loss.value(), 0, 1e-6);
+  // With the live statistics, whose mean has only reached 1, the loss would be above 8.
+  EXPECT_NEAR(trainer.fit(batches, options).at(0).validation.value().metrics.at("loss"), 0, 1e-6);
 }
 
 TEST_P(Bookkeeping, RanksShardEarlierStateAndTakePartInEachOthersLastBatches) {

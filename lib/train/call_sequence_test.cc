@@ -1,5 +1,5 @@
-// A run that is disturbed at random: each piece of the user's code throws in turn, on any rank, or calls the Trainer
-// when it must not, and the run is saved, thrown away and loaded. It has to end as a plain fp64 loop does, undisturbed.
+// Disturbs a run at random: each of the user's functions throws, on any rank, or calls the Trainer when it must not,
+// and the run is saved, thrown away and loaded. The run has to end as an undisturbed plain fp64 loop does.
 #include <torch/torch.h>
 
 #include "ampguard/testing/dice.h"
@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kEpochs = 3;
 constexpr int kBatches = 5;
-constexpr double kDecay = 0.875;  // of the rate by the scheduler, and of the weight by on_step
+constexpr double kDecay = 0.875;  // The scheduler decays the rate by this factor, and on_step the weight.
 
 enum class Place { kSource, kLoss, kBackward, kVeto, kScheduler, kOnBatch, kOnStep, kOnEpoch, kValidation };
 constexpr int kPlaces = 9;
@@ -20,7 +20,7 @@ struct Course {
   explicit Course(Dice& dice)
       : accumulate(1 + dice.below(3)), drawn_ahead(dice.below(4)), by_epoch(dice.one_in(3)), stock(dice.one_in(3)) {}
 
-  // Shuffled, and with noise that is drawn for several batches at a time.
+  // The source shuffles, and draws its noise for several batches at a time.
   void go_through(const std::function<void(double)>& visit) const {
     const at::Tensor order = torch::randperm(kBatches);
     at::Tensor noise = torch::zeros({1});
@@ -41,9 +41,9 @@ struct Course {
     torch::optim::SGD optimizer({weight}, torch::optim::SGDOptions(0.25).momentum(0.5));
     torch::optim::OptimizerOptions& options = optimizer.param_groups()[0].options();
     std::vector<double> window;
-    for (int turn = 0; turn < kEpochs * kBatches; ++turn) {
-      window.insert(window.end(), targets[turn].begin(), targets[turn].end());
-      const bool ends_epoch = (turn + 1) % kBatches == 0;
+    for (int index = 0; index < kEpochs * kBatches; ++index) {
+      window.insert(window.end(), targets[index].begin(), targets[index].end());
+      const bool ends_epoch = (index + 1) % kBatches == 0;
       if (!ends_epoch && std::ssize(window) < accumulate * ranks) continue;
       optimizer.zero_grad();
       (weight - torch::tensor(std::exchange(window, {}), at::kDouble)).square().mean().backward();
@@ -70,7 +70,7 @@ struct Decay : torch::optim::LRScheduler {
   std::function<void()> disturb;
 };
 
-// What goes wrong in one call of fit(). Every rank rolls the same.
+// This says what goes wrong in one call of fit(). Every rank draws the same.
 struct Plot {
   Plot(Dice& dice, int ranks)
       : place(static_cast<Place>(dice.below(kPlaces))),
@@ -83,7 +83,7 @@ struct Plot {
   int countdown;
   int rank;
   int illegal_call;
-  bool saves_first;  // a callback does, and the program is then started again
+  bool saves_first;  // A callback saves, and the program is then started again.
 };
 
 struct Program : torch::nn::Module {
@@ -131,7 +131,7 @@ struct Program : torch::nn::Module {
   bool reach(Place here) {
     if (!plot || plot->place != here || plot->countdown-- != 0) return false;
     const bool is_callback = here >= Place::kOnBatch && here <= Place::kOnEpoch;
-    // The one that throws does so in place of this save, in which the others are already waiting.
+    // The rank that throws does so in place of this save, in which the others are already waiting.
     if (is_callback && plot->saves_first && (plot->illegal_call > 0 || plot->rank != rank)) {
       trainer->save(file);
       has_saved = true;

@@ -1,4 +1,4 @@
-// A run that goes on from a checkpoint with other settings.
+// Tests runs that go on from a checkpoint with other settings.
 #include <torch/torch.h>
 
 #include "ampguard/testing/assertions.h"
@@ -12,7 +12,7 @@ namespace {
 using ::testing::Contains;
 using ::testing::HasSubstr;
 
-// Two weights from 0 under SGD, ours or LibTorch's, of which only the first is in a group at the start.
+// Two weights start at 0 under ampguard's or LibTorch's SGD, and only the first is in a group at the start.
 struct Course : torch::nn::Module {
   Course(at::Device device, bool stock, double rate = 1, at::ScalarType type = at::kFloat)
       : weight(register_parameter("weight", torch::zeros({1}, torch::dtype(type).device(device)))),
@@ -147,7 +147,7 @@ TEST_P(ChangedRun, AFileOfTheFirstReleaseGoesOnInFp32) {
   Trainer trainer(model, optimizer, [&](const Batch& batch) { return model(batch[0]).sum(); }, {.accumulate = 2});
   trainer.load("lib/testing/saved/trainer_v1.safetensors", {.other_precision = true});
   trainer.train_batch({torch::full({1, 1}, 2.0, device())});
-  // The saved gradient of 6 and this one of 2, on a momentum of 0.5 times 2.
+  // The step uses the saved gradient of 6 and this one of 2, on a momentum of 0.5 times 2.
   EXPECT_EQ(model->weight.item<double>(), -2 - (4 + 1));
 }
 

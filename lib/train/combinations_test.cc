@@ -1,5 +1,6 @@
-// Faults lie where two features meet. So a job with options drawn at random is stopped, paused, broken off, killed and
-// resumed at random points, also on other ranks. It has to end as the unbroken job does, and to have had each row once.
+// Bugs lie where two features meet. So a job with options drawn at random is stopped, paused, broken off, killed and
+// resumed at random points, also on other ranks. The job has to end as the unbroken one does, and to have had each row
+// once.
 #include "ampguard/distributed/internal/control_plane.h"
 #include "ampguard/testing/random_job.h"
 #include "ampguard/testing/scratch.h"
@@ -13,7 +14,7 @@ using Story = RandomJob::Story;
 
 constexpr int kLegs = 5;
 
-// One call of fit(), and how it ends early. Every rank rolls the same.
+// This describes one call of fit(), and how it ends early. Every rank draws the same.
 struct Leg {
   enum End : uint8_t { kStop, kPause, kThrow, kKill };
   explicit Leg(Dice& dice)
@@ -34,7 +35,7 @@ struct Leg {
   int rank_count;
 };
 
-// It leaves the run in `file`, and says whether the job was killed.
+// Leaves the run in `file`, and returns whether the job was killed.
 bool run_leg(RandomJob& job, Leg leg, const SharedRanks& ranks, const fs::path& file, const Recipe& recipe) {
   Trainer& trainer = *job.trainer;
   FitOptions plan = job.plan();

@@ -1,4 +1,4 @@
-// What the Trainer asks of a GPU: how often it waits, what it launches, and what a bad batch leaves there.
+// Tests what the Trainer asks of a GPU: how often it waits, what it launches, and what a bad batch leaves there.
 #include <torch/torch.h>
 
 #include "ampguard/ampguard.h"
@@ -102,7 +102,7 @@ TEST_P(DeviceCost, AnRnnsDropoutIsSeededAgainOnlyUnderRepeatable) {
 }
 
 TEST_P(DeviceCost, ItsLaunchesDoNotGrowWithTheModel) {
-  // Of each micro-batch in a window that is applied and one that is skipped, less those of the model itself.
+  // Counts the launches of each micro-batch in an applied and in a skipped window, less those of the model itself.
   const auto launches_with = [](int blocks, int64_t accumulate, bool shows_gradients) {
     Blocks model(blocks, device());
     const auto optimizer = optimizer_for(model, false);

@@ -1,4 +1,4 @@
-// How batches are weighed and scored, how fit() ends, and which mistakes of set-up it refuses.
+// Tests how batches are weighed and scored, how fit() ends, and which mistakes of set-up it refuses.
 #include <torch/torch.h>
 
 #include "ampguard/testing/assertions.h"
@@ -32,7 +32,7 @@ TEST_P(Ending, ABareMeanIsWeighedByItsRows) {
   Trainer trainer = trainer_with({.accumulate = 2});
   trainer.fit(unequal);
   EXPECT_EQ(model.value(), -1);
-  EXPECT_EQ(trainer.validate(unequal), -1);
+  EXPECT_EQ(trainer.validate(unequal).metrics.at("loss"), -1);
   const auto mean = [](const Batch& batch) { return Metrics{{"mean", batch[0].mean().item<double>()}}; };
   EXPECT_EQ(validate(model, unequal, mean).metrics.at("mean"), 1);
 }
@@ -97,25 +97,26 @@ TEST_P(Ending, AnAverageIsScoredWithItsParametersOutsideTheModel) {
   model.optimizer.add_group({{"margin", margin}});
   Trainer trainer(model, model.optimizer, [&](const Batch& batch) { return model.loss(batch) + margin; },
                   {.swa = SwaOptions{}});
-  EXPECT_EQ(trainer.fit(one, {.epochs = 3, .validation = one}).back().validation_loss, -2 - 2);
+  EXPECT_EQ(trainer.fit(one, {.epochs = 3, .validation = one}).back().validation.value().metrics.at("loss"), -2 - 2);
 }
 
 TEST_P(Ending, FitEndsWithAValidationThatCostsNoPatience) {
-  std::vector<int64_t> told;
-  Trainer trainer = trainer_with(
-      {.callbacks = {.on_validation = [&](const ValidationResult& result) { told.push_back(result.applied_steps); }}});
+  std::vector<int64_t> reported;
+  Trainer trainer = trainer_with({.callbacks = {.on_validation = [&](const ValidationResult& result) {
+                                    reported.push_back(result.applied_steps);
+                                  }}});
   // The score gets worse with each step.
   FitOptions plan{.validation = std::vector<Batch>{{-torch::ones({1})}},
                   .max_steps = 3,
                   .monitor = {.patience = 2},
                   .save_best_to = scratch / "best"};
-  EXPECT_EQ(trainer.fit(Slope::batches(4), plan).back().validation_loss, 3);
+  EXPECT_EQ(trainer.fit(Slope::batches(4), plan).back().validation.value().metrics.at("loss"), 3);
   EXPECT_EQ(read_checkpoint(scratch / "best")["model/weight"].item<double>(), -3);
   for (const int64_t steps : {5, 6, 100}) {
     plan.max_steps = steps;
     trainer.fit(Slope::batches(4), plan);
   }
-  EXPECT_THAT(told, ElementsAre(3, 4, 5, 6, 8, 12));
+  EXPECT_THAT(reported, ElementsAre(3, 4, 5, 6, 8, 12));
   EXPECT_ERROR("out of patience", trainer.fit(Slope::batches(4), plan));
 }
 

@@ -37,7 +37,7 @@ struct Configuration {
 };
 
 struct Fp64Model {
-  // The batches that the ranks take at one time, joined.
+  // Trains on the batches that the ranks take at one time, as if they were one.
   void train(const std::vector<Event>& events) {
     for (const Event& event : events) {
       if (event.fault == Fault::kNone || event.fault >= Fault::kOverflow) used.push_back(event);
@@ -209,12 +209,12 @@ class Schedule : public Dice {
     return config;
   }
 
-  // Mostly about one fault in two turns, however many ranks there are; now and then the same on all of them.
-  std::vector<Event> turn(int ranks) {
+  // About one iteration in two has a fault, however many ranks there are. Now and then all ranks get the same one.
+  std::vector<Event> next_events(int ranks) {
     const bool all_alike = below(8) == 0;
     std::vector<Event> events(ranks);
     for (Event& event : events) {
-      // Sixteenths, which every type holds exactly at every scale.
+      // The gradients are sixteenths, which every type holds exactly at every scale.
       event = {.fault = below(2 * ranks) > 0 ? Fault::kNone : static_cast<Fault>(below(8)),
                .gradient = (below(63) - 31) / 16.0,
                .count = 1 + below(4)};
@@ -244,7 +244,7 @@ void follow_schedule(int seed, at::Device device, const SharedRanks& ranks, Spli
 
   for (int batch = 0; batch < 16; ++batch) {
     SCOPED_TRACE(c10::str("seed ", seed, ", batch ", batch));
-    const std::vector<Event> events = schedule.turn(size);
+    const std::vector<Event> events = schedule.next_events(size);
     const bool fails = std::ranges::any_of(events, throws);
     EXPECT_ERROR(fails ? "planted" : "no error", subject->trainer->train_batch(batch_of(events[rank])));
     if (!fails) follow(events);
@@ -265,7 +265,7 @@ void follow_schedule(int seed, at::Device device, const SharedRanks& ranks, Spli
 
   SCOPED_TRACE(c10::str("seed ", seed, ", as one rank after another runs out of data"));
   for (int without_data = 1; without_data < size; ++without_data) {
-    std::vector<Event> events = schedule.turn(size);
+    std::vector<Event> events = schedule.next_events(size);
     for (int each = 0; each < size; ++each) {
       if (each < without_data || throws(events[each])) events[each].fault = Fault::kNoLoss;
     }

@@ -1,4 +1,5 @@
-// Nothing is overridden or dropped in silence: not a file by a new run, nor state by a save, nor the program by a load.
+// Tests that nothing is lost in silence: a new run overwrites no file, a save drops no state, and a load overrides no
+// setting of the program.
 #include <torch/torch.h>
 
 #include "ampguard/testing/assertions.h"
@@ -98,7 +99,7 @@ struct Rate : torch::optim::OptimizerCloneableOptions<Rate> {
   double lr = 1;
 };
 
-// It has a momentum of 0.5, and no save().
+// This optimizer has a momentum of 0.5, and no save().
 struct Own : torch::optim::Optimizer {
   explicit Own(const Tensors& parameters) : Optimizer(parameters, std::make_unique<Rate>()) {}
   at::Tensor step(LossClosure /*closure*/) override {

@@ -1,4 +1,4 @@
-// A run moves on, or says why not.
+// Tests that a run makes progress, or says why it does not.
 #include <torch/torch.h>
 
 #include <future>
@@ -111,7 +111,9 @@ TEST_P(Progress, CountsNeedNotBeWhole) {
   trainer.load(scratch / "run");
   trainer.train_batch({torch::tensor({8.0, 0.375})});
   EXPECT_EQ(model.value(), -7);
-  EXPECT_EQ(trainer.validate(std::vector<Batch>{{torch::tensor({4.0, 0.25})}, {torch::tensor({0.0, 1.75})}}), -3.5);
+  EXPECT_EQ(trainer.validate(std::vector<Batch>{{torch::tensor({4.0, 0.25})}, {torch::tensor({0.0, 1.75})}})
+                .metrics.at("loss"),
+            -3.5);
   EXPECT_ERROR("count must be finite and at least 0", trainer.train_batch({torch::tensor({1.0F, NAN})}));
 }
 

@@ -1,5 +1,5 @@
-// Random small models under recompute(), DataParallel, ranks and sharding, saved and loaded at a random point. Each has
-// to end with the weights that plain LibTorch gives it in fp64.
+// Trains random small models under recompute(), DataParallel, ranks and sharding, with a save and a load at a random
+// point. Each has to end with the weights that plain LibTorch gives it in fp64.
 #include <torch/torch.h>
 
 #include "ampguard/testing/dice.h"
@@ -51,7 +51,7 @@ struct Net : nn::Module {
 
   nn::LinearImpl& layer(size_t index) { return block->at<nn::LinearImpl>(index); }
 
-  // The mean loss. The block's last layer is never used.
+  // Returns the mean loss. The block's last layer is never used.
   at::Tensor forward(const at::Tensor& tokens) {
     const auto through_block = [this](const Tensors& in) {
       const Gathered weights(*block);

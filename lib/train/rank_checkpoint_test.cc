@@ -6,7 +6,7 @@
 namespace ampguard::testing {
 namespace {
 
-// Three epochs of four batches, in windows of three, with an average from the first epoch on.
+// The run has three epochs of four batches, in windows of three, with an average from the first epoch on.
 struct Course {
   Course(at::Device device, const SharedRanks& team, Split split, bool noisy)
       : ranks(team),
@@ -109,7 +109,7 @@ TEST(RankCheckpoint, AFailureIsTheSameErrorOnEveryRankAndChangesNothing) {
 TEST(RankCheckpoint, ReadsTheCommittedFileOfTwoRanks) {
   Course course(at::kCPU, nullptr, Split::kNothing, /*noisy=*/false);
   course.trainer->load("lib/testing/saved/two_ranks_v1.safetensors");
-  EXPECT_EQ(course.trainer->applied_steps(), 2);  // and one batch into the next window
+  EXPECT_EQ(course.trainer->applied_steps(), 2);  // The run is one batch into the next window.
   const NamedTensors ending = course.finish();
   EXPECT_TENSORS(ending, Course(at::kCPU, nullptr, Split::kNothing, /*noisy=*/false).finish(), {.absolute = 2e-6});
 }

@@ -1,4 +1,4 @@
-// As device_cost_test.cc, on several ranks.
+// Tests on several ranks what device_cost_test.cc tests in one process.
 #include <torch/torch.h>
 
 #include <thread>
@@ -9,18 +9,18 @@
 namespace ampguard::testing {
 namespace {
 
-// Buffers that the forward pass changes, with each way of being merged.
+// The forward pass changes these buffers, which cover each way of being merged.
 struct Counting : Blocks {
   Counting(int count, at::Device device) : Blocks(count, device) {
     for (int block = 0; block < count; ++block) {
       const auto holder = register_module(c10::str("holder", block), std::make_shared<torch::nn::Module>());
-      tallies.push_back(holder->register_buffer("seen", torch::zeros({2}, at::device(device).dtype(at::kLong))));
-      tallies.push_back(holder->register_buffer("averaged", torch::zeros({2}, device)));
+      counters.push_back(holder->register_buffer("seen", torch::zeros({2}, at::device(device).dtype(at::kLong))));
+      counters.push_back(holder->register_buffer("averaged", torch::zeros({2}, device)));
       holder->register_buffer("mask", torch::ones({4}, device));
     }
   }
   Loss counted_loss(const Batch& batch) {
-    for (const at::Tensor& tally : tallies) tally.add_(1);
+    for (const at::Tensor& counter : counters) counter.add_(1);
     return loss(batch);
   }
   Trainer trainer(torch::optim::Optimizer& optimizer, TrainerOptions options, const SharedRanks& ranks, Split split) {
@@ -29,7 +29,7 @@ struct Counting : Blocks {
             with_ranks(options, ranks, split, {layers.get()})};
   }
 
-  Tensors tallies;
+  Tensors counters;
 };
 
 void on_each_setup(at::Device device, const std::function<void(const SharedRanks&, Split, bool stock)>& body) {
@@ -62,7 +62,7 @@ TEST_P(RankCost, AMicroBatchWaitsOnceAndAStepTwice) {
             << index << " " << accumulate;
       }
       EXPECT_EQ(trainer.applied_steps(), (6 / accumulate) - 1);
-      EXPECT_TENSORS(model.tallies[0], torch::full({2}, 2 * (6 - accumulate)));
+      EXPECT_TENSORS(model.counters[0], torch::full({2}, 2 * (6 - accumulate)));
     }
   });
 }
@@ -117,10 +117,10 @@ TEST_P(RanksOnGpus, LeaveOutEachKindOfBadBatchOnAnyRank) {
           model, *optimizer, [&](const Batch& batch) { return model.noisy_loss(batch); },
           with_ranks(options, ranks, split, {model.layers.get(), model.rare.get()}));
       torch::manual_seed(ranks->rank());
-      // Good, a NaN for a loss, an infinite variance, an overflow in backward, and no loss.
-      const std::vector<std::string> turns = {"gg", "gn", "gn", "vg", "nv", "go", "-n", "-g", "ng"};
-      for (int64_t index = 0; index < std::ssize(turns) * accumulate; ++index) {
-        const char kind = turns[index % turns.size()][ranks->rank()];
+      // The letters stand for a good batch, a NaN loss, an infinite variance, an overflow in backward, and no loss.
+      const std::vector<std::string> iterations = {"gg", "gn", "gn", "vg", "nv", "go", "-n", "-g", "ng"};
+      for (int64_t index = 0; index < std::ssize(iterations) * accumulate; ++index) {
+        const char kind = iterations[index % iterations.size()][ranks->rank()];
         Batch batch = batch_of(ranks->device(), 3 + ranks->rank(), kind == 'v' ? 1e20 : 1, kind == 'n' ? NAN : 1,
                                kind == 'o' ? INFINITY : 1);
         if (kind == 'n') batch.emplace_back();
@@ -142,7 +142,7 @@ TEST_P(RanksOnGpus, TakeNoStepOnWeightsThatDiffer) {
     Trainer trainer(model, *optimizer, model.loss_function(), with_ranks({}, ranks, split, {model.layers.get()}));
     const Batch batch = batch_of(ranks->device());
     trainer.train_batch(batch);
-    // By one unit in the last place, in opposite directions.
+    // The values move by one unit in the last place, in opposite directions.
     if (ranks->rank() == 1) {
       model.rare->weight.detach().view(at::kInt)[0][0].add_(1);
       model.rare->bias.detach().view(at::kInt)[0].sub_(1);

@@ -12,9 +12,9 @@ namespace {
 
 using ::testing::HasSubstr;
 
-// Three ranks train, saving after each step, and in its third batch rank 1 meets with `fate`.
-// `timeout` holds from that batch on, when CUDA and cuDNN have loaded all that a batch needs.
-Job train_until(at::Device device, Split split, const std::function<void(const at::Tensor& loss)>& fate,
+// Three ranks train and save after each step, and rank 1 calls `fail` in its third batch. `timeout` holds from that
+// batch on, when CUDA and cuDNN have loaded all that a batch needs.
+Job train_until(at::Device device, Split split, const std::function<void(const at::Tensor& loss)>& fail,
                 Seconds timeout = kRankTimeout) {
   const Scratch scratch;
   Job job = launch_ranks(3, [&] {
@@ -26,7 +26,7 @@ Job train_until(at::Device device, Split split, const std::function<void(const a
       Loss result = model.loss(batch);
       if (trainer->applied_steps() < 2) return result;
       ranks->set_timeout(timeout);
-      if (ranks->rank() == 1) fate(result.mean);
+      if (ranks->rank() == 1) fail(result.mean);
       return result;
     };
     const Callbacks save = {.on_step = [&](const StepResult& /*step*/) { trainer->save(scratch / "run"); }};

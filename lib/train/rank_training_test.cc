@@ -69,7 +69,7 @@ TEST_P(RankTraining, AveragesAndValidatesAsOneProcessDoesInNarrowTypes) {
       EXPECT_EQ(trainer.applied_steps(), 6);
       return NamedTensors{{"masters", nn::utils::parameters_to_vector(optimizer.master_weights().values())},
                           {"ema", nn::utils::parameters_to_vector(optimizer.ema_weights().values())},
-                          {"losses", torch::tensor({*last.loss, *last.validation_loss})}};
+                          {"losses", torch::tensor({*last.loss, last.validation.value().metrics.at("loss")})}};
     };
     for (const auto& [type, spacing] : {std::pair(at::kHalf, 0x1p-10), std::pair(at::kBFloat16, 0x1p-7)}) {
       const NamedTensors together = train(ranks, type);
@@ -255,8 +255,8 @@ TEST_P(RankTraining, HoldsAQuarterOfTheStateOnFourRanks) {
       trainer.finish_window();
       return static_cast<double>(memory.held()) / (3 * 251 * 252);
     };
-    bytes_held(nullptr, Split::kNothing);  // cuBLAS takes its workspace once
-    // For each parameter: the weight, and in fp32 its master, two moments, the EMA and the average.
+    bytes_held(nullptr, Split::kNothing);  // This first call lets cuBLAS take its workspace.
+    // Each parameter has its weight, and in fp32 its master, two moments, the EMA and the average.
     const double alone = bytes_held(nullptr, Split::kNothing);
     const double state = bytes_held(ranks, Split::kState);
     const double everything = bytes_held(ranks, Split::kModulesToo);

@@ -24,7 +24,7 @@ struct Rows : torch::data::Dataset<Rows> {
 
 enum class Variant { kAutocastAdamW, kNarrowWeightsWithRetry, kStockAdamOnNarrowWeights };
 
-// A run that has a bit of everything: shuffling, dropout, BatchNorm, a NaN loss, overflows, a schedule, EMA and SWA.
+// This run has a bit of everything: shuffling, dropout, BatchNorm, a NaN loss, overflows, a schedule, EMA and SWA.
 struct Experiment {
   Experiment(at::Device device, Variant variant, TrainerOptions options = {.accumulate = 2}, int64_t width = 8)
       : model(nn::Linear(4, width), nn::BatchNorm1d(width), nn::Dropout(0.2), nn::Linear(width, 1)) {

@@ -21,20 +21,20 @@ class RunControl : public LibraryTest {
 AMPGUARD_RUN_ON_EACH_BACKEND(RunControl);
 
 TEST_P(RunControl, MaxStepsCountsAppliedStepsOverAsManyEpochsAsItTakes) {
-  int epochs_told = 0;
+  int epochs_reported = 0;
   Trainer trainer(model, model.optimizer, model.loss_function(),
                   {.on_bad_batch = BadBatchPolicy::kSilent,
-                   .callbacks = {.on_epoch = [&](const EpochResult& /*epoch*/) { ++epochs_told; }}});
+                   .callbacks = {.on_epoch = [&](const EpochResult& /*epoch*/) { ++epochs_reported; }}});
   std::vector<Batch> with_dirt = Slope::batches(4);
   with_dirt[1] = {torch::full({1}, NAN)};
   const std::vector<EpochResult> epochs = trainer.fit(with_dirt, {.max_steps = 7});
   EXPECT_EQ(model.value(), -7);
   ASSERT_EQ(epochs.size(), 3);
-  EXPECT_EQ(std::tuple(epochs[1].complete, epochs[2].complete, epochs[2].steps_applied, epochs_told),
+  EXPECT_EQ(std::tuple(epochs[1].complete, epochs[2].complete, epochs[2].steps_applied, epochs_reported),
             std::tuple(true, false, 1, 2));
   EXPECT_ERROR("nothing to do", trainer.fit(with_dirt, {.max_steps = 7}));
   trainer.fit(with_dirt, {.max_steps = 9});
-  EXPECT_EQ(std::tuple(model.value(), trainer.epochs_done(), epochs_told), std::tuple(-9, 3, 3));
+  EXPECT_EQ(std::tuple(model.value(), trainer.epochs_done(), epochs_reported), std::tuple(-9, 3, 3));
   trainer.fit(with_dirt, {.epochs = 4, .max_steps = 100});
   EXPECT_EQ(model.value(), -12);
   const Warnings quiet;
@@ -50,7 +50,7 @@ struct Rows : torch::data::Dataset<Rows> {
   std::optional<size_t> size() const override { return 14; }
 };
 
-// From each callback, at each time that it is called, through a shuffling loader with a worker.
+// The stop comes from each callback, at each time that it is called, with a shuffling loader that has a worker.
 TEST_P(RunControl, AStoppedRunGoesOnToWhereAnUnbrokenOneEnds) {
   const auto course = [&](std::optional<int> stop_at, bool through_the_file) {
     torch::manual_seed(4);
@@ -99,11 +99,11 @@ TEST_P(RunControl, AStoppedRunGoesOnToWhereAnUnbrokenOneEnds) {
 
 // The weight is minus the step, so its distance from -6 is least at the third validation.
 TEST_P(RunControl, KeepsTheBestAndStopsWhenPatienceRunsOutAcrossResumes) {
-  std::vector<std::pair<int64_t, bool>> told;
+  std::vector<std::pair<int64_t, bool>> reported;
   for (int64_t limit = 3; limit < 30; limit += 3) {
     Slope fresh(device());
     const auto on_validation = [&](const ValidationResult& result) {
-      told.emplace_back(result.applied_steps, result.is_best);
+      reported.emplace_back(result.applied_steps, result.is_best);
     };
     Trainer trainer(fresh, fresh.optimizer, fresh.loss_function(),
                     {.callbacks = {.on_validation = on_validation}, .log = scratch / "log"});
@@ -120,8 +120,9 @@ TEST_P(RunControl, KeepsTheBestAndStopsWhenPatienceRunsOutAcrossResumes) {
     EXPECT_EQ(trainer.applied_steps(), std::min<int64_t>(limit, 12));
     EXPECT_EQ(trainer.best()->applied_steps, std::min<int64_t>(limit, 6));
   }
-  EXPECT_THAT(told, ElementsAre(std::pair(2, true), std::pair(3, true), std::pair(4, true), std::pair(6, true),
-                                std::pair(8, false), std::pair(9, false), std::pair(10, false), std::pair(12, false)));
+  EXPECT_THAT(reported,
+              ElementsAre(std::pair(2, true), std::pair(3, true), std::pair(4, true), std::pair(6, true),
+                          std::pair(8, false), std::pair(9, false), std::pair(10, false), std::pair(12, false)));
   EXPECT_EQ(read_checkpoint(scratch / "best")["model/weight"].item<double>(), -6);
   EXPECT_THAT(
       contents_of(scratch / "log"),
@@ -175,7 +176,8 @@ TEST_P(RunControl, ValidatesAveragedWeightsAndTrainsTheLiveOnes) {
   const std::vector<EpochResult> epochs = trainer.fit(
       one,
       {.epochs = 3, .validation = one, .validate_with = {.weights = Weights::kSwa}, .save_best_to = scratch / "best"});
-  EXPECT_EQ(std::tuple(epochs[0].validation_loss, epochs[1].validation_loss, epochs[2].validation_loss),
+  EXPECT_EQ(std::tuple(epochs[0].validation.value().metrics.at("loss"), epochs[1].validation.value().metrics.at("loss"),
+                       epochs[2].validation.value().metrics.at("loss")),
             std::tuple(-1, -1.5, -2));
   EXPECT_EQ(model.value(), -2);
   trainer.load(scratch / "best");
@@ -195,8 +197,8 @@ TEST_P(RunControl, SwaIsValidatedWithTheStatisticsThatFitLeaves) {
   FitOptions plan{.epochs = 3, .validation = data, .validate_every = 1, .validate_with = {.weights = Weights::kSwa}};
   EXPECT_ERROR("refresh_batch_norm_on", trainer.fit(data, plan));
   plan.validate_every = 0;
-  const std::optional<double> last = trainer.fit(data, plan).back().validation_loss;
-  EXPECT_EQ(last, trainer.validate(data));
+  const double last = trainer.fit(data, plan).back().validation.value().metrics.at("loss");
+  EXPECT_EQ(last, trainer.validate(data).metrics.at("loss"));
 }
 
 TEST_P(RunControl, APausedRunWithSwaLeavesTheAverageAndGoesOnFromTheLiveWeights) {
@@ -242,19 +244,19 @@ TEST_P(RunControl, TheBatchThatIsReadAheadCostsNothingWhateverTheSourceDoesWithI
 
 TEST_P(RunControl, CallbacksAndTheLogGetEachStepsNumberLossRateAndTime) {
   WarmupConstant schedule(model.optimizer, {.warmup = 4});
-  std::vector<StepProgress> told;
+  std::vector<StepProgress> reported;
   Trainer trainer(model, model.optimizer,
                   [&](const Batch& batch) { return Loss(model.weight.sum() + batch[0].numel(), batch[0].numel()); },
                   {.accumulate = 2,
                    .scheduler = &schedule,
-                   .callbacks = {.on_step = [&](const StepResult& step) { told.push_back(step.progress()); }},
+                   .callbacks = {.on_step = [&](const StepResult& step) { reported.push_back(step.progress()); }},
                    .log = scratch / "log"});
   trainer.fit(std::vector<Batch>{{torch::ones({1})}, {torch::ones({3})}, {torch::ones({2})}});
-  ASSERT_EQ(told.size(), 2);
-  EXPECT_EQ(std::tuple(told[0].number, told[0].loss, told[0].rate), std::tuple(1, (1 + 9) / 4.0, 0.25));
-  EXPECT_EQ(std::tuple(told[1].number, told[1].loss, told[1].rate), std::tuple(2, 2 - 0.25, 0.5));
-  EXPECT_GT(told[1].seconds, 0);
-  EXPECT_GE(told[1].elapsed_seconds, told[0].seconds + told[1].seconds);
+  ASSERT_EQ(reported.size(), 2);
+  EXPECT_EQ(std::tuple(reported[0].number, reported[0].loss, reported[0].rate), std::tuple(1, (1 + 9) / 4.0, 0.25));
+  EXPECT_EQ(std::tuple(reported[1].number, reported[1].loss, reported[1].rate), std::tuple(2, 2 - 0.25, 0.5));
+  EXPECT_GT(reported[1].seconds, 0);
+  EXPECT_GE(reported[1].elapsed_seconds, reported[0].seconds + reported[1].seconds);
   EXPECT_THAT(contents_of(scratch / "log"), ::testing::HasSubstr(R"("loss":1.75,"rate":0.5,"seconds":)"));
   EXPECT_ERROR("only a step that a Trainer took", model.optimizer.last_step().progress());
 }

@@ -1,4 +1,4 @@
-// Each row once, whatever the source and wherever the run is broken off, and no random number twice.
+// Tests that each row is used once, whatever the source and wherever the run is broken off, and no random number twice.
 #include <torch/torch.h>
 
 #include <thread>
@@ -203,7 +203,7 @@ TEST(LoaderWithWorkers, KeepsItsAugmentationsApartAndResumes) {
   EXPECT_EQ(distinct_among(rows), 40);
 }
 
-// It gives two batches from its place, and on_epoch moves that on to the next shard.
+// The source gives two batches from its place, and on_epoch moves that on to the next shard.
 TEST_P(Sources, APlaceThatACallbackMovesIsSavedAndTheRefreshGetsAWholeEpoch) {
   for (const int64_t steps : {2, 5}) {
     Counter stream;

@@ -1,4 +1,5 @@
-// What a save and a load need besides the state itself, and what they do with a file that they do not hold in memory.
+// Tests how much memory a save and a load need besides the state itself, and how they treat a file that they do not
+// hold in memory.
 #include <torch/torch.h>
 
 #include "ampguard/testing/rank_training.h"
@@ -8,7 +9,8 @@
 namespace ampguard::testing {
 namespace {
 
-// `count` weights of `elements` in all. They are transposed, so that their order in memory is not the file's.
+// The model has `count` weights of `elements` in all. They are transposed, so that their order in memory is not the
+// file's.
 struct Weights : torch::nn::Module {
   Weights(at::Device device, at::ScalarType type, int64_t count, int64_t elements) {
     for (int64_t index = 0; index < count; ++index) {

@@ -1,11 +1,11 @@
-// internal/epoch_loop.cc has the order of a run from one epoch to the next, and internal/batch_loop.cc that within one.
+// Assembles a Trainer from its components. internal/batch_loop.cc has the order of a step, and internal/epoch_loop.cc
+// that of fit().
 #include "ampguard/train/trainer.h"
 
 #include "ampguard/checkpoint/internal/entries.h"
 #include "ampguard/checkpoint/internal/generators.h"
 #include "ampguard/distributed/ranks.h"
 #include "ampguard/train/internal/epoch_loop.h"
-#include "ampguard/train/internal/fixed_options.h"
 
 namespace ampguard {
 namespace {
@@ -24,20 +24,35 @@ std::unique_ptr<Thing> made_on_all_ranks(const TrainerOptions& options, Argument
   return made;
 }
 
-// The option `plateau` may be null, in the file's run or in this one.
-std::shared_ptr<Part> plateau_state(ReduceOnPlateau* plateau) {
-  return std::make_shared<internal::FunctionPart>(
-      [plateau](const internal::StateWriter& out) {
-        out.add(plateau != nullptr ? plateau->state_dict() : NamedTensors());
-      },
-      [plateau](const internal::StateReader& in) -> Part::Restore {
-        if (plateau != nullptr && !in.is_empty()) return internal::StatefulState(*plateau).check(in);
-        if (plateau != nullptr)
-          in.accept_difference(&LoadOptions::other_rates, "it was saved with no plateau", "this one starts afresh");
-        if (!in.deferred_tensors().is_empty())
-          in.accept_difference(&LoadOptions::other_rates, "it was saved with a plateau", "that is passed over");
-        return [] {};
-      });
+void save_trainer_options(const internal::TrainerContext& context, const internal::StateWriter& out) {
+  for (const internal::SavedOption& option : context.saved_options()) out.add(option.name, option.value);
+}
+
+Part::Restore check_trainer_options(internal::TrainerContext& context, const internal::StateReader& in) {
+  for (const auto& [name, value, may_differ_with] : context.saved_options()) {
+    if (in.number(name) == value) continue;
+    const std::string how =
+        c10::str("it was saved with the option ", name, " at ", in.number(name), ", and this Trainer has ", value);
+    TORCH_CHECK_VALUE(may_differ_with != nullptr, how);
+    in.accept_difference(may_differ_with, how, "the latter holds");
+  }
+  in.context().incomplete_flags.insert(in.context().incomplete_flags.end(),
+                                       {&context.load_failed_midway, &context.adapter->step_failed_midway()});
+  return [] {};
+}
+
+void save_plateau(ReduceOnPlateau* plateau, const internal::StateWriter& out) {
+  if (plateau != nullptr) out.add(plateau->state_dict());
+}
+
+// The run that was saved may have had no plateau, and this one may have none.
+Part::Restore check_plateau_state(ReduceOnPlateau* plateau, const internal::StateReader& in) {
+  if (plateau != nullptr && !in.is_empty()) return internal::check_stateful(*plateau, in);
+  if (plateau != nullptr)
+    in.accept_difference(&LoadOptions::other_rates, "it was saved with no plateau", "this one starts afresh");
+  if (!in.deferred_tensors().is_empty())
+    in.accept_difference(&LoadOptions::other_rates, "it was saved with a plateau", "that is passed over");
+  return [] {};
 }
 
 }  // namespace
@@ -52,14 +67,15 @@ struct Trainer::Impl {
 
   // Whatever shapes a run is listed here, and is saved and loaded by being listed. The names are part of the format.
   void list_state() {
-    using internal::always;
     using internal::borrowed;
+    using internal::GradientAccumulator;
+    using internal::make_part;
     const auto add = [&](const char* name, const Entry& entry) {
       const internal::SharedEntry shared = std::make_shared<Entry>(entry);
       checkpoint.add(name, shared);
     };
-    const auto add_own = [&](const char* name, const std::shared_ptr<Part>& part) {
-      add(name, {.kind = "a part of a Trainer", .part_for = always(part)});
+    const auto add_own = [&](const char* name, const internal::SharedPart& part) {
+      add(name, {.kind = "a part of a Trainer", .part = part});
     };
     const auto outside = [this] {
       NamedTensors numbered;
@@ -67,7 +83,7 @@ struct Trainer::Impl {
       return numbered;
     };
     add("options", {.kind = "a part of a Trainer",
-                    .part_for = always(std::make_shared<internal::FixedOptions>(context)),
+                    .part = make_part(save_trainer_options, check_trainer_options, std::ref(context)),
                     .prepare =
                         [this](const char* call) {
                           std::string_view(call) == "save" ? prepare_to_save() : context.check_ready_for_a_load();
@@ -75,24 +91,26 @@ struct Trainer::Impl {
                     .control_plane = &context.control_plane});
     add("model", {.kind = "a model", .model = &context.model, .flags = flags});
     checkpoint.add("optimizer", context.optimizer).add("scaler", context.scaler);
-    add("scheduler", {.kind = "a scheduler",
-                      .part_for = always(std::make_shared<internal::SchedulerState>(context.options.scheduler))});
-    add_own("plateau", plateau_state(context.options.plateau));
+    add("scheduler",
+        {.kind = "a scheduler",
+         .part = make_part(internal::save_scheduler, internal::check_scheduler, context.options.scheduler)});
+    add_own("plateau", make_part(save_plateau, check_plateau_state, context.options.plateau));
     add_own("extra",
             std::make_shared<internal::WeightsState>(outside, [] { return NamedTensors(); }, context.adapter.get()));
-    add_own("swa", borrowed(loop.averages));
+    add_own("swa", borrowed(loop.swa));
     add_own("position", borrowed(loop.progress));
     add_own("epoch", borrowed(loop.epoch));
     add_own("data", borrowed(fit.data));
-    add_own("window", borrowed(loop.window));
+    add_own("window",
+            make_part(&GradientAccumulator::save, &GradientAccumulator::check, &loop.window, std::ref(context)));
     add_own("buffers", borrowed(loop.buffers));
     add_own("draws", borrowed(loop.rollback));
     add_own("pending", borrowed(loop.pending));
     checkpoint.add("best", fit.best).add("patience", fit.patience);
-    add("user", {.kind = "a Checkpoint", .part_for = nested(context.options.also_saved)});
+    add("user", {.kind = "a Checkpoint", .part_for_ranks = nested(context.options.also_saved)});
   }
 
-  static internal::PartFor nested(const Checkpoint& inner) {
+  static decltype(Entry::part_for_ranks) nested(const Checkpoint& inner) {
     return [&inner](internal::ControlPlane& control_plane) {
       return std::make_shared<internal::Entries>(inner, &control_plane);
     };
@@ -101,7 +119,7 @@ struct Trainer::Impl {
   void prepare_to_save() {
     context.check_ready_for("save");
     flags->begin_training();
-    loop.step_scheduler();
+    loop.step_scheduler_if_pending();
     loop.consistency.compare_weights();
   }
 
@@ -121,12 +139,8 @@ struct Trainer::Impl {
   internal::TrainerFiles files{context, checkpoint, loop.progress};
 };
 
-Trainer::Trainer(torch::nn::Module& model, torch::optim::Optimizer& optimizer, LossFunction loss,
-                 const TrainerOptions& options)
-    : impl_(std::make_unique<Impl>(model, optimizer, std::move(loss), options)) {}
-
 Trainer::Trainer(ModuleRef model, torch::optim::Optimizer& optimizer, LossFunction loss, const TrainerOptions& options)
-    : Trainer(*model, optimizer, std::move(loss), options) {}
+    : impl_(std::make_unique<Impl>(*model, optimizer, std::move(loss), options)) {}
 
 Trainer::~Trainer() = default;
 Trainer::Trainer(Trainer&&) noexcept = default;
@@ -140,7 +154,7 @@ void Trainer::finish_data() {
 }
 
 std::vector<EpochResult> Trainer::fit(const Batches& batches, const FitOptions& options) {
-  internal::EpochLoop epochs(impl_->context, impl_->loop, impl_->fit, impl_->files, *impl_->reporter, batches, options);
+  internal::EpochLoop epochs(impl_->loop, impl_->fit, impl_->files, batches, options);
   internal::Entries::generators_of(impl_->checkpoint).restore_loaded_state();
   impl_->begin_training();
   return epochs.fit();
@@ -153,13 +167,8 @@ void Trainer::restart_epoch() {
   impl_->fit.data.restart_epoch();
 }
 
-std::optional<double> Trainer::validate(const Batches& batches) {
-  const Metrics metrics = validate(batches, {}).metrics;
-  return metrics.empty() ? std::nullopt : std::optional(metrics.at("loss"));
-}
-
 ValidationResult Trainer::validate(const Batches& batches, const ValidationOptions& options) {
-  return internal::Evaluator(impl_->context, impl_->loop).validate(batches, options);
+  return internal::Evaluator(impl_->loop).validate(batches, options);
 }
 
 void Trainer::set_max_grad_norm(std::optional<double> threshold) {
@@ -180,7 +189,7 @@ LoadReport Trainer::load(const std::filesystem::path& path, const LoadOptions& o
 
 internal::SharedEntry Trainer::as_entry() {
   return std::make_shared<Entry>(Entry{.kind = "a Trainer",
-                                       .part_for = Impl::nested(impl_->checkpoint),
+                                       .part_for_ranks = Impl::nested(impl_->checkpoint),
                                        .control_plane = &impl_->context.control_plane,
                                        .device = impl_->context.device});
 }
@@ -194,10 +203,8 @@ Diagnoser Trainer::diagnoser() const {
 int64_t Trainer::applied_steps() const { return impl_->loop.progress.applied_steps; }
 int64_t Trainer::epochs_done() const { return impl_->loop.epoch.number(); }
 const GradScaler& Trainer::scaler() const { return impl_->context.scaler; }
-const WeightAverage& Trainer::average() const { return impl_->loop.averages.average(); }
-NamedTensors Trainer::weights(Weights kind) const {
-  return internal::Evaluator(impl_->context, impl_->loop).weights_of(kind);
-}
+const WeightAverage& Trainer::average() const { return impl_->loop.swa.average(); }
+NamedTensors Trainer::weights(Weights kind) const { return internal::Evaluator(impl_->loop).weights_of(kind); }
 const std::optional<ValidationResult>& Trainer::best() const { return impl_->fit.best.best(); }
 
 }  // namespace ampguard

@@ -148,7 +148,7 @@ TEST_P(Training, AnEpochWithNoAppliedStepIsNotAveraged) {
 
 TEST_P(Training, ValidationChangesNothing) {
   Trainer trainer = trainer_with({});
-  EXPECT_EQ(trainer.validate(std::vector{batch(1, 1, 5), Batch{}, batch(1, 3, 1)}), 2);
+  EXPECT_EQ(trainer.validate(std::vector{batch(1, 1, 5), Batch{}, batch(1, 3, 1)}).metrics.at("loss"), 2);
   EXPECT_EQ(passes(), 0);
   EXPECT_TRUE(model.is_training());
 }

@@ -9,11 +9,11 @@ namespace ampguard {
 
 ValidationResult validate(ModuleRef model, const Batches& batches, const ValidationFunction& function) {
   TORCH_CHECK_VALUE(function, "ampguard: the validation function is empty");
-  internal::MetricAccumulator tally;
-  tally.score(*model, internal::device_among(internal::named_state(*model).values()), batches, function,
-              /*warns=*/true);
+  internal::MetricAccumulator accumulator;
+  accumulator.score(*model, internal::device_among(internal::named_state(*model).values()), batches, function,
+                    /*warns=*/true);
   internal::ControlPlane alone;
-  return tally.over_all(alone);
+  return accumulator.reduce(alone);
 }
 
 BestSoFar::BestSoFar(const MonitorOptions& options) { set_options(options); }

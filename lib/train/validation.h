@@ -20,7 +20,7 @@ namespace ampguard {
 
 using Metrics = std::map<std::string, double>;
 
-// One batch's means, over `count` rows or tokens.
+// Scores are one batch's means, over `count` rows or tokens.
 struct Scores {
   // Bare metrics are taken for means over the rows of the batch's first tensor.
   // NOLINTNEXTLINE(google-explicit-constructor): a function may return bare metrics
@@ -32,44 +32,48 @@ struct Scores {
   std::optional<double> count = std::nullopt;
 };
 
-// No scores and a count of 0 leave the batch out. A score that is not finite is the model's own and counts, with two
-// exceptions that leave it out of that metric alone: the batch itself holds a NaN or +inf that explains it, or the
-// score is NaN beside a finite "loss", as a ratio of 0 to 0 is.
+// Returning no scores, or a count of 0, leaves the batch out. A score that is not finite enters its metric's mean,
+// unless the model is not to blame: the batch holds +inf, or the score is NaN and the batch holds a NaN or has a finite
+// "loss" (as beside a ratio of 0 to 0). It is then dropped from that metric alone.
 using ValidationFunction = std::function<std::optional<Scores>(const Batch&)>;
 
-// In a Trainer, over all ranks and the same on each.
+// In a Trainer, a result covers all ranks and is the same on each.
 struct ValidationResult {
-  Metrics metrics = {};  // each the mean, by count, over the batches that had it
+  Metrics metrics = {};  // Each metric is the mean, by count, over the batches that had it.
   int64_t batches = 0;
   int64_t batches_left_out = 0;
-  std::optional<int64_t> batches_without_scores = std::nullopt;  // those that the function itself left out
-  int64_t applied_steps = 0;                                     // from a Trainer
-  bool is_best = false;                                          // from fit()
+  // This counts the left-out batches for which the function gave no scores although they hold no NaN or +inf.
+  std::optional<int64_t> batches_without_scores = std::nullopt;
+  int64_t applied_steps = 0;  // Only a Trainer sets this.
+  bool is_best = false;       // Only fit() sets this.
 };
 
-// In eval mode and with no gradients. It changes no mode, buffer or random state. Open any Autocast around it.
+// Scores the model in eval mode and with no gradients, and changes no mode, buffer or random state. For mixed
+// precision, open an Autocast around the call.
 ValidationResult validate(ModuleRef model, const Batches& batches, const ValidationFunction& function);
 
 struct MonitorOptions {
   std::string metric = "loss";
   bool higher_is_better = false;
   double min_improvement = 0;
-  std::optional<int64_t> patience = std::nullopt;  // validations in a row that are not the best
+  // Training ends after this many validations in a row that are not the best.
+  std::optional<int64_t> patience = std::nullopt;
 };
 
-// A result cannot win because the function gave no scores for the hard batches. Of as many batches, one that has more
-// such than the best is never better, and one that has fewer always is.
+// A result is the new best if its metric is finite and beats the best so far by more than `min_improvement`. One
+// exception keeps a model from winning by skipping hard batches: of two results over equally many batches, the one with
+// fewer `batches_without_scores` wins, whatever the metric says.
 class BestSoFar final : public Stateful {
  public:
   explicit BestSoFar(const MonitorOptions& options = {});
-  // What it knows is kept, unless the metric or its direction is another.
+  // The best result is kept, unless the metric or its direction changes.
   void set_options(const MonitorOptions& options);
 
-  // Whether `result` is the new best. Throws if it has metrics, but not the monitored one.
+  // Records `result`, and returns whether it is the new best. Throws if it has metrics, but not the monitored one.
   bool note(const ValidationResult& result);
-  // The monitored metric, or NaN if `result` has none that could count against the best.
+  // Returns the monitored metric, or NaN if `result` has no metrics or has skipped more batches than the best.
   double comparable_value(const ValidationResult& result) const;
-  // Whether `result` is the best whatever its value, as long as that is finite.
+  // Tells whether any finite value makes `result` the best, as it is the first or has skipped fewer batches.
   bool is_more_complete(const ValidationResult& result) const;
 
   const std::optional<ValidationResult>& best() const { return best_; }
@@ -79,7 +83,7 @@ class BestSoFar final : public Stateful {
   void load_state_dict(const NamedTensors& state) override;
 
  private:
-  // How many more batches than in the best result the function left out, or 0 if the two cannot be compared so.
+  // Returns how many more batches `result` has skipped than the best, or 0 if the two cannot be compared that way.
   int64_t more_without_scores(const ValidationResult& result) const;
   bool knows_this_metric() const { return best_by_ == goal(); }
   std::string goal() const { return (options_.higher_is_better ? "highest " : "lowest ") + options_.metric; }

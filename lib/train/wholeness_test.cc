@@ -137,7 +137,8 @@ TEST_P(Wholeness, ACacheThatHasGrownStaysGrown) {
   };
   Trainer trainer(model, model.optimizer, loss, {.on_bad_batch = BadBatchPolicy::kSilent});
   trainer.train_batch({torch::full({3}, NAN)});
-  for (const int64_t length : {3, 5, 5}) EXPECT_EQ(trainer.validate(Slope::batches(1, length)), length - 1);
+  for (const int64_t length : {3, 5, 5})
+    EXPECT_EQ(trainer.validate(Slope::batches(1, length)).metrics.at("loss"), length - 1);
 }
 
 TEST_P(Wholeness, AGroupThatJoinsDuringAveragingCountsForAllEpochs) {

@@ -20,12 +20,12 @@ Entries::Entries(const Checkpoint& checkpoint, ControlPlane* outer) : checkpoint
   for (const auto& [name, adapter] : adapters_) add_optimizer(name, *adapters.emplace_back(adapter.get()));
   for (const auto& [name, entry] : entries) {
     if (entry->flags) {
-entry->flags->set_optimizers(adapters);
-parts_.push_back({.entry = name, .key = ".switches/" + name, .part = entry->flags});
-}
+      entry->flags->set_optimizers(adapters);
+      parts_.push_back({.entry = name, .key = ".switches/" + name, .part = entry->flags});
+    }
     const SharedPart part = entry->part_for_ranks ? entry->part_for_ranks(*control_plane_) : entry->part;
-if (part) parts_.push_back({.entry = name, .key = name, .part = part});
-}
+    if (part) parts_.push_back({.entry = name, .key = name, .part = part});
+  }
 }
 
 void Entries::join(ControlPlane& control_plane) {
@@ -43,8 +43,9 @@ void Entries::add_model(const std::string& name, torch::nn::Module& model) {
                             [&](const at::Tensor& parameter) { return shards.is_resharded(parameter); }))
       holder = adapter.get();
   }
-  const auto weights = std::make_shared<WeightsState>([&model] { return model.named_parameters(); }, [&model] { return model.named_buffers(); }, holder);
-parts_.push_back({.entry = name, .key = name, .part = weights});
+  const auto weights = std::make_shared<WeightsState>([&model] { return model.named_parameters(); },
+                                                      [&model] { return model.named_buffers(); }, holder);
+  parts_.push_back({.entry = name, .key = name, .part = weights});
 }
 
 void Entries::add_optimizer(const std::string& name, OptimizerAdapter& adapter) {
@@ -59,9 +60,9 @@ void Entries::add_optimizer(const std::string& name, OptimizerAdapter& adapter) 
     parts_.push_back({.entry = name, .key = prefix + name, .part = part});
   };
   const auto save_state = [this, &adapter](const StateWriter& out) {
-if (control_plane_->rank() == 0 || adapter.shards().are_split()) out.add(adapter.borrowed_state());
-};
-add(".groups/", make_part(save_groups, check_groups, std::ref(adapter), of_all_models));
+    if (control_plane_->rank() == 0 || adapter.shards().are_split()) out.add(adapter.borrowed_state());
+  };
+  add(".groups/", make_part(save_groups, check_groups, std::ref(adapter), of_all_models));
   add("", make_part(save_state, std::bind_front(&OptimizerAdapter::check_state, &adapter)));
   add(".start/", borrowed(adapter.start_options()));
   add(".gradients/", make_part(save_gradients, check_gradients, std::ref(adapter)));

@@ -1,67 +1,50 @@
-// What a Checkpoint holds, as one part.
+// The entries of a Checkpoint, and how each becomes one or more parts of its file.
 #pragma once
 
 #include "ampguard/checkpoint/checkpoint.h"
+#include "ampguard/checkpoint/internal/model_flags.h"
 #include "ampguard/checkpoint/internal/parts.h"
-#include "ampguard/checkpoint/internal/switches.h"
+#include "ampguard/io/internal/open_checkpoint.h"
 
 namespace ampguard::internal {
 
-// It is given the ranks that save or load together.
-using PartFor = std::function<std::shared_ptr<Part>(ControlPlane&)>;
-inline PartFor always(const std::shared_ptr<Part>& part) {
-  return [part](ControlPlane& /*control_plane*/) { return part; };
-}
-
-// The part's owner outlives the result.
-inline std::shared_ptr<Part> borrowed(Part& part) { return {std::shared_ptr<void>(), &part}; }
-
+// An Entry is one thing that was added to a Checkpoint.
 struct Entry {
-  std::string kind;  // part of the saved format
-  PartFor part_for = nullptr;
+  std::string kind;  // This text is part of the saved format.
+  SharedPart part = nullptr;
+  // An entry whose part depends on the ranks that save or load together has this factory instead.
+  std::function<SharedPart(ControlPlane&)> part_for_ranks = nullptr;
 
-  // A model's and an optimizer's parts depend on the other entries, so these are set instead.
+  // A model's and an optimizer's parts depend on the other entries, so such an entry has these fields instead.
   torch::nn::Module* model = nullptr;
-  std::shared_ptr<Switches> switches = nullptr;
+  std::shared_ptr<ModelFlags> flags = nullptr;
   torch::optim::Optimizer* optimizer = nullptr;
 
-  // It is called with "save" or "load" before any part is, and may refuse.
+  // This hook is called with "save" or "load" before any part is touched, and may throw to refuse.
   std::function<void(const char* call)> prepare = nullptr;
   ControlPlane* control_plane = nullptr;
   at::Device device = at::kCPU;
 };
 
-class PartFrom final : public Part {
- public:
-  using Save = std::function<void(const StateWriter&)>;
-  using Check = std::function<Restore(const StateReader&)>;
-  PartFrom(Save save_it, Check check_it) : save_(std::move(save_it)), check_(std::move(check_it)) {}
-  void save(const StateWriter& out) override { save_(out); }
-  Restore check(const StateReader& in) override { return check_(in); }
-
- private:
-  Save save_;
-  Check check_;
-};
-
+// All entries of a Checkpoint form one Part, so that Checkpoints can nest. Only the outermost saves the generators.
 class Entries final : public Part {
  public:
   // The ranks are those of `outer`, or of a Trainer or a sharded optimizer among the entries.
   explicit Entries(const Checkpoint& checkpoint, ControlPlane* outer = nullptr);
   static Generators& generators_of(const Checkpoint& checkpoint) { return *checkpoint.generators_; }
 
-  // These two are for a part of another Checkpoint, which holds the generators.
   void save(const StateWriter& out) override;
   Restore check(const StateReader& in) override;
 
-  void save_to(const std::filesystem::path& path);
-  LoadReport load_from(const std::filesystem::path& path, const LoadOptions& options);
+  ControlPlane& control_plane() const { return *control_plane_; }
+  // The device is a GPU if any entry is on one.
+  at::Device device() const;
 
  private:
-  struct Piece {
+  struct KeyedPart {
     std::string entry;
     std::string key;
-    std::shared_ptr<Part> part;
+    SharedPart part;
   };
 
   void join(ControlPlane& control_plane);
@@ -69,14 +52,15 @@ class Entries final : public Part {
   void add_optimizer(const std::string& name, OptimizerAdapter& adapter);
   void prepare(const char* call) const;
   void compare_names(const StateReader& in) const;
-  // A CUDA device if any entry is on one.
-  at::Device device() const;
 
   Checkpoint checkpoint_;
   ControlPlane alone_;
   ControlPlane* control_plane_ = &alone_;
   std::map<std::string, std::shared_ptr<OptimizerAdapter>> adapters_;
-  std::vector<Piece> pieces_;  // in the order in which they are checked and restored
+  std::vector<KeyedPart> parts_;  // The parts are checked and restored in this order.
 };
+
+// Opens a checkpoint of any version, and gives its tensors under the keys of the current one.
+OpenCheckpoint open_state(const std::filesystem::path& path);
 
 }  // namespace ampguard::internal

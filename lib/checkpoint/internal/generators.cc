@@ -47,7 +47,8 @@ void Generators::save(const StateWriter& out, at::Device device) {
   const StateWriter own = out.own();
   own.add(RandomSnapshot(device).saved());
   own.add("seeds", at::tensor(seeds_, at::kLong));
-  if (loaded_ && !loaded_->is_now() && !is_new_seed(seed_of(at::kCPU), *loaded_)) own.in("loaded").add(loaded_->saved());
+  if (loaded_ && !loaded_->is_now() && !is_new_seed(seed_of(at::kCPU), *loaded_))
+    own.in("loaded").add(loaded_->saved());
 }
 
 Part::Restore Generators::check(const StateReader& in) {

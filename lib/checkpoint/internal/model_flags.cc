@@ -65,7 +65,9 @@ ModelFlags::Flags ModelFlags::training() const {
   return flags;
 }
 
-void ModelFlags::record_initial_flags() { std::tie(initially_frozen_, initially_training_) = std::pair(frozen(), training()); }
+void ModelFlags::record_initial_flags() {
+  std::tie(initially_frozen_, initially_training_) = std::pair(frozen(), training());
+}
 
 void ModelFlags::begin_training() {
   if (!std::exchange(has_begun_, true)) record_initial_flags();

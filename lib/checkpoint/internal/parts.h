@@ -1,4 +1,7 @@
-// The parts of a run that live in the program's own objects: weights, optimizer, scaler, scheduler, and any Stateful.
+// Saves and loads the program's own objects: weights, optimizers, scalers, schedulers, averages and any Stateful.
+// Each save_x() and check_x() are the two methods of a Part, and make_part() joins them:
+//
+//   SharedPart part = make_part(save_scaler, check_scaler, std::ref(loss_scale));
 #pragma once
 
 #include <torch/optim/schedulers/lr_scheduler.h>
@@ -9,103 +12,69 @@
 
 namespace ampguard::internal {
 
+using SharedPart = std::shared_ptr<Part>;
+using SaveFunction = std::function<void(const StateWriter&)>;
+using CheckFunction = std::function<Part::Restore(const StateReader&)>;
+
+// The part calls each function with the `bound` arguments, followed by the writer or the reader.
+template <class Save, class Check, class... Bound>
+SharedPart make_part(Save save_function, Check check_function, const Bound&... bound) {
+  struct FunctionPart final : Part {
+    void save(const StateWriter& out) override { on_save(out); }
+    Restore check(const StateReader& in) override { return on_check(in); }
+    SaveFunction on_save;
+    CheckFunction on_check;
+  };
+  const auto part = std::make_shared<FunctionPart>();
+  part->on_save = std::bind_front(std::move(save_function), bound...);
+  part->on_check = std::bind_front(std::move(check_function), bound...);
+  return part;
+}
+
+// `part` has to outlive the result.
+inline SharedPart borrowed(Part& part) { return make_part(&Part::save, &Part::check, &part); }
+
 using ListTensors = std::function<NamedTensors()>;
 
 class WeightsState final : public Part {
  public:
-  // `adapter` knows which are sharded, and may be null.
+  // `adapter` knows which parameters are sharded, and may be null.
   WeightsState(ListTensors parameters, ListTensors buffers, OptimizerAdapter* adapter)
       : parameters_(std::move(parameters)), buffers_(std::move(buffers)), adapter_(adapter) {}
-  static WeightsState of(torch::nn::Module& model, OptimizerAdapter* adapter) {
-    return {[&model] { return model.named_parameters(); }, [&model] { return model.named_buffers(); }, adapter};
-  }
 
   void save(const StateWriter& out) override;
   Restore check(const StateReader& in) override;
 
  private:
-  Shards& shards() { return adapter_ != nullptr ? adapter_->shards() : *unsplit_; }
+  Shards& shards() { return adapter_ != nullptr ? adapter_->shards() : unsharded_; }
 
   ListTensors parameters_;
   ListTensors buffers_;
   OptimizerAdapter* adapter_;
-  std::shared_ptr<Shards> unsplit_ = std::make_shared<Shards>();
+  Shards unsharded_;
 };
 
-// Which parameters are in each group after the first. Checked before the optimizer, to which it may add groups.
-class Groups final : public Part {
- public:
-  // `known` are the parameters that can be found again by name.
-  Groups(OptimizerAdapter& adapter, ListTensors known) : adapter_(adapter), known_(std::move(known)) {}
-  void save(const StateWriter& out) override;
-  Restore check(const StateReader& in) override;
+// This part lists the parameters of each group after the first, by the names that `known` gives them. Its check adds
+// missing groups to the optimizer, and so has to come before the optimizer's own check.
+void save_groups(OptimizerAdapter& adapter, const ListTensors& known, const StateWriter& out);
+Part::Restore check_groups(OptimizerAdapter& adapter, const ListTensors& known, const StateReader& in);
 
- private:
-  OptimizerAdapter& adapter_;
-  ListTensors known_;
-};
+// This part holds a rank's gradients that no step has used yet, as in the middle of a loop's own accumulation.
+void save_gradients(OptimizerAdapter& adapter, const StateWriter& out);
+Part::Restore check_gradients(OptimizerAdapter& adapter, const StateReader& in);
 
-class OptimizerState final : public Part {
- public:
-  OptimizerState(OptimizerAdapter& adapter, ControlPlane& control_plane)
-      : adapter_(adapter), control_plane_(control_plane) {}
-  void save(const StateWriter& out) override {
-    if (control_plane_.rank() == 0 || adapter_.shards().are_split()) out.add(adapter_.borrowed_state());
-  }
-  Restore check(const StateReader& in) override { return adapter_.check_state(in); }
+void save_scaler(LossScale& scaler, const StateWriter& out);
+Part::Restore check_scaler(LossScale& scaler, const StateReader& in);
 
- private:
-  OptimizerAdapter& adapter_;
-  ControlPlane& control_plane_;
-};
+// This part holds a scheduler's step count, and its whole state if it is Stateful. `scheduler` may be null.
+void save_scheduler(torch::optim::LRScheduler* scheduler, const StateWriter& out);
+Part::Restore check_scheduler(torch::optim::LRScheduler* scheduler, const StateReader& in);
 
-// This rank's gradients that the optimizer has not stepped on yet, as in the middle of a loop's own accumulation.
-class WaitingGradients final : public Part {
- public:
-  explicit WaitingGradients(OptimizerAdapter& adapter) : adapter_(adapter) {}
-  void save(const StateWriter& out) override;
-  Restore check(const StateReader& in) override;
+Part::Restore check_stateful(Stateful& object, const StateReader& in);
 
- private:
-  OptimizerAdapter& adapter_;
-};
-
-// Checks the weights of an average over `count` terms. The result puts this rank's shards of them, on `device`, into
-// one.
+// Checks the saved weights of an average over `count` terms. The result loads this rank's shards of them into a
+// WeightAverage, on `device`.
 std::function<void(WeightAverage&)> check_average(const StateReader& in, int64_t count, const Shards& shards,
                                                   at::Device device);
-
-class ScalerState final : public Part {
- public:
-  explicit ScalerState(LossScale& scaler) : scaler_(scaler) {}
-  void save(const StateWriter& out) override;
-  Restore check(const StateReader& in) override;
-
- private:
-  LossScale& scaler_;
-};
-
-class StatefulState final : public Part {
- public:
-  explicit StatefulState(Stateful& object) : object_(object) {}
-  void save(const StateWriter& out) override { out.add(object_.state_dict()); }
-  Restore check(const StateReader& in) override;
-
- private:
-  Stateful& object_;
-};
-
-// The step count, and all the rest of a scheduler that is Stateful. It may be null.
-class SchedulerState final : public Part {
- public:
-  explicit SchedulerState(torch::optim::LRScheduler* scheduler) : scheduler_(scheduler) {}
-  void save(const StateWriter& out) override;
-  Restore check(const StateReader& in) override;
-
- private:
-  std::string kind() const;
-
-  torch::optim::LRScheduler* scheduler_;
-};
 
 }  // namespace ampguard::internal

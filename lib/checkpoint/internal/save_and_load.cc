@@ -74,15 +74,15 @@ OpenCheckpoint open_state(const std::filesystem::path& path) {
 }  // namespace internal
 
 void Checkpoint::save(const std::filesystem::path& path) const {
-using namespace internal;
-Entries entries(*this);
-ControlPlane& control_plane = entries.control_plane();
-NamedTensors state;
+  using namespace internal;
+  Entries entries(*this);
+  ControlPlane& control_plane = entries.control_plane();
+  NamedTensors state;
   const StateWriter out(state, control_plane.rank());
   int64_t ranks = control_plane.size();
   out.add(Counts{{".ranks", &ranks}});
   entries.save(out);
-generators_->save(out.in(".random"), entries.device());
+  generators_->save(out.in(".random"), entries.device());
   naming_the_file("write", path, [&] {
     control_plane.run_on_all(SyncPoint::kSave, [&] { state = with_sparse_packed(state); });
     control_plane.run_on_all(SyncPoint::kSave, [&] { state = widest_first(with_other_ranks(state, control_plane)); });
@@ -90,8 +90,11 @@ generators_->save(out.in(".random"), entries.device());
   });
 }
 
-LoadReport load_file(const std::filesystem::path& path, ControlPlane& control_plane, Part& whole,
-                     const LoadOptions& options) {
+// A load first checks the whole file, then runs the restores that may still refuse, and only then all the others.
+LoadReport Checkpoint::load(const std::filesystem::path& path, const LoadOptions& options) const {
+  using namespace internal;
+  Entries entries(*this);
+  ControlPlane& control_plane = entries.control_plane();
   control_plane.exchange(SyncPoint::kLoad);
   NamedTensors state;
   const StateReader reader(state, "it");
@@ -105,7 +108,7 @@ LoadReport load_file(const std::filesystem::path& path, ControlPlane& control_pl
     });
     uint64_t mine = 0;
     Part::Restore restore_entries;
-Part::Restore restore_generators;
+    Part::Restore restore_generators;
     control_plane.run_on_all(SyncPoint::kLoad, [&] {
       const OpenCheckpoint file = open_state(path);
       mine = file.checksum;
@@ -116,7 +119,7 @@ Part::Restore restore_generators;
                         " ranks, which it has no state for");
       loading.ranks_that_saved = static_cast<int>(ranks);
       restore_entries = entries.check(reader);
-restore_generators = generators_->check(reader.in(".random"));
+      restore_generators = generators_->check(reader.in(".random"));
       reader.check_all_used();
     });
     // The ranks may have read different files, if each machine has a disk of its own.
@@ -130,13 +133,13 @@ restore_generators = generators_->check(reader.in(".random"));
       }
     });
     undo.release();
-    for (bool* torn : loading.incomplete_flags) *torn = true;
+    for (bool* flag : loading.incomplete_flags) *flag = true;
     control_plane.run_on_all(SyncPoint::kLoad, [&] {
-restore_entries();
-restore_generators();
+      restore_entries();
+      restore_generators();
       for (const LoadContext::Action& action : loading.last) action();
     });
-    for (bool* torn : loading.incomplete_flags) *torn = false;
+    for (bool* flag : loading.incomplete_flags) *flag = false;
   });
   return loading.report;
 }

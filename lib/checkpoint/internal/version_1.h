@@ -5,7 +5,7 @@
 
 namespace ampguard::internal {
 
-// It takes a Trainer's file or a Checkpoint's, and leaves deferred tensors so. Throws for any other file.
+// `file` comes from a Trainer or a Checkpoint, and any other file is refused. Deferred tensors stay deferred.
 NamedTensors from_version_1(const NamedTensors& file);
 
 }  // namespace ampguard::internal

@@ -1,9 +1,12 @@
 #include "ampguard/train/internal/batch_loop.h"
 
+#include <bit>
 #include <numeric>
 
+#include "ampguard/core/internal/multi_tensor.h"
+#include "ampguard/core/internal/precision.h"
+#include "ampguard/optim/internal/transaction.h"
 #include "ampguard/optim/schedules.h"
-#include "ampguard/train/internal/before_step.h"
 
 namespace ampguard::internal {
 namespace {
@@ -17,39 +20,67 @@ Batch without_rows(const Batch& batch) {
   return emptied;
 }
 
-std::unique_ptr<GradientSync> start_ranks(const ParallelPlan& plan, RankConsistency& consistency) {
-  consistency.start();
-  return GradientSync::of(plan);
+std::string why_left_out(BatchStatus status, double loss) {
+  if (status == BatchStatus::kNoLoss) return "it has no loss";
+  if (status == BatchStatus::kVetoed) return "it was vetoed";
+  if (status == BatchStatus::kAnomalous) return "it has a non-finite gradient even at scale 1";
+  if (status == BatchStatus::kNonFiniteStatistics) return "it overflows BatchNorm's running statistics";
+  return c10::str("its loss is ", loss);
 }
 
 }  // namespace
 
-BatchLoop::BatchLoop(TrainerContext& context, Reporter& reporter, std::function<void()> begin_training)
-    : context_(context),
-      sync(start_ranks(plan_, consistency)),
-      reporter_(reporter),
-      begin_training_(std::move(begin_training)) {
+BatchLoop::BatchLoop(TrainerContext& trainer, Reporter& shown_by, std::function<void()> begin_training)
+    : context(trainer), reporter(shown_by), begin_training_(std::move(begin_training)) {
   buffers.mark_merged();
 }
 
+// Divides the gradients of `holders` by the scale and by `total_count`, and calls before_step if they are finite on
+// every rank.
+void BatchLoop::run_before_step(const Tensors& holders, double total_count) {
+  const at::NoGradGuard no_grad;
+  const auto in_model = names_in(context.model);
+  const Tensors parameters = context.parameters();
+  const SharedNames in_optimizer = context.adapter->names();
+  NamedTensors gradients;
+  MultiTensorApply unscaling(1 / (context.scaler.get_scale() * total_count));
+  for (size_t index = 0; index < holders.size(); ++index) {
+    at::Tensor& gradient = holders[index].mutable_grad();
+    if (!gradient.defined()) continue;
+    gradient = unscaling.product(gradient.is_sparse() ? widened(gradient).coalesce() : gradient);
+    const auto name = in_model.find(identity_of(parameters[index]));
+    std::string key = name != in_model.end() ? name->second : in_optimizer->at(index);
+    while (gradients.contains(key)) key += '\'';
+    gradients.insert(key, context.adapter->shards().without_padding(gradient, parameters[index]));
+  }
+  unscaling.launch();
+  const ScaleInputs unscaled{.device = context.device,
+                             .scale = std::make_shared<const DeviceDecision>(context.device, kernels::Decision{})};
+  const bool are_finite =
+      inspection_.check(holders, in_optimizer, unscaled)->read().outcome == kernels::Outcome::kApplied;
+  if (context.control_plane.on_any_rank(SyncPoint::kStep, !are_finite)) return;
+  const ScopeGuard guard = context.forbid_reentry("before_step");
+  context.control_plane.run_on_all(SyncPoint::kCallback, [&] { context.options.callbacks.before_step(gradients); });
+}
+
 StepResult BatchLoop::step_on(const GradientAccumulator& closing) {
-  LossScale& scale = *context_.loss_scale;
+  LossScale& scale = *context.loss_scale;
   const ScopeGuard even_on_error([&] { scale.abandon(); });
-  const ScopeGuard guard = context_.inside("the optimizer's step()");
-  StepResult step = sync->step(closing, [&](const Tensors& holders, const std::vector<double>& counts) {
+  const ScopeGuard guard = context.forbid_reentry("the optimizer's step()");
+  StepResult step = sync.step(closing, [&](const Tensors& holders, const std::vector<double>& counts) {
     const double total = std::accumulate(counts.begin(), counts.end(), 0.0);
     ScaleInputs inputs = scale.step_inputs();
     inputs.divisor = total > 0 ? total : 1;
-    inputs.already_unscaled = context_.options.callbacks.before_step != nullptr;
-    if (inputs.already_unscaled) run_before_step(context_, holders, std::exchange(inputs.divisor, 1), inspection_);
+    inputs.already_unscaled = context.options.callbacks.before_step != nullptr;
+    if (inputs.already_unscaled) run_before_step(holders, std::exchange(inputs.divisor, 1));
     buffers.prepare_merge(counts);
-    const SharedDecision decision = context_.adapter->step(inputs);
+    const SharedDecision decision = context.adapter->step(inputs);
     scale.record(decision);
     return StepResult(decision);
   });
   if (step.non_finite_elements() == 0 && step.applied()) {
-    // A write that the host could not see is refused only now, when the step has been taken.
-    ScopeGuard on_error([&] { context_.adapter->step_failed_midway() = true; });
+    // The merge may refuse a write that the host could not see earlier, and by now the step has been taken.
+    ScopeGuard on_error([&] { context.adapter->step_failed_midway() = true; });
     buffers.merge();
     on_error.release();
   }
@@ -58,10 +89,10 @@ StepResult BatchLoop::step_on(const GradientAccumulator& closing) {
 }
 
 StepResult BatchLoop::retry(const GradientAccumulator& closing, const StepResult& overflow) {
-  // That is enough to halve the largest scale down to the smallest.
+  // This many retries are enough to halve the largest scale down to the smallest.
   constexpr int kMostRetries = 256;
-  LossScale& scale = *context_.loss_scale;
-  // A NaN of the model's own must not take the scale all the way down.
+  LossScale& scale = *context.loss_scale;
+  // If no retry helps, the scale backs off only once, so that a NaN of the model's own does not take it to its floor.
   ScopeGuard one_backoff([&, state = scale.state()] { scale.load_state(state); });
   for (int retries = 0; retries < kMostRetries && scale.state().floor_streak == 0; ++retries) {
     buffers.roll_back();
@@ -78,7 +109,7 @@ StepResult BatchLoop::retry(const GradientAccumulator& closing, const StepResult
 StepProgress BatchLoop::progress_after(const GradientAccumulator& closing, bool applied) {
   const Clock::time_point now = Clock::now();
   const auto since = [&](std::optional<Clock::time_point> then) { return Seconds(now - then.value_or(now)).count(); };
-  const std::vector<double> rates = context_.rates();
+  const std::vector<double> rates = context.rates();
   return {.number = progress.applied_steps + (applied ? 1 : 0),
           .loss = closing.loss_count > 0 ? std::optional(closing.loss_sum / closing.loss_count) : std::nullopt,
           .rate = rates.at(0),
@@ -88,13 +119,13 @@ StepProgress BatchLoop::progress_after(const GradientAccumulator& closing, bool 
 }
 
 StepResult BatchLoop::close_window() {
-  averages.before_step(epoch.number());
-  if (!averages.sets_the_rates_of(epoch.number())) context_.adapter->rates().follow_groups(context_.optimizer);
-  const GradientAccumulator closing = window.close();
+  swa.before_step(epoch.number());
+  if (!swa.sets_the_rates_of(epoch.number())) context.adapter->rates().follow_groups(context.optimizer);
+  const GradientAccumulator closing = std::exchange(window, {});
   bool applied = false;
   const ScopeGuard tidy_up([&] {
-    clear_gradients(context_.parameters());
-    clear_gradients(context_.model.parameters());
+    clear_gradients(context.parameters());
+    clear_gradients(context.model.parameters());
     ++(applied ? epoch.so_far.steps_applied : epoch.so_far.steps_skipped);
     progress.applied_steps += applied ? 1 : 0;
     if (applied) progress.is_validated = 0;
@@ -102,99 +133,177 @@ StepResult BatchLoop::close_window() {
     buffers.end_window();
   });
 
-  const GradScalerState scale_before = context_.loss_scale->state();
+  const GradScalerState scale_before = context.loss_scale->state();
   StepResult step = step_on(closing);
-  if (context_.options.retry_overflow && step.non_finite_elements() > 0) step = retry(closing, step);
+  if (context.options.retry_overflow && step.non_finite_elements() > 0) step = retry(closing, step);
   progress.overflowed_scale = step.non_finite_elements() > 0 ? std::optional(step.scale()) : std::nullopt;
   applied = !step.stalled() && step.applied();
   step = StepResult(step, progress_after(closing, applied));
   if (!step.stalled()) {
     pending.step = step;
-    pending.add_first({Action::kOnStep});
+    pending.push_front(Action::kOnStep);
   }
-  if (applied) schedule(ScheduleBy::kAppliedStep);
-  // It comes only now, because the window's gradients carried the old scale.
+  if (applied) queue_scheduler_step(ScheduleBy::kAppliedStep);
+  // A loss that the scale spoiled lowers the scale only now, because the window's gradients carried the old one.
   if (closing.spoiled_by_scale > 0 && step.non_finite_elements() == 0 && step.scale() == scale_before.scale)
-    context_.loss_scale->back_off_from(scale_before);
+    context.loss_scale->back_off_from(scale_before);
   return step;
 }
 
-void BatchLoop::schedule(ScheduleBy unit) {
-  const TrainerOptions& options = context_.options;
-  if (options.scheduler == nullptr || options.schedule_by != unit || averages.sets_the_rates_of(epoch.number())) return;
-  pending.add_first({Action::kStepScheduler});
+void BatchLoop::queue_scheduler_step(ScheduleBy unit) {
+  const TrainerOptions& options = context.options;
+  if (options.scheduler == nullptr || options.schedule_by != unit || swa.sets_the_rates_of(epoch.number())) return;
+  pending.push_front(Action::kStepScheduler);
   scheduler_stepped_locally_ = false;
 }
 
 // If the scheduler throws, the rates are as they were and its step is still pending.
-void BatchLoop::step_scheduler() {
+void BatchLoop::step_scheduler_if_pending() {
   if (!pending.is_next(Action::kStepScheduler)) return;
-  context_.control_plane.run_on_all(SyncPoint::kSchedule, [&] {
+  context.control_plane.run_on_all(SyncPoint::kSchedule, [&] {
     if (scheduler_stepped_locally_) return;
-    const ScopeGuard guard = context_.inside("the scheduler");
-    ScopeGuard on_error([&, rates = context_.rates()] {
+    const ScopeGuard guard = context.forbid_reentry("the scheduler");
+    ScopeGuard on_error([&, rates = context.rates()] {
       for (size_t group = 0; group < rates.size(); ++group)
-        context_.optimizer.param_groups()[group].options().set_lr(rates[group]);
+        context.optimizer.param_groups()[group].options().set_lr(rates[group]);
     });
-    // The Trainer knows that the step is due, also when a load has come between.
-    auto* ours = dynamic_cast<Schedule*>(context_.options.scheduler);
-    ours != nullptr ? ours->advance() : context_.options.scheduler->step();
+    // advance() skips a Schedule's own test of whether a step is due. The Trainer knows that it is, also after a load.
+    auto* ours = dynamic_cast<Schedule*>(context.options.scheduler);
+    ours != nullptr ? ours->advance() : context.options.scheduler->step();
     on_error.release();
     scheduler_stepped_locally_ = true;
   });
-  pending.take(Action::kStepScheduler);
+  pending.pop_if_next(Action::kStepScheduler);
 }
 
 void BatchLoop::run_pending() {
-  step_scheduler();
-  if (!pending.take(Action::kOnStep)) return;
+  step_scheduler_if_pending();
+  if (!pending.pop_if_next(Action::kOnStep)) return;
   const std::optional<StepResult> step = std::exchange(pending.step, std::nullopt);
-  context_.control_plane.run_on_all(SyncPoint::kCallback, [&] {
-    if (step && context_.options.callbacks.on_step) context_.options.callbacks.on_step(*step);
+  context.control_plane.run_on_all(SyncPoint::kCallback, [&] {
+    if (step && context.options.callbacks.on_step) context.options.callbacks.on_step(*step);
   });
 }
 
 void BatchLoop::begin_call(const char* call) {
-  context_.check_ready_for(call);
+  context.check_ready_for(call);
   TORCH_CHECK(!pending.is_next(Action::kSaveBest), "ampguard: ", call,
               "() would change the best weights before they are in save_best_to. Call fit() first.");
   begin_training_();
-  averages.restore_live_weights(context_.control_plane);
+  swa.restore_live_weights(context.control_plane);
   run_pending();
 }
 
+// Warns after 50 windows in a row with no step, and again each time their number doubles, whatever on_bad_batch is.
+void BatchLoop::track_idle_windows(const StepResult& step) {
+  constexpr int64_t kPatience = 50;
+  const std::string left_out = std::exchange(last_left_out_, "");
+  int64_t& idle = progress.idle_windows;
+  idle = !step.stalled() && step.applied() ? 0 : idle + 1;
+  if (idle == 0) return;
+  why_idle_ = step.non_finite_elements() > 0 ? c10::str("The last step was ", step, ".")
+              : left_out.empty()             ? "The loss gives none of the optimizer's parameters a gradient."
+                                             : "The last batch was left out: " + left_out + ".";
+  if (idle % kPatience == 0 && std::has_single_bit(static_cast<uint64_t>(idle / kPatience))) {
+    TORCH_WARN("ampguard: ", idle, " windows in a row have applied no step. ", why_idle_);
+  }
+}
+
+// Every rank looks at all ranks' results, because what stops one rank has to stop them all. Each warns only of its own.
+void BatchLoop::report_bad_batches(const MicroBatchResults& results, int64_t index,
+                                   const std::vector<std::string>& anomalies) const {
+  const auto name_of = [&](MicroBatchResults::const_iterator result) {
+    return c10::str("batch ", index, results.size() > 1 ? c10::str(" of rank ", result - results.begin()) : "");
+  };
+  const auto message_for = [&](MicroBatchResults::const_iterator result) {
+    return c10::str("ampguard: ", name_of(result), " was left out: ", why_left_out(result->status, result->loss));
+  };
+  const BadBatchPolicy policy = context.options.on_bad_batch;
+  if (const auto bad = std::ranges::find_if(results, &MicroBatchResult::is_anomalous); bad != results.end()) {
+    throw BadBatchError(c10::str("ampguard: ", name_of(bad),
+                                 " has a non-finite gradient even at scale 1: ", anomalies.at(bad - results.begin())));
+  }
+  if (const auto bad = std::ranges::find_if(results, &MicroBatchResult::is_non_finite); bad != results.end()) {
+    if (policy == BadBatchPolicy::kStop) throw BadBatchError(message_for(bad));
+    if (progress.non_finite_streak >= context.options.max_non_finite_losses) {
+      const bool by_loss = bad->status == BatchStatus::kNonFiniteLoss;
+      throw StalledError(c10::str("ampguard: ", progress.non_finite_streak,
+                                  by_loss ? " losses" : " losses or BatchNorm statistics",
+                                  " in a row were not finite, the last in ", name_of(bad),
+                                  ". None of them was used. Look at the data, and for an overflow in "
+                                  "the forward pass."));
+    }
+  }
+  const auto mine = results.begin() + context.control_plane.rank();
+  if (mine->is_left_out() && policy != BadBatchPolicy::kSilent) {
+    TORCH_WARN(message_for(mine));
+  }
+}
+
+void BatchLoop::count(const MicroBatchResults& results) {
+  bool finite = false;
+  bool non_finite = false;
+  for (const MicroBatchResult& result : results) {
+    if (result.is_left_out()) {
+      ++epoch.so_far.batches_left_out;
+      last_left_out_ = why_left_out(result.status, result.loss);
+    }
+    if (result.spoiled_by_scale) ++window.spoiled_by_scale;
+    if (result.count > 0 && !result.spoiled_by_scale) (result.is_non_finite() ? non_finite : finite) = true;
+    if (result.status != BatchStatus::kUsed) continue;
+    const double in_epoch = result.is_bare && epoch.bare_counts_once != 0 ? 1 : result.weight;
+    epoch.loss_sum += result.loss * in_epoch;
+    epoch.loss_count += in_epoch;
+    window.loss_sum += result.loss * result.weight;
+    window.loss_count += result.weight;
+  }
+  if (progress.batches_seen == 0) {
+    std::vector<double> start = context.rates();
+    for (const MicroBatchResult& result : results) start.push_back(result.loss);
+    progress.fingerprint = static_cast<int64_t>(crc64(0, start.data(), start.size() * sizeof(double)) >> 1);
+  }
+  ++epoch.so_far.batches;
+  ++progress.batches_seen;
+  if (finite) {
+    progress.non_finite_streak = 0;
+  } else if (non_finite) {
+    ++progress.non_finite_streak;
+  }
+}
+
 void BatchLoop::after_step(const StepResult& step) {
-  reporter_.step(step, epoch.number());
+  reporter.step(step, epoch.number());
   track_idle_windows(step);
-  step_scheduler();
+  step_scheduler_if_pending();
 }
 
 std::optional<BatchResult> BatchLoop::iterate(const Batch* batch, const std::function<void()>& on_counted) {
-  const RankConsistency::Turn turn = consistency.begin_iteration(batch != nullptr, buffers.were_counters_written());
-  if (!turn.any_has_a_batch) return std::nullopt;
-  if (turn.any_has_written_counters) buffers.follow_resets();
+  const RankConsistency::Iteration iteration =
+      consistency.begin_iteration(batch != nullptr, buffers.were_counters_written());
+  if (!iteration.any_has_a_batch) return std::nullopt;
+  if (iteration.any_has_written_counters) buffers.follow_resets();
   if (!window_began_) window_began_ = Clock::now();
   if (!first_batch_began_) first_batch_began_ = window_began_;
-  const auto [results, anomaly] = micro_batches_.take(batch, window, turn.ranks_share_a_seed);
+  const auto [results, anomaly] = micro_batches_.run(batch, window, iteration.ranks_share_a_seed);
   std::vector<std::string> anomalies;
   if (std::ranges::any_of(results, &MicroBatchResult::is_anomalous))
-    anomalies = context_.control_plane.all_gather_text(anomaly);
-  const MicroBatchResult& mine = results[context_.control_plane.rank()];
+    anomalies = context.control_plane.all_gather_text(anomaly);
+  const MicroBatchResult& mine = results[context.control_plane.rank()];
   BatchResult result{.index = progress.batches_seen,
                      .status = mine.status,
                      .loss = mine.count > 0 ? std::optional(mine.loss) : std::nullopt,
                      .count = mine.count};
   count(results);
   if (on_counted) on_counted();
-  if (++window.batches >= context_.options.accumulate) result.step = close_window();
+  if (++window.batches >= context.options.accumulate) result.step = close_window();
   buffers.end_batch();
-  reporter_.batch(result, epoch.so_far);
+  reporter.batch(result, epoch.so_far);
   if (result.step) after_step(*result.step);
 
-  context_.control_plane.run_on_all(SyncPoint::kCallback, [&] {
-    if (!context_.options.callbacks.on_batch) return;
-    if (context_.control_plane.size() > 1 && batch != nullptr) no_rows_ = without_rows(*batch);
-    context_.options.callbacks.on_batch(batch != nullptr ? *batch : no_rows_, result);
+  context.control_plane.run_on_all(SyncPoint::kCallback, [&] {
+    if (!context.options.callbacks.on_batch) return;
+    if (context.control_plane.size() > 1 && batch != nullptr) no_rows_ = without_rows(*batch);
+    context.options.callbacks.on_batch(batch != nullptr ? *batch : no_rows_, result);
   });
   if (result.step) result.step->throw_if_stalled();
   run_pending();
@@ -214,7 +323,7 @@ bool BatchLoop::train_without_batch(const std::function<void()>& on_counted) {
 
 std::optional<StepResult> BatchLoop::finish_window() {
   begin_call("finish_window");
-  if (context_.control_plane.on_any_rank(SyncPoint::kFinishWindow, buffers.were_counters_written()))
+  if (context.control_plane.on_any_rank(SyncPoint::kFinishWindow, buffers.were_counters_written()))
     buffers.follow_resets();
   if (window.batches == 0) return std::nullopt;
   StepResult step = close_window();

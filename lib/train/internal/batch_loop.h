@@ -1,7 +1,6 @@
-// Takes a run through its micro-batches and windows, and owns their state. epoch_loop.h takes it through epochs.
+// Takes training through its micro-batches and steps, and owns their state. epoch_loop.h takes it through epochs.
 #pragma once
 
-#include "ampguard/train/internal/fixed_options.h"
 #include "ampguard/train/internal/micro_batch.h"
 #include "ampguard/train/internal/pending.h"
 #include "ampguard/train/internal/progress.h"
@@ -10,64 +9,64 @@
 
 namespace ampguard::internal {
 
+// All ranks construct a BatchLoop and call its methods together.
 class BatchLoop {
  public:
-  // Collective. `begin_run` is called before anything is trained.
-  BatchLoop(Setup& setup, Reporter& reporter, std::function<void()> begin_run);
+  // `begin_training` is called before anything is trained.
+  BatchLoop(TrainerContext& trainer, Reporter& shown_by, std::function<void()> begin_training);
 
-  // `on_counted` is called once the batch belongs to the run, before any callback.
+  // `on_counted` is called as soon as the batch counts as done, before any callback.
   BatchResult train_batch(const Batch& batch, const std::function<void()>& on_counted = nullptr);
-  // It takes a turn with no batch, and is false if no rank has one.
-  bool take_empty_turn(const std::function<void()>& on_counted = nullptr);
+  // Takes part in the other ranks' next micro-batch, and returns false if no rank has one.
+  bool train_without_batch(const std::function<void()>& on_counted = nullptr);
   std::optional<StepResult> finish_window();
-  // It does the scheduler's step and on_step, if they are pending.
-  void catch_up();
-  void step_scheduler();
-  // It queues a step of the scheduler, if that counts in `unit` and is not resting.
-  void schedule(ScheduleBy unit);
+  // Steps the scheduler and calls on_step, if they are pending.
+  void run_pending();
+  void step_scheduler_if_pending();
+  // Queues a step of the scheduler, if that counts in `unit` and SWA has not taken over the rates.
+  void queue_scheduler_step(ScheduleBy unit);
   void check_next_loss() { micro_batches_.check_next_loss(); }
-  // It says why the last window applied no step.
+  // The sentence says why the last window applied no step.
   const std::string& why_idle() const { return why_idle_; }
 
- private:
-  Setup& setup_;
-  ParallelPlan plan_ = setup_.parallel_plan();
+  TrainerContext& context;
+  Reporter& reporter;
 
- public:
-  // Each of these is a part of the Trainer's checkpoint.
-  Position position;
-  Epoch epoch;
+  // Each member of this group is a part of the Trainer's checkpoint.
+  TrainingProgress progress;
+  EpochProgress epoch;
   PendingActions pending;
-  SwaState averages{setup_.model, *setup_.adapter, setup_.device, setup_.options.swa};
-  OpenAccumulator window{setup_};
-  RunBuffers buffers{setup_.model, setup_.buffer_rules, setup_.options.ranks.get(),
-                     [this] { return window.total_count; }};
-  ReturnedDraws draws{setup_.device};
+  SwaState swa{context};
+  GradientAccumulator window;
+  BufferTracker buffers{context, window};
+  RandomRollback rollback{context.device};
 
-  Consensus consensus{plan_, [this] { return describe_run(setup_); }};
-  std::unique_ptr<GradientSync> sync;
+  RankConsistency consistency{context};
+  GradientSync sync{context};  // This is built after `consistency`, which makes the ranks' weights equal.
 
  private:
   using Clock = std::chrono::steady_clock;
 
   void begin_call(const char* call);
-  std::optional<BatchResult> take_turn(const Batch* batch, const std::function<void()>& on_counted);
-  void count(const MicroBatchResults& fates);
-  void complain_about(const MicroBatchResults& fates, int64_t index, const std::vector<std::string>& anomalies) const;
+  std::optional<BatchResult> iterate(const Batch* batch, const std::function<void()>& on_counted);
+  void count(const MicroBatchResults& results);
+  void report_bad_batches(const MicroBatchResults& results, int64_t index,
+                          const std::vector<std::string>& anomalies) const;
 
   StepResult close_window();
   StepProgress progress_after(const GradientAccumulator& closing, bool applied);
   StepResult step_on(const GradientAccumulator& closing);
+  void run_before_step(const Tensors& holders, double total_count);
   StepResult retry(const GradientAccumulator& closing, const StepResult& overflow);
   void after_step(const StepResult& step);
-  void note_idleness(const StepResult& step);
+  void track_idle_windows(const StepResult& step);
 
-  Reporter& reporter_;
-  std::function<void()> begin_run_;
-  MicroBatches micro_batches_{setup_, *sync, consensus, buffers, draws};
-  Transaction inspection_;                   // of the gradients that before_step is to see
-  bool scheduler_has_stepped_here_ = false;  // but has thrown on another rank
-  Batch no_rows_;                            // the last batch, emptied, for on_batch once this rank has no data left
+  std::function<void()> begin_training_;
+  MicroBatchRunner micro_batches_{context, sync, consistency, buffers, rollback};
+  Transaction inspection_;  // This checks the gradients that before_step is about to see.
+  // This is set while the scheduler has stepped on this rank but has thrown on another.
+  bool scheduler_stepped_locally_ = false;
+  Batch no_rows_;  // Once this rank has no data left, on_batch gets its last batch without the rows.
   std::string why_idle_;
   std::string last_left_out_;
   std::optional<Clock::time_point> first_batch_began_;

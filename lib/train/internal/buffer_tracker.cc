@@ -12,7 +12,8 @@ namespace {
 
 bool is_plain(const at::Tensor& buffer) { return buffer.layout() == at::kStrided && !buffer.is_complex(); }
 
-// One rank goes on in the place of several, and so has all that they had added to `merged`.
+// After a load on fewer ranks, one rank goes on in the place of several, and so gets all that they had added to
+// `merged`.
 at::Tensor merged_copies(BufferRule rule, const Tensors& copies, std::vector<double> weights,
                          const at::Tensor& merged) {
   Tensors changed;
@@ -31,7 +32,7 @@ at::Tensor merged_copies(BufferRule rule, const Tensors& copies, std::vector<dou
 }  // namespace
 
 struct BufferTracker::SavedRank {
-  NamedTensors own;  // those that were not as they had been merged
+  NamedTensors own;  // These buffers differed from their last merged values.
   Tensors at_start;
   double weight = 0;
 };
@@ -85,7 +86,7 @@ void BufferTracker::roll_back() const {
   if (at_start_) put_back(*at_start_);
 }
 
-// It comes before the step, so that one wait serves both.
+// The check is queued before the step, so that one wait for the device serves both.
 void BufferTracker::prepare_merge(const std::vector<double>& weights) {
   if (ranks_ == nullptr) return;
   weights_ = weights;
@@ -122,7 +123,7 @@ void BufferTracker::save(const StateWriter& out) {
   if (at_start_) out.own().in("at_start").add(at_start_->saved());
   if (ranks_ == nullptr) return;
   if (ranks_->control_plane().on_any_rank(SyncPoint::kSave, were_counters_written())) follow_resets();
-  out.own().add("weight", weight_());
+  out.own().add("weight", window_.total_count);
   for (const BufferInfo& buffer : rules_.buffers()) {
     const bool is_local =
         buffer.rule == BufferRule::kLocal || buffer.index >= merged_.size() || !is_plain(buffer.tensor);

@@ -1,25 +1,25 @@
-// The model's buffers over a run: what they were when the open window began, so that a skipped step can put them back,
-// and on several ranks what they were at the last merge, so that whatever a rank has written since is counted once.
+// Tracks the model's buffers during training. It keeps their values from the start of the open window, so that a
+// skipped step can put them back. On several ranks it also keeps their values from the last merge, so that whatever a
+// rank has written since is counted once. A counter is a buffer with the rule kSum.
 #pragma once
 
 #include <unordered_set>
 
-#include "ampguard/core/internal/snapshots.h"
-#include "ampguard/core/internal/state.h"
 #include "ampguard/distributed/internal/buffer_merge.h"
+#include "ampguard/train/internal/gradient_accumulator.h"
 
 namespace ampguard::internal {
 
 class BufferTracker final : public Part {
  public:
-  // `ranks` is null in one process. `weight` gives this rank's weight in the open window.
-  BufferTracker(torch::nn::Module& model, const BufferRuleTable& rules, Ranks* ranks, std::function<double()> weight)
-      : model_(model), rules_(rules), ranks_(ranks), weight_(std::move(weight)) {}
+  BufferTracker(const TrainerContext& context, const GradientAccumulator& window)
+      : model_(context.model), rules_(context.buffer_rules), ranks_(context.options.ranks.get()), window_(window) {}
 
-  // The ranks' buffers have just been made equal.
+  // Records that the ranks' buffers have just been made equal.
   void mark_merged();
 
-  // It runs `forward`, and notes which buffers take in what is computed from `batch`. put_back() shrinks those again.
+  // Runs `forward`, and notes which buffers store values that are computed from `batch`. If such a buffer has grown,
+  // put_back() shrinks it again. Any other buffer that has only grown is a cache, and stays.
   void trace_data_buffers(const Tensors& batch, const std::function<void()>& forward);
   void put_back(const BufferSnapshot& before) const;
 
@@ -28,25 +28,25 @@ class BufferTracker final : public Part {
   void roll_back() const;
   void end_window() { at_start_.reset(); }
 
-  // These two are collective, and go around a step. `weights` has one for each rank.
+  // All ranks call these two together, before and after a step. `weights` has each rank's weight in the window.
   void prepare_merge(const std::vector<double>& weights);
   void merge();
 
-  // What happens to a kSum buffer after this is the program's doing, and not the forward pass's.
+  // A write to a counter after this call comes from the program, and not from a forward pass.
   void end_batch() { counters_after_batch_ = writes_to(&BufferTracker::is_counter); }
   bool were_counters_written() const {
     return ranks_ != nullptr && writes_to(&BufferTracker::is_counter) != counters_after_batch_;
   }
-  // Collective. A counter that all ranks have lowered to one value was set, and starts again from there.
+  // All ranks call this together. A counter that all have lowered to one value was reset, and counts on from there.
   void follow_resets();
 
-  // The state is restored after the model's, which holds rank 0's buffers.
+  // This part is restored after the model's, which holds rank 0's buffers.
   void save(const StateWriter& out) override;
   Restore check(const StateReader& in) override;
 
  private:
   struct SavedRank;
-  // The memory of each buffer, and its count of writes.
+  // Each buffer's address and version together show whether it has been written.
   using Writes = std::vector<std::pair<const void*, int64_t>>;
   static bool is_counter(const BufferInfo& buffer) { return buffer.rule == BufferRule::kSum; }
   static bool has_no_rule(const BufferInfo& buffer) { return buffer.lacks_rule; }
@@ -56,7 +56,7 @@ class BufferTracker final : public Part {
   torch::nn::Module& model_;
   const BufferRuleTable& rules_;
   Ranks* ranks_;
-  std::function<double()> weight_;
+  const GradientAccumulator& window_;
   std::optional<BufferSnapshot> at_start_;
   std::unordered_set<const void*> data_buffers_;
   Tensors merged_;

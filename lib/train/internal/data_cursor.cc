@@ -9,7 +9,7 @@ namespace {
 
 constexpr const char* kRestartHint = " To give up the rest of that epoch's data, call restart_epoch().";
 
-// It is the only way out of a data source.
+// A source calls a visitor for each batch, so an exception is the only way to leave it early.
 // NOLINTNEXTLINE(bugprone-std-exception-baseclass): so that no handler in the source takes it for an error
 struct BreakIteration {};
 
@@ -33,27 +33,28 @@ DataCursor::Sample::Sample(const Batch& batch, bool with_values) : rows(rows_of(
       continue;
     const at::Tensor table =
         (tensor.is_complex() ? at::real(tensor) : tensor).detach().reshape({tensor.dim() > 0 ? tensor.size(0) : 1, -1});
-    // An odd step does not keep to one column of an image.
+    // The stride is odd so that the sample does not keep to one column of an image.
     const at::Tensor some = table.slice(1, 0, std::nullopt, (table.size(1) / kValuesOfARow) | 1);
     values.emplace_back(some.to(at::kDouble, /*non_blocking=*/false, /*copy=*/true, at::MemoryFormat::Contiguous));
   }
 }
 
-DataCursor::Contents DataCursor::Sample::contents() const {
-  Contents contents{.rows = rows};
+DataCursor::RowSummary DataCursor::Sample::summary() const {
+  RowSummary summary{.rows = rows};
   for (size_t index = 0; index < values.size(); ++index) {
     const at::Tensor& table = values[index].wait();
     for (int64_t row = 0; row < table.size(0); ++row) {
       const uint64_t crc =
           crc64(index, table.const_data_ptr<double>() + (row * table.size(1)), table.size(1) * sizeof(double));
-      // A CRC is linear, so the sums of different rows would agree too often.
-      contents.digest += crc * (crc >> 32 | 1);
+      // Each CRC is mixed before it is added, because CRCs are linear and the sums of different rows would agree too
+      // often.
+      summary.digest += crc * (crc >> 32 | 1);
     }
   }
-  return contents;
+  return summary;
 }
 
-// One call of a source.
+// A Pass is one call of a source. It skips the batches before `resume_at_`, and gives the others to the consumer.
 class DataCursor::Pass {
  public:
   Pass(DataCursor& cursor, const Batches& batches, int64_t epoch, const Consumer& consumer)
@@ -63,20 +64,20 @@ class DataCursor::Pass {
     try {
       const ScopeGuard also_on_error([&] {
         leave_source();
-        if (index_ < consumed_) now_.restore();
+        if (index_ < resume_at_) random_before_pass_.restore();
         if (batches_.place() != nullptr && state_.place && state_.is_exhausted == 0)
           batches_.place()->load_state_dict(*state_.place);
       });
       const auto visitor = [this](const Batch& batch) { visit(batch); };
       enter_source();
       if (state_.is_exhausted == 0)
-        batches_.seek() ? batches_.seek()(epoch_, consumed_, visitor) : batches_.for_each(visitor);
+        batches_.seek() ? batches_.seek()(epoch_, resume_at_, visitor) : batches_.for_each(visitor);
       if (batches_.place() != nullptr && end_ == PassEnd::kExhausted) {
         state_.place = copy_of_state(*batches_.place());
         state_.is_exhausted = 1;
       }
     } catch (...) {
-      // A batch that the run does not need yet may fail to load. It fails again when the run goes on.
+      // An error is ignored if it comes from a batch that is not needed yet, because it recurs when training goes on.
       if (end_ == PassEnd::kExhausted && consumer_.demand() == Demand::kNextBatch) throw;
       end_ = std::max(end_, PassEnd::kMoreRemain);
     }
@@ -92,10 +93,10 @@ class DataCursor::Pass {
 
   void visit(const Batch& batch) {
     leave_source();
-    break_if(index_ < consumed_ && consumer_.stop_requested, PassEnd::kStopped);
+    break_if(index_ < resume_at_ && consumer_.stop_requested, PassEnd::kStopped);
     const bool has_digest = replays_ && !batches_.has_unrepeatable_values();
-    if (index_ < consumed_) {
-      skipped_.add(Sample(batch, has_digest).contents());
+    if (index_ < resume_at_) {
+      skipped_.add(Sample(batch, has_digest).summary());
     } else {
       check_resume_once();
       break_if(consumer_.demand() != Demand::kNextBatch, PassEnd::kMoreRemain);
@@ -112,19 +113,29 @@ class DataCursor::Pass {
     enter_source();
   }
 
-  // It sets the generators to what the source had at this turn.
-  void enter_source() {
-    // Each state takes 5 kB. Once there are so many, the source draws from side streams, which need none.
-    constexpr size_t kMostStates = 1024;
-    if (index_ == 0 && consumed_ > 0 && state_.start) state_.start->restore();
-    if (index_ > 0 && index_ <= consumed_) {
-      const auto found = state_.draws.find(index_);
-      const RandomSnapshot then = found != state_.draws.end() ? RandomSnapshot(cursor_.device_, found->second) : now_;
-      const bool has_new_seed = index_ == consumed_ && then.cpu_seed() != now_.cpu_seed();
-      if (found != state_.draws.end() || (index_ == consumed_ && replays_)) (has_new_seed ? now_ : then).restore();
+  // In a resumed epoch, the source has to find the generators as it found them the first time, for each batch up to the
+  // one at which training goes on. A seed that the program has set since then holds from that batch on.
+  void restore_source_states() {
+    if (resume_at_ == 0 || index_ > resume_at_) return;
+    if (index_ == 0) {
+      if (state_.start) state_.start->restore();
+    } else if (const auto found = state_.draws.find(index_); found != state_.draws.end()) {
+      const RandomSnapshot then(cursor_.device_, found->second);
+      const bool has_new_seed = index_ == resume_at_ && then.cpu_seed() != random_before_pass_.cpu_seed();
+      (has_new_seed ? random_before_pass_ : then).restore();
+    } else if (index_ == resume_at_ && replays_) {
+      random_before_pass_.restore();
     }
+  }
+
+  // Prepares the generators before the source makes the batch at `index_`.
+  void enter_source() {
+    // Each recorded state takes 5 kB. Past this many, the source draws from forked streams, which need no record.
+    constexpr size_t kMostStates = 1024;
+    restore_source_states();
     if (batches_.has_unrepeatable_values()) return;
-    // Any other source may draw its order from the generator that the ranks share.
+    // Only a source with an order of its own gets a stream for each rank. Any other may draw its order from the
+    // generator, and that order has to be the same on all ranks.
     const bool is_per_rank = consumer_.ranks_share_a_seed && batches_.has_own_order();
     if ((is_per_rank || (state_.draws.size() >= kMostStates && index_ > state_.draws.rbegin()->first)) &&
         state_.start) {
@@ -137,11 +148,12 @@ class DataCursor::Pass {
       };
       streams_ = {stream_on(at::kCPU),
                   state_.draws_on_gpu != 0 && cursor_.device_.is_cuda() ? stream_on(cursor_.device_) : nullptr};
-    } else if (index_ > 0 && index_ >= consumed_) {
+    } else if (index_ > 0 && index_ >= resume_at_) {
       source_began_at_.emplace(cursor_.device_);
     }
   }
 
+  // Records the states that the source found, if it has drawn from the generators since enter_source().
   void leave_source() {
     streams_ = {};
     const std::optional<RandomSnapshot> before = std::exchange(source_began_at_, std::nullopt);
@@ -153,34 +165,35 @@ class DataCursor::Pass {
     state_.draws[index_] = before->saved();
   }
 
+  // Throws on every rank unless the source has come back to the place at which the epoch was broken off.
   void check_resume_once() {
-    if (consumed_ == 0 || std::exchange(has_checked_, true)) return;
+    if (resume_at_ == 0 || std::exchange(has_checked_, true)) return;
     struct Found {
-      Contents consumed;
-      Contents again;
-      int64_t batches;
+      RowSummary consumed;
+      RowSummary skipped;
+      int64_t length;
       PassEnd end;
     };
-    const int64_t batches = replays_ ? index_ : batches_.seek() ? batches_.size().value_or(0) : consumed_;
+    const int64_t length = replays_ ? index_ : batches_.seek() ? batches_.size().value_or(0) : resume_at_;
     Found all = {};
     for (const Found& each :
-         cursor_.control_plane_.exchange(SyncPoint::kFit, Found{state_.consumed, skipped_, batches, end_})) {
+         cursor_.control_plane_.exchange(SyncPoint::kFit, Found{state_.consumed, skipped_, length, end_})) {
       all.consumed.add(each.consumed);
-      all.again.add(each.again);
+      all.skipped.add(each.skipped);
       // One rank's data may have ended before the run was broken off.
-      all.batches = std::max(all.batches, each.batches);
+      all.length = std::max(all.length, each.length);
       end_ = std::max(end_, each.end);
     }
-    // A rank has left its source before it came to the place, and nothing is going to be trained.
+    // If a rank has left its source before it came to the place, nothing is going to be trained.
     if (end_ != PassEnd::kExhausted) return;
-    const std::string consumed = c10::str("ampguard: epoch ", epoch_, " has already had ", consumed_, " batches");
-    TORCH_CHECK_VALUE(all.batches >= consumed_, consumed, ", and the data has fewer.", kRestartHint);
+    const std::string so_far = c10::str("ampguard: epoch ", epoch_, " has already had ", resume_at_, " batches");
+    TORCH_CHECK_VALUE(all.length >= resume_at_, so_far, ", and the data has fewer.", kRestartHint);
     if (!replays_) return;
-    TORCH_CHECK_VALUE(!state_.knows_rows || all.again.rows == all.consumed.rows, consumed, " of ", all.consumed.rows,
-                      " rows in all, but as many of these hold ", all.again.rows,
+    TORCH_CHECK_VALUE(!state_.knows_rows || all.skipped.rows == all.consumed.rows, so_far, " of ", all.consumed.rows,
+                      " rows in all, but as many of these hold ", all.skipped.rows,
                       ". Finish the epoch at the old batch size.", kRestartHint);
     TORCH_CHECK_VALUE(
-        !state_.knows_digest || batches_.has_unrepeatable_values() || all.again.digest == all.consumed.digest, consumed,
+        !state_.knows_digest || batches_.has_unrepeatable_values() || all.skipped.digest == all.consumed.digest, so_far,
         ", but the data now begins with other rows, so some would be lost and some used twice. A source that "
         "keeps its own place or has its own generator needs Batches::stateful(). One that only augments them anew "
         "needs with_unrepeatable_values().",
@@ -195,11 +208,11 @@ class DataCursor::Pass {
   const Batches& batches_;
   int64_t epoch_;
   const Consumer& consumer_;
-  RandomSnapshot now_{cursor_.device_};
-  int64_t consumed_ = state_.batches;
+  RandomSnapshot random_before_pass_{cursor_.device_};
+  int64_t resume_at_ = state_.next_index;
   bool replays_ = !batches_.seek() && batches_.place() == nullptr;
-  int64_t index_ = replays_ ? 0 : consumed_;
-  Contents skipped_;
+  int64_t index_ = replays_ ? 0 : resume_at_;
+  RowSummary skipped_;
   bool has_checked_ = false;
   PassEnd end_ = PassEnd::kExhausted;
   std::optional<RandomSnapshot> source_began_at_;
@@ -207,24 +220,24 @@ class DataCursor::Pass {
 };
 
 void DataCursor::begin(const Batches& batches, int64_t epoch) {
-  TORCH_CHECK_VALUE(state_.batches == 0 || state_.order == 0 || state_.order == order_of(batches), "ampguard: epoch ",
-                    epoch, " began with other rows, another batch size or another seed. Finish the epoch as it began.",
-                    kRestartHint);
+  TORCH_CHECK_VALUE(
+      state_.next_index == 0 || state_.order == 0 || state_.order == order_of(batches), "ampguard: epoch ", epoch,
+      " began with other rows, another batch size or another seed. Finish the epoch as it began.", kRestartHint);
   if (Stateful* place = batches.place()) {
     TORCH_CHECK_VALUE(!state_.place_is_of_other_ranks,
                       "ampguard: each rank had its own place in the data, and now there is another number of ranks.",
                       kRestartHint);
-    TORCH_CHECK_VALUE(state_.batches == 0 || state_.place, "ampguard: the run was saved with no place of its source.",
-                      kRestartHint);
-    if (state_.place && state_.batches > 0) place->load_state_dict(*state_.place);
+    TORCH_CHECK_VALUE(state_.next_index == 0 || state_.place,
+                      "ampguard: the run was saved with no place of its source.", kRestartHint);
+    if (state_.place && state_.next_index > 0) place->load_state_dict(*state_.place);
     state_.place = copy_of_state(*place);
-    if (state_.batches == 0) state_.place_at_start = state_.place;
+    if (state_.next_index == 0) state_.place_at_start = state_.place;
   } else {
     state_.place = state_.place_at_start = std::nullopt;
   }
   state_.place_is_to_be_loaded = state_.place_is_of_other_ranks = false;
   state_.order = order_of(batches);
-  if (state_.batches > 0) return;
+  if (state_.next_index > 0) return;
   state_.is_exhausted = 0;
   state_.knows_digest = !batches.has_unrepeatable_values();
   // The epoch may have been broken off after the source had drawn its order.
@@ -238,8 +251,8 @@ DataCursor::PassEnd DataCursor::iterate(const Batches& batches, int64_t epoch, c
 }
 
 void DataCursor::count_batch() {
-  ++state_.batches;
-  if (next_sample_) state_.consumed.add(next_sample_->contents());
+  ++state_.next_index;
+  if (next_sample_) state_.consumed.add(next_sample_->summary());
   if (next_place_) state_.place = next_place_;
   next_sample_.reset();
   next_place_.reset();
@@ -284,9 +297,9 @@ Batches DataCursor::whole_epoch(const Batches& batches) const {
 
 void DataCursor::save(const StateWriter& out) {
   read_place_between_epochs();
-  Contents all;
-  for (const Contents& each : control_plane_.exchange(SyncPoint::kSave, state_.consumed)) all.add(each);
-  out.add(Counts{{"turns", &state_.batches}, {"order", &state_.order}});
+  RowSummary all;
+  for (const RowSummary& each : control_plane_.exchange(SyncPoint::kSave, state_.consumed)) all.add(each);
+  out.add(Counts{{"turns", &state_.next_index}, {"order", &state_.order}});
   if (state_.knows_rows) out.add(Counts{{"rows", &all.rows}});
   if (state_.knows_digest) out.add("digest", at::scalar_tensor(static_cast<int64_t>(all.digest), at::kLong));
   const StateWriter own = out.own();
@@ -297,21 +310,21 @@ void DataCursor::save(const StateWriter& out) {
     own.in("place_at_start").add(state_.place_at_start.value_or(*state_.place));
   }
   if (state_.draws.empty()) return;
-  std::vector<int64_t> batches;
+  std::vector<int64_t> indices;
   std::vector<Tensors> by_generator(state_.draws.begin()->second.size());
   for (const auto& [index, states] : state_.draws) {
-    batches.push_back(index);
+    indices.push_back(index);
     for (size_t each = 0; each < states.size(); ++each) by_generator.at(each).push_back(states[each]);
   }
   own.add(Counts{{"draws_on_gpu", &state_.draws_on_gpu}});
-  own.add("draws/turns", at::tensor(batches, at::kLong));
+  own.add("draws/turns", at::tensor(indices, at::kLong));
   for (size_t each = 0; each < by_generator.size(); ++each)
     own.add(key_of("draws/", each), at::stack(by_generator[each]));
 }
 
 Part::Restore DataCursor::check(const StateReader& in) {
   State loaded{.knows_rows = in.has("rows"), .knows_digest = in.has("digest")};
-  in.read({{"turns", &loaded.batches}, {"order", &loaded.order}});
+  in.read({{"turns", &loaded.next_index}, {"order", &loaded.order}});
   in.read_if_there({{"rows", &loaded.consumed.rows}});
   if (loaded.knows_digest) loaded.consumed.digest = in.tensor("digest", {}, at::kLong).item<int64_t>();
   if (control_plane_.rank() > 0) loaded.consumed = {};

@@ -1,7 +1,8 @@
-// A run's place in the epoch's data, and the way back to it.
+// Keeps a Trainer's place in the epoch's data, so that a resumed epoch goes on with its first untrained batch.
 //
-// A seekable source is told the place, and a stateful one has it loaded. Any other is gone through again with the
-// random numbers that it had, and the batches that are passed over are compared with those that the epoch has had.
+// A seekable source is told that batch's index, and a stateful source has its saved state loaded. Any other source is
+// replayed: it runs again from the start, with the random numbers that it had, and the batches already trained on are
+// skipped. The resume is refused if the skipped batches are not those that the epoch had.
 #pragma once
 
 #include <atomic>
@@ -18,30 +19,32 @@ class DataCursor final : public Part {
  public:
   DataCursor(at::Device device, ControlPlane& control_plane) : device_(device), control_plane_(control_plane) {}
 
+  // kPeek fetches a batch only to learn whether the epoch has one more.
   enum class Demand : uint8_t { kNextBatch, kPeek, kNone };
   struct Consumer {
-    std::function<Demand()> demand;  // the same on every rank
-    // It calls count_turn() as soon as the batch counts, which is before any callback can save the run.
+    std::function<Demand()> demand;  // The demand is the same on every rank.
+    // `take` has to call count_batch() as soon as the batch counts, which is before any callback can save.
     Batches::Visitor take;
     const std::atomic<bool>& stop_requested;
     bool ranks_share_a_seed;
   };
+  // Where the ranks' passes end differently, the later enumerator wins.
   enum class PassEnd : uint8_t { kExhausted, kMoreRemain, kStopped };
-  // Collective. It goes on from the place, and says how this rank's pass has ended.
+  // Feeds `consumer` from the current place, and returns how this rank's pass ended. All ranks call this together.
   PassEnd iterate(const Batches& batches, int64_t epoch, const Consumer& consumer);
-  // The ranks take a turn even if this one has no batch left.
+  // A rank whose data has ended counts the others' batches too, so that the index is the same on all ranks.
   void count_batch();
 
   bool has_begun() const { return state_.start.has_value(); }
-  int64_t batches() const { return state_.batches; }
-  // A stateful source keeps its place through both of these, but the second gives up one that cannot be loaded.
+  int64_t next_index() const { return state_.next_index; }
+  // A stateful source keeps its place through both calls, but restart_epoch() gives up one that cannot be loaded.
   void end_epoch();
   void restart_epoch();
 
-  // While the result lives, a stateful source is asked for its place whenever the run is saved between two epochs,
-  // because a callback may have moved it. A place that was loaded goes into it now.
+  // Gives a stateful source the place that was loaded. While the result lives, that source is asked for its place at
+  // each save between two epochs, because a callback may have moved it.
   [[nodiscard]] ScopeGuard follow(const Batches& batches);
-  // A stateful source begins where the last epoch did.
+  // Returns a source for another pass over the last epoch's data, for which a stateful source has to be rewound.
   Batches whole_epoch(const Batches& batches) const;
 
   void save(const StateWriter& out) override;
@@ -50,29 +53,32 @@ class DataCursor final : public Part {
  private:
   class Pass;
 
-  // The digest is a sum over a sample of each row, so it does not depend on how the rows are dealt out.
-  struct Contents {
+  // The digest is a sum of one checksum for each row, so it does not depend on how rows are dealt to batches and ranks.
+  struct RowSummary {
     int64_t rows = 0;
     uint64_t digest = 0;
-    void add(const Contents& more) { *this = {.rows = rows + more.rows, .digest = digest + more.digest}; }
+    void add(const RowSummary& more) { *this = {.rows = rows + more.rows, .digest = digest + more.digest}; }
   };
-  // A batch's sample, which reaches the host with its loss.
+  // A Sample holds some values of each row of a batch. They reach the host with the batch's loss, at no further wait.
   struct Sample {
     explicit Sample(const Batch& batch, bool with_values);
-    Contents contents() const;
+    RowSummary summary() const;
     int64_t rows;
     std::vector<HostCopy> values;
   };
 
   struct State {
-    int64_t batches = 0;
-    int64_t order = 0;       // which kind of source it is, and for a seekable one its order(); 0 if that is unknown
-    Contents consumed = {};  // this rank's
+    int64_t next_index = 0;
+    int64_t order = 0;         // This is the kind of the source, or a seekable one's order(), or 0 if that is unknown.
+    RowSummary consumed = {};  // This covers the batches that this rank has had in the epoch.
     bool knows_rows = true;
     bool knows_digest = true;
-    std::optional<RandomSnapshot> start = std::nullopt;
-    // The source shares the generators with the loss function. These are their states after each turn at which it drew.
+    std::optional<RandomSnapshot> start = std::nullopt;  // The generators were in this state when the epoch began.
+    // The source shares the generators with the loss function. For each batch for which the source drew from them, this
+    // has the states that it found.
     std::map<int64_t, Tensors> draws = {};
+
+    // A place is the state of a stateful source.
     std::optional<NamedTensors> place = std::nullopt;
     std::optional<NamedTensors> place_at_start = std::nullopt;
     bool place_is_to_be_loaded = false;

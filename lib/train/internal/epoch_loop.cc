@@ -6,7 +6,8 @@
 namespace ampguard::internal {
 namespace {
 
-// A run with no limit of epochs gives up after so many windows in a row with no step. Its data may have no end.
+// A fit() with no limit on epochs gives up after this many windows in a row with no step. The second limit is for data
+// that has no end.
 constexpr int64_t kMaxIdleWindowsAtEpochEnd = 50;
 constexpr int64_t kMaxIdleWindowsInEpoch = 10000;
 
@@ -24,20 +25,14 @@ size_t hash_of(const FitOptions& options) {
 
 }  // namespace
 
-EpochLoop::EpochLoop(TrainerContext& context, BatchLoop& loop, FitState& state, TrainerFiles& files, Reporter& reporter,
-                     const Batches& batches, const FitOptions& options)
-    : context_(context),
-      loop_(loop),
-      state_(state),
-      files_(files),
-      reporter_(reporter),
-      batches_(batches),
-      options_(options) {
-  context.check_ready_for("fit");
-  TORCH_CHECK(!context.is_fitting, "ampguard: fit() from inside fit()");
-  const size_t plan = hash_of(options);
-  if (std::ranges::count(context.control_plane.exchange(SyncPoint::kFit, plan, error_of([&] { check_options(); })),
-                         plan) != context.control_plane.size())
+EpochLoop::EpochLoop(BatchLoop& loop, FitState& state, TrainerFiles& files, const Batches& batches,
+                     const FitOptions& options)
+    : loop_(loop), state_(state), files_(files), batches_(batches), options_(options) {
+  context_.check_ready_for("fit");
+  TORCH_CHECK(!context_.is_fitting, "ampguard: fit() from forbid_reentry fit()");
+  const size_t hash = hash_of(options);
+  if (std::ranges::count(context_.control_plane.exchange(SyncPoint::kFit, hash, error_of([&] { check_options(); })),
+                         hash) != context_.control_plane.size())
     throw RankError(
         "ampguard: fit() needs the same epochs on every rank, validation on all or none, and otherwise the same "
         "options");
@@ -45,9 +40,9 @@ EpochLoop::EpochLoop(TrainerContext& context, BatchLoop& loop, FitState& state, 
     for (const std::string& change : files.load(options.save_to, {}).changed)
       TORCH_WARN("ampguard: in the resumed run, ", change);
   }
-  if (options.validate_with.weights == Weights::kEma) context.adapter->check_has_ema();
+  if (options.validate_with.weights == Weights::kEma) context_.adapter->check_has_ema();
   // A callback may give the plateau its metric, and so may the program after a fit() of one epoch.
-  const Callbacks& callbacks = context.options.callbacks;
+  const Callbacks& callbacks = context_.options.callbacks;
   if (!callbacks.on_epoch && !callbacks.on_step && !callbacks.on_batch && epochs_.value_or(0) > loop.epoch.number() + 1)
     check_plateau();
   for (BestSoFar* best : {&state.best, &state.patience}) best->set_options(options.monitor);
@@ -79,7 +74,7 @@ void EpochLoop::check_options() const {
   const auto is_batch_norm = [](torch::nn::Module* module) { return batch_norm_options(*module) != nullptr; };
   TORCH_CHECK_VALUE(weights_to_validate(INT64_MAX) != Weights::kSwa || options_.validate_every == 0 ||
                         how.refresh_batch_norm_on || std::ranges::none_of(all_modules(context_.model), is_batch_norm),
-                    "ampguard: to validate SWA weights inside an epoch, BatchNorm needs batches of its own in "
+                    "ampguard: to validate SWA weights forbid_reentry an epoch, BatchNorm needs batches of its own in "
                     "refresh_batch_norm_on. To validate the live ones, set validate_with.weights to kLive.");
 }
 
@@ -94,7 +89,7 @@ bool EpochLoop::is_at_a_limit_of_steps() const {
   return state_.patience.is_out_of_patience() || (options_.max_steps && progress_.applied_steps >= *options_.max_steps);
 }
 
-// Overflows stall by themselves, once the scale is at its floor.
+// Overflows are not counted here, because the scaler throws for them once the scale is at its floor.
 void EpochLoop::check_progress(int64_t most_idle_windows) const {
   if (epochs_ || has_stopped_ || progress_.idle_windows < most_idle_windows || progress_.overflowed_scale) return;
   throw StalledError(c10::str("ampguard: max_steps cannot be reached: ", progress_.idle_windows,
@@ -138,21 +133,22 @@ bool EpochLoop::train_epoch() {
     loop_.train_batch(batch, count_batch);
     after_batch();
   };
-  const DataCursor::PassEnd end = data.train_epoch(batches_, loop_.epoch.number(),
-                                                   {.demand = [&] { return demanded; },
-                                                    .take = take,
-                                                    .stop_requested = state_.stop_requested,
-                                                    .ranks_share_a_seed = loop_.consistency.ranks_share_a_seed()});
+  const DataCursor::PassEnd end = data.iterate(batches_, loop_.epoch.number(),
+                                               {.demand = [&] { return demanded; },
+                                                .take = take,
+                                                .stop_requested = state_.stop_requested,
+                                                .ranks_share_a_seed = loop_.consistency.ranks_share_a_seed()});
   has_stopped_ = has_stopped_ || end == DataCursor::PassEnd::kStopped;
   while (!has_stopped_ && demanded == Demand::kNextBatch && loop_.train_without_batch(count_batch)) after_batch();
   if (has_stopped_) return false;
-  TORCH_CHECK_VALUE(data.batches() > 0, "ampguard: there are no batches for epoch ", loop_.epoch.number());
+  TORCH_CHECK_VALUE(data.next_index() > 0, "ampguard: there are no batches for epoch ", loop_.epoch.number());
   return demanded == Demand::kNextBatch ||
          (!context_.control_plane.on_any_rank(SyncPoint::kData, end != DataCursor::PassEnd::kExhausted) &&
           loop_.window.batches == 0);
 }
 
-// A scheduler of the user's may read the validation's results, but the average has to be made before it is validated.
+// Validation comes first, because a scheduler of the user's may read its results. But an average has to be updated
+// before it is validated.
 void EpochLoop::queue_end_of_epoch() {
   loop_.finish_window();
   loop_.consistency.compare_weights();
@@ -172,7 +168,7 @@ void EpochLoop::run_pending() try {
         has_passed_a_multiple(options_.validate_every, progress_.validated_at, progress_.applied_steps)) {
       validate(/*is_regular=*/true);
     } else if (!pending_.queue.empty()) {
-      run(pending_.queue.front());
+      run_action(pending_.queue.front());
     } else if (has_passed_a_multiple(options_.save_every, steps_at_save_, progress_.applied_steps)) {
       save();
     } else {
@@ -184,18 +180,20 @@ void EpochLoop::run_pending() try {
   has_stopped_ = true;
 }
 
-// An action that fails is still pending, unless it has called back. Nor does a file hold the action that wrote it.
-void EpochLoop::run(Action action) {
+// The action leaves the queue before it runs, so that a checkpoint does not hold the action that wrote it. If it fails,
+// it goes back into the queue, unless it has already called a callback.
+void EpochLoop::run_action(Action action) {
   const bool had_a_step = loop_.epoch.so_far.steps_applied > 0;
-  pending_.take(action);
-  ScopeGuard on_error([&] { pending_.add_first({action}); });
+  pending_.pop_if_next(action);
+  ScopeGuard on_error([&] { pending_.push_front(action); });
   is_saved_ = false;
   if (action == Action::kValidateEpoch && options_.validation && options_.validate_every == 0)
     validate(/*is_regular=*/true);
-  if (action == Action::kScheduleEpoch && had_a_step) loop_.schedule(ScheduleBy::kEpoch);
-  if (action == Action::kAverage && had_a_step) loop_.averages.end_epoch(loop_.epoch.number());
-  if (action == Action::kAverage && had_a_step && weights_to_validate(loop_.epoch.number()) == Weights::kSwa)
-    progress_.is_validated = 0;
+  if (action == Action::kScheduleEpoch && had_a_step) loop_.queue_scheduler_step(ScheduleBy::kEpoch);
+  if (action == Action::kAverage && had_a_step) {
+    loop_.swa.end_epoch(loop_.epoch.number());
+    if (weights_to_validate(loop_.epoch.number()) == Weights::kSwa) progress_.is_validated = 0;
+  }
   if (action == Action::kSaveBest) save_best();
   if (action == Action::kSave && options_.save_every == 0) save();
   on_error.release();
@@ -214,24 +212,24 @@ void EpochLoop::run(Action action) {
 Weights EpochLoop::weights_to_validate(int64_t epoch) const {
   const Weights given = options_.validate_with.weights;
   if (given != Weights::kFinal) return given;
-  return loop_.averages.covers(epoch) ? Weights::kSwa : Weights::kLive;
+  return loop_.swa.covers(epoch) ? Weights::kSwa : Weights::kLive;
 }
 
 void EpochLoop::validate(bool is_regular) {
   if (!options_.validation) return;
   ValidationOptions how = options_.validate_with;
   how.weights = weights_to_validate(loop_.epoch.number());
-  const int64_t terms = how.weights == Weights::kSwa ? loop_.averages.average().count() : 0;
+  const int64_t terms = how.weights == Weights::kSwa ? loop_.swa.average().count() : 0;
   if (terms > 0 && !how.refresh_batch_norm_on) how.refresh_batch_norm_on = state_.data.whole_epoch(batches_);
   ValidationResult result = evaluator_.validate(*options_.validation, how, &state_.stop_requested);
   const MonitorOptions& monitor = options_.monitor;
   ReduceOnPlateau* plateau = context_.plateau();
   const bool is_monitored = plateau != nullptr || monitor.patience || !options_.save_best_to.empty() ||
                             monitor.metric != MonitorOptions().metric || result.metrics.contains(monitor.metric);
-  // The average changes only at an epoch's end, and its old score again is no lack of progress.
+  // The SWA average changes only at an epoch's end, so the same score again is no lack of progress.
   if (is_monitored && is_regular && (terms == 0 || terms != progress_.validated_average)) {
     const double value = state_.patience.comparable_value(result);
-    if (plateau != nullptr && !loop_.averages.sets_the_rates_of(loop_.epoch.number())) {
+    if (plateau != nullptr && !loop_.swa.sets_the_rates_of(loop_.epoch.number())) {
       if (is_finite(value) && state_.patience.is_more_complete(result)) plateau->forget_best();
       plateau->step(value);
     }
@@ -243,14 +241,14 @@ void EpochLoop::validate(bool is_regular) {
     progress_.validated_at = progress_.applied_steps;
     progress_.validated_average = terms;
   } else if (!results_.empty()) {
-    EpochProgress::set_validation(results_.back(), result);
+    results_.back().validation = result;
   }
   progress_.is_validated = 1;
   is_saved_ = false;
   pending_.validation = result;
-  pending_.add_first({Action::kOnValidation});
-  if (result.is_best && !options_.save_best_to.empty()) pending_.add_first({Action::kSaveBest});
-  reporter_.validation(result);
+  pending_.push_front(Action::kOnValidation);
+  if (result.is_best && !options_.save_best_to.empty()) pending_.push_front(Action::kSaveBest);
+  loop_.reporter.validation(result);
 }
 
 void EpochLoop::save_best() {
@@ -258,22 +256,21 @@ void EpochLoop::save_best() {
   if (options_.save_best_to.empty() || !best || files_.best_file_is_better_than(*best)) return;
   // With no checkpoint to resume from, a job that is started again would be refused for its own best file.
   if (!options_.save_to.empty() && !files_.exists(options_.save_to)) {
-    pending_.add_first({Action::kSaveBest});
-    const ScopeGuard again([&] { pending_.take(Action::kSaveBest); });
+    pending_.push_front(Action::kSaveBest);
+    const ScopeGuard again([&] { pending_.pop_if_next(Action::kSaveBest); });
     files_.save(options_.save_to);
   }
-  // By default the file's model is the one that was scored, as it is the one that fit() would leave.
+  // With Weights::kFinal the file's model is the SWA average, because that was scored and fit() would leave it.
   const ValidationOptions& how = options_.validate_with;
-  if (how.weights != Weights::kFinal || loop_.averages.average().count() == 0)
-    return files_.save(options_.save_best_to);
-  const ScopeGuard go_on([&] { loop_.averages.restore_live_weights(context_.control_plane); });
+  if (how.weights != Weights::kFinal || loop_.swa.average().count() == 0) return files_.save(options_.save_best_to);
+  const ScopeGuard go_on([&] { loop_.swa.restore_live_weights(context_.control_plane); });
   put_average_into_model(how.refresh_batch_norm_on.value_or(state_.data.whole_epoch(batches_)));
   files_.save(options_.save_best_to);
 }
 
 void EpochLoop::put_average_into_model(const Batches& for_statistics) {
-  const ScopeGuard guard = context_.inside("the refresh of BatchNorm");
-  loop_.averages.put_into_model();
+  const ScopeGuard guard = context_.forbid_reentry("the refresh of BatchNorm");
+  loop_.swa.put_into_model();
   evaluator_.refresh_statistics(for_statistics);
 }
 
@@ -281,8 +278,8 @@ void EpochLoop::end_epoch() {
   const EpochResult result =
       results_.emplace_back(std::exchange(loop_.epoch, EpochProgress(loop_.epoch.number() + 1)).result());
   state_.data.end_epoch();
-  pending_.add_first({Action::kSave});
-  reporter_.end_epoch(result);
+  pending_.push_front(Action::kSave);
+  loop_.reporter.end_epoch(result);
   context_.control_plane.run_on_all(SyncPoint::kCallback, [&] {
     if (context_.options.callbacks.on_epoch) context_.options.callbacks.on_epoch(result);
   });
@@ -307,7 +304,7 @@ void EpochLoop::finish() {
   // A stop that comes later than this is for the next fit().
   state_.stop_requested = false;
   save();
-  if (loop_.averages.average().count() > 0) put_average_into_model(state_.data.whole_epoch(batches_));
+  if (loop_.swa.average().count() > 0) put_average_into_model(state_.data.whole_epoch(batches_));
   if (has_stopped_) return;
   progress_.has_reached_a_limit = true;
   TORCH_CHECK_VALUE(options_.save_best_to.empty() || state_.best.best(), "ampguard: no validation gave a finite '",
@@ -317,26 +314,26 @@ void EpochLoop::finish() {
 std::vector<EpochResult> EpochLoop::fit() {
   context_.is_fitting = true;
   const ScopeGuard done([&] { context_.is_fitting = false; });
-  // The place of a run that is past this fit() belongs to a later one's source.
+  // If the run is past this fit()'s limits, its place in the data belongs to the source of a later fit().
   const ScopeGuard following = is_past_a_limit() ? ScopeGuard(nullptr) : state_.data.follow(batches_);
   progress_.has_reached_a_limit = false;
   loop_.check_next_loss();
   steps_at_save_ = progress_.applied_steps;
-  // The best weights so far are in no such file, so the next validation has to write one.
+  // The file for the best weights is missing, so the next validation has to count as the best and write it.
   if (!options_.save_best_to.empty() && !files_.exists(options_.save_best_to) && state_.best.best() &&
       !pending_.is_next(Action::kSaveBest)) {
     state_.best = BestSoFar(options_.monitor);
     progress_.is_validated = 0;
   }
-  loop_.averages.restore_live_weights(context_.control_plane);
+  loop_.swa.restore_live_weights(context_.control_plane);
   run_pending();
-  while (has_epochs_left() && !has_stopped_ && (!is_at_a_limit_of_steps() || state_.data.batches() > 0)) {
+  while (has_epochs_left() && !has_stopped_ && (!is_at_a_limit_of_steps() || state_.data.next_index() > 0)) {
     const int64_t number = loop_.epoch.number();
     if (!results_.empty()) check_plateau();
-    loop_.averages.before_step(number);
+    loop_.swa.before_step(number);
     // Batches that came through train_batch() alone are no part of this data's epoch.
     if (!state_.data.has_begun()) loop_.epoch = EpochProgress(number);
-    reporter_.begin_epoch(epochs_, options_.max_steps, batches_.size());
+    loop_.reporter.begin_epoch(epochs_, options_.max_steps, batches_.size());
     bool data_is_over = false;
     context_.control_plane.run_on_all(SyncPoint::kData, [&] { data_is_over = train_epoch(); });
     if (data_is_over) {
@@ -345,7 +342,7 @@ std::vector<EpochResult> EpochLoop::fit() {
     }
     if (loop_.epoch.number() == number) {
       results_.emplace_back(loop_.epoch.result()).complete = false;
-      reporter_.end_epoch(results_.back());
+      loop_.reporter.end_epoch(results_.back());
       break;
     }
     if (results_.back().steps_applied == 0) check_progress(kMaxIdleWindowsAtEpochEnd);

@@ -1,6 +1,7 @@
 #include "ampguard/train/internal/evaluator.h"
 
 #include <list>
+
 #include "ampguard/io/swapped_weights.h"
 #include "ampguard/optim/refresh_batch_norm.h"
 #include "kernels/ieee.h"
@@ -13,33 +14,33 @@ NamedTensors Evaluator::shards_of(Weights kind) const {
   if (kind == Weights::kEma) return adapter.local_ema();
   TORCH_CHECK_VALUE(kind == Weights::kLive || context_.options.swa,
                     "ampguard: there are no SWA weights without the option swa");
-  if (kind == Weights::kSwa && averages_.average().count() > 0) return averages_.average().weights();
+  if (kind == Weights::kSwa && loop_.swa.average().count() > 0) return loop_.swa.average().weights();
   return adapter.local_weights(adapter.averaged_parameters(context_.model));
 }
 
-// The ranks take each batch together, so that a stop on one reaches all. One whose data is over goes on serving the
-// others.
-Batches Evaluator::in_lockstep(const Batches& batches, SyncPoint call, const std::atomic<bool>* stop) {
-  return Batches([this, &batches, call, stop](const Batches::Visitor& visit) {
-    struct Turn {
+// The ranks take each batch together, so that a stop on one reaches all. A rank whose data has ended goes on taking
+// part in the others' passes.
+Batches Evaluator::in_lockstep(const Batches& batches, SyncPoint point, const std::atomic<bool>* stop) {
+  return Batches([this, &batches, point, stop](const Batches::Visitor& visit) {
+    struct Status {
       bool has_a_batch;
       bool stops;
     };
     bool has_stopped = false;
     const auto iterate = [&](const Batch* batch) {
       if (has_stopped) throw Stopped();
-      const std::vector<Turn> each =
-          context_.control_plane.exchange(call, Turn{batch != nullptr, stop != nullptr && *stop});
-      if (std::ranges::none_of(each, &Turn::has_a_batch)) return false;
-      has_stopped = std::ranges::any_of(each, &Turn::stops);
+      const std::vector<Status> each =
+          context_.control_plane.exchange(point, Status{batch != nullptr, stop != nullptr && *stop});
+      if (std::ranges::none_of(each, &Status::has_a_batch)) return false;
+      has_stopped = std::ranges::any_of(each, &Status::stops);
       if (has_stopped) throw Stopped();
-      sync_.pass(call, [&] {
+      loop_.sync.pass(point, [&] {
         if (batch != nullptr) visit(*batch);
         return std::monostate();
       });
       return true;
     };
-    context_.control_plane.run_on_all(call, [&] {
+    context_.control_plane.run_on_all(point, [&] {
       batches.for_each_in_epoch(0, [&](const Batch& batch) { iterate(&batch); });
       while (iterate(nullptr)) {
       }
@@ -63,7 +64,7 @@ void Evaluator::refresh_statistics(const Batches& batches, const std::atomic<boo
 
 ValidationResult Evaluator::validate(const Batches& batches, const ValidationOptions& how,
                                      const std::atomic<bool>* stop) {
-  const ScopeGuard guard = context_.inside("validate()");
+  const ScopeGuard guard = context_.forbid_reentry("validate()");
   context_.control_plane.exchange(SyncPoint::kValidate);
   // The optimizer may also train tensors that are not the model's, such as a loss's temperature.
   torch::nn::Module outside;
@@ -93,7 +94,7 @@ ValidationResult Evaluator::validate(const Batches& batches, const ValidationOpt
   accumulator.score(context_.model, context_.device, in_lockstep(batches, SyncPoint::kValidate, stop), score,
                     /*warns=*/context_.options.on_bad_batch != BadBatchPolicy::kSilent);
   ValidationResult result = accumulator.reduce(context_.control_plane);
-  result.applied_steps = progress_.applied_steps;
+  result.applied_steps = loop_.progress.applied_steps;
   context_.control_plane.run_on_all(SyncPoint::kValidate, [&] {
     if (how.summarize && !result.metrics.empty()) how.summarize(result.metrics);
   });

@@ -1,4 +1,5 @@
-// The passes of a run that take no step: validation, and the refresh of BatchNorm. Every method is collective.
+// Runs the passes that take no step: validation, and the refresh of BatchNorm's statistics. All ranks call each method
+// together.
 #pragma once
 
 #include <atomic>
@@ -7,19 +8,18 @@
 
 namespace ampguard::internal {
 
-// It ends a validation on every rank, when one has been told to stop.
+// This exception ends a validation on every rank when one of them has been asked to stop.
 // NOLINTNEXTLINE(bugprone-std-exception-baseclass): so that no handler in the source takes it for an error
 struct Stopped {};
 
 class Evaluator {
  public:
-  Evaluator(TrainerContext& context, BatchLoop& loop)
-      : context_(context), sync_(*loop.sync), averages_(loop.averages), progress_(loop.progress) {}
+  explicit Evaluator(BatchLoop& loop) : context_(loop.context), loop_(loop) {}
 
   NamedTensors weights_of(Weights kind) const {
     return context_.adapter->gather_weights(context_.model, shards_of(kind));
   }
-  // These two throw Stopped if `stop` is given and becomes true.
+  // Both passes throw Stopped if `stop` is given and becomes true.
   void refresh_statistics(const Batches& batches, const std::atomic<bool>* stop = nullptr);
   ValidationResult validate(const Batches& batches, const ValidationOptions& how,
                             const std::atomic<bool>* stop = nullptr);
@@ -29,9 +29,7 @@ class Evaluator {
   Batches in_lockstep(const Batches& batches, SyncPoint call, const std::atomic<bool>* stop);
 
   TrainerContext& context_;
-  GradientSync& sync_;
-  const SwaState& averages_;
-  const TrainingProgress& progress_;
+  BatchLoop& loop_;
 };
 
 }  // namespace ampguard::internal

@@ -17,8 +17,9 @@ Counts counts_in(ValidationResult& result) {
           {"applied_steps", &result.applied_steps}};
 }
 
-// Masks hold -inf on purpose. A NaN may mark a missing target, and explains no infinite score.
-bool is_dirty(const Batch& batch, bool counts_nan = true) {
+// -inf is not a bad value, because masks hold it on purpose. A NaN may mark a missing target, and so explains a score
+// of NaN but not an infinite one.
+bool has_bad_values(const Batch& batch, bool counts_nan = true) {
   return std::ranges::any_of(batch, [&](const at::Tensor& tensor) {
     if (!tensor.defined() || !tensor.is_floating_point()) return false;
     const at::Tensor values = tensor.to_dense();
@@ -32,16 +33,19 @@ void MetricAccumulator::add(const Batch& batch, const std::optional<Scores>& sco
   ++batches_;
   if (!scores || scores->count == 0 || scores->means.empty()) {
     ++left_out_;
-    without_scores_ += is_dirty(batch) ? 0 : 1;
+    without_scores_ += has_bad_values(batch) ? 0 : 1;
     return;
   }
   const double count = scores->count.value_or(std::max<int64_t>(rows_of(batch), 1));
   check_positive("the count of a batch's scores", count);
   const bool has_finite_loss = scores->means.contains("loss") && is_finite(scores->means.at("loss"));
-  bool counts = false;
+  bool is_used = false;
   for (const auto& [name, value] : scores->means) {
     auto& [sum, total] = sums_and_counts_[name];
-    if (is_finite(value) || !((is_nan(value) && has_finite_loss) || is_dirty(batch, is_nan(value)))) {
+    // A score that is not finite is dropped only if the model is not to blame for it.
+    const bool is_dropped =
+        !is_finite(value) && ((is_nan(value) && has_finite_loss) || has_bad_values(batch, is_nan(value)));
+    if (!is_dropped) {
       if (warns && is_nan(value) && !is_nan(sum)) {
         TORCH_WARN("ampguard: this validation's ", name,
                    " is NaN, because it is for a batch that holds none. If that batch has nothing to score, give it a "
@@ -49,12 +53,12 @@ void MetricAccumulator::add(const Batch& batch, const std::optional<Scores>& sco
       }
       sum += value * count;
       total += count;
-      counts = true;
+      is_used = true;
     } else if (warns) {
       TORCH_WARN("ampguard: a validation batch was left out of ", name, ", which is ", value, " for it");
     }
   }
-  left_out_ += counts ? 0 : 1;
+  left_out_ += is_used ? 0 : 1;
 }
 
 void MetricAccumulator::score(torch::nn::Module& model, at::Device device, const Batches& batches,

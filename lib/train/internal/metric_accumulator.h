@@ -9,11 +9,11 @@ namespace ampguard::internal {
 
 class MetricAccumulator {
  public:
-  // Goes through the batches in eval mode, and leaves no trace.
+  // Scores the batches in eval mode, and leaves no trace in modes, buffers or random state.
   void score(torch::nn::Module& model, at::Device device, const Batches& batches, const ValidationFunction& function,
              bool warns);
-  // Only straight after a meeting.
-  ValidationResult over_all(ControlPlane& control_plane) const;
+  // Returns the means over all ranks. All ranks call this together, right after they have synchronized.
+  ValidationResult reduce(ControlPlane& control_plane) const;
 
  private:
   void add(const Batch& batch, const std::optional<Scores>& scores, bool warns);

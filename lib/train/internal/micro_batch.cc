@@ -1,15 +1,45 @@
 #include "ampguard/train/internal/micro_batch.h"
 
+#include <ATen/ops/stack.h>
+
 #include "ampguard/amp/internal/anomaly_mode.h"
 #include "ampguard/amp/internal/unscaling_pass.h"
 #include "ampguard/core/internal/modules.h"
+#include "ampguard/core/internal/multi_tensor.h"
 #include "ampguard/diagnose/internal/anomaly.h"
 #include "ampguard/diagnose/internal/model_checks.h"
-#include "ampguard/train/internal/forward_check.h"
 #include "kernels/ieee.h"
 
 namespace ampguard::internal {
 namespace {
+
+constexpr const char* kInLoss = "the loss function or the veto";
+
+// A batch that may run again is copied, because a loader may reuse its tensors and a loss function may change them.
+Batch clone_batch(const Batch& batch) {
+  Batch copy;
+  for (const at::Tensor& tensor : batch) copy.push_back(tensor.defined() ? tensor.detach().clone() : tensor);
+  return copy;
+}
+
+struct ForwardCheck {
+  double loss = 0;
+  bool has_spoiled_statistics = false;
+};
+
+// Reads the loss, and whether the pass has overflowed BatchNorm's running variances, in one wait for the device.
+ForwardCheck check_forward(const at::Tensor& loss, torch::nn::Module& model, const BufferSnapshot& before) {
+  const Tensors variances = running_variances(model);
+  if (variances.empty()) return {.loss = loss.item<double>()};
+  // An infinite variance can normalise to zeros, so the loss need not show it, and no later batch would undo it.
+  MultiTensorReduce multi_reduce(loss.device());
+  for (const at::Tensor& variance : variances) multi_reduce.non_finite(variance);
+  const at::Tensor has_overflowed = multi_reduce.launch().any();
+  if (loss.is_cpu() && !has_overflowed.item<bool>()) return {.loss = loss.item<double>()};
+  const at::Tensor both =
+      at::stack({loss.detach().reshape({}), has_overflowed.logical_and(before.is_spoiled(loss.device()))}).cpu();
+  return {.loss = both[0].item<double>(), .has_spoiled_statistics = both[1].item<double>() != 0};
+}
 
 bool is_in_eval_mode(torch::nn::Module& model) {
   return !model.is_training() && std::ranges::none_of(all_modules(model), &torch::nn::Module::is_training);
@@ -25,22 +55,17 @@ void refuse_fp16() {
 
 }  // namespace
 
-Batch copy_of(const Batch& batch) {
-  Batch copy;
-  for (const at::Tensor& tensor : batch) copy.push_back(tensor.defined() ? tensor.detach().clone() : tensor);
-  return copy;
-}
-
-struct MicroBatches::Attempt {
+// An Attempt holds what is needed to undo a micro-batch, or to run it again.
+struct MicroBatchRunner::Attempt {
   const GradientAccumulator& window;
   BufferSnapshot buffers;
   RandomScope random;
   RandomSnapshot drawn_from = random.start();
-  Batch copy = {};  // if the batch may have to be run again
+  Batch copy = {};  // This is filled only if the batch may have to run again.
   std::string anomaly = {};
 };
 
-std::optional<Loss> MicroBatches::evaluate(const Batch& batch, const GradientAccumulator& window) {
+std::optional<Loss> MicroBatchRunner::evaluate(const Batch& batch, const GradientAccumulator& window) {
   const bool began_in_eval_mode = is_in_eval_mode(context_.model);
   std::optional<Loss> loss;
   if (has_checked_first_loss_) {
@@ -61,16 +86,16 @@ std::optional<Loss> MicroBatches::evaluate(const Batch& batch, const GradientAcc
   return loss;
 }
 
-void MicroBatches::run_backward(const Loss& loss, bool keeps_graph, bool runs_again) {
+void MicroBatchRunner::run_backward(const Loss& loss, bool keeps_graph, bool runs_again) {
   TORCH_CHECK(loss.mean.requires_grad(),
               "ampguard: the loss has no graph, so nothing can be trained on it. It depends on no parameter "
               "that requires a gradient, or was computed under a NoGradGuard. Return no loss to leave a batch out.");
   sync_.before_backward(loss.mean, loss.weight(), /*undecided=*/keeps_graph);
-  // It runs on the mean, which is weighted afterwards, because backward on a sum over many tokens would overflow fp16.
+  // Backward runs on the mean, which is weighted afterwards, because a sum over many tokens would overflow fp16.
   const at::Tensor scaled = context_.loss_scale->times(loss.mean);
   if (!context_.options.scaler && !context_.loss_scale->options().enabled) node_of(scaled).before(refuse_fp16);
   if (!context_.loss_scale->is_always_one()) {
-    // Other leaves have had their share of a batch that runs again.
+    // Leaves that are not the optimizer's already have their gradients from a batch that runs again.
     UnscalingPlan plan{.unscaler = runs_again ? nullptr : other_leaves_,
                        .scale = context_.loss_scale->current()->next_scale()};
     for (const at::Tensor& parameter : context_.parameters()) plan.left_scaled.insert(identity_of(parameter));
@@ -81,7 +106,7 @@ void MicroBatches::run_backward(const Loss& loss, bool keeps_graph, bool runs_ag
   scaled.backward({}, /*retain_graph=*/keeps_graph);
 }
 
-MicroBatchResult MicroBatches::attempt(const Batch& batch, Attempt& state) {
+MicroBatchResult MicroBatchRunner::attempt(const Batch& batch, Attempt& state) {
   const int64_t calls_of_scale = context_.loss_scale->losses_scaled();
   const std::optional<Loss> loss = evaluate(batch, state.window);
   if (!loss) return {};
@@ -90,7 +115,7 @@ MicroBatchResult MicroBatches::attempt(const Batch& batch, Attempt& state) {
   const auto& veto = context_.options.callbacks.veto;
   if (!is_finite(result.loss)) {
     result.status = BatchStatus::kNonFiniteLoss;
-    // A gradient penalty uses the scale for its inner gradient.
+    // A loss that called the scaler, as a gradient penalty does, may have overflowed because of the scale.
     result.spoiled_by_scale =
         context_.loss_scale->losses_scaled() > calls_of_scale && context_.loss_scale->can_back_off();
   } else if (check.has_spoiled_statistics) {
@@ -106,8 +131,9 @@ MicroBatchResult MicroBatches::attempt(const Batch& batch, Attempt& state) {
   return result;
 }
 
-// A batch that is not used is tried again if the random numbers may be at fault, and otherwise leaves no trace.
-MicroBatchResult MicroBatches::conclude(const Batch* batch, Attempt& state) {
+// A batch that is left out is tried once more if it drew the numbers that the last left-out batch gave back. A batch
+// that is not used in the end leaves no trace.
+MicroBatchResult MicroBatchRunner::attempt_with_retry(const Batch* batch, Attempt& state) {
   const auto end = [&](const MicroBatchResult& result) {
     sync_.after_backward(result.is_used() ? result.weight : 0);
     if (!result.is_used()) buffers_.put_back(state.buffers);
@@ -119,14 +145,16 @@ MicroBatchResult MicroBatches::conclude(const Batch* batch, Attempt& state) {
                              ? rollback_.state_past_returned(state.random.start())
                              : std::nullopt) {
     (state.drawn_from = *fresh).restore();
-    result = end(attempt(copy_of(state.copy), state));
+    result = end(attempt(clone_batch(state.copy), state));
   }
   if (!result.is_used() && context_.options.give_back_random_numbers) rollback_.give_back(state.random);
   return result;
 }
 
-// The shared stream stays the same on all ranks, because a source may draw the order of its rows from it.
-MicroBatches::Outcome MicroBatches::take(const Batch* batch, GradientAccumulator& window, bool ranks_share_a_seed) {
+// Ranks that share a seed run the batch on a random stream of their own each, so that their noise differs. The default
+// generator stays equal on all of them, because a source may draw the order of its rows from it.
+MicroBatchRunner::Outcome MicroBatchRunner::run(const Batch* batch, GradientAccumulator& window,
+                                                bool ranks_share_a_seed) {
   if (!ranks_share_a_seed) return run_on_current_stream(batch, window);
   ScopeGuard on_error([this, before = RandomSnapshot(at::kCPU)] {
     if (rollback_.may_rewind()) before.restore();
@@ -137,12 +165,12 @@ MicroBatches::Outcome MicroBatches::take(const Batch* batch, GradientAccumulator
   return outcome;
 }
 
-MicroBatches::Outcome MicroBatches::run_on_current_stream(const Batch* batch, GradientAccumulator& window) {
-  const ScopeGuard guard = context_.inside(kInLoss);
+MicroBatchRunner::Outcome MicroBatchRunner::run_on_current_stream(const Batch* batch, GradientAccumulator& window) {
+  const ScopeGuard guard = context_.forbid_reentry(kInLoss);
   const bool closes = window.batches + 1 >= context_.options.accumulate;
   Attempt state{.window = window, .buffers = BufferSnapshot(context_.model), .random = RandomScope(context_.device)};
-  if (batch != nullptr && (context_.options.retry_overflow || rollback_.has_any() || context_.shares_statistics))
-    state.copy = copy_of(*batch);
+  if (batch != nullptr && (context_.options.retry_overflow || rollback_.has_any() || context_.has_sync_batch_norm))
+    state.copy = clone_batch(*batch);
   const auto undo = [&, rollback = rollback_] {
     sync_.abandon();
     clear_gradients(context_.parameters());
@@ -155,22 +183,22 @@ MicroBatches::Outcome MicroBatches::run_on_current_stream(const Batch* batch, Gr
   ScopeGuard on_error(undo);
   const ScopeGuard quiet = suspend_nan_check();
   const auto pass = [&](const Batch* given) {
-    return sync_.pass(SyncPoint::kBatch, [&] { return conclude(given, state); }, closes ? &window : nullptr);
+    return sync_.pass(SyncPoint::kBatch, [&] { return attempt_with_retry(given, state); }, closes ? &window : nullptr);
   };
   MicroBatchResults results = pass(batch);
   while (sync_.has_to_repeat_pass()) {
     undo();
-    const Batch again = copy_of(state.copy);
+    const Batch again = clone_batch(state.copy);
     results = pass(batch != nullptr ? &again : nullptr);
   }
-  // It comes after the pass, which may itself have written to a weight.
+  // The comparison comes after the pass, which may itself have written to a weight.
   if (closes) consistency_.compare_weights_if_due();
 
   const MicroBatchResult& mine = results[context_.control_plane.rank()];
   window.has_one_batch = closes && window.batches == 0;
   sync_.accumulate(window, mine.is_used() ? mine.weight : 0, closes);
   on_error.release();
-  rollback_.may_rewind(state.random);
+  rollback_.note_other_threads(state.random);
   if (mine.is_used()) {
     buffers_.join_window(state.buffers);
     if (context_.options.retry_overflow) window.kept.push_back({state.copy, state.drawn_from});
@@ -179,9 +207,9 @@ MicroBatches::Outcome MicroBatches::run_on_current_stream(const Batch* batch, Gr
   return {.results = results, .anomaly = state.anomaly};
 }
 
-// The ranks may have kept different numbers of batches.
-std::optional<GradientAccumulator> MicroBatches::run_again(const GradientAccumulator& closing) {
-  const ScopeGuard guard = context_.inside(kInLoss);
+// The ranks may have kept different numbers of batches, so the loop goes on until the last is done.
+std::optional<GradientAccumulator> MicroBatchRunner::run_again(const GradientAccumulator& closing) {
+  const ScopeGuard guard = context_.forbid_reentry(kInLoss);
   const ScopeGuard quiet = suspend_nan_check();
   const ScopeGuard go_on([this, now = RandomSnapshot(context_.device)] {
     if (rollback_.may_rewind()) now.restore();
@@ -191,11 +219,11 @@ std::optional<GradientAccumulator> MicroBatches::run_again(const GradientAccumul
   GradientAccumulator again;
   again.has_one_batch = closing.has_one_batch;
   for (size_t index = 0; context_.control_plane.on_any_rank(SyncPoint::kStep, index < closing.kept.size()); ++index) {
-    // The result is the weight, and is negative if the loss is gone.
+    // The pass returns the batch's weight, or a negative number if the batch has no loss this time.
     const std::vector<double> weights = sync_.pass(SyncPoint::kStep, [&] {
       if (index >= closing.kept.size()) return 0.0;
       if (rollback_.may_rewind()) closing.kept[index].random.restore();
-      const std::optional<Loss> loss = evaluate(copy_of(closing.kept[index].batch), closing);
+      const std::optional<Loss> loss = evaluate(clone_batch(closing.kept[index].batch), closing);
       if (!loss) return -1.0;
       run_backward(*loss, /*keeps_graph=*/false, /*runs_again=*/true);
       sync_.after_backward(loss->weight());

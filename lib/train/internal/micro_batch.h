@@ -1,22 +1,18 @@
-// One micro-batch on every rank: its passes, its fate, and what it adds to the open window.
+// Runs one micro-batch on every rank: forward, the decision whether it is used, backward, and adding its gradients to
+// the open window.
 #pragma once
 
 #include "ampguard/optim/internal/unscaler.h"
-#include "ampguard/train/internal/consensus.h"
+#include "ampguard/train/internal/buffer_tracker.h"
 #include "ampguard/train/internal/gradient_accumulator.h"
 #include "ampguard/train/internal/gradient_sync.h"
-#include "ampguard/train/internal/returned_draws.h"
-#include "ampguard/train/internal/run_buffers.h"
-#include "ampguard/train/internal/setup.h"
+#include "ampguard/train/internal/random_rollback.h"
+#include "ampguard/train/internal/rank_consistency.h"
+#include "ampguard/train/internal/trainer_context.h"
 
 namespace ampguard::internal {
 
-inline constexpr const char* kInLoss = "the loss function or the veto";
-
-// A loader may reuse its tensors, and a loss function may change them.
-Batch copy_of(const Batch& batch);
-
-// What a rank tells the others of its micro-batch. One with no loss has a count of 0.
+// Each rank sends this result of its micro-batch to the others. A micro-batch with no loss has a count of 0.
 struct MicroBatchResult {
   bool is_used() const { return status == BatchStatus::kUsed; }
   bool is_left_out() const { return !is_used() && status != BatchStatus::kNoData; }
@@ -32,37 +28,38 @@ struct MicroBatchResult {
   bool is_bare = false;
   bool spoiled_by_scale = false;
 };
-using MicroBatchResults = std::vector<MicroBatchResult>;  // one a rank
+using MicroBatchResults = std::vector<MicroBatchResult>;  // There is one for each rank.
 
-class MicroBatches {
+class MicroBatchRunner {
  public:
-  MicroBatches(Setup& setup, GradientSync& sync, Consensus& consensus, RunBuffers& buffers, ReturnedDraws& draws)
-      : setup_(setup), sync_(sync), consensus_(consensus), buffers_(buffers), draws_(draws) {}
+  MicroBatchRunner(TrainerContext& context, GradientSync& sync, RankConsistency& consistency, BufferTracker& buffers,
+                   RandomRollback& rollback)
+      : context_(context), sync_(sync), consistency_(consistency), buffers_(buffers), rollback_(rollback) {}
 
   struct Outcome {
-    MicroBatchResults fates;
-    std::string anomaly;  // what was found, if this rank's status is kAnomalous
+    MicroBatchResults results;
+    std::string anomaly;  // This text says what was found, if this rank's status is kAnomalous.
   };
-  // `batch` is null on a rank that has no data left. If this throws, the run is as it was.
-  Outcome take(const Batch* batch, GradientAccumulator& window, bool ranks_share_a_seed);
-  // It runs the kept batches of `closing` again, into a new window. That is empty if one of them has no loss now.
+  // `batch` is null on a rank that has no data left. If this throws, the micro-batch has left no trace.
+  Outcome run(const Batch* batch, GradientAccumulator& window, bool ranks_share_a_seed);
+  // Runs the kept batches of `closing` again, into a new window. There is none if one of them has no loss this time.
   std::optional<GradientAccumulator> run_again(const GradientAccumulator& closing);
-  // The program may have changed the model since its first loss was looked at.
+  // Has the next loss checked for mistakes as the first one was, because the program may have changed the model.
   void check_next_loss() { has_checked_first_loss_ = false; }
 
  private:
   struct Attempt;
-  Outcome take_on_this_stream(const Batch* batch, GradientAccumulator& window);
+  Outcome run_on_current_stream(const Batch* batch, GradientAccumulator& window);
   std::optional<Loss> evaluate(const Batch& batch, const GradientAccumulator& window);
   void run_backward(const Loss& loss, bool keeps_graph, bool runs_again);
   MicroBatchResult attempt(const Batch& batch, Attempt& state);
-  MicroBatchResult conclude(const Batch* batch, Attempt& state);
+  MicroBatchResult attempt_with_retry(const Batch* batch, Attempt& state);
 
-  Setup& setup_;
+  TrainerContext& context_;
   GradientSync& sync_;
-  Consensus& consensus_;
-  RunBuffers& buffers_;
-  ReturnedDraws& draws_;
+  RankConsistency& consistency_;
+  BufferTracker& buffers_;
+  RandomRollback& rollback_;
   std::shared_ptr<Unscaler> other_leaves_ = std::make_shared<Unscaler>(nullptr);
   bool has_checked_first_loss_ = false;
 };

@@ -6,7 +6,7 @@
 namespace ampguard::internal {
 namespace {
 
-// They are in the order of Action, and are part of the saved format.
+// These names are in the order of Action, and are part of the saved format.
 constexpr std::array<std::string_view, 9> kActionNames = {
     "step_scheduler", "tell_of_step", "save_best", "tell_of_validation", "validate_epoch", "schedule_epoch",
     "average",        "end_epoch",    "save"};
@@ -40,7 +40,7 @@ StepResult saved_step(const StateReader& in) {
 
 }  // namespace
 
-bool PendingActions::take(Action action) {
+bool PendingActions::pop_if_next(Action action) {
   if (!is_next(action)) return false;
   queue.pop_front();
   return true;

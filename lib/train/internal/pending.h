@@ -1,5 +1,5 @@
-// What a run still has to do, in order. An exception, a stop or a save may come before any of it, and the run goes on
-// from the front of this queue.
+// The queue of what a Trainer still has to do after a step, a validation or an epoch. An exception, a stop or a save
+// may come between any two actions, and training then goes on from the front of this queue.
 #pragma once
 
 #include <deque>
@@ -9,12 +9,12 @@
 
 namespace ampguard::internal {
 
-// Any call that trains does the first two, and fit() does the others.
+// Any call that trains runs the first two actions, and only fit() runs the others.
 enum class Action : uint8_t {
   kStepScheduler,
-  kTellOfStep,
+  kOnStep,
   kSaveBest,
-  kTellOfValidation,
+  kOnValidation,
   kValidateEpoch,
   kScheduleEpoch,
   kAverage,
@@ -24,16 +24,15 @@ enum class Action : uint8_t {
 
 struct PendingActions final : Part {
   bool is_next(Action action) const { return !queue.empty() && queue.front() == action; }
-  // It takes `action` off the queue if it is next, and says whether it was.
-  bool take(Action action);
-  // They come before all that is there.
-  void add_first(std::initializer_list<Action> actions) { queue.insert(queue.begin(), actions); }
+  // Removes `action` if it is next, and returns whether it was.
+  bool pop_if_next(Action action);
+  void push_front(Action action) { queue.push_front(action); }
 
   void save(const StateWriter& out) override;
   Restore check(const StateReader& in) override;
 
   std::deque<Action> queue;
-  // These are what the two callbacks have yet to be told of.
+  // on_step and on_validation have yet to be called with these results.
   std::optional<StepResult> step;
   std::optional<ValidationResult> validation;
 };

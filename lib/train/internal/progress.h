@@ -1,4 +1,4 @@
-// How far a run has come, in all and in the epoch under way.
+// Counts how far training has come, in all and in the current epoch.
 #pragma once
 
 #include "ampguard/train/internal/metric_accumulator.h"
@@ -6,7 +6,7 @@
 
 namespace ampguard::internal {
 
-struct Position final : Part {
+struct TrainingProgress final : Part {
   Counts counts() {
     return {{"batches_seen", &batches_seen},
             {"applied_steps", &applied_steps},
@@ -14,12 +14,12 @@ struct Position final : Part {
             {"idle_windows", &idle_windows},
             {"validated_at", &validated_at},
             {"validated_average", &validated_average},
-            {"is_scored", &is_scored},
-            {"run", &run}};
+            {"is_scored", &is_validated},
+            {"run", &fingerprint}};
   }
   void save(const StateWriter& out) override { out.add(counts()); }
   Restore check(const StateReader& in) override {
-    Position loaded;
+    TrainingProgress loaded;
     in.read(loaded.counts());
     loaded.was_loaded = true;
     return [this, loaded] { *this = loaded; };
@@ -28,20 +28,20 @@ struct Position final : Part {
   int64_t batches_seen = 0;
   int64_t applied_steps = 0;
   int64_t non_finite_streak = 0;
-  int64_t idle_windows = 0;       // in a row with no applied step
-  int64_t validated_at = 0;       // the applied steps at fit()'s last regular validation
-  int64_t validated_average = 0;  // the terms of the SWA average that it scored, or 0 if it scored other weights
-  int64_t is_scored = 0;          // whether fit() has validated the weights that it would leave now
-  int64_t run = 0;                // a hash of the first batch's losses and rates, by which the run knows its own files
+  int64_t idle_windows = 0;       // This counts the windows in a row that have applied no step.
+  int64_t validated_at = 0;       // This is `applied_steps` as of fit()'s last regular validation.
+  int64_t validated_average = 0;  // That validation scored an SWA average of this many terms, or other weights if 0.
+  int64_t is_validated = 0;       // This is 1 if fit() has validated the weights that it would leave in the model now.
+  int64_t fingerprint = 0;        // A run recognizes its own files by this hash of its first batch's losses and rates.
 
-  // A load starts these afresh.
+  // The remaining fields are not saved.
   bool was_loaded = false;
-  bool has_reached_a_limit = false;        // the last fit() has
-  std::optional<double> overflowed_scale;  // if the last step overflowed
+  bool has_reached_a_limit = false;        // This is set if the last fit() ended at one of its limits.
+  std::optional<double> overflowed_scale;  // This is set if the last step overflowed.
 };
 
-struct Epoch final : Part {
-  explicit Epoch(int64_t number = 0) : so_far{.epoch = number} {}
+struct EpochProgress final : Part {
+  explicit EpochProgress(int64_t number = 0) : so_far{.epoch = number} {}
 
   Counts counts() {
     return {{"number", &so_far.epoch},
@@ -58,7 +58,7 @@ struct Epoch final : Part {
     if (so_far.validation) save_result(*so_far.validation, out.in("validation"));
   }
   Restore check(const StateReader& in) override {
-    Epoch loaded;
+    EpochProgress loaded;
     in.read(loaded.counts());
     loaded.loss_sum = in.number("loss_sum");
     loaded.loss_count = in.weight("loss_count");
@@ -70,19 +70,14 @@ struct Epoch final : Part {
   EpochResult result() const {
     EpochResult now = so_far;
     if (loss_count > 0) now.loss = loss_sum / loss_count;
-    if (now.validation) set_validation(now, *now.validation);
+
     return now;
-  }
-  static void set_validation(EpochResult& result, const ValidationResult& validation) {
-    result.validation_loss =
-        validation.metrics.contains("loss") ? std::optional(validation.metrics.at("loss")) : std::nullopt;
-    result.validation = validation;
   }
 
   EpochResult so_far;
   double loss_sum = 0;
   double loss_count = 0;
-  int64_t bare_counts_once = 0;  // as in Window
+  int64_t bare_counts_once = 0;  // GradientAccumulator explains its field of this name.
 };
 
 }  // namespace ampguard::internal

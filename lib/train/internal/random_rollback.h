@@ -1,4 +1,4 @@
-// The random numbers that a batch gave back when it was left out.
+// Gives back the random numbers that a left-out batch drew, so that training goes on as if it had never been there.
 #pragma once
 
 #include "ampguard/core/internal/random_state.h"
@@ -10,9 +10,13 @@ class RandomRollback final : public Part {
  public:
   explicit RandomRollback(at::Device device) : device_(device) {}
 
-  // Once another thread has been seen to draw, none are taken back again. Its next draw might go unseen, behind one of
-  // ours.
-  bool may_rewind(RandomScope& scope) { return is_alone_ = is_alone_ && scope.is_alone(); }
+  // Once another thread has been seen to draw from the CPU's generator, that is never rewound again, because the
+  // thread's next draw might hide behind one of ours.
+  void note_other_threads(RandomScope& scope) { is_alone_ = is_alone_ && scope.is_alone(); }
+  bool may_rewind(RandomScope& scope) {
+    note_other_threads(scope);
+    return is_alone_;
+  }
   bool may_rewind() const { return is_alone_; }
 
   void give_back(RandomScope& scope) {
@@ -23,8 +27,8 @@ class RandomRollback final : public Part {
   bool has_any() const { return returned_.has_value(); }
   void forget() { returned_.reset(); }
 
-  // If a batch that began at `start` has drawn numbers that were given back, this is the state past them. Those numbers
-  // may be what made both batches fail, and would then make every later one fail too.
+  // If a batch that began at `start` has drawn numbers that were given back, this returns the state past them. Those
+  // numbers may be what made both batches fail, and would then make every later one fail too.
   std::optional<RandomSnapshot> state_past_returned(const RandomSnapshot& start) const {
     if (!returned_) return std::nullopt;
     const Tensors now = start.states_now();

@@ -22,6 +22,11 @@ LogLine number(std::optional<double> value) {
   return is_finite(*value) ? LogLine(*value) : LogLine(is_nan(*value) ? "nan" : c10::str(*value));
 }
 
+std::optional<double> validation_loss_of(const EpochResult& epoch) {
+  if (!epoch.validation || !epoch.validation->metrics.contains("loss")) return std::nullopt;
+  return epoch.validation->metrics.at("loss");
+}
+
 std::string line_of(const LogLine& fields) { return fields.dump(-1, ' ', false, LogLine::error_handler_t::replace); }
 
 }  // namespace
@@ -36,12 +41,12 @@ Reporter::Reporter(const TrainerOptions& options) {
 
 void Reporter::log(const std::string& line) {
   if (log_ << line << '\n' << std::flush) return;
-  // Training matters more than its log.
+  // A log that cannot be written does not stop training, which matters more.
   log_.close();
   TORCH_WARN("ampguard: the log cannot be written, and ends here");
 }
 
-void Reporter::draw(const EpochResult& so_far, const std::string& ending) {
+void Reporter::draw(const EpochResult& so_far, bool ends_epoch) {
   constexpr int64_t kWidth = 16;
   std::ostringstream line;
   line << "\repoch " << so_far.epoch + 1;
@@ -53,10 +58,10 @@ void Reporter::draw(const EpochResult& so_far, const std::string& ending) {
   }
   line << ' ' << so_far.batches << std::setprecision(4);
   if (loss_) line << " loss " << *loss_;
-  if (so_far.validation_loss) line << " validation " << *so_far.validation_loss;
+  if (const auto loss = validation_loss_of(so_far); loss && ends_epoch) line << " validation " << *loss;
   if (scale_ != 1) line << " scale " << std::setprecision(6) << scale_;
   if (so_far.steps_skipped > 0) line << " skipped " << so_far.steps_skipped;
-  std::cerr << line.str() << "\033[K" << ending << std::flush;
+  std::cerr << line.str() << "\033[K" << (ends_epoch ? "\n" : "") << std::flush;
   last_drawn_ = std::chrono::steady_clock::now();
 }
 
@@ -71,7 +76,7 @@ void Reporter::begin_epoch(std::optional<int64_t> epochs, std::optional<int64_t>
 void Reporter::batch(const BatchResult& result, const EpochResult& so_far) {
   if (result.loss) loss_ = result.loss;
   if (on_terminal_ && in_epoch_ && std::chrono::steady_clock::now() - last_drawn_ > std::chrono::milliseconds(100))
-    draw(so_far, "");
+    draw(so_far, /*ends_epoch=*/false);
   if (!log_.is_open()) return;
   constexpr std::array kStatusNames = {"used",      "no_loss", "non_finite_loss",      "vetoed",
                                        "anomalous", "no_data", "non_finite_statistics"};
@@ -114,15 +119,16 @@ void Reporter::validation(const ValidationResult& result) {
 }
 
 void Reporter::end_epoch(const EpochResult& result) {
-  if (result.complete) batches_ = result.batches;  // the best guess for a source that does not know its length
+  // The last epoch's length is the best guess for a source that does not know its own.
+  if (result.complete) batches_ = result.batches;
   loss_ = result.loss;
-  if (on_terminal_) draw(result, "\n");
+  if (on_terminal_) draw(result, /*ends_epoch=*/true);
   in_epoch_ = false;
   if (!log_.is_open() || !result.complete) return;
   log(line_of({{"event", "epoch"},
                {"epoch", result.epoch},
                {"loss", number(result.loss)},
-               {"validation_loss", number(result.validation_loss)},
+               {"validation_loss", number(validation_loss_of(result))},
                {"batches_left_out", result.batches_left_out},
                {"steps_skipped", result.steps_skipped}}));
 }

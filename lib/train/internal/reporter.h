@@ -12,7 +12,7 @@ namespace ampguard::internal {
 
 class Reporter {
  public:
-  // Throws if the log cannot be opened.
+  // The constructor throws if the log cannot be opened.
   explicit Reporter(const TrainerOptions& options);
 
   void begin_epoch(std::optional<int64_t> epochs, std::optional<int64_t> max_steps, std::optional<int64_t> batches);
@@ -23,7 +23,7 @@ class Reporter {
 
  private:
   void log(const std::string& line);
-  void draw(const EpochResult& so_far, const std::string& ending);
+  void draw(const EpochResult& so_far, bool ends_epoch);
 
   std::ofstream log_;
   bool on_terminal_ = false;

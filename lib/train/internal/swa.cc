@@ -1,21 +1,22 @@
 #include "ampguard/train/internal/swa.h"
 
+#include "ampguard/checkpoint/internal/parts.h"
 #include "ampguard/core/internal/modules.h"
 
 namespace ampguard::internal {
 
-NamedTensors SwaState::members() const {
-  NamedTensors members;
+NamedTensors SwaState::averaged_parameters() const {
+  NamedTensors averaged_parameters;
   for (const auto& item : adapter_.averaged_parameters(model_)) {
-    if (item->requires_grad() || average_.weights().contains(item.key())) members.insert(item.key(), *item);
+    if (item->requires_grad() || average_.weights().contains(item.key())) averaged_parameters.insert(item.key(), *item);
   }
-  return members;
+  return averaged_parameters;
 }
 
-// Such a parameter had its present value in all the epochs before.
+// A parameter that joins late enters with its present value, which it had in all the epochs before.
 void SwaState::add_new_parameters() {
-  if (average_.count() == 0 || members().keys() == average_.weights().keys()) return;
-  NamedTensors weights = adapter_.local_weights(members());
+  if (average_.count() == 0 || averaged_parameters().keys() == average_.weights().keys()) return;
+  NamedTensors weights = adapter_.local_weights(averaged_parameters());
   for (auto& item : weights) {
     if (const at::Tensor* known = average_.weights().find(item.key())) *item = *known;
   }
@@ -36,15 +37,15 @@ void SwaState::before_step(int64_t epoch) {
   if (std::exchange(trained_, trained) != trained) add_new_parameters();
 }
 
-// With our optimizers these are the masters, because an average of rounded weights would keep their rounding.
+// With a fused optimizer the masters are averaged, because an average of rounded weights would keep their rounding.
 void SwaState::end_epoch(int64_t epoch) {
   if (!covers(epoch)) return;
   add_new_parameters();
-  average_.update(adapter_.local_weights(members()));
+  average_.update(adapter_.local_weights(averaged_parameters()));
 }
 
 void SwaState::put_into_model() {
-  live_ = Live{.weights = adapter_.local_weights(members()), .buffers = BufferSnapshot(model_)};
+  live_ = Live{.weights = adapter_.local_weights(averaged_parameters()), .buffers = BufferSnapshot(model_)};
   for (auto& item : live_->weights)
     *item = item->detach().to(at::kCPU, item->scalar_type(), /*non_blocking=*/false, /*copy=*/true);
   adapter_.load_local_weights(model_, average_.weights());
@@ -53,14 +54,15 @@ void SwaState::put_into_model() {
 void SwaState::restore_live_weights(ControlPlane& control_plane) {
   std::optional<Live> live = std::exchange(live_, std::nullopt);
   if (!live) return;
-  const NamedTensors now = adapter_.local_weights(members());
+  const NamedTensors now = adapter_.local_weights(averaged_parameters());
   const auto is_the_average = [&](const auto& item) {
     return now.contains(item.key()) && now[item.key()].equal(item->to(now[item.key()].options()));
   };
   if (control_plane.on_any_rank(SyncPoint::kRefresh, !std::ranges::all_of(average_.weights(), is_the_average))) return;
   for (auto& item : live->weights) *item = item->to(device_);
   adapter_.load_local_weights(model_, live->weights);
-  // Only the statistics were replaced. Any other buffer may have been dealt out anew to another number of ranks.
+  // Only BatchNorm's statistics were replaced. Any other buffer may have been redistributed by a load on another number
+  // of ranks.
   std::unordered_set<const void*> statistics;
   for (torch::nn::Module* module : all_modules(model_)) {
     for (const at::Tensor& buffer : batch_norm_options(*module) != nullptr ? module->buffers() : Tensors())

@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include "ampguard/checkpoint/internal/entries.h"
-#include "ampguard/checkpoint/internal/save_and_load.h"
 #include "ampguard/io/internal/safetensors_file.h"
 
 namespace ampguard::internal {
@@ -61,11 +60,11 @@ void TrainerFiles::check_path(const fs::path& path, const FitOptions& options, c
   const bool is_of_this_run = &path == &options.save_best_to && progress_.was_loaded && !error_of([&] {
     const NamedTensors state = open_state(path).tensors;
     const StateReader in(state, "it");
-    TORCH_CHECK(in.tensor("position/run").item<int64_t>() == progress_.run);
+    TORCH_CHECK(in.tensor("position/run").item<int64_t>() == progress_.fingerprint);
     in_best_file_.emplace(options.monitor).load_state_dict(in.in("best").tensors());
-    // A run that has no hash is known by its results.
+    // A run from a checkpoint of version 1 has no fingerprint, and is recognized by its results.
     const ValidationResult theirs = in_best_file_->best().value_or(ValidationResult());
-    TORCH_CHECK(progress_.run != 0 || theirs.applied_steps >= progress_.applied_steps ||
+    TORCH_CHECK(progress_.fingerprint != 0 || theirs.applied_steps >= progress_.applied_steps ||
                 (best.best() && best.best()->metrics == theirs.metrics));
     best_path_ = real;
   });
@@ -87,7 +86,7 @@ void TrainerFiles::check(const FitOptions& options, const BestSoFar& best) {
       if (!path->empty()) check_path(*path, options, best);
     }
   });
-  // A part that refuses to be saved has to say so before the work that would be lost.
+  // This trial save lets a part refuse before the training that would otherwise be lost.
   NamedTensors unwritten;
   Entries(checkpoint_).save(StateWriter(unwritten, context_.control_plane.rank()));
 }

@@ -1,26 +1,27 @@
-// The files of a run. fit() overwrites none that the run has neither loaded nor written.
+// Saves and loads a Trainer's checkpoints, and keeps fit() from overwriting a file that this run has neither loaded nor
+// written. All ranks call each method together, and what rank 0 finds on the disk holds for all.
 #pragma once
 
 #include <set>
 
 #include "ampguard/train/internal/progress.h"
-#include "ampguard/train/internal/setup.h"
+#include "ampguard/train/internal/trainer_context.h"
 
 namespace ampguard::internal {
 
-class RunFiles {
+class TrainerFiles {
  public:
-  RunFiles(Setup& setup, const Checkpoint& checkpoint, const Position& position)
-      : setup_(setup), checkpoint_(checkpoint), position_(position) {}
+  TrainerFiles(TrainerContext& context, const Checkpoint& checkpoint, const TrainingProgress& progress)
+      : context_(context), checkpoint_(checkpoint), progress_(progress) {}
 
-  // These four are collective.
   void save(const std::filesystem::path& path);
   LoadReport load(const std::filesystem::path& path, const LoadOptions& options);
-  // Whether rank 0 finds a file there, and whether that is one which this Trainer has not met yet.
+  // exists() tells whether a file is there, and is_new() whether one is that this Trainer has neither loaded nor
+  // written.
   bool exists(const std::filesystem::path& path) const;
   bool is_new(const std::filesystem::path& path) const;
 
-  // Collective. It throws unless fit() can write both of its files, and loses nothing by that.
+  // Throws unless fit() can write both of its files without overwriting another run's.
   void check(const FitOptions& options, const BestSoFar& best);
   // A job that was killed may have left a better result in `save_best_to` than any that its last checkpoint knows of.
   bool best_file_is_better_than(const ValidationResult& result) const;
@@ -28,9 +29,9 @@ class RunFiles {
  private:
   void check_path(const std::filesystem::path& path, const FitOptions& options, const BestSoFar& best);
 
-  Setup& setup_;
+  TrainerContext& context_;
   const Checkpoint& checkpoint_;
-  const Position& position_;
+  const TrainingProgress& progress_;
   std::set<std::filesystem::path> own_;
   std::filesystem::path best_path_;
   std::optional<BestSoFar> in_best_file_;

@@ -1,4 +1,4 @@
-#include "ampguard/train/internal/setup.h"
+#include "ampguard/train/internal/trainer_context.h"
 
 #include <torch/optim/schedulers/lr_scheduler.h>
 
@@ -36,7 +36,8 @@ GradScalerOptions scaler_options(const torch::nn::Module& model, const TrainerOp
       GradScalerOptions{.enabled = options.precision == at::kHalf || std::ranges::any_of(model.parameters(), is_fp16)});
 }
 
-// Each rank that runs a SyncBatchNorm has the statistics of all. A mean would take in a rank that has missed a batch.
+// A SyncBatchNorm's buffers are taken from one rank, because each rank that runs the layer has the statistics of all. A
+// mean would include a rank that has missed a batch.
 BufferRules rules_for(const torch::nn::Module& model, const BufferRules& given) {
   BufferRules rules = given;
   for (const auto& item : model.named_modules("", /*include_self=*/false)) {
@@ -50,8 +51,9 @@ BufferRules rules_for(const torch::nn::Module& model, const BufferRules& given) 
   return rules;
 }
 
-// A scheduler does not say whose it is, but it sees a change of that one's rate.
-bool schedules(const torch::optim::LRScheduler& scheduler, torch::optim::Optimizer& optimizer) {
+// A scheduler does not expose its optimizer, so this changes a rate for a moment and looks whether the scheduler sees
+// it.
+bool is_scheduler_of(const torch::optim::LRScheduler& scheduler, torch::optim::Optimizer& optimizer) {
   const std::vector<double> before = rates_seen_by(scheduler);
   torch::optim::OptimizerOptions& first = optimizer.param_groups().front().options();
   const ScopeGuard put_back([&first, rate = first.get_lr()] { first.set_lr(rate); });
@@ -61,8 +63,8 @@ bool schedules(const torch::optim::LRScheduler& scheduler, torch::optim::Optimiz
 
 }  // namespace
 
-Setup::Setup(torch::nn::Module& trained, torch::optim::Optimizer& stepped, LossFunction loss,
-             const TrainerOptions& given)
+TrainerContext::TrainerContext(torch::nn::Module& trained, torch::optim::Optimizer& stepped, LossFunction loss,
+                               const TrainerOptions& given)
     : model(trained),
       optimizer(stepped),
       loss_function(std::move(loss)),
@@ -73,11 +75,11 @@ Setup::Setup(torch::nn::Module& trained, torch::optim::Optimizer& stepped, LossF
       buffer_rules(trained, rules_for(trained, given.buffers)),
       control_plane(given.ranks ? given.ranks->control_plane() : alone) {
   TORCH_CHECK_VALUE(loss_function, "ampguard: the Trainer's loss function is empty");
-  adapter->step_was_torn() = false;
+  adapter->step_failed_midway() = false;
   for (const torch::optim::LRScheduler* each :
        {options.scheduler, static_cast<torch::optim::LRScheduler*>(options.plateau)}) {
     TORCH_CHECK_VALUE(
-        each == nullptr || schedules(*each, optimizer),
+        each == nullptr || is_scheduler_of(*each, optimizer),
         "ampguard: the scheduler was built for another optimizer, so it would not change this one's rates");
   }
   TORCH_CHECK_VALUE(options.plateau == nullptr || dynamic_cast<ReduceOnPlateau*>(options.scheduler) == nullptr,
@@ -87,41 +89,68 @@ Setup::Setup(torch::nn::Module& trained, torch::optim::Optimizer& stepped, LossF
     if (norm == nullptr) continue;
     TORCH_CHECK_VALUE(norm->ranks() == options.ranks, "ampguard: a SyncBatchNorm needs the same ranks as its Trainer");
     norm->set_number(number++);
-    shares_statistics = true;
+    has_sync_batch_norm = true;
   }
   const Clipping clipping = adapter->clipping();
   adapter->set_clipping({.max_norm = options.max_grad_norm ? options.max_grad_norm : clipping.max_norm,
                          .max_value = options.max_grad_value ? options.max_grad_value : clipping.max_value});
 }
 
-std::vector<double> Setup::rates() const {
+std::vector<double> TrainerContext::rates() const {
   std::vector<double> rates;
   for (const auto& group : optimizer.param_groups()) rates.push_back(group.options().get_lr());
   return rates;
 }
 
-ParallelPlan Setup::parallel_plan() const {
-  return {model,         adapter.get(),   buffer_rules,    control_plane,        device,
-          options.ranks, options.sharded, options.wrapped, options.bucket_bytes, shares_statistics};
+std::vector<SavedOption> TrainerContext::saved_options() const {
+  constexpr auto kPrecision = &LoadOptions::other_precision;
+  constexpr auto kRates = &LoadOptions::other_rates;
+  const GradScalerOptions& scaling = scaler.options();
+  const SwaOptions swa = options.swa.value_or(SwaOptions{.start_epoch = -1});
+  const auto flag = [](bool set) { return set ? 1.0 : 0.0; };
+  return {SavedOption("precision (fp16)", flag(options.precision == at::kHalf), kPrecision),
+          SavedOption("precision (bf16)", flag(options.precision == at::kBFloat16), kPrecision),
+          SavedOption("accumulate", options.accumulate, &LoadOptions::other_accumulation),
+          SavedOption("retry_overflow", flag(options.retry_overflow)),
+          SavedOption("scheduler", flag(options.scheduler != nullptr), kRates),
+          SavedOption("schedule_by", flag(options.schedule_by == ScheduleBy::kEpoch)),
+          SavedOption("swa.start_epoch", swa.start_epoch),
+          SavedOption("swa.lr", swa.lr.value_or(-1), kRates),
+          SavedOption("swa.anneal_epochs", swa.anneal_epochs, kRates),
+          SavedOption("swa.annealing", flag(swa.annealing == Annealing::kLinear), kRates),
+          SavedOption("scaler.enabled", flag(scaling.enabled), kPrecision),
+          SavedOption("scaler.dynamic", flag(scaling.dynamic), kPrecision),
+          SavedOption("scaler.growth_factor", scaling.growth_factor, kPrecision),
+          SavedOption("scaler.backoff_factor", scaling.backoff_factor, kPrecision),
+          SavedOption("scaler.growth_interval", scaling.growth_interval, kPrecision),
+          SavedOption("scaler.hysteresis", scaling.hysteresis, kPrecision),
+          SavedOption("scaler.min_scale", scaling.min_scale, kPrecision),
+          SavedOption("scaler.max_scale", scaling.max_scale, kPrecision),
+          SavedOption("give_back_random_numbers", flag(options.give_back_random_numbers))};
 }
 
-ReduceOnPlateau* Setup::plateau() const {
+bool TrainerContext::is_wrapped(const at::Tensor& parameter) const {
+  const std::shared_ptr<WrappedModules>& wrapped = adapter->sharding().wrapped;
+  return wrapped && wrapped->owns(parameter);
+}
+
+ReduceOnPlateau* TrainerContext::plateau() const {
   return options.plateau != nullptr ? options.plateau : dynamic_cast<ReduceOnPlateau*>(options.scheduler);
 }
 
-void Setup::check_ready_for(const char* call) const {
+void TrainerContext::check_ready_for(const char* call) const {
   refuse_capture(device, "a Trainer's work",
                  "The host decides each batch's fate. Capture a loop of your own, with a GradScaler.");
-  TORCH_CHECK(running == nullptr, "ampguard: ", call, "() from ", running, "; call it from on_batch instead");
-  TORCH_CHECK(!adapter->step_was_torn() && !load_was_torn, "ampguard: ", call, "() after ",
-              load_was_torn ? "load()" : "the optimizer's step()",
+  TORCH_CHECK(busy_with == nullptr, "ampguard: ", call, "() from ", busy_with, "; call it from on_batch instead");
+  TORCH_CHECK(!adapter->step_failed_midway() && !load_failed_midway, "ampguard: ", call, "() after ",
+              load_failed_midway ? "load()" : "the optimizer's step()",
               " failed halfway, so that some weights may have changed and others not. "
               "The Trainer goes no further until it has loaded a checkpoint.");
   check_not_swapped(model, call);
 }
 
-void Setup::check_ready_for_a_load() const {
-  TORCH_CHECK(running == nullptr && !is_fitting,
+void TrainerContext::check_ready_for_a_load() const {
+  TORCH_CHECK(busy_with == nullptr && !is_fitting,
               "training is under way; call stop(), or throw from the callback, to leave fit() first");
 }
 
