@@ -1,4 +1,5 @@
-// Copies, products and sums over many tensors in one launch, for the work that a Trainer does around a step.
+// Multi-tensor apply copies, multiplies or adds many tensors in one launch, for the work that a Trainer does around a
+// step.
 #pragma once
 
 #include <cmath>
@@ -16,9 +17,9 @@ enum class ApplyKind : int32_t {
   kAdd,       // to += factor * from
 };
 
-// Where the elements of a move lie in a tensor of up to three axes. By default they follow one another.
+// A Layout says where an op's elements lie in a tensor of up to three axes. The default is a contiguous tensor.
 struct Layout {
-  int64_t skipped = 0;  // elements before the move's first
+  int64_t skipped = 0;  // The op begins after this many elements.
   int64_t inner_size = INT64_MAX;
   int64_t middle_size = 1;
   int64_t inner_stride = 1;
@@ -35,14 +36,15 @@ AMPGUARD_ANYWHERE int64_t offset_of(const Layout& layout, int64_t at) {
          ((row - (outer * layout.middle_size)) * layout.middle_stride) + (outer * layout.outer_stride);
 }
 
-// No two moves of one apply write the same memory, and none reads what another writes.
+// An ApplyOp is the work on one pair of tensors. No two ops of one launch may write the same memory, and none may read
+// what another writes.
 struct ApplyOp {
   const void* from = nullptr;
   void* to = nullptr;
-  int64_t size = 0;  // elements
+  int64_t size = 0;  // The size counts elements.
   ApplyKind kind = ApplyKind::kCopyBytes;
   DType from_type = DType::kFloat32;
-  // A copy's elements have 1, 2, 4, 8 or 16 bytes. Arithmetic is on fp64 with 8, and otherwise gives fp32.
+  // A copy's elements have 1, 2, 4, 8 or 16 bytes. For arithmetic, 8 selects fp64 and anything else gives fp32.
   int64_t element_bytes = 1;
   Layout from_layout = {};
   Layout to_layout = {};
@@ -58,21 +60,21 @@ AMPGUARD_ANYWHERE int64_t bytes_of_source(const ApplyOp& op) {
   return op.from_type == DType::kFloat32 ? bytes_of_result(op) : int64_t{sizeof(uint16_t)};
 }
 
-// Every pointer is to the back end's memory.
+// An Apply is the argument of one launch. Its pointers are all to the back end's memory.
 struct Apply {
   const ApplyOp* ops = nullptr;
   const Chunk* chunks = nullptr;
   int32_t op_count = 0;
   int32_t chunk_count = 0;
   double factor = 1;
-  const float* device_factor = nullptr;  // if there is one, it stands for `factor`
+  const float* device_factor = nullptr;  // Unless this is null, its value replaces `factor`.
 };
 
 AMPGUARD_ANYWHERE double factor_of(const Apply& apply) {
   return apply.device_factor != nullptr ? static_cast<double>(*apply.device_factor) : apply.factor;
 }
 
-// A sum is rounded once, as by ATen's add_() with an alpha.
+// The fused multiply-add rounds a sum once, as ATen's add_() does with an alpha.
 AMPGUARD_ANYWHERE float applied_value(ApplyKind kind, float factor, float from, float to) {
   return kind == ApplyKind::kAdd ? fmaf(factor, from, to) : factor * from;
 }

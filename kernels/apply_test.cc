@@ -52,7 +52,7 @@ TEST_P(Apply, CopiesBytesOfAnySizeAndAlignment) {
 }
 
 TEST_P(Apply, MultipliesAndAddsFromEachType) {
-  // 1.5 and -2 in each narrow type.
+  // These are the bits of 1.5 and -2 in each narrow type.
   const std::map<DType, std::array<uint16_t, 2>> bits = {{DType::kFloat16, {0x3E00, 0xC000}},
                                                          {DType::kBFloat16, {0x3FC0, 0xC000}}};
   DeviceMemory memory(backend());
@@ -116,8 +116,7 @@ TEST_P(Apply, MultipliesInPlaceByAFactorThatTheHostDoesNotKnow) {
   EXPECT_THAT(memory.read(values, 19), ::testing::Each(1.5F));
 }
 
-// From a tensor of [2, 3, length], with its last two axes swapped in memory or not, to rows that have gaps between
-// them.
+// The source is [2, 3, length], with its last two axes swapped in memory or not. The target has gaps between its rows.
 TEST_P(Apply, FollowsTheLayoutsOfBothSides) {
   const auto check = [&]<class T>(ApplyKind kind, int64_t length, bool swapped, int64_t skipped, T /*type*/) {
     DeviceMemory memory(backend());

@@ -1,4 +1,4 @@
-// A place where the three phases of a step can run.
+// A Backend runs the kernels: on the CPU, on a GPU, or in the emulator.
 #pragma once
 
 #include <cstddef>
@@ -16,13 +16,14 @@
 namespace ampguard::kernels {
 
 struct Context {
-  // For CUDA: a cudaStream_t of the calling thread's current device.
+  // The CUDA back end queues its work on this cudaStream_t, which belongs to the calling thread's current device.
   void* stream = nullptr;
-  // For the CPU: runs its argument once on each thread of the caller's pool. Empty for the calling thread alone.
+  // The CPU back end calls this to run a function once on each thread of the caller's pool. If it is empty, the calling
+  // thread does all the work.
   std::function<void(const std::function<void()>&)> on_each_thread = nullptr;
 };
 
-// Since the process began. The CPU back end launches nothing and never waits.
+// The counters run from the start of the process. The CPU back end launches nothing and never waits.
 struct Counters {
   int64_t measure_launches = 0;
   int64_t decide_launches = 0;
@@ -36,7 +37,7 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  // These queue work on the context's stream and return.
+  // The six kernels queue their work on the context's stream and return.
   virtual void measure(const Step& step, const Context& context) = 0;
   virtual void decide(const Step& step, const Context& context) = 0;
   virtual void commit(const Step& step, const Context& context) = 0;
@@ -44,17 +45,18 @@ class Backend {
   virtual void apply(const Apply& apply, const Context& context) = 0;
   virtual void reduce(const Reduce& reduce, const Context& context) = 0;
 
-  // A number for the CUDA graph that is being captured on the stream, or 0.
+  // Returns a number for the CUDA graph that is being captured on the stream, or 0 if there is none.
   virtual uint64_t capture_on(const Context& /*context*/) { return 0; }
-  // That graph holds `token` until it is destroyed, and lets go of it on a thread that must not call CUDA.
+  // The graph that is being captured holds `token` until it is destroyed, and then releases the token on a thread that
+  // must not call CUDA.
   virtual void give_to_capture(const std::shared_ptr<void>& /*token*/, const Context& /*context*/) {}
   // Lets `work` allocate, and wait for other streams, while a graph is being captured.
   virtual void beside_capture(const std::function<void()>& work) { work(); }
 
-  // Uninitialised, and aligned to at least 16 bytes.
+  // New memory is uninitialised, and aligned to at least 16 bytes.
   virtual void* allocate(size_t bytes) = 0;
   virtual void release(void* memory) = 0;
-  // These wait for the stream.
+  // Both copies wait for the stream.
   virtual void upload(void* destination, const void* source, size_t bytes, const Context& context) = 0;
   virtual void download(void* destination, const void* source, size_t bytes, const Context& context) = 0;
 
@@ -63,17 +65,17 @@ class Backend {
 
 Backend& cpu_backend();
 
-// Null in a build without CUDA.
+// Returns null in a build without CUDA.
 Backend* cuda_backend();
 
-// Why no CUDA kernel can run in this process, or empty if they can.
+// Says why no CUDA kernel can run in this process, or returns "" if they can.
 std::string cuda_obstacle();
 inline constexpr const char* kBuiltWithoutCuda = "built without CUDA (Bazel: --config=cuda; CMake: -DAMPGUARD_CUDA=ON)";
 
-// For the record of a run. Whatever is absent is empty.
+// A result record names these versions and GPUs. A field is empty if the machine lacks what it names.
 struct CudaEnvironment {
   std::string runtime_version;
-  std::string driver_version;  // the newest CUDA that the driver supports
+  std::string driver_version;  // This is the newest CUDA that the driver supports.
   std::vector<std::string> gpus;
 };
 

@@ -1,4 +1,4 @@
-// Everything that the elements of one chunk share, gathered once before the loop over them.
+// This header gathers what all elements of one chunk share, so that it is read once before the loop over them.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@
 
 namespace ampguard::kernels {
 
-// The elements [begin, end) of a tensor.
+// A Span is the elements [begin, end) of a tensor.
 struct Span {
   int64_t begin = 0;
   int64_t end = 0;
@@ -21,7 +21,7 @@ AMPGUARD_ANYWHERE Span span_of(const Chunk& chunk, int64_t tensor_size) {
   return {.begin = begin, .end = begin + kChunkSize < tensor_size ? begin + kChunkSize : tensor_size};
 }
 
-// Held by value: behind pointers, each store to a weight would make the compiler load all of it again.
+// The fields are copies. Behind pointers, each store to a weight would make the compiler load them all again.
 struct CommitWork {
   TensorSlot slot;
   GroupRule group;

@@ -1,4 +1,4 @@
-// The arithmetic of the decide phase, for every back end.
+// Every back end shares this arithmetic for the decide phase.
 #pragma once
 
 #include <cmath>
@@ -11,11 +11,11 @@
 namespace ampguard::kernels {
 
 inline constexpr int32_t kNoTensor = INT32_MAX;
-// Added to the index of a tensor whose gradient is finite but may be too large to square, so that it ranks behind
-// every tensor that holds an inf or a NaN.
+// kTooLarge is added to the index of a tensor whose gradient is finite but may be too large to square, so that the
+// tensor ranks behind every one that holds an inf or a NaN.
 inline constexpr int32_t kTooLarge = 1 << 30;
 
-// The sum of some chunks' partials.
+// Totals are the sum of some chunks' partials.
 struct Totals {
   double sum_of_squares = 0;
   int64_t non_finite = 0;
@@ -40,8 +40,8 @@ AMPGUARD_ANYWHERE FoundInf found_inf_of(const Step& step, const Chunk& chunk) {
 
 AMPGUARD_ANYWHERE Totals totals_of_chunk(const Step& step, int64_t chunk) {
   const Partial partial = step.partials[chunk];
-  const FoundInf noted = found_inf_of(step, step.chunks[chunk]);
-  const int64_t non_finite = partial.non_finite > noted.non_finite ? partial.non_finite : noted.non_finite;
+  const FoundInf found_inf = found_inf_of(step, step.chunks[chunk]);
+  const int64_t non_finite = partial.non_finite > found_inf.non_finite ? partial.non_finite : found_inf.non_finite;
   const int32_t tensor = step.chunks[chunk].tensor;
   const bool too_large =
       partial.sum_of_squares > kLargestFloat && (step.keeps_squares || step.tensors[tensor].second_moment != nullptr);
@@ -50,21 +50,21 @@ AMPGUARD_ANYWHERE Totals totals_of_chunk(const Step& step, int64_t chunk) {
       .sum_of_squares = partial.sum_of_squares,
       .non_finite = non_finite,
       .first_non_finite = non_finite > 0 ? tensor : suspect,
-      .non_finite_loss = noted.non_finite_loss,
+      .non_finite_loss = found_inf.non_finite_loss,
   };
 }
 
-// Measure and commit both multiply by this, so what is checked is exactly what is applied.
+// Measure and commit both multiply by this factor, so what is checked is exactly what is applied.
 AMPGUARD_ANYWHERE float unscale_factor(const Step& step) {
   const double scale = step.already_unscaled ? 1.0 : static_cast<double>(step.scale->scale);
   return static_cast<float>(1.0 / (scale * step.divisor));
 }
 
-// PyTorch's rule, products in double included, held between a floor and a ceiling.
+// The scale follows PyTorch's rule, with its products in double, and stays between a floor and a ceiling.
 AMPGUARD_ANYWHERE ScaleState next_scale(const ScaleState& now, const ScalePolicy& policy, SkipCause skip_cause) {
   ScaleState next{.scale = now.scale, .skip_cause = skip_cause};
   if (skip_cause == SkipCause::kNonFiniteLoss) {
-    // It says nothing about the scale, but it counts towards a stall.
+    // A non-finite loss says nothing about the scale, but it counts towards a stall.
     next.clean_streak = now.clean_streak;
     next.overflow_streak = now.overflow_streak;
     next.floor_streak = now.floor_streak + 1;
@@ -83,14 +83,14 @@ AMPGUARD_ANYWHERE ScaleState next_scale(const ScaleState& now, const ScalePolicy
   return next;
 }
 
-// In rank order, so that every rank comes to the same bits.
+// The shards are added in rank order, so that every rank comes to the same bits.
 AMPGUARD_ANYWHERE Totals totals_of_shards(const Step& step) {
   Totals totals;
   for (int64_t rank = 0; rank < step.shard_count; ++rank) {
-    const Decision& share = step.shard_decisions[rank];
-    totals = combine(totals, {.sum_of_squares = share.norm * share.norm,
-                              .non_finite = share.non_finite,
-                              .first_non_finite = share.non_finite > 0 ? share.first_non_finite : kNoTensor});
+    const Decision& shard = step.shard_decisions[rank];
+    totals = combine(totals, {.sum_of_squares = shard.norm * shard.norm,
+                              .non_finite = shard.non_finite,
+                              .first_non_finite = shard.non_finite > 0 ? shard.first_non_finite : kNoTensor});
   }
   return totals;
 }
@@ -112,25 +112,25 @@ AMPGUARD_ANYWHERE Decision make_decision(const Step& step, const Totals& own) {
   const double clip = step.max_norm > 0 ? fmin(1.0, step.max_norm / (decision.norm + 1e-6)) : 1.0;
   const double largest =
       step.max_value > 0 ? fmin(decision.norm * clip, static_cast<double>(step.max_value)) : decision.norm * clip;
-  // Its second moment would be infinite, and its weight would never move again.
+  // A gradient too large to square counts as an overflow: with an infinite second moment its weight would never move.
   if (decision.non_finite == 0 && totals.first_non_finite != kNoTensor && largest * largest > kLargestFloat) {
     decision.non_finite = 1;
     decision.first_non_finite = totals.first_non_finite - kTooLarge;
   }
   const bool overflowed = decision.non_finite > 0;
-  const SkipCause of_others = step.pending != nullptr ? step.pending->skip_cause : SkipCause::kNone;
+  const SkipCause pending_cause = step.pending != nullptr ? step.pending->skip_cause : SkipCause::kNone;
   if (!step.has_gradient && !overflowed) {
-    decision.next.skip_cause = of_others;
+    decision.next.skip_cause = pending_cause;
     return decision;
   }
   decision.outcome = overflowed ? Outcome::kOverflow : Outcome::kApplied;
   const SkipCause cause = decision.non_finite_loss != 0 ? SkipCause::kNonFiniteLoss : SkipCause::kOverflow;
-  decision.next = next_scale(*step.scale, step.policy, overflowed && cause > of_others ? cause : of_others);
+  decision.next = next_scale(*step.scale, step.policy, overflowed && cause > pending_cause ? cause : pending_cause);
   if (!overflowed) decision.clip = static_cast<float>(clip);
   return decision;
 }
 
-// Writes the decision, and gives its outcome.
+// Stores the step's decision, and returns its outcome.
 AMPGUARD_ANYWHERE Outcome record_decision(const Step& step, const Totals& own) {
   Decision decision = make_decision(step, own);
   if (step.latest != nullptr) {
@@ -142,7 +142,7 @@ AMPGUARD_ANYWHERE Outcome record_decision(const Step& step, const Totals& own) {
   return decision.outcome;
 }
 
-// By squaring rather than with pow(), whose last bit differs between a CPU's library and a GPU's.
+// This squares repeatedly, because the last bit of pow() differs between a CPU's library and a GPU's.
 AMPGUARD_ANYWHERE double integer_power(double base, int64_t exponent) {
   double result = 1;
   for (; exponent > 0; exponent >>= 1) {

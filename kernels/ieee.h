@@ -1,5 +1,5 @@
-// Every check of ampguard's asks whether a number is finite, and -ffast-math lets the compiler answer yes unasked.
-// Both builds turn that flag off for our sources. This header stops a build in which a later flag has won.
+// Every check of ampguard's asks whether a number is finite, and -ffast-math lets the compiler assume that it is. Both
+// builds turn that flag off for our sources. This header stops a build in which a later flag has won.
 #pragma once
 
 #if defined(__FAST_MATH__) || defined(__ASSOCIATIVE_MATH__) || __FINITE_MATH_ONLY__
@@ -8,8 +8,8 @@
 
 namespace ampguard {
 
-// The linker keeps one copy of std::isfinite for the whole program, and that may be one that was compiled with
-// -ffast-math and always says yes. Only our own sources compile these two.
+// The linker keeps one copy of std::isfinite for the whole program, which may have been compiled with -ffast-math and
+// always return true. Only our own sources compile the two functions below.
 inline bool is_finite(double value) { return __builtin_isfinite(value) != 0; }
 inline bool is_nan(double value) { return __builtin_isnan(value) != 0; }
 

@@ -1,5 +1,5 @@
-// Conversions between fp32 and the bits of fp16 and bf16. Narrowing rounds to nearest, ties to even.
-// The host side is written out because the CPU build has neither CUDA's headers nor LibTorch's.
+// These functions convert between fp32 and the bits of fp16 and bf16. Narrowing rounds to nearest, ties to even. The
+// host side is written out because the CPU build has neither CUDA's headers nor LibTorch's.
 #pragma once
 
 #include <bit>
@@ -39,7 +39,7 @@ AMPGUARD_ANYWHERE uint16_t to_fp16(float value) {
   const uint32_t sign = (bits >> 16) & 0x8000U;
   const uint32_t magnitude = bits & 0x7FFFFFFFU;
   if (magnitude > 0x7F800000U) return sign | 0x7E00U;
-  if (magnitude >= 0x477FF000U) return sign | 0x7C00U;  // 65520, the first value that rounds to infinity
+  if (magnitude >= 0x477FF000U) return sign | 0x7C00U;  // 65520 is the first value that rounds to infinity.
   if (magnitude < 0x38800000U) {
     // Floats just above 0.5 are 2^-24 apart, as fp16's subnormals are, so the addition does the rounding.
     return sign | (std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) - 0x3F000000U);

@@ -1,6 +1,6 @@
 #pragma once
 
-// Marks a function that a CPU and a GPU both run.
+// AMPGUARD_ANYWHERE marks a function that a CPU and a GPU both run.
 #ifdef __CUDACC__
 #define AMPGUARD_ANYWHERE __host__ __device__ __forceinline__
 #else

@@ -1,4 +1,5 @@
-// One integer about each of many tensors, in one launch. Each is a sum that wraps around, and so the same in any order.
+// Multi-tensor reduce computes one integer for each of many tensors in one launch. Each result is a sum that wraps
+// around, so the order of the additions does not matter.
 #pragma once
 
 #include <cstdint>
@@ -9,31 +10,31 @@
 namespace ampguard::kernels {
 
 enum class ReductionKind : int32_t {
-  kChecksum,     // of the words, whatever their order
-  kHash,         // of the words and their places
-  kDifferences,  // how many words are not those of `others`
-  kNonFinite,    // how many words have all of the `exponent` bits
+  kChecksum,     // The checksum does not depend on the order of the words.
+  kHash,         // The hash covers the words and their positions.
+  kDifferences,  // The result counts the words that differ from those of `others`.
+  kNonFinite,    // The result counts the words that have all of the `exponent` bits set.
 };
 
 struct Reduction {
   const void* words = nullptr;
   const void* others = nullptr;
-  int64_t size = 0;  // words
+  int64_t size = 0;  // The size counts words.
   ReductionKind kind = ReductionKind::kChecksum;
-  int32_t word_bytes = 4;  // 1, 2, 4 or 8
+  int32_t word_bytes = 4;  // A word has 1, 2, 4 or 8 bytes.
   uint64_t exponent = 0;
 };
 
-// Every pointer is to the back end's memory.
+// A Reduce is the argument of one launch. Its pointers are all to the back end's memory.
 struct Reduce {
   const Reduction* reductions = nullptr;
   const Chunk* chunks = nullptr;
   int32_t reduction_count = 0;
   int32_t chunk_count = 0;
-  uint64_t* results = nullptr;  // one for each reduction, which is added to
+  uint64_t* results = nullptr;  // The kernel adds each reduction's sum to its element of this array.
 };
 
-// SplitMix64's output function.
+// The hash is SplitMix64's output function.
 AMPGUARD_ANYWHERE uint64_t hash_of(uint64_t word, int64_t place) {
   uint64_t bits = word + (static_cast<uint64_t>(place + 1) * 0x9E3779B97F4A7C15U);
   bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9U;
@@ -59,7 +60,7 @@ AMPGUARD_ANYWHERE uint64_t reduce_words(const Reduction& reduction, int64_t begi
   return sum;
 }
 
-// The part of the answer that every `stride`th word of [begin, end) makes.
+// Returns what every `stride`th word of [begin, end) adds to the result.
 AMPGUARD_ANYWHERE uint64_t reduce_over(const Reduction& reduction, int64_t begin, int64_t end, int64_t stride) {
   if (reduction.word_bytes == 1) return reduce_words<uint8_t>(reduction, begin, end, stride);
   if (reduction.word_bytes == 2) return reduce_words<uint16_t>(reduction, begin, end, stride);

@@ -55,7 +55,7 @@ TEST(Repeatability, HoldsForAnyNumberOfCpuThreads) {
   EXPECT_TRUE(together.values() == alone.values());
 }
 
-// Each sums its squares in an order of its own, so these two leave clipping by the norm out.
+// Each back end sums its squares in an order of its own, so the two comparisons leave out clipping by the norm.
 void expect_the_portable_bits(kernels::Backend& backend) {
   const auto portable = kernels::cpu::make_backend(kernels::cpu::available_loops().back());
   for (uint64_t seed = 0; seed < 60; ++seed) {

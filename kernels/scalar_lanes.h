@@ -1,4 +1,4 @@
-// One element at a time. This is the interface that update_rule.inc asks of every kind of lanes.
+// ScalarLanes works on one element at a time. update_rule.inc asks this interface of every kind of lanes.
 #pragma once
 
 #include <cmath>
@@ -31,7 +31,7 @@ struct ScalarLanes {
 
 inline constexpr float kLargestFloat = 0x1.fffffep127F;
 
-// False for NaN too. Spelled as a comparison because it has to compile for a GPU as well.
+// The comparison is false for NaN too, and it compiles for a GPU as well as for the host.
 AMPGUARD_ANYWHERE bool is_finite(float value) { return fabsf(value) <= kLargestFloat; }
 
 // Squares are summed in double, so that finite gradients of any size have a finite norm.

@@ -1,4 +1,4 @@
-// The data that one optimizer step works on. Plain structs, because the same bytes are read by a CPU or a GPU.
+// This header declares the data of one optimizer step, as plain structs that a CPU and a GPU read alike.
 //
 //   backend.measure(step, context);  // one read of all gradients
 //   backend.decide(step, context);   // one decision: apply or skip, the clip factor, the next scale
@@ -11,18 +11,18 @@ namespace ampguard::kernels {
 
 enum class DType : int32_t { kFloat32, kFloat16, kBFloat16 };
 
-// What the unscale kernel found in one chunk of a gradient. It is kept apart from the values, so that clamping those
-// cannot hide it.
+// A FoundInf is what the unscale kernel found in one chunk of a gradient. It is kept apart from the gradient, so that
+// clamping the values cannot hide an overflow.
 struct FoundInf {
   int32_t non_finite = 0;
-  int32_t non_finite_loss = 0;  // the loss was not finite either, so a lower scale would not have helped
+  int32_t non_finite_loss = 0;  // This is 1 if the loss was not finite either, so that no lower scale would help.
 };
 
-// One parameter. All of its arrays have `size` elements in the same order; one that is not used is null.
+// A TensorSlot holds one parameter. Each of its arrays has `size` elements in the same order, or is null if unused.
 struct TensorSlot {
   const void* gradient = nullptr;
-  float* master = nullptr;  // the fp32 weights
-  void* narrow = nullptr;   // their fp16 or bf16 copy
+  float* master = nullptr;  // The master is the weights in fp32.
+  void* narrow = nullptr;   // The narrow array is their copy in fp16 or bf16.
   float* first_moment = nullptr;
   float* second_moment = nullptr;
   float* max_second_moment = nullptr;
@@ -32,50 +32,53 @@ struct TensorSlot {
   DType narrow_type = DType::kFloat16;
   int32_t group = 0;
   int32_t found_inf_count = 0;
-  const FoundInf* found_inf = nullptr;  // for the first `found_inf_count` chunks of a gradient that is already unscaled
+  // A gradient that is already unscaled has an entry here for each of its first `found_inf_count` chunks.
+  const FoundInf* found_inf = nullptr;
 };
 
-// The unit of work: a GPU block, or a piece of a CPU thread's share. It never spans two tensors.
+// A chunk is the unit of work for a GPU block or a CPU thread. It never spans two tensors.
 inline constexpr int kChunkSize = 8192;
 
 struct Chunk {
   int32_t tensor = 0;
-  int32_t index = 0;  // within the tensor
+  int32_t index = 0;  // The index counts chunks from the start of that tensor.
 };
 
-// A parameter group's options, in the form in which each element uses them. Each update rule of lib/optim fills one in.
+// A GroupRule holds a parameter group's options in the form that the kernel uses. One formula serves SGD, Adam and
+// AdamW, and each update rule of lib/optim fills in its terms.
 struct GroupRule {
   double lr = 0;
-  double bias_beta1 = 0;  // these two only correct the moments' bias, and 0 leaves it
+  double bias_beta1 = 0;  // The two bias betas serve only for bias correction, which 0 turns off.
   double bias_beta2 = 0;
-  int16_t rule = 0;                     // its number, for arithmetic that the rest cannot express
-  int16_t init_momentum_from_grad = 0;  // the first moment begins as the gradient itself
+  int16_t rule = 0;                     // The rule's number can select arithmetic that the other fields cannot express.
+  int16_t init_momentum_from_grad = 0;  // If this is set, the first moment begins as the gradient itself, as in SGD.
   int32_t nesterov = 0;
-  float sign = 1;             // -1 to maximize
-  float weight_decay = 0;     // added to the gradient
-  float decay_factor = 1;     // AdamW's factor on the weights
-  float beta1 = 0;            // momentum, or beta1
-  float one_minus_beta1 = 1;  // 1 - dampening, or 1 - beta1
+  float sign = 1;             // The sign is -1 to maximize.
+  float weight_decay = 0;     // This L2 penalty is added to the gradient.
+  float decay_factor = 1;     // AdamW multiplies the weights by this, which is 1 - lr * weight_decay.
+  float beta1 = 0;            // For SGD, beta1 is the momentum.
+  float one_minus_beta1 = 1;  // For SGD, this is 1 - dampening.
   float beta2 = 0;
   float one_minus_beta2 = 0;
   float eps = 0;
 };
 
-// What `measure` finds in one chunk, after unscaling.
+// A Partial is what `measure` finds in one chunk, after unscaling.
 struct Partial {
   double sum_of_squares = 0;
   int64_t non_finite = 0;
 };
 
-// Per tensor, and advanced by `decide`: the host does not know which steps were applied.
+// Each tensor has its own step counts. `decide` advances them, because the host does not know which steps were applied.
 struct Progress {
   int64_t steps = 0;
   int64_t averaged = 0;
-  int64_t first_moment_begun = 0;  // momentum may be switched on at any step
+  int64_t first_moment_begun = 0;  // This flag is needed because momentum may be switched on at any step.
 };
 
-// Per tensor, from `decide` to `commit`.
+// `decide` works out these factors for each tensor, and `commit` uses them.
 struct Coefficients {
+  // The step size is lr / (1 - beta1^t), and the second moment's correction is 1 / sqrt(1 - beta2^t).
   float step_size = 0;
   float second_correction = 1;
   float one_minus_beta1 = 1;
@@ -91,34 +94,34 @@ struct ScalePolicy {
   int64_t hysteresis = 1;
 };
 
-// Of an iteration with several steps, the greatest counts.
+// If several optimizers step in one iteration, the greatest of their causes moves the scale.
 enum class SkipCause : int32_t { kNone, kNonFiniteLoss, kOverflow };
 
 struct ScaleState {
   float scale = 1;
-  SkipCause skip_cause = SkipCause::kNone;  // in the iteration that led here
+  SkipCause skip_cause = SkipCause::kNone;  // The cause is that of the iteration that led to this state.
   int64_t clean_streak = 0;
   int64_t overflow_streak = 0;
-  int64_t floor_streak = 0;  // overflows in a row that no lower scale could answer
+  int64_t floor_streak = 0;  // This counts the skips in a row that no lower scale could prevent.
 };
 
 enum class Outcome : int32_t { kApplied, kOverflow, kNoGradient };
 
 struct Decision {
   ScaleState next;
-  double norm = 0;  // unscaled, before clipping
+  double norm = 0;  // The norm is that of the unscaled gradients, before clipping.
   int64_t non_finite = 0;
   Outcome outcome = Outcome::kNoGradient;
-  int32_t first_non_finite = -1;  // a tensor's index
+  int32_t first_non_finite = -1;  // This is a tensor's index, or -1.
   float scale = 1;
   float clip = 1;
-  int64_t non_finite_loss = 0;  // as in FoundInf
-  // How many steps there have been, and how many of them were applied, up to this one.
+  int64_t non_finite_loss = 0;  // This has the same meaning as in FoundInf.
+  // The two counts include this step.
   int64_t steps = 0;
   int64_t applied_steps = 0;
 };
 
-// Every pointer is to the back end's memory.
+// A Step is the argument of all three phases. Its pointers are all to the back end's memory.
 struct Step {
   const TensorSlot* tensors = nullptr;
   const Chunk* chunks = nullptr;
@@ -126,30 +129,30 @@ struct Step {
   int32_t tensor_count = 0;
   int32_t chunk_count = 0;
 
-  Partial* partials = nullptr;   // one a chunk
-  Progress* progress = nullptr;  // one a tensor; null to judge the gradients with no commit to follow
+  Partial* partials = nullptr;   // Each chunk has one partial.
+  Progress* progress = nullptr;  // Each tensor has one. With null, the step only decides and no commit follows.
   Coefficients* coefficients = nullptr;
   Decision* decision = nullptr;
-  Decision* latest = nullptr;  // if there is one, it supplies the counts of steps and gets a copy of the decision
+  Decision* latest = nullptr;  // Unless this is null, it supplies the step counts and gets a copy of the decision.
 
   const ScaleState* scale = nullptr;
-  // The `next` of an earlier decision in this iteration, if there is one. With it several optimizers move the
+  // `pending` is the `next` of an earlier decision in this iteration, or null. With it, several optimizers move the
   // scale once between them, and updating the scale takes no launch of its own.
   const ScaleState* pending = nullptr;
-  // An earlier decision on these same gradients, if there is one. Its overflow stands even if it was clamped away.
+  // `earlier` is a decision on these same gradients, or null. Its overflow counts even if it has been clamped away.
   const Decision* earlier = nullptr;
-  // With several ranks: a decision on each one's share of the gradients. They stand in for this step's own partials.
+  // With several ranks, each has decided on its own shard. Those decisions take the place of this step's partials.
   const Decision* shard_decisions = nullptr;
   int64_t shard_count = 0;
   ScalePolicy policy;
 
-  double divisor = 1;   // the count that the gradients were summed over
-  double max_norm = 0;  // 0 for no clipping, here and below
+  double divisor = 1;   // The gradients are a sum over this many items.
+  double max_norm = 0;  // For both limits, 0 turns clipping off.
   float max_value = 0;
-  float one_minus_ema_decay = 0;  // 1 - decay
+  float one_minus_ema_decay = 0;
   bool already_unscaled = false;
   bool has_gradient = false;
-  bool keeps_squares = false;  // of all gradients, in an optimizer whose arrays are not in `tensors`
+  bool keeps_squares = false;  // This is set if an optimizer squares the gradients in arrays outside `tensors`.
 };
 
 }  // namespace ampguard::kernels

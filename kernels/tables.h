@@ -1,4 +1,4 @@
-// Builds the tables of a Step, an Unscale, a Apply or a Reduce on the host.
+// The host builds the table of chunks for a Step, an Unscale, an Apply or a Reduce with these functions.
 #pragma once
 
 #include <span>
@@ -11,8 +11,8 @@
 
 namespace ampguard::kernels {
 
-// Depends on the tensors' sizes alone, so it outlives gradients that move or go missing.
-// Throws std::length_error past 2^31 - 1 chunks, which is CUDA's largest grid.
+// The table depends only on the tensors' sizes, so it stays valid when gradients move or go missing. Each function
+// throws std::length_error past 2^31 - 1 chunks, which is CUDA's largest grid.
 std::vector<Chunk> make_chunks(std::span<const TensorSlot> tensors);
 std::vector<Chunk> make_chunks(std::span<const UnscaleSlot> slots);
 std::vector<Chunk> make_chunks(std::span<const ApplyOp> ops);

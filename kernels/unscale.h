@@ -1,5 +1,5 @@
-// The end of a scaled backward pass: divides what it made by the loss scale, adds that to the fp32 gradients and notes
-// each overflow, in one launch for any number of tensors.
+// The unscale kernel ends a scaled backward pass. In one launch for any number of tensors, it divides the new gradients
+// by the loss scale, adds them to the fp32 gradients, and records found_inf for each chunk.
 #pragma once
 
 #include <cstdint>
@@ -10,25 +10,25 @@
 
 namespace ampguard::kernels {
 
-// Both arrays have `size` elements in the same order, and may be the same memory.
+// An UnscaleSlot holds one tensor. `gradient` and `sum` have `size` elements in the same order, and may be one array.
 struct UnscaleSlot {
-  const void* gradient = nullptr;  // scaled
+  const void* gradient = nullptr;  // This gradient is still scaled.
   float* sum = nullptr;
-  FoundInf* found_inf = nullptr;  // one a chunk
+  FoundInf* found_inf = nullptr;  // Each chunk has one entry.
   int64_t size = 0;
   DType gradient_type = DType::kFloat32;
-  int16_t accumulate = 0;     // to what `sum` holds, which is otherwise overwritten
-  int16_t has_found_inf = 0;  // of the passes that made that sum
+  int16_t accumulate = 0;     // If this is set, the kernel adds to `sum`, which it otherwise overwrites.
+  int16_t has_found_inf = 0;  // This is set if `found_inf` holds the entries of the passes that made `sum`.
 };
 
-// Every pointer is to the back end's memory.
+// An Unscale is the argument of one launch. Its pointers are all to the back end's memory.
 struct Unscale {
   const UnscaleSlot* slots = nullptr;
   const Chunk* chunks = nullptr;
   int32_t slot_count = 0;
   int32_t chunk_count = 0;
   const float* scale = nullptr;
-  const float* loss = nullptr;  // null if a lower scale could make it finite
+  const float* loss = nullptr;  // The loss is null if a lower scale could make it finite.
 };
 
 AMPGUARD_ANYWHERE float unscale_factor(const Unscale& unscale) {
@@ -39,7 +39,7 @@ AMPGUARD_ANYWHERE FoundInf earlier_found_inf(const UnscaleSlot& slot, const Chun
   return slot.accumulate != 0 && slot.has_found_inf != 0 ? slot.found_inf[chunk.index] : FoundInf{};
 }
 
-// An `earlier` overflow stands unless the chunk has been cleared since: any other write may have been clipping.
+// An `earlier` overflow still counts unless the chunk has been zeroed since, as any other write may have been clipping.
 AMPGUARD_ANYWHERE FoundInf found_inf_after(const Unscale& unscale, const FoundInf& earlier, bool was_cleared,
                                            int64_t non_finite) {
   FoundInf overflow = was_cleared ? FoundInf{} : earlier;

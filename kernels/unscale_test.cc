@@ -39,7 +39,7 @@ TEST_P(Unscale, DividesAndAddsEveryElementOfEachTypeAtAnyAlignment) {
   for (const int64_t size : {1, 7, 33, kChunkSize + 9}) {
     for (const int offset : {0, 1}) {
       for (const int16_t accumulate : {int16_t{0}, int16_t{1}}) {
-        // Each of these is 3.
+        // Each gradient holds the number 3 in its own type.
         for (const auto& [type, gradient] : std::vector<std::pair<DType, const void*>>{
                  {DType::kFloat32, memory.hold(std::vector<float>(size, 3), offset)},
                  {DType::kFloat16, memory.hold(std::vector<uint16_t>(size, 0x4200), offset)},

@@ -1,4 +1,4 @@
-// Takes the simulator's place in a build with CUDA.
+// This file takes the simulator's place in a build with CUDA.
 #include "simulator/simulator.h"
 
 namespace ampguard::simulator {

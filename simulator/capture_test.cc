@@ -1,4 +1,4 @@
-// CUDA graphs on the simulated devices: what a replay does, and what a capture refuses.
+// These tests show what a CUDA graph's replay does on the simulated devices, and what a capture refuses.
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -78,20 +78,20 @@ TEST_F(Capture, RefusesWhatCudaRefuses) {
   c10::Event before(at::kCUDA);
   before.record(stream);
   const c10::Stream other = new_stream();
-  const std::vector<std::function<void()>> calls = {
-      [&] { input.sum().item<float>(); },
-      [&] { input.cpu(); },
-      [&] { input.nonzero(); },
-      [&] { input.copy_(torch::ones({2}), /*non_blocking=*/true); },
-      [&] { torch::empty({2}, at::TensorOptions().pinned_memory(true)); },
-      [&] { stream.synchronize(); },
-      [&] { other.synchronize(); },
-      [&] { before.query(); },
-      [&] { before.block(stream); },
-      [&] {
-        void* memory = nullptr;
-        cudaMalloc(&memory, 1);  // an error that is passed over still ends the capture
-      }};
+  const std::vector<std::function<void()>> calls = {[&] { input.sum().item<float>(); },
+                                                    [&] { input.cpu(); },
+                                                    [&] { input.nonzero(); },
+                                                    [&] { input.copy_(torch::ones({2}), /*non_blocking=*/true); },
+                                                    [&] { torch::empty({2}, at::TensorOptions().pinned_memory(true)); },
+                                                    [&] { stream.synchronize(); },
+                                                    [&] { other.synchronize(); },
+                                                    [&] { before.query(); },
+                                                    [&] { before.block(stream); },
+                                                    [&] {
+                                                      void* memory = nullptr;
+                                                      cudaMalloc(&memory,
+                                                                 1);  // An ignored error still ends the capture.
+                                                    }};
   for (size_t index = 0; index < calls.size(); ++index)
     EXPECT_THAT([&] { capture(calls[index]); }, throws("not permitted when stream is capturing")) << index;
   const c10::StreamGuard on_default(c10::Stream(c10::Stream::DEFAULT, kDevice));

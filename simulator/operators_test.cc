@@ -1,4 +1,4 @@
-// That the simulated devices compute what the CPU does, and differ from it where a GPU would.
+// These tests show that the simulated devices compute what the CPU does, and differ from it where a GPU would.
 #include <ATen/autocast_mode.h>
 #include <gmock/gmock.h>
 #include <torch/torch.h>
@@ -20,7 +20,7 @@ class Operators : public ::testing::Test {
  protected:
   void TearDown() override { EXPECT_THAT(take_findings(), ::testing::IsEmpty()); }
 
-  // The output and all gradients, in fp64 on the CPU and on the second device.
+  // Compares the output and all gradients, in fp64, between the CPU and the second device.
   template <class Module, class Forward>
   static void expect_as_on_the_cpu(Module module, const at::Tensor& input, const Forward& forward) {
     const auto results_on = [&](at::Device device) {

@@ -1,5 +1,5 @@
-// Two CUDA devices for a LibTorch that has none. For tests only, and never a GPU run: docs/development/simulator.md
-// says what it shows and what it cannot.
+// The simulator gives two CUDA devices to a LibTorch that has none. It is for tests only, and never a GPU run:
+// docs/development/simulator.md says what it shows and what it cannot.
 //
 //   const simulator::Scope devices;
 //   torch::ones({2}, torch::Device("cuda:1")).sum().item<float>();
@@ -15,10 +15,10 @@
 
 namespace ampguard::simulator {
 
-// Why this build has no simulated devices, or empty if it has them.
+// Says why this build has no simulated devices, or returns "" if it has them.
 std::string obstacle();
 
-// LibTorch sees the devices for as long as one of these lives, so that other tests meet a machine with no GPU.
+// LibTorch sees the devices only while a Scope exists, so that other tests meet a machine with no GPU.
 class Scope {
  public:
   Scope();
@@ -27,21 +27,21 @@ class Scope {
   Scope& operator=(const Scope&) = delete;
 };
 
-// Those since the last call. Each is also printed when it is made, because the process may not live to be asked.
+// Returns the findings since the last call. Each is also printed when it is made, in case the process dies first.
 std::vector<std::string> take_findings();
 
-// How often the host has waited for a device, on any thread. Waits with no work queued between them count as one.
+// Counts the host's waits for a device, on any thread. Waits with no work queued between them count as one.
 int64_t waits();
-// How many kernels, copies, collectives and graphs it has queued. Each of ATen's operators counts as one.
+// Counts the kernels, copies, collectives and graphs that the host has queued. Each ATen operator counts as one.
 int64_t launches();
-// Makes each such wait throw.
+// While waits are forbidden, each wait of the host's throws.
 void forbid_waits(bool forbid);
 
 // Records what `work` queues on the current stream of the current device, as a CUDA graph in the global mode does, and
 // throws what CUDA would refuse. Each call of the result does that work again, on the stream that is then current.
 std::function<void()> capture(const std::function<void()>& work);
 
-// As when a peer's network fails: no collective ends any more, and only ncclCommGetAsyncError says why.
+// Imitates a failed network: no collective ends any more, and only ncclCommGetAsyncError says why.
 void break_nccl();
 
 }  // namespace ampguard::simulator

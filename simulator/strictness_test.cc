@@ -1,4 +1,4 @@
-// What the simulated devices refuse, find and count. Each mistake stands beside the program that avoids it.
+// These tests show what the simulated devices refuse, find and count. Each mistake stands beside its correction.
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -234,7 +234,7 @@ TEST_F(Simulator, HoldsAKernelToItsDeviceAndTracksWhatItTouches) {
   EXPECT_THAT([&] { backend.decide(step, {}); }, throws("is in host memory"));
 }
 
-// Two ranks in one process, which works because a collective never blocks.
+// The fixture runs two ranks in one process, which works because a collective never blocks.
 class Nccl : public Simulator {
  protected:
   static std::array<ncclResult_t, 2> join(std::array<ncclComm_t, 2>& ranks, at::Device second) {

@@ -1,4 +1,4 @@
-// The loops over one chunk, in each vector width that this processor can run.
+// The CPU back end has these loops over one chunk, in each vector width that this processor can run.
 #pragma once
 
 #include <vector>
@@ -8,24 +8,24 @@
 
 namespace ampguard::kernels::cpu {
 
-// `next` is the tensor whose turn is likely to follow. It is only prefetched.
+// `next` is the tensor that is likely to be processed next. The loops only prefetch it.
 struct ChunkLoops {
   const char* name;
   Partial (*measure)(const TensorSlot& slot, Span span, float unscale, const TensorSlot& next);
   void (*commit)(const CommitWork& work, const TensorSlot& next);
-  // Gives the number of results that are not finite.
+  // The unscale loop returns the number of results that are not finite.
   int64_t (*unscale)(const UnscaleSlot& slot, Span span, float factor);
 };
 
-// Plain C++, for any processor.
+// The portable loops are plain C++, for any processor.
 Partial measure_portably(const TensorSlot& slot, Span span, float unscale);
 void commit_portably(const CommitWork& work);
 int64_t unscale_portably(const UnscaleSlot& slot, Span span, float factor);
 
-// Widest first. Empty in a build without Highway, and on processors other than x86-64 with AVX2.
+// Returns the widest loops first, and none in a build without Highway or on a processor other than x86-64 with AVX2.
 std::vector<ChunkLoops> vector_loops();
 
-// The vector loops, then the portable ones.
+// Returns the vector loops, and then the portable ones.
 std::vector<ChunkLoops> available_loops();
 
 }  // namespace ampguard::kernels::cpu

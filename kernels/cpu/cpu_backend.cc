@@ -12,8 +12,8 @@ namespace ampguard::kernels {
 namespace cpu {
 namespace {
 
-// Long enough for the hardware's prefetcher to get going, and short enough to share uneven tensors out evenly.
-constexpr int64_t kChunksPerTurn = 32;
+// A task is long enough for the hardware's prefetcher to get going, and short enough to spread uneven tensors evenly.
+constexpr int64_t kChunksPerTask = 32;
 constexpr std::align_val_t kAlignment{64};
 
 enum class Direction : uint8_t { kFromTheFront, kFromTheBack };
@@ -21,17 +21,17 @@ enum class Direction : uint8_t { kFromTheFront, kFromTheBack };
 template <class Chunked, class Body>
 void for_each_chunk(const Chunked& step, const Context& context, Direction direction, const Body& body) {
   std::atomic<int64_t> next = 0;
-  const auto take_turns = [&] {
-    for (int64_t first = 0; (first = next.fetch_add(kChunksPerTurn, std::memory_order_relaxed)) < step.chunk_count;) {
-      const int64_t last = std::min<int64_t>(first + kChunksPerTurn, step.chunk_count);
+  const auto run_tasks = [&] {
+    for (int64_t first = 0; (first = next.fetch_add(kChunksPerTask, std::memory_order_relaxed)) < step.chunk_count;) {
+      const int64_t last = std::min<int64_t>(first + kChunksPerTask, step.chunk_count);
       const int64_t shift = direction == Direction::kFromTheBack ? step.chunk_count - last - first : 0;
       for (int64_t chunk = first; chunk < last; ++chunk) body(chunk + shift);
     }
   };
-  if (context.on_each_thread && step.chunk_count > kChunksPerTurn) {
-    context.on_each_thread(take_turns);
+  if (context.on_each_thread && step.chunk_count > kChunksPerTask) {
+    context.on_each_thread(run_tasks);
   } else {
-    take_turns();
+    run_tasks();
   }
 }
 
@@ -63,7 +63,7 @@ class CpuBackend final : public Backend {
 
   void commit(const Step& step, const Context& context) override {
     if (step.decision->outcome != Outcome::kApplied) return;
-    // The gradients that were measured last are still in the cache.
+    // Commit starts from the back, because the gradients that were measured last are still in the cache.
     for_each_chunk(step, context, Direction::kFromTheBack, [&](int64_t index) {
       const Chunk chunk = step.chunks[index];
       if (has_work(step.tensors[chunk.tensor])) loops_.commit(commit_work(step, chunk), tensor_after(step, chunk));
@@ -83,7 +83,7 @@ class CpuBackend final : public Backend {
     });
   }
 
-  // Plain, because the library leaves such work on CPU tensors to ATen, where it costs no launch.
+  // Apply is a plain loop, because the library leaves such work on CPU tensors to ATen, where it costs no launch.
   void apply(const Apply& apply, const Context& /*context*/) override {
     for (const ApplyOp& op : std::span(apply.ops, apply.op_count)) {
       for (int64_t at = 0; at < op.size; ++at) apply_element(op, factor_of(apply), at);
@@ -122,7 +122,7 @@ std::unique_ptr<Backend> make_backend(const ChunkLoops& loops) { return std::mak
 }  // namespace cpu
 
 Backend& cpu_backend() {
-  // Never destroyed: a static optimizer may still give its memory back at exit.
+  // The back end is never destroyed, because a static optimizer may still release its memory at exit.
   static Backend* const backend = cpu::make_backend(cpu::available_loops().front()).release();
   return *backend;
 }

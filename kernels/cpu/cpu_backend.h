@@ -7,7 +7,7 @@
 
 namespace ampguard::kernels::cpu {
 
-// cpu_backend() has the widest loops. Tests make the others.
+// Makes a CPU back end with the given loops, for tests and benchmarks. cpu_backend() has the widest.
 std::unique_ptr<Backend> make_backend(const ChunkLoops& loops);
 
 }  // namespace ampguard::kernels::cpu

@@ -59,33 +59,33 @@ struct VectorLanes {
 #include "kernels/update_rule.inc"
 
 constexpr int64_t kWidth = VectorLanes::kWidth;
-// A turn of a loop takes one cache line of each narrow array, and so two of each fp32 one.
-constexpr int64_t kElementsATurn = 32;
+// An iteration of a loop takes one cache line of each narrow array, and so two of each fp32 one.
+constexpr int64_t kElementsPerIteration = 32;
 
-// The hardware's prefetcher stops at each page's end. This is a hint, so running past an array's end is harmless.
+// The hardware's prefetcher stops at each page's end. A prefetch is only a hint, so it may run past an array's end.
 template <class T>
-HWY_INLINE void prefetch_turn(const void* array, int64_t at) {
+HWY_INLINE void prefetch_iteration(const void* array, int64_t at) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(array) + (at * sizeof(T));
-  for (size_t offset = 0; offset < kElementsATurn * sizeof(T); offset += 64) {
+  for (size_t offset = 0; offset < kElementsPerIteration * sizeof(T); offset += 64) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): as pointer arithmetic it would not be harmless
     __builtin_prefetch(reinterpret_cast<void*>(address + offset));
   }
 }
 
 HWY_INLINE void prefetch_gradient(const TensorSlot& slot, int64_t at) {
-  slot.gradient_type == DType::kFloat32 ? prefetch_turn<float>(slot.gradient, at)
-                                        : prefetch_turn<uint16_t>(slot.gradient, at);
+  slot.gradient_type == DType::kFloat32 ? prefetch_iteration<float>(slot.gradient, at)
+                                        : prefetch_iteration<uint16_t>(slot.gradient, at);
 }
 
 template <DType kType>
 Partial measure_as(const TensorSlot& given, Span span, float unscale, const TensorSlot& next) {
-  // Further than below, as this loop does so little with each element.
+  // This loop prefetches further ahead than commit does, because it does so little with each element.
   const int64_t distance = std::min<int64_t>(1536, given.size);
-  constexpr int kVectorsATurn = kElementsATurn / kWidth;
+  constexpr int kVectorsPerIteration = kElementsPerIteration / kWidth;
   const TensorSlot slot = {.gradient = given.gradient, .gradient_type = kType};
   const hn::ScalableTag<double> wide;
   // Each addition takes several cycles, so many sums are kept going.
-  hn::Vec<decltype(wide)> sums[2 * kVectorsATurn];
+  hn::Vec<decltype(wide)> sums[2 * kVectorsPerIteration];
   for (auto& sum : sums) sum = hn::Zero(wide);
   const auto add = [&](int which, int64_t at) HWY_ATTR {
     const auto unscaled = load_gradient<VectorLanes>(slot, at) * VectorLanes::splat(unscale);
@@ -95,17 +95,17 @@ Partial measure_as(const TensorSlot& given, Span span, float unscale, const Tens
     sums[(2 * which) + 1] = hn::MulAdd(upper, upper, sums[(2 * which) + 1]);
   };
   int64_t at = span.begin;
-  for (; at + kElementsATurn <= span.end; at += kElementsATurn) {
+  for (; at + kElementsPerIteration <= span.end; at += kElementsPerIteration) {
     if (at + distance < given.size) {
       prefetch_gradient(slot, at + distance);
     } else if (next.gradient != nullptr) {
       prefetch_gradient(next, at + distance - given.size);
     }
     HWY_UNROLL(4)
-    for (int vector = 0; vector < kVectorsATurn; ++vector) add(vector, at + (vector * kWidth));
+    for (int vector = 0; vector < kVectorsPerIteration; ++vector) add(vector, at + (vector * kWidth));
   }
   for (; at + kWidth <= span.end; at += kWidth) add(0, at);
-  for (int index = 1; index < 2 * kVectorsATurn; ++index) sums[0] += sums[index];
+  for (int index = 1; index < 2 * kVectorsPerIteration; ++index) sums[0] += sums[index];
 
   Partial partial = {.sum_of_squares = hn::ReduceSum(wide, sums[0])};
   // The sum is finite exactly when every element is, so only a chunk that overflowed needs counting.
@@ -134,38 +134,38 @@ int64_t unscale(const UnscaleSlot& given, Span span, float factor) {
 }
 
 HWY_INLINE void prefetch_arrays(const TensorSlot& slot, int64_t at) {
-  if (slot.master != nullptr) prefetch_turn<float>(slot.master, at);
+  if (slot.master != nullptr) prefetch_iteration<float>(slot.master, at);
   if (slot.gradient != nullptr) prefetch_gradient(slot, at);
-  if (slot.narrow != nullptr) prefetch_turn<uint16_t>(slot.narrow, at);
-  if (slot.first_moment != nullptr) prefetch_turn<float>(slot.first_moment, at);
-  if (slot.second_moment != nullptr) prefetch_turn<float>(slot.second_moment, at);
-  if (slot.max_second_moment != nullptr) prefetch_turn<float>(slot.max_second_moment, at);
-  if (slot.average != nullptr) prefetch_turn<float>(slot.average, at);
+  if (slot.narrow != nullptr) prefetch_iteration<uint16_t>(slot.narrow, at);
+  if (slot.first_moment != nullptr) prefetch_iteration<float>(slot.first_moment, at);
+  if (slot.second_moment != nullptr) prefetch_iteration<float>(slot.second_moment, at);
+  if (slot.max_second_moment != nullptr) prefetch_iteration<float>(slot.max_second_moment, at);
+  if (slot.average != nullptr) prefetch_iteration<float>(slot.average, at);
 }
 
-// Nearly always no limit is reached and no weight was written from outside, and then this gives commit_elements'
-// bits in fewer instructions. Where that does not hold, this stores nothing and returns false.
+// This is the fast path. Nearly always no limit is reached and no weight was written from outside, and then it gives
+// commit_elements' bits in fewer instructions. Otherwise it stores nothing and returns false.
 HWY_INLINE bool commit_if_ordinary(const CommitWork& work, int64_t at) {
   const TensorSlot& slot = work.slot;
   const VectorLanes::Tag tag;
   auto* const narrow = static_cast<uint16_t*>(slot.narrow);
   const auto master = VectorLanes::load(slot.master + at);
-  const auto stepped = apply_rule<VectorLanes, false>(work, at, master);
-  auto is_ordinary = hn::Le(hn::Abs(stepped.weight), VectorLanes::splat(work.largest_weight));
+  const auto update = apply_rule<VectorLanes, false>(work, at, master);
+  auto is_ordinary = hn::Le(hn::Abs(update.weight), VectorLanes::splat(work.largest_weight));
   if (narrow != nullptr) {
     const auto visible = VectorLanes::load_narrow(narrow + at, slot.narrow_type);
     const auto rounded = VectorLanes::round_to(slot.narrow_type, master);
-    // A difference, so that two infinities do not match.
+    // The weights are compared by their difference, so that two infinities do not match.
     is_ordinary = hn::And(is_ordinary, hn::Eq(visible - rounded, hn::Zero(tag)));
   }
   if (HWY_UNLIKELY(!hn::AllTrue(tag, is_ordinary))) return false;
-  store_state<VectorLanes>(slot, at, stepped);
-  if (narrow != nullptr) VectorLanes::store_narrow(narrow + at, slot.narrow_type, stepped.weight);
-  update_average<VectorLanes>(work, at, stepped.weight);
+  store_state<VectorLanes>(slot, at, update);
+  if (narrow != nullptr) VectorLanes::store_narrow(narrow + at, slot.narrow_type, update.weight);
+  update_average<VectorLanes>(work, at, update.weight);
   return true;
 }
 
-HWY_INLINE bool commit_whatever_it_is(const CommitWork& work, int64_t at) {
+HWY_INLINE bool commit_with_limits(const CommitWork& work, int64_t at) {
   commit_elements<VectorLanes>(work, at);
   return true;
 }
@@ -175,14 +175,14 @@ template <auto kCommit>
 HWY_INLINE int64_t commit_vectors(const CommitWork& work, int64_t at, const TensorSlot& next) {
   const TensorSlot& slot = work.slot;
   const int64_t distance = std::min<int64_t>(512, slot.size);
-  for (; at + kElementsATurn <= work.span.end; at += kElementsATurn) {
+  for (; at + kElementsPerIteration <= work.span.end; at += kElementsPerIteration) {
     if (at + distance < slot.size) {
       prefetch_arrays(slot, at + distance);
     } else {
       prefetch_arrays(next, at + distance - slot.size);
     }
     HWY_UNROLL(4)
-    for (int64_t offset = 0; offset < kElementsATurn; offset += kWidth) {
+    for (int64_t offset = 0; offset < kElementsPerIteration; offset += kWidth) {
       if (!kCommit(work, at + offset)) return at + offset;
     }
   }
@@ -190,17 +190,17 @@ HWY_INLINE int64_t commit_vectors(const CommitWork& work, int64_t at, const Tens
   return at;
 }
 
-// What the arithmetic would otherwise ask again for each vector.
-struct Form {
+// A Variant holds the types and options that the arithmetic would otherwise test again for each vector.
+struct Variant {
   DType gradient_type;
   DType weight_type;
   int moments;
-  bool is_plain;  // no clipping by value, decay in the gradient, Nesterov or AMSGrad
+  bool is_plain;  // A plain step has no clipping by value, L2 penalty, Nesterov momentum or AMSGrad.
 
-  bool operator==(const Form&) const = default;
+  bool operator==(const Variant&) const = default;
 };
 
-HWY_INLINE Form form_of(const CommitWork& work) {
+HWY_INLINE Variant variant_of(const CommitWork& work) {
   const TensorSlot& slot = work.slot;
   const bool is_usual = slot.gradient != nullptr && (slot.first_moment != nullptr || slot.second_moment == nullptr);
   return {.gradient_type = slot.gradient_type,
@@ -214,24 +214,24 @@ HWY_INLINE Form form_of(const CommitWork& work) {
 }
 
 template <class T>
-HWY_INLINE void declare(T*& array, bool is_there) {
+HWY_INLINE void assume_present(T*& array, bool is_there) {
   if (!is_there) array = nullptr;
   if (is_there && array == nullptr) __builtin_unreachable();
 }
 
-// Writes what is known of the work into a copy of it, as constants, and the compiler drops the branches on them.
-template <Form kForm>
+// Writes the variant into a copy of the work as constants, so that the compiler drops the branches on them.
+template <Variant kVariant>
 HWY_NOINLINE HWY_FLATTEN int64_t commit_as(const CommitWork& given, const TensorSlot& next) {
   CommitWork work = given;
   TensorSlot& slot = work.slot;
-  slot.gradient_type = kForm.gradient_type;
-  slot.narrow_type = kForm.weight_type;
-  declare(slot.gradient, true);
-  declare(slot.master, true);
-  declare(slot.narrow, kForm.weight_type != DType::kFloat32);
-  declare(slot.first_moment, kForm.moments >= 1);
-  declare(slot.second_moment, kForm.moments == 2);
-  if (kForm.is_plain) {
+  slot.gradient_type = kVariant.gradient_type;
+  slot.narrow_type = kVariant.weight_type;
+  assume_present(slot.gradient, true);
+  assume_present(slot.master, true);
+  assume_present(slot.narrow, kVariant.weight_type != DType::kFloat32);
+  assume_present(slot.first_moment, kVariant.moments >= 1);
+  assume_present(slot.second_moment, kVariant.moments == 2);
+  if (kVariant.is_plain) {
     slot.max_second_moment = nullptr;
     work.max_value = work.group.weight_decay = 0;
     work.group.nesterov = 0;
@@ -240,33 +240,34 @@ HWY_NOINLINE HWY_FLATTEN int64_t commit_as(const CommitWork& given, const Tensor
 }
 
 // A narrow weight has a gradient of its own type, or an fp32 sum of several.
-constexpr Form numbered_form(size_t number) {
+constexpr Variant numbered_variant(size_t number) {
   constexpr DType kGradientTypes[] = {DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kFloat32,
                                       DType::kFloat32};
   constexpr DType kWeightTypes[] = {DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kFloat16,
                                     DType::kBFloat16};
   return {kGradientTypes[number / 6], kWeightTypes[number / 6], 2 - static_cast<int>(number % 6 / 2), number % 2 == 0};
 }
-constexpr size_t kFormCount = 30;
+constexpr size_t kVariantCount = 30;
 
-// Says where it stopped, which for a form that has no loop of its own is at the start.
+// Returns where it stopped, which is at the start for a variant that has no loop of its own.
 template <size_t... kNumbers>
-HWY_INLINE int64_t commit_in_a_known_form(const CommitWork& work, const TensorSlot& next,
-                                          std::index_sequence<kNumbers...> /*all*/) {
-  const Form form = form_of(work);
+HWY_INLINE int64_t commit_specialised(const CommitWork& work, const TensorSlot& next,
+                                      std::index_sequence<kNumbers...> /*all*/) {
+  const Variant variant = variant_of(work);
   int64_t at = work.span.begin;
-  (void)((form == numbered_form(kNumbers) && (at = commit_as<numbered_form(kNumbers)>(work, next), true)) || ...);
+  (void)((variant == numbered_variant(kNumbers) && (at = commit_as<numbered_variant(kNumbers)>(work, next), true)) ||
+         ...);
   return at;
 }
 
-HWY_NOINLINE HWY_FLATTEN int64_t commit_in_any_form(const CommitWork& shared, int64_t from, const TensorSlot& next) {
+HWY_NOINLINE HWY_FLATTEN int64_t commit_generic(const CommitWork& shared, int64_t from, const TensorSlot& next) {
   const CommitWork work = shared;
-  return commit_vectors<commit_whatever_it_is>(work, from, next);
+  return commit_vectors<commit_with_limits>(work, from, next);
 }
 
 HWY_FLATTEN void commit(const CommitWork& work, const TensorSlot& next) {
-  int64_t at = commit_in_a_known_form(work, next, std::make_index_sequence<kFormCount>());
-  if (at + kWidth <= work.span.end) at = commit_in_any_form(work, at, next);
+  int64_t at = commit_specialised(work, next, std::make_index_sequence<kVariantCount>());
+  if (at + kWidth <= work.span.end) at = commit_generic(work, at, next);
   for (; at < work.span.end; ++at) commit_elements<ScalarLanes>(work, at);
 }
 

@@ -15,12 +15,12 @@ namespace {
 
 using kernels::DType;
 
-// Three turns of the loop, then whole vectors, then single elements.
+// This size takes three iterations of the loop, then whole vectors, then single elements.
 constexpr int64_t kSize = (3 * 32) + 16 + 5;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 constexpr std::array kTypes = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
-// Around the ends of each type's range. The last two are for weights only: a step is skipped for such a gradient.
+// These values lie near the ends of each type's range. The last two are only for weights: such a gradient is skipped.
 constexpr std::array kExtremes = {0.0F,        3.0F,        65504.0F, 65519.0F,        65520.0F,  1e5F, 1e20F,
                                   0x1.fep127F, 0x1.ffp127F, 3e38F,    0x1.fffffep127F, kInfinity, kNan};
 
@@ -29,7 +29,7 @@ using Arrays = std::array<std::vector<float>, kArrays>;
 
 class Trial {
  public:
-  // Ordinary values, but for a few arrays at one position.
+  // A trial has ordinary values, except in a few arrays at one position.
   explicit Trial(uint64_t seed) : random_(seed) {
     for (std::vector<float>& array : values_) {
       array.resize(kSize);

@@ -4,10 +4,10 @@
 set -euo pipefail
 
 { "$1" --dump-resource-usage "$2" && "$1" --dump-sass "$2"; } | awk '
-  function fault(text) { print "FAILED: " text; failed = 1 }
+  function fail(text) { print "FAILED: " text; failed = 1 }
   function at_least(wanted, found, what) {
     print what ": " found + 0
-    if (found < wanted) fault(what " must be at least " wanted)
+    if (found < wanted) fail(what " must be at least " wanted)
   }
   /^arch = / { arch = $3 }
   /Function/ && match($0, /(unscale|measure|decide|commit|apply|reduce)_kernel/) { kernel = substr($0, RSTART, RLENGTH) " on " arch }
@@ -15,9 +15,9 @@ set -euo pipefail
     seen[kernel] = 1
     print kernel ":" $0
     # A spilled register goes to the stack.
-    if ($0 !~ /STACK:0 / || $0 !~ /LOCAL:0 /) fault(kernel " has a stack frame or local memory")
+    if ($0 !~ /STACK:0 / || $0 !~ /LOCAL:0 /) fail(kernel " has a stack frame or local memory")
   }
-  / (LDL|STL)[. ]/ { fault(kernel " accesses local memory") }
+  / (LDL|STL)[. ]/ { fail(kernel " accesses local memory") }
   / LDG?\.E\.128/ { loads[kernel]++ }
   / STG?\.E\.128/ { stores[kernel]++ }
   END {

@@ -1,4 +1,4 @@
-// The CUDA side of gpu/device.h. It needs the CUDA language: nvcc's, or the stand-in of simulator/cuda.
+// This is the CUDA side of gpu/device.h. It needs the CUDA language: nvcc's, or the stand-in of simulator/cuda.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -13,7 +13,7 @@
 #include "kernels/gpu/packet.h"
 
 #define AMPGUARD_KERNEL(threads) __global__ void __launch_bounds__(threads)
-// This one runs as a single block, so ptxas need not spill registers to make room for others.
+// A kernel that runs as a single block has no others to make room for, so ptxas need not spill registers.
 #define AMPGUARD_ONE_BLOCK_KERNEL(threads) __global__ void __launch_bounds__(threads, 1)
 #define AMPGUARD_DEVICE __device__ __forceinline__
 #define AMPGUARD_DEVICE_NAMESPACE on_cuda
@@ -36,12 +36,12 @@ AMPGUARD_DEVICE void atomic_add(uint64_t* total, uint64_t term) {
 
 template <class T>
 AMPGUARD_DEVICE T& shared() {
-  // Bytes, because a __shared__ variable may not have a constructor that does anything.
+  // The object is declared as bytes, because a __shared__ variable may not have a constructor that does anything.
   __shared__ __align__(16) unsigned char bytes[sizeof(T)];
   return *reinterpret_cast<T*>(bytes);
 }
 
-// Through uint4, which the compiler moves in one instruction; it splits an aligned struct into its members.
+// A packet goes through uint4, which the compiler moves in one instruction. It would split an aligned struct.
 template <class T>
 __host__ __device__ __forceinline__ Packet<T> load_packet(const T* from) {
   const uint4 raw = *reinterpret_cast<const uint4*>(from);
@@ -59,7 +59,7 @@ __host__ __device__ __forceinline__ void store_packet(T* to, const Packet<T>& pa
 
 inline void check(cudaError_t status, const char* call) {
   if (status == cudaSuccess) return;
-  // Clears the error, or LibTorch's next check would report it as its own.
+  // The error has to be cleared, or LibTorch's next check would report it as its own.
   static_cast<void>(cudaGetLastError());
   throw std::runtime_error(std::string("ampguard: CUDA failed in ") + call + ": " + cudaGetErrorString(status));
 }

@@ -1,4 +1,5 @@
-// Takes the place of cuda_backend.cu in a build without CUDA. Weak, so that a test can link that file's own code.
+// This file replaces cuda_backend.cu in a build without CUDA. Its symbols are weak, so that a test can link the real
+// ones.
 #include "kernels/backend.h"
 
 namespace ampguard::kernels {

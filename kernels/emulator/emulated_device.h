@@ -1,4 +1,4 @@
-// The emulated side of gpu/device.h.
+// This is the emulated side of gpu/device.h.
 #pragma once
 
 #include <cstdint>
@@ -21,7 +21,7 @@ inline namespace on_emulator {
 using emulator::block_index;
 using emulator::thread_index;
 
-// The line tells two barriers apart: threads that wait at different ones are a fault.
+// The line number tells two barriers apart, because it is an error for threads to wait at different ones.
 inline void sync_block(int line = __builtin_LINE()) { emulator::barrier(line); }
 
 template <class T>
@@ -29,7 +29,7 @@ T shuffle_down(T value, int distance) {
   return emulator::shuffle_down_value(value, distance);
 }
 
-// Fibers change over only at barriers and shuffles.
+// A plain addition is atomic here, because fibers switch only at barriers and shuffles.
 inline void atomic_add(uint64_t* total, uint64_t term) { *total += term; }
 
 template <class T>

@@ -17,7 +17,7 @@
 namespace ampguard::kernels::emulator {
 namespace {
 
-// CUDA's limits, as they hold on every architecture without opting in to more.
+// These limits of CUDA's hold on every architecture, unless a program opts in to more.
 constexpr int kMaxThreads = 1024;
 constexpr int64_t kMaxBlocks = INT32_MAX;
 constexpr size_t kMaxSharedBytes = size_t{48} * 1024;
@@ -44,7 +44,7 @@ struct Machine {
   const std::function<void()>* body = nullptr;
   int64_t block = 0;
   int thread = 0;
-  std::string fault;  // from inside a fiber, which an exception cannot leave
+  std::string error;  // A fiber leaves its error here, because an exception cannot leave a fiber.
 };
 
 Machine machine;
@@ -62,7 +62,7 @@ void run_bodies_forever() {
     try {
       (*machine.body)();
     } catch (const std::exception& error) {
-      machine.fault = "thread " + std::to_string(machine.thread) + " " + error.what();
+      machine.error = "thread " + std::to_string(machine.thread) + " " + error.what();
     }
     pause_as(State::kFinished);
   }
@@ -85,7 +85,7 @@ void run_warp(int first, int size) {
       if (warp[lane].state != State::kRunnable) continue;
       machine.thread = first + lane;
       warp[lane].fiber->resume();
-      if (!machine.fault.empty()) throw KernelError(machine.fault);
+      if (!machine.error.empty()) throw KernelError(machine.error);
     }
     const auto shuffling = std::ranges::count(warp, State::kAtShuffle, &Thread::state);
     if (shuffling == 0) return;
@@ -149,11 +149,11 @@ void run_grid(const char* name, int64_t blocks, int threads, size_t argument_byt
       machine.block = block;
       run_block(threads);
     }
-  } catch (const KernelError& fault) {
+  } catch (const KernelError& error) {
     // Some fibers are stuck inside the kernel.
     for (Thread& thread : machine.threads) thread = {};
-    machine.fault.clear();
-    throw KernelError(std::string("kernel ") + name + ", block " + std::to_string(machine.block) + ": " + fault.what());
+    machine.error.clear();
+    throw KernelError(std::string("kernel ") + name + ", block " + std::to_string(machine.block) + ": " + error.what());
   }
 }
 

@@ -1,5 +1,5 @@
-// Runs GPU code on the CPU, each GPU thread a fiber. For tests only, and never a substitute for a GPU run:
-// it knows nothing of streams, of memory order, or of threads that truly run at once.
+// The emulator runs GPU code on the CPU, with a fiber for each GPU thread. It is for tests only, and no substitute for
+// a GPU run: it knows nothing of streams, of memory order, or of threads that truly run at once.
 //
 //   emulator::set_schedule({.order = emulator::Order::kShuffled, .seed = 7});
 //   emulator::backend().measure(step, {});  // throws emulator::KernelError where a GPU would hang or misbehave
@@ -15,7 +15,7 @@
 
 namespace ampguard::kernels::emulator {
 
-// The CUDA kernels and their launch code, compiled for this emulator.
+// Returns the CUDA kernels and their launch code, compiled for this emulator.
 Backend& backend();
 
 class KernelError : public std::runtime_error {
@@ -23,8 +23,8 @@ class KernelError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// The order of blocks, of the warps in a block and of the threads in a warp. In each, a warp runs as far as it
-// can before the next one starts, which is what exposes a missing barrier.
+// An Order applies to the blocks, to the warps in a block and to the threads in a warp. A warp always runs as far as it
+// can before the next one starts, which exposes a missing barrier.
 enum class Order { kForward, kReverse, kShuffled };
 
 struct Schedule {
@@ -37,7 +37,7 @@ void set_schedule(const Schedule& schedule);
 // Fresh global and shared memory is full of this byte: NaN as any float, and -1 as any integer.
 inline constexpr unsigned char kPoison = 0xFF;
 
-// What emulated_device.h is made of.
+// emulated_device.h is built on the functions below.
 void run_grid(const char* name, int64_t blocks, int threads, size_t argument_bytes, const std::function<void()>& body);
 int thread_index();
 int64_t block_index();

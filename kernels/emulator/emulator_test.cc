@@ -1,4 +1,4 @@
-// Plants one bug of each kind that the emulator exists to catch.
+// These tests plant one bug of each kind that the emulator exists to catch.
 #include <gmock/gmock.h>
 
 #include <array>
@@ -23,13 +23,13 @@ void run(int64_t blocks, int threads, const std::function<void()>& body) {
   run_grid("planted", blocks, threads, 8, body);
 }
 
-std::string fault_of(int64_t blocks, int threads, const std::function<void()>& body) {
+std::string error_of(int64_t blocks, int threads, const std::function<void()>& body) {
   try {
     run(blocks, threads, body);
-  } catch (const KernelError& fault) {
-    return fault.what();
+  } catch (const KernelError& error) {
+    return error.what();
   }
-  return "no fault";
+  return "no error";
 }
 
 TEST_F(Emulator, ShufflesAsCudaDoes) {
@@ -40,7 +40,7 @@ TEST_F(Emulator, ShufflesAsCudaDoes) {
 }
 
 TEST_F(Emulator, CatchesABarrierThatNotAllThreadsReach) {
-  EXPECT_THAT(fault_of(1, 64,
+  EXPECT_THAT(error_of(1, 64,
                        [] {
                          if (thread_index() != 40) device::sync_block();
                        }),
@@ -49,12 +49,12 @@ TEST_F(Emulator, CatchesABarrierThatNotAllThreadsReach) {
     if (thread_index() < 32) device::sync_block();
     if (thread_index() >= 32) device::sync_block();
   };
-  EXPECT_THAT(fault_of(1, 64, two_barriers), HasSubstr("32 of 64 threads"));
-  EXPECT_EQ(fault_of(2, 64, [] { device::sync_block(); }), "no fault");
+  EXPECT_THAT(error_of(1, 64, two_barriers), HasSubstr("32 of 64 threads"));
+  EXPECT_EQ(error_of(2, 64, [] { device::sync_block(); }), "no error");
 }
 
 TEST_F(Emulator, CatchesAShuffleThatNotAllLanesReach) {
-  EXPECT_THAT(fault_of(1, 32,
+  EXPECT_THAT(error_of(1, 32,
                        [] {
                          if (thread_index() > 0) device::shuffle_down(1, 1);
                        }),
@@ -102,16 +102,16 @@ TEST_F(Emulator, PoisonsFreshMemory) {
 
 TEST_F(Emulator, CatchesMisalignedPackets) {
   alignas(16) std::array<float, 8> values{};
-  EXPECT_EQ(fault_of(1, 1, [&] { device::load_packet(&values[4]); }), "no fault");
-  EXPECT_THAT(fault_of(1, 1, [&] { device::load_packet(&values[1]); }), HasSubstr("misaligned 16-byte"));
-  EXPECT_THAT(fault_of(1, 1, [&] { device::store_packet(&values[2], {}); }), HasSubstr("misaligned 16-byte"));
+  EXPECT_EQ(error_of(1, 1, [&] { device::load_packet(&values[4]); }), "no error");
+  EXPECT_THAT(error_of(1, 1, [&] { device::load_packet(&values[1]); }), HasSubstr("misaligned 16-byte"));
+  EXPECT_THAT(error_of(1, 1, [&] { device::store_packet(&values[2], {}); }), HasSubstr("misaligned 16-byte"));
 }
 
 TEST_F(Emulator, EnforcesLaunchLimits) {
-  EXPECT_THAT(fault_of(0, 32, [] {}), HasSubstr("0 blocks"));
-  EXPECT_THAT(fault_of(int64_t{1} << 31, 32, [] {}), HasSubstr("2147483648 blocks"));
-  EXPECT_THAT(fault_of(1, 1025, [] {}), HasSubstr("1025 threads"));
-  EXPECT_THAT(fault_of(1, 1, [] { device::shared<std::array<char, 49153>>(); }), HasSubstr("shared memory"));
+  EXPECT_THAT(error_of(0, 32, [] {}), HasSubstr("0 blocks"));
+  EXPECT_THAT(error_of(int64_t{1} << 31, 32, [] {}), HasSubstr("2147483648 blocks"));
+  EXPECT_THAT(error_of(1, 1025, [] {}), HasSubstr("1025 threads"));
+  EXPECT_THAT(error_of(1, 1, [] { device::shared<std::array<char, 49153>>(); }), HasSubstr("shared memory"));
   using Large = std::array<char, 4097>;
   EXPECT_THROW(device::launch("large", +[](Large /*argument*/) {}, 1, 1, nullptr, Large{}), KernelError);
 }

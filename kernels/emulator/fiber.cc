@@ -11,7 +11,7 @@
 #include <new>
 #include <utility>
 
-// Present only under AddressSanitizer, which has to be told which stack is in use.
+// These functions exist only under AddressSanitizer, which has to be told which stack is in use.
 // NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming)
 extern "C" {
 [[gnu::weak]] void __sanitizer_start_switch_fiber(void** saved, const void* stack, size_t size);

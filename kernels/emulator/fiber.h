@@ -1,4 +1,4 @@
-// A stack of its own that the calling thread can switch to and back from.
+// A Fiber has a stack of its own, which the calling thread can switch to and back from.
 #pragma once
 
 #include <setjmp.h>  // NOLINT(modernize-deprecated-headers): sigjmp_buf is POSIX, not in <csetjmp>
@@ -16,9 +16,9 @@ class Fiber {
   Fiber(const Fiber&) = delete;
   Fiber& operator=(const Fiber&) = delete;
 
-  // From outside: runs the fiber until it suspends.
+  // Runs the fiber until it suspends. Call this from outside the fiber.
   void resume();
-  // From inside.
+  // Goes back to the caller of resume(). Call this from inside the fiber.
   void suspend();
 
  private:

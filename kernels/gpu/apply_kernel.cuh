@@ -1,4 +1,4 @@
-// The kernel behind Backend::apply().
+// This kernel does the work of Backend::apply().
 #pragma once
 
 #include <cstdint>
@@ -12,7 +12,7 @@ namespace ampguard::kernels::gpu::AMPGUARD_DEVICE_NAMESPACE {
 
 inline constexpr int kApplyThreads = 128;
 
-AMPGUARD_DEVICE bool is_one_run(const Layout& layout, Span span) {
+AMPGUARD_DEVICE bool is_contiguous_in(const Layout& layout, Span span) {
   return layout.inner_stride == 1 &&
          (layout.skipped + span.begin) % layout.inner_size <= layout.inner_size - (span.end - span.begin);
 }
@@ -43,7 +43,8 @@ AMPGUARD_KERNEL(kApplyThreads) apply_kernel(const Apply apply) {
   const auto* from = static_cast<const uint8_t*>(op.from) + (offset_of(op.from_layout, span.begin) * from_bytes);
   auto* to = static_cast<uint8_t*>(op.to) + (offset_of(op.to_layout, span.begin) * to_bytes);
   const int64_t pack_size = op.kind == ApplyKind::kCopyBytes ? int64_t{sizeof(Packet<uint8_t>)} / to_bytes : kPackSize;
-  const bool has_packs = is_one_run(op.from_layout, span) && is_one_run(op.to_layout, span) && !is_in_fp64(op);
+  const bool has_packs =
+      is_contiguous_in(op.from_layout, span) && is_contiguous_in(op.to_layout, span) && !is_in_fp64(op);
   const int64_t packed_end = has_packs ? end_of_packs(span, address_of(from) | address_of(to), pack_size) : span.begin;
 
   for (int64_t at = thread * pack_size; at < packed_end - span.begin; at += kApplyThreads * pack_size) {

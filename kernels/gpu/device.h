@@ -1,4 +1,4 @@
-// The one door between the GPU code and whatever runs it. Both sides offer, in `ampguard::kernels::device`:
+// The GPU code reaches CUDA, or the emulator, only through this header. Both offer, in `ampguard::kernels::device`:
 //
 //   AMPGUARD_KERNEL(threads), AMPGUARD_DEVICE      markers for a kernel and for a function that it calls
 //   AMPGUARD_ONE_BLOCK_KERNEL(threads)             the first, for a kernel that is launched as one block

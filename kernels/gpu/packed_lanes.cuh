@@ -1,4 +1,4 @@
-// Eight elements a thread, so that fp32 and narrow arrays alike move in 16-byte accesses.
+// PackedLanes gives each thread eight elements, so that fp32 and narrow arrays alike move in 16-byte accesses.
 #pragma once
 
 #include <cstdint>
@@ -18,7 +18,7 @@ struct Pack {
 
 AMPGUARD_ANYWHERE uintptr_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
 
-// Where whole packs end and single elements take over: at once, for a view that is not aligned to 16 bytes.
+// Returns where whole packs end and single elements take over. A view that is not aligned to 16 bytes has no packs.
 AMPGUARD_ANYWHERE int64_t end_of_packs(Span span, uintptr_t addresses, int64_t pack_size = kPackSize) {
   return addresses % 16 == 0 ? span.end - ((span.end - span.begin) % pack_size) : span.begin;
 }

@@ -1,4 +1,4 @@
-// The kernel behind Backend::reduce().
+// This kernel does the work of Backend::reduce().
 #pragma once
 
 #include <cstdint>
@@ -16,7 +16,7 @@ AMPGUARD_KERNEL(kReduceThreads) reduce_kernel(const Reduce reduce) {
   const Chunk chunk = reduce.chunks[device::block_index()];
   const Reduction reduction = reduce.reductions[chunk.tensor];
   const Span span = span_of(chunk, reduction.size);
-  // A whole warp leaves, or none of it.
+  // A warp returns as a whole or not at all, because the shuffles below need all of its threads.
   if (span.begin + (thread - (thread % kWarpSize)) >= span.end) return;
   uint64_t sum = reduce_over(reduction, span.begin + thread, span.end, kReduceThreads);
   for (int distance = kWarpSize / 2; distance > 0; distance /= 2) sum += device::shuffle_down(sum, distance);

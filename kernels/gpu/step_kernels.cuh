@@ -1,5 +1,5 @@
-// The three kernels of a step, the one that unscales before it, and all launches. nvcc compiles this for a GPU, and the
-// host's compiler for the emulator.
+// This file has the three kernels of a step, the unscale kernel, and the launches of all kernels. nvcc compiles it for
+// a GPU, and the host's compiler for the emulator.
 #pragma once
 
 #include <atomic>
@@ -28,7 +28,7 @@ struct BlockMemory {
   Outcome outcome;
 };
 
-// The block's sum, in thread 0 only. A fixed tree instead of atomics, so that it repeats bit for bit.
+// Returns the block's sum, in thread 0 only. It uses a fixed tree instead of atomics, so that it repeats bit for bit.
 template <int kThreads>
 AMPGUARD_DEVICE Totals sum_over_block(Totals mine, BlockMemory<kThreads>& memory) {
   for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
@@ -103,7 +103,7 @@ AMPGUARD_KERNEL(kChunkThreads) measure_kernel(const Step step) {
   if (thread == 0) step.partials[index] = {.sum_of_squares = sum.sum_of_squares, .non_finite = sum.non_finite};
 }
 
-// One block, because the decision needs every partial and a barrier reaches no further than a block.
+// Decide runs as one block, because it needs every partial and a barrier reaches no further than a block.
 AMPGUARD_ONE_BLOCK_KERNEL(kDecideThreads) decide_kernel(const Step step) {
   const int64_t thread = device::thread_index();
   auto& memory = device::shared<BlockMemory<kDecideThreads>>();

@@ -19,7 +19,7 @@
 namespace ampguard::simulator {
 namespace {
 
-// Of address space. Only pages that have been used take memory.
+// The arena reserves only address space. A page takes memory once it has been used.
 constexpr size_t kArenaBytes = size_t{32} << 30;
 
 void check_system_call(bool succeeded, const char* call) {
@@ -50,12 +50,12 @@ Arena& arena() {
   return *only;
 }
 
-bool (*fault_handler)(const void*) = nullptr;
+bool (*page_fault_handler)(const void*) = nullptr;
 struct sigaction earlier_action = {};
 
-void on_signal(int signal, siginfo_t* fault, void* /*context*/) {
-  const bool from_an_access = fault->si_code > 0;
-  if (from_an_access && is_in_arena(fault->si_addr) && fault_handler(fault->si_addr)) return;
+void on_signal(int signal, siginfo_t* info, void* /*context*/) {
+  const bool from_an_access = info->si_code > 0;
+  if (from_an_access && is_in_arena(info->si_addr) && page_fault_handler(info->si_addr)) return;
   sigaction(signal, &earlier_action, nullptr);
   if (!from_an_access) raise(signal);
 }
@@ -97,8 +97,8 @@ void* behind(const void* address) {
   return arena().hidden + (static_cast<const char*>(address) - arena().visible);
 }
 
-void handle_faults_with(bool (*handler)(const void* address)) {
-  fault_handler = handler;
+void handle_page_faults_with(bool (*handler)(const void* address)) {
+  page_fault_handler = handler;
   struct sigaction action = {};
   action.sa_sigaction = on_signal;
   action.sa_flags = SA_SIGINFO;

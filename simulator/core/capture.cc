@@ -14,7 +14,7 @@
 namespace ampguard::simulator {
 namespace {
 
-// For each allocation in a graph's pool, whether the program has released it.
+// This map says of each allocation in a graph's pool whether the program has released it.
 std::map<const void*, bool>& pooled() {
   static auto* const only = new std::map<const void*, bool>;
   return *only;
@@ -73,7 +73,7 @@ struct Graph {
   std::vector<Node> nodes;
   std::vector<void*> pool;
   std::vector<std::shared_ptr<void>> user_objects;
-  std::vector<std::pair<Allocation, std::vector<char>>> overwritten;  // latest first
+  std::vector<std::pair<Allocation, std::vector<char>>> overwritten;  // The latest comes first.
   std::string error;
 };
 

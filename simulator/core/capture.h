@@ -1,4 +1,5 @@
-// CUDA graphs: what the rest of the simulator tells a capture that is under way. There is at most one, on one stream.
+// The rest of the simulator reports to a CUDA graph's capture through this header. At most one capture is under way, on
+// one stream.
 //
 // An operator still runs while it is captured, because that is how its results get their shapes. What it wrote is put
 // back when the capture ends.
@@ -14,7 +15,7 @@ namespace ampguard::simulator {
 
 struct Graph;
 
-// Records what is queued on the current stream until it ends.
+// A Capture records what is queued on the current stream until it ends.
 class Capture {
  public:
   Capture();
@@ -22,7 +23,7 @@ class Capture {
   Capture(const Capture&) = delete;
   Capture& operator=(const Capture&) = delete;
 
-  // Gives the replay, or throws what CUDA would have refused.
+  // Returns the replay, or throws what CUDA would have refused.
   std::function<void()> end();
 
  private:
@@ -31,10 +32,11 @@ class Capture {
   std::shared_ptr<Graph> graph_;
 };
 
-// A number for the capture on `stream`, or 0.
+// Returns a number for the capture on `stream`, or 0 if there is none.
 uint64_t capture_on(Stream stream);
 
-// A node is one piece of work. The other two are about the last one. Without replay_with(), the capture fails.
+// A node is one piece of work. The two functions after add_node() describe the latest node, and the capture fails if a
+// node gets no replay_with().
 void add_node(const char* name);
 void add_touch(const void* address, Use use);
 void replay_with(std::function<void(const Work&)> work);
@@ -42,15 +44,15 @@ void replay_with(std::function<void(const Work&)> work);
 // The graph keeps `object` until it is destroyed.
 void hold_in_graph(std::shared_ptr<void> object);
 
-// Memory that is allocated in a capture belongs to the graph, and is released only when both are done with it. As
-// unluckily as LibTorch allows, it counts as having served the graph's earlier work too, so each replay spoils it
-// first.
+// Memory that is allocated in a capture belongs to the graph, and is released only when the graph and the program are
+// both done with it. In the worst case that LibTorch allows, it also served the graph's earlier work, so each replay
+// spoils it first.
 void add_to_pool(void* memory);
 bool stays_in_pool(void* released);
 
-// Throws, and a capture that is under way can no longer end well.
+// Throws, and makes a capture that is under way fail.
 [[noreturn]] void end_capture_in_error(const char* call);
-// The same, but only during a capture, and not on a thread in the relaxed mode.
+// Does as end_capture_in_error() does, but only during a capture, and not on a thread in the relaxed mode.
 void refuse_during_capture(const char* call);
 bool exchange_relaxed_mode(bool relaxed);
 

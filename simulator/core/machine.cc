@@ -21,7 +21,7 @@ struct Machine {
   bool error_is_known = false;
 };
 
-// Never destroyed, because tensors in other static objects are freed at exit.
+// The machine is never destroyed, because tensors in other static objects are freed at exit.
 Machine& machine() {
   static auto* const only = new Machine;
   return *only;

@@ -1,4 +1,4 @@
-// What the parts of the simulator share: one lock, the devices and their streams, findings, and CUDA's lasting error.
+// All parts of the simulator share one lock, the devices and their streams, the findings, and CUDA's sticky error.
 #pragma once
 
 #include <mutex>
@@ -9,18 +9,18 @@ namespace ampguard::simulator {
 inline constexpr int kDevices = 2;
 inline constexpr int kStreamsPerDevice = 16;
 
-// Each function of core/ takes it. Hold it to make several calls one step.
+// Each function of core/ takes this lock. Hold it to make several calls one step.
 [[nodiscard]] std::unique_lock<std::recursive_mutex> lock_machine();
 
-// Whether a Scope lives.
+// Returns whether a Scope exists.
 bool is_on();
 void switch_on();
-// The last one also clears the lasting error, as a new process would.
+// Switching off the last Scope also clears the sticky error, as a new process would.
 void switch_off();
 
 struct Stream {
   int device = 0;
-  int index = 0;  // 0 is the default stream, and the others do not wait for it
+  int index = 0;  // Stream 0 is the default stream, and the others do not wait for it.
 
   int number() const { return (device * kStreamsPerDevice) + index; }
   static Stream numbered(int number) { return {number / kStreamsPerDevice, number % kStreamsPerDevice}; }
@@ -29,7 +29,7 @@ struct Stream {
 
 std::string name_of(Stream stream);
 
-// These are the calling thread's.
+// Each thread has its own current device and streams.
 int current_device();
 void set_current_device(int device);
 Stream current_stream(int device);
@@ -39,7 +39,7 @@ Stream stream_from_pool(int device);
 
 void report_finding(const std::string& text);
 
-// A kernel has failed. The host learns of it when it next waits, and from then on every call throws.
+// Notes that a kernel has failed. The host learns of it when it next waits, and from then on every call throws.
 void fail_on_device(const std::string& error);
 void throw_if_device_failed(bool having_waited);
 

@@ -26,8 +26,8 @@ struct Block {
   Pages pages;
   size_t bytes = 0;
   uint64_t serial = 0;
-  std::optional<Stream> home = std::nullopt;  // none for pinned memory
-  std::vector<Access> accesses = {};          // the last write, and each stream's last read since
+  std::optional<Stream> home = std::nullopt;  // Pinned memory has no stream.
+  std::vector<Access> accesses = {};          // These are the last write, and each stream's last read since.
   std::bitset<std::tuple_size_v<Clock>> recorded_streams = {};
   Openness openness = Openness::kClosed;
   bool was_used_by_a_stream = false;
@@ -35,17 +35,17 @@ struct Block {
 
 struct Memory {
   std::map<const char*, Block> blocks;
-  // For each stream, what other streams may still be doing in the memory that has gone back to its pool.
+  // Each stream's pool remembers what other streams may still be doing in the memory that has gone back to it.
   std::array<std::vector<Access>, std::tuple_size_v<Clock>> in_freed_memory;
   std::set<Block*> pinned_and_busy;
   std::vector<Block*> opened_for_kernel;
   uint64_t allocations = 0;
 };
 
-bool on_fault(const void* address);
+bool on_page_fault(const void* address);
 
 Memory& memory() {
-  static auto* const only = (handle_faults_with(on_fault), new Memory);
+  static auto* const only = (handle_page_faults_with(on_page_fault), new Memory);
   return *only;
 }
 
@@ -98,8 +98,8 @@ void note(Block& block, const Access& access) {
   if (!block.home) memory().pinned_and_busy.insert(&block);
 }
 
-// A first fault is taken for a read, and a second in the same memory can only be a write.
-void on_kernels_fault(Block& block) {
+// A first page fault is taken for a read, and a second in the same memory can only be a write.
+void on_page_fault_in_kernel(Block& block) {
   const bool first = block.openness == Openness::kClosed;
   if (block.home && block.home->device != running_kernel->stream.device) {
     report_finding(name_of(*running_kernel) + " touches " + name_of(block));
@@ -118,12 +118,12 @@ void on_hosts_fault_in_pinned(Block& block) {
   open(block, Openness::kWritable);
 }
 
-// Called from a signal, but one that a plain load or store raised, so it may lock and allocate.
-bool on_fault(const void* address) {
+// This runs in a signal handler, but a plain load or store raised the signal, so it may lock and allocate.
+bool on_page_fault(const void* address) {
   const auto lock = lock_machine();
   Block* const block = block_at(address);
   if (block != nullptr && running_kernel != nullptr) {
-    on_kernels_fault(*block);
+    on_page_fault_in_kernel(*block);
   } else if (block != nullptr && !block->home) {
     on_hosts_fault_in_pinned(*block);
   } else {

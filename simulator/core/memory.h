@@ -1,5 +1,5 @@
-// Device memory and pinned memory, and the rules on who may touch them when. Accesses are tracked for each
-// allocation as a whole, so two streams that work on different parts of one count as racing.
+// This header has device memory and pinned memory, and the rules on who may touch them when. Accesses are tracked for
+// each allocation as a whole, so two streams that work on different parts of one count as racing.
 #pragma once
 
 #include <cstddef>
@@ -11,8 +11,8 @@
 
 namespace ampguard::simulator {
 
-// As from LibTorch's caching allocator, and as unluckily as it allows: the result counts as being each piece of memory
-// that has been freed on `stream`. It is full of NaN. Null for 0 bytes.
+// Allocates as LibTorch's caching allocator would in the worst case: the result counts as reusing all memory that has
+// been freed on `stream`. The memory is full of NaN. For 0 bytes the result is null.
 void* allocate_on(Stream stream, size_t bytes);
 void* allocate_pinned(size_t bytes);
 void release(void* memory);
@@ -22,13 +22,13 @@ void release_pinned(void* memory);
 void record_stream(const void* address, Stream stream);
 
 struct Allocation {
-  std::optional<int> device;  // none for pinned memory
+  std::optional<int> device;  // Pinned memory has no device.
   const char* begin = nullptr;
   size_t bytes = 0;
-  uint64_t serial = 0;  // tells it from a later one at the same address
+  uint64_t serial = 0;  // The serial number tells this allocation from a later one at the same address.
 };
 
-// None for ordinary host memory, and for what has been freed.
+// Returns nothing for ordinary host memory, and for memory that has been freed.
 std::optional<Allocation> allocation_at(const void* address);
 
 enum class Use : uint8_t { kRead, kWrite };

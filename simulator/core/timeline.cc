@@ -23,7 +23,7 @@ struct Deferred {
 struct Timeline {
   Clock host = {};
   std::array<Clock, std::tuple_size_v<Clock>> streams = {};
-  std::list<Deferred> deferred;  // oldest first
+  std::list<Deferred> deferred;  // The oldest comes first.
   int64_t waits = 0;
   std::optional<uint64_t> last_wait_at;
   bool waits_forbidden = false;
@@ -44,7 +44,7 @@ uint64_t work_queued_so_far() {
   return count;
 }
 
-// Whether all of the chosen work is now done.
+// Returns whether all of the chosen work is done afterwards.
 bool try_to_finish(const std::function<bool(const Deferred&)>& chosen) {
   std::list<Deferred>& all = timeline().deferred;
   for (auto each = all.begin(); each != all.end();) {

@@ -23,7 +23,7 @@ void Mailbox::send(int64_t round, const std::string& message) const {
   file.open(mine, std::ios::binary);
   file << message;
   file.close();
-  // Links, so that a peer sees the whole file or none.
+  // The finished file is linked into place, so that a peer sees all of it or none.
   for (int peer = 0; peer < size_; ++peer) {
     if (peer != rank_) fs::create_hard_link(mine, path(round, rank_, peer));
   }

@@ -1,4 +1,5 @@
-// Carries bytes between the ranks of one machine, as files. It needs neither MPI nor a thread, and never blocks.
+// A Mailbox carries bytes between the ranks of one machine, as files. It needs neither MPI nor a thread, and never
+// blocks.
 #pragma once
 
 #include <cstdint>
@@ -13,9 +14,9 @@ class Mailbox {
   // `name` is the same on all ranks, and no other job's.
   Mailbox(const std::string& name, int rank, int size);
 
-  // To every rank, this one included.
+  // Sends `message` to every rank, this one included.
   void send(int64_t round, const std::string& message) const;
-  // Each rank's message of that round, once all are there. They can be taken only once.
+  // Returns each rank's message of that round, once all are there. The messages can be taken only once.
   std::optional<std::vector<std::string>> take(int64_t round) const;
 
  private:

@@ -1,4 +1,4 @@
-// NCCL's collectives between processes, with the rules of its user guide enforced:
+// This file runs NCCL's collectives between processes, and enforces the rules of its user guide:
 // - A communicator belongs to the device that was current when it was made, and no two of its ranks share one.
 // - A collective's stream and buffers are on that device, and its buffers overlap only in the documented in-place form.
 // - Every rank makes the same calls in the same order, and only one thread uses a communicator at a time.
@@ -39,7 +39,7 @@ struct Collective {
   Kind kind;
   const void* from;
   void* to;
-  size_t count;  // of one rank's part
+  size_t count;  // The count is that of one rank's part.
   ncclDataType_t type;
   int root = 0;
 
@@ -48,7 +48,7 @@ struct Collective {
     return kNames.at(static_cast<size_t>(kind));
   }
   size_t part_bytes() const { return count * std::array<size_t, 4>{1, 8, 4, 8}.at(type); }
-  // All that the ranks have to agree on.
+  // The signature holds all that the ranks have to agree on.
   std::string signature() const {
     constexpr std::array kTypes = {" uint8", " int64", " float32", " float64"};
     return name() + (" of " + std::to_string(count)) + kTypes.at(type) +

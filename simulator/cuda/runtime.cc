@@ -32,7 +32,7 @@ cudaError_t status_of(const std::function<void()>& call) {
   }
 }
 
-// A kernel's faults show what it does in device memory, but nothing would show that it followed a host pointer.
+// Page faults show what a kernel does in device memory, but nothing would show that it followed a host pointer.
 void check_pointers(const kernels::Step& step, int device) {
   for (const void* table : std::initializer_list<const void*>{
            step.tensors, step.chunks, step.groups, step.partials, step.progress, step.coefficients, step.decision,
@@ -210,7 +210,7 @@ cudaError_t cudaUserObjectCreate(cudaUserObject_t* object, void* pointer, cudaHo
   return cudaSuccess;
 }
 
-// There is at most one capture, so that is the graph.
+// The graph argument is not needed, because there is at most one capture.
 cudaError_t cudaGraphRetainUserObject(cudaGraph_t /*graph*/, cudaUserObject_t object, unsigned /*references*/,
                                       unsigned /*flags*/) {
   return status_of([&] { hold_in_graph(std::unique_ptr<CUuserObject_st>(object)); });

@@ -1,4 +1,4 @@
-// What the stand-ins for CUDA's and NCCL's headers are made of.
+// The stand-ins for CUDA's and NCCL's headers are built on these functions.
 #pragma once
 
 #include <cuda_runtime_api.h>

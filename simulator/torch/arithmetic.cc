@@ -14,7 +14,7 @@ namespace {
 
 using c10::DispatchKey;
 
-// The CPU's kernel throws at once. CUDA's asserts on the device, and the host goes on until it next waits.
+// For a bad label the CPU's kernel throws at once. CUDA's asserts on the device, and the host goes on until it waits.
 void assert_on_bad_labels(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   const at::Tensor scores = argument(op, stack, "self").toTensor();
   const at::Tensor labels = argument(op, stack, "target").toTensor();
@@ -39,7 +39,7 @@ void spoil_overflowed_channels(const torch::jit::Stack& stack, const std::option
   if (running_variance && running_variance->defined()) running_variance->masked_fill_(has_overflowed, NAN);
 }
 
-// These sum over the rows in fp32 on CUDA, where the CPU's kernels sum in the arguments' type.
+// Some operators sum over the rows in fp32 on CUDA, where the CPU's kernels sum in the arguments' type.
 bool compute_in_fp32(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   const std::string& name = op.schema().name();
   if (name != "aten::native_layer_norm_backward" && name != "aten::convolution_backward") return false;

@@ -1,4 +1,4 @@
-// The part of a CUDA LibTorch that hands RNNs to cuDNN, with its demands and its autocast rule.
+// This file imitates the part of a CUDA LibTorch that hands RNNs to cuDNN, with its demands and its autocast rule.
 #include <ATen/ATen.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/native/RNN.h>
@@ -17,14 +17,14 @@ using at::TensorList;
 using Stack = torch::jit::Stack;
 using Tensors = std::vector<Tensor>;
 
-// A boxed call of one of the _cudnn_rnn operators, which give their arguments the same names.
+// Arguments reads a boxed call of any _cudnn_rnn operator, since they all give their arguments the same names.
 struct Arguments {
   const c10::OperatorHandle& op;
   Stack& stack;
 
   c10::IValue& operator[](const char* name) const { return argument(op, stack, name); }
   Tensor tensor(const char* name) const { return (*this)[name].toOptional<Tensor>().value_or(Tensor()); }
-  void answer(const Stack& results) const {
+  void set_results(const Stack& results) const {
     torch::jit::drop(stack, op.schema().arguments().size());
     stack.insert(stack.end(), results.begin(), results.end());
   }
@@ -70,7 +70,7 @@ void flatten_weights(const c10::OperatorHandle& op, Stack* stack) {
   const RnnShape shape = given.shape(given["input_size"].toInt());
   const Tensor buffer = shape.packed(weights, weights.at(0).scalar_type());
   for (size_t index = 0; const Tensor& place : shape.weights_in(buffer)) weights[index++].set_(place);
-  given.answer({buffer});
+  given.set_results({buffer});
 }
 
 void forward(const c10::OperatorHandle& op, Stack* stack) {
@@ -92,9 +92,9 @@ void forward(const c10::OperatorHandle& op, Stack* stack) {
   Operation operation("aten::_cudnn_rnn", input.device());
   const Tensors results = call.compute(given.operands(operation), seed);
   const Tensor reserve = at::full({1}, seed, at::kLong).view(at::kByte);
-  given.answer({operation.deliver(results[0]), operation.deliver(results[1]),
-                results[2].defined() ? operation.deliver(results[2]) : input.new_empty({0}), operation.deliver(reserve),
-                given.tensor("weight_buf")});
+  given.set_results({operation.deliver(results[0]), operation.deliver(results[1]),
+                     results[2].defined() ? operation.deliver(results[2]) : input.new_empty({0}),
+                     operation.deliver(reserve), given.tensor("weight_buf")});
 }
 
 // Runs the forward pass again, under autograd on the CPU.
@@ -123,7 +123,7 @@ void backward(const c10::OperatorHandle& op, Stack* stack) {
   Tensors gradients = gradients_of_operands(given, operation);
   gradients.resize(4);
   for (Tensor& gradient : gradients) gradient = operation.deliver(gradient);
-  given.answer({gradients[0], gradients[2], gradients[3], given.call().shape.weights_in(gradients[1])});
+  given.set_results({gradients[0], gradients[2], gradients[3], given.call().shape.weights_in(gradients[1])});
 }
 
 // LibTorch's rule knows only fp16, whatever type autocast was given.

@@ -25,7 +25,7 @@ struct Event {
 class Guard final : public c10::impl::DeviceGuardImplInterface {
  public:
   c10::DeviceType type() const override { return c10::kCUDA; }
-  // Also while they are switched off: autograd starts its threads once, at the first backward pass.
+  // The devices count even while switched off, because autograd starts its threads once, at the first backward pass.
   c10::DeviceIndex deviceCount() const noexcept override { return kDevices; }
 
   c10::Device getDevice() const override { return cuda_device(current_device()); }
@@ -159,7 +159,7 @@ class Hooks final : public at::CUDAHooksInterface {
     return found && !found->device;
   }
 
-  // So LibTorch hands RNNs to cudnn_rnn.cc. With no version, it keeps BatchNorm on its own kernels.
+  // Claiming cuDNN makes LibTorch hand RNNs to cudnn_rnn.cc. With no version, it keeps BatchNorm on its own kernels.
   bool compiledWithCuDNN() const override { return is_on(); }
   bool supportsBFloat16RNNWithCuDNN() const override { return true; }
   long versionCuDNN() const override { return 0; }

@@ -1,4 +1,4 @@
-// The simulated devices as LibTorch's core asks for them: guards, streams, events, allocators and hooks.
+// This header gives LibTorch's core what it asks of a device: guards, streams, events, allocators and hooks.
 #pragma once
 
 #include <c10/core/Allocator.h>
@@ -8,7 +8,7 @@
 
 namespace ampguard::simulator {
 
-// Has to come before LibTorch first asks about CUDA, because it keeps the answer.
+// Call this before LibTorch first asks about CUDA, because LibTorch caches what it finds.
 void register_devices();
 
 // Allocates on the current stream of the current device.
@@ -16,7 +16,7 @@ c10::Allocator& device_allocator();
 
 inline Stream stream_of(const c10::Stream& stream) { return {stream.device_index(), static_cast<int>(stream.id())}; }
 
-// The current device's, for a device that has no index.
+// A device without an index stands for the current device.
 inline int index_of(c10::Device device) { return device.has_index() ? device.index() : current_device(); }
 
 inline c10::Device cuda_device(int index) { return {c10::kCUDA, static_cast<c10::DeviceIndex>(index)}; }

@@ -1,5 +1,5 @@
-// Each device's random numbers. The state is a seed and an offset, in the same 16 bytes as CUDA's, but the numbers
-// are not CUDA's.
+// Each device has a random number generator. Its state is a seed and an offset, in the same 16 bytes as CUDA's, but its
+// numbers are not CUDA's.
 #pragma once
 
 #include <ATen/core/Generator.h>
@@ -12,7 +12,7 @@ at::Generator new_generator(int device);
 // Advances a device's generator, and gives the CPU generator from which one operator draws in its place.
 at::Generator draw_from(const at::Generator& generator);
 
-// Whether its seed or state was set since this was last asked. cuDNN's dropout is then seeded again.
+// Returns whether the generator's seed or state was set since the last call. cuDNN's dropout is then seeded again.
 bool take_reset_mark(const at::Generator& generator);
 
 }  // namespace ampguard::simulator

@@ -111,7 +111,7 @@ void Operation::write_back() {
       fill_sparse_like(original, twin, deliver(sparse_parts(twin).indices()), deliver(sparse_parts(twin).values()));
       continue;
     }
-    // Only if it has changed, as a detached tensor refuses even the same values.
+    // The storage is set only if it has changed, because a detached tensor refuses even the same values.
     const c10::Storage storage = deliver(twin.storage());
     if (!storage.is_alias_of(original.storage())) original.unsafeGetTensorImpl()->set_storage_keep_dtype(storage);
     if (twin.sizes() != original.sizes() || twin.strides() != original.strides() ||
@@ -122,7 +122,7 @@ void Operation::write_back() {
 }
 
 void Operation::replay_with(std::function<void()> again) const {
-  // The twins that are not over the device's own bytes.
+  // `results` lists the twins that do not lie over the device's own bytes.
   std::vector<std::pair<void*, c10::Storage>> results;
   for (const auto& [original, twin] : storages_) {
     if (twin.data() != behind(original.data())) results.emplace_back(behind(original.data()), twin);

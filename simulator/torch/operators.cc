@@ -16,7 +16,7 @@ namespace {
 using c10::DispatchKey;
 using Names = std::set<std::string_view>;
 
-// LibTorch gives the CPU and CUDA the same code for these, as it does for views. It reads no element by itself.
+// The CPU and CUDA share LibTorch's code for these operators, as they do for views. That code reads no element.
 const Names kSameOnAnyDevice = {"aten::set_.source_Storage", "aten::set_.source_Storage_storage_offset",
                                 "aten::set_.source_Tensor", "aten::is_set_to"};
 const Names kSameOnAnyDeviceIfSparse = {"aten::_coalesced_",

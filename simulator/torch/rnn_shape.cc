@@ -37,7 +37,7 @@ std::vector<Place> places_of(const RnnShape& shape, bool with_biases) {
   return places;
 }
 
-// One layer, in both directions. `state` is the hidden state and, for an LSTM, the cell.
+// Runs one layer in both directions. `state` is the hidden state and, for an LSTM, the cell.
 std::vector<at::Tensor> run_layer(const RnnCall& call, const at::Tensor& input, at::TensorList state,
                                   at::TensorList weights) {
   const bool both = call.shape.bidirectional;

@@ -7,7 +7,7 @@ namespace {
 
 [[maybe_unused]] const bool kRegisteredBeforeMain = (register_devices(), true);
 
-// Not before main, because a process that stays on the CPU need not pay for some thousand kernels.
+// Registration waits until it is needed, so that a process that stays on the CPU does not pay for thousands of kernels.
 void register_operators() {
   auto& aten = *new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
   register_special_operators(aten);

@@ -1,4 +1,4 @@
-// The operators that the CPU lacks, or that do something else on a GPU.
+// This file has the operators that the CPU lacks, or that do something else on a GPU.
 #include <ATen/ATen.h>
 #include <ATen/EmptyTensor.h>
 
@@ -84,7 +84,7 @@ void assert_on_device(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   torch::jit::drop(*stack, op.schema().arguments().size());
 }
 
-// On a GPU these can read fp16 and write fp32.
+// On a GPU, the softmax operators can read fp16 and write fp32.
 void softmax(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   if (c10::IValue& half_to_float = argument(op, *stack, "half_to_float"); half_to_float.toBool()) {
     c10::IValue& input = argument(op, *stack, "self");
@@ -154,7 +154,7 @@ void register_special_operators(torch::Library& aten) {
   for (const char* name : {"_softmax_backward_data", "_log_softmax_backward_data"}) {
     add(name, CppFunction::makeFromBoxedFunction<softmax_backward>());
   }
-  // Left alone, these would ask for parts of cuDNN that are not simulated.
+  // Without kernels of ours, convolutions would ask for parts of cuDNN that are not simulated.
   for (const char* name : {"convolution", "convolution_backward"}) {
     add(name, CppFunction::makeFromBoxedFunction<run_on_twins>());
   }
@@ -162,7 +162,7 @@ void register_special_operators(torch::Library& aten) {
        {"_use_cudnn_ctc_loss", "_use_cudnn_ctc_loss.Tensor", "_use_miopen_ctc_loss", "_use_miopen_ctc_loss.Tensor"}) {
     add(name, CppFunction::makeFromBoxedFunction<decline>());
   }
-  // Also above autograd, which then differentiates their parts.
+  // These kernels are also registered above autograd, which then differentiates their parts.
   for (const DispatchKey key : {DispatchKey::CUDA, DispatchKey::AutogradCUDA}) {
     aten.impl("_thnn_fused_lstm_cell", torch::dispatch(key, lstm_cell));
     aten.impl("_thnn_fused_gru_cell", torch::dispatch(key, gru_cell));

@@ -1,5 +1,5 @@
-// Stands in for the CUDA language, so that the host's compiler can compile cuda_backend.cu as it is. The kernels'
-// threads are the emulator's fibers.
+// This header stands in for the CUDA language, so that the host's compiler can compile cuda_backend.cu as it is. The
+// kernels' threads are the emulator's fibers.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -16,7 +16,7 @@
 #define __global__ inline
 #define __forceinline__ inline __attribute__((always_inline))
 #define __launch_bounds__(...)
-// The emulator runs one block at a time.
+// A static variable serves as shared memory, because the emulator runs one block at a time.
 #define __shared__ static
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __syncthreads() ampguard::kernels::emulator::barrier(__LINE__)
@@ -30,7 +30,7 @@ struct dim3 {
   unsigned x;
 };
 
-// As CUDA's, it is used to read and write memory of other types.
+// Like CUDA's uint4, this type is used to read and write memory of other types.
 struct __attribute__((aligned(16), may_alias)) uint4 {
   uint32_t x, y, z, w;
 };

@@ -1,4 +1,4 @@
-// Stands in for the few calls of the CUDA runtime that ampguard makes.
+// This header stands in for the few calls of the CUDA runtime that ampguard makes.
 #pragma once
 
 #include <cstddef>

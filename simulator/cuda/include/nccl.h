@@ -1,4 +1,4 @@
-// Stands in for the few calls of NCCL that ampguard makes.
+// This header stands in for the few calls of NCCL that ampguard makes.
 #pragma once
 
 #include <cuda_runtime_api.h>

@@ -1,4 +1,4 @@
-// Stands in for LibTorch's header of this name, whose code only a CUDA build of LibTorch has.
+// This header stands in for LibTorch's of the same name, whose code only a CUDA build of LibTorch has.
 #pragma once
 
 #include <c10/core/StreamGuard.h>
