@@ -1,4 +1,4 @@
-# ampguard's own cases, its unit tests and the benchmark.
+# This file declares ampguard's own cases, its unit tests and the benchmark.
 
 ampguard_add_cases()
 
@@ -50,5 +50,6 @@ ampguard_sources(sources tools/bench/*.cc)
 list(FILTER sources EXCLUDE REGEX "/(ranks|growth|whole_step)\\.cc$")
 add_executable(ampguard_bench EXCLUDE_FROM_ALL ${sources})
 set_target_properties(ampguard_bench PROPERTIES UNITY_BUILD ON)
+# The benchmark also includes CLI11, whose headers lie in the same prefix as nlohmann/json's.
 target_include_directories(ampguard_bench SYSTEM PRIVATE "${AMPGUARD_JSON_INCLUDE}")
 target_link_libraries(ampguard_bench PRIVATE ampguard ampguard_kernels ampguard_digest)

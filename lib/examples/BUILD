@@ -4,18 +4,21 @@ load("//tools/build:script.bzl", "script_test")
 torch_library(
     name = "char_model",
     srcs = ["char_model.cc"],
-    hdrs = [
-        "char_model.h",
-        "flags.h",
-    ],
+    hdrs = ["char_model.h"],
     deps = ["//lib:ampguard"],
 )
 
 [
     torch_binary(
         name = name,
-        srcs = [name + ".cc"],
-        deps = [":char_model"] + more,
+        srcs = [
+            name + ".cc",
+            "flags.h",
+        ],
+        deps = [
+            ":char_model",
+            "@ampguard_libraries//:cli11",
+        ] + more,
     )
     for name, more in [
         (
@@ -45,7 +48,6 @@ torch_library(
     hdrs = [
         "bert.h",
         "fine_tune.h",
-        "flags.h",
     ],
     implementation_deps = ["@ampguard_libraries//:json"],
     deps = ["//lib:ampguard"],
@@ -53,8 +55,14 @@ torch_library(
 
 torch_binary(
     name = "fine_tune",
-    srcs = ["fine_tune.cc"],
-    deps = [":bert"],
+    srcs = [
+        "fine_tune.cc",
+        "flags.h",
+    ],
+    deps = [
+        ":bert",
+        "@ampguard_libraries//:cli11",
+    ],
 )
 
 torch_test(

@@ -24,8 +24,8 @@ Config::Config(const std::filesystem::path& file) {
   eps = json.at("layer_norm_eps");
   dropout = json.at("hidden_dropout_prob");
   attention_dropout = json.at("attention_probs_dropout_prob");
-  const nlohmann::json of_head = json.value("classifier_dropout", nlohmann::json());
-  head_dropout = of_head.is_null() ? dropout : of_head.get<double>();
+  const nlohmann::json classifier_dropout = json.value("classifier_dropout", nlohmann::json());
+  head_dropout = classifier_dropout.is_null() ? dropout : classifier_dropout.get<double>();
 }
 
 template <class Holder>
@@ -69,16 +69,16 @@ void Classifier::reset_head() {
   head_->bias.zero_();
 }
 
-torch::Tensor Classifier::through(Layer& layer, const torch::Tensor& states, const torch::Tensor& padding) {
+torch::Tensor Classifier::run_layer(Layer& layer, const torch::Tensor& states, const torch::Tensor& padding) {
   const auto by_head = [&](nn::Linear& projection) {
     return projection(states).unflatten(2, {config_.heads, -1}).transpose(1, 2);
   };
   const auto drop = [&](const torch::Tensor& values) { return torch::dropout(values, config_.dropout, is_training()); };
   const torch::Tensor query = by_head(layer.query);
   const torch::Tensor scores = query.matmul(by_head(layer.key).transpose(2, 3)) / std::sqrt(query.size(3));
-  const torch::Tensor shares =
+  const torch::Tensor attention =
       torch::dropout(scores.masked_fill(padding, -INFINITY).softmax(3), config_.attention_dropout, is_training());
-  const torch::Tensor mixed = shares.matmul(by_head(layer.value)).transpose(1, 2).flatten(2);
+  const torch::Tensor mixed = attention.matmul(by_head(layer.value)).transpose(1, 2).flatten(2);
   const torch::Tensor attended = layer.attention_norm(drop(layer.attention_out(mixed)) + states);
   return layer.norm(drop(layer.down(torch::gelu(layer.up(attended)))) + attended);
 }
@@ -90,7 +90,7 @@ torch::Tensor Classifier::forward(const torch::Tensor& tokens, const torch::Tens
       words_(tokens) + token_types_->weight[0] + positions_->weight.narrow(0, 0, tokens.size(1));
   torch::Tensor states = torch::dropout(embedding_norm_(embedded), config_.dropout, is_training());
   const torch::Tensor padding = mask.eq(0).unsqueeze(1).unsqueeze(1);
-  for (Layer& layer : layers_) states = through(layer, states, padding);
+  for (Layer& layer : layers_) states = run_layer(layer, states, padding);
   return head_(torch::dropout(pooler_(states.select(1, 0)).tanh(), config_.head_dropout, is_training()));
 }
 

@@ -1,4 +1,4 @@
-// BERT with a head that classifies texts. Its names are those of BertForSequenceClassification in transformers.
+// This is BERT with a head that classifies texts. Its names are those of BertForSequenceClassification in transformers.
 #pragma once
 
 #include <torch/nn/modules/embedding.h>
@@ -10,7 +10,7 @@
 namespace bert {
 
 struct Config {
-  // From a model's config.json. Throws unless it describes a BERT of this kind.
+  // Reads a model's config.json. Throws unless the file describes a BERT of this kind.
   explicit Config(const std::filesystem::path& file);
 
   int64_t vocabulary, positions, token_types, width, inner_width, layers, heads;
@@ -21,7 +21,7 @@ class Classifier : public torch::nn::Module {
  public:
   Classifier(const Config& config, int64_t classes);
 
-  // From tokens and a mask of ones and zeros, each with a row for a text, to logits.
+  // Computes logits from tokens and a mask of ones and zeros, both of which have a row for each text.
   torch::Tensor forward(const torch::Tensor& tokens, const torch::Tensor& mask);
   void reset_head();
 
@@ -36,7 +36,7 @@ class Classifier : public torch::nn::Module {
   // Registers `module` under a name with dots.
   template <class Holder>
   Holder add(const std::string& name, Holder module);
-  torch::Tensor through(Layer& layer, const torch::Tensor& states, const torch::Tensor& padding);
+  torch::Tensor run_layer(Layer& layer, const torch::Tensor& states, const torch::Tensor& padding);
 
   Config config_;
   torch::nn::Embedding words_ = nullptr;

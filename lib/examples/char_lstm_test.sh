@@ -28,6 +28,9 @@ agree "$(train --epochs 6 --checkpoint shared --resume)" "$unbroken"
 
 [[ $(train --checkpoint saved 2>&1) == *"saved exists"* ]]
 [[ $(train --precision fp8 2>&1) == *"but is fp8"* ]]
+[[ $(train --epochs -1 2>&1) == *"--epochs: it must be a whole number, but is -1"* ]]
+[[ $(train --resume 2>&1) == *"--resume needs --checkpoint"* ]]
+[[ $(train --help) == *"--swa-from"* ]]
 [[ $(train --accumulate 0 2>&1) == *"accumulate must be at least 1, but is 0"* ]]
 echo short >text
 [[ $(train 2>&1) == *"has 6 bytes"* ]]

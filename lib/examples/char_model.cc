@@ -9,7 +9,7 @@ namespace {
 constexpr int64_t kBytes = 256;
 constexpr int64_t kEmbedding = 32;
 constexpr int64_t kPassage = 65;
-constexpr int64_t kRows = 32;  // over all ranks
+constexpr int64_t kRows = 32;  // A batch has this many rows over all ranks.
 
 ampguard::Batches batches_of(const torch::Tensor& passages, const ampguard::SamplerOptions& options) {
   return ampguard::Sampler(passages.size(0), options).batches([passages](const torch::Tensor& rows) {

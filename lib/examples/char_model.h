@@ -1,4 +1,4 @@
-// A character-level LSTM, and a text cut into batches for it.
+// This header has a character-level LSTM, and cuts a text into batches for it.
 #pragma once
 
 #include <ampguard/ampguard.h>
@@ -29,7 +29,7 @@ class Text {
   // Every tenth passage is kept for validation. Throws if the file cannot be read or is too short.
   explicit Text(const std::filesystem::path& path);
 
-  // This rank's share. Training comes in a new order each epoch.
+  // Each function returns this rank's share. The training batches come in a new order each epoch.
   ampguard::Batches training(const std::shared_ptr<ampguard::Ranks>& ranks = nullptr) const;
   ampguard::Batches validation(const std::shared_ptr<ampguard::Ranks>& ranks = nullptr) const;
 

@@ -27,8 +27,13 @@ TOLERANCE = 1e-4
 def write_data(model: Path, folder: Path) -> tuple[Path, Path]:
     """Lines of this repository, labelled as prose (0) or C++ (1) by the file that they are from."""
     kinds = [
-        [line for file in sorted(ROOT.glob(pattern)) for line in file.read_text(encoding="utf-8").splitlines() if len(line) > 60]
-        for pattern in ("docs/*.md", "lib/optim/*.cc")
+        [
+            line
+            for file in sorted(ROOT.glob(pattern))
+            for line in file.read_text(encoding="utf-8").splitlines()
+            if len(line) > 60
+        ]
+        for pattern in ("docs/**/*.md", "lib/optim/*.cc")
     ]
     texts = [line for pair in zip(kinds[0][:64], kinds[1][:64], strict=True) for line in pair]
     tokens = AutoTokenizer.from_pretrained(model)(texts, padding=True, truncation=True, max_length=40, return_tensors="pt")
@@ -60,7 +65,9 @@ def check(program: str, folder: Path) -> bool:
     ours = [line for line in log if line["event"] == "step"]
     scored = [line["metrics"]["loss"] for line in log if line["event"] == "validation"]
     theirs = fine_tune(model, training, validation, STEPS, BATCH_SIZE)
-    results = [agree(key, [step[key] for step in ours], [step[key] for step in theirs["steps"]]) for key in theirs["steps"][0]]
+    results = [
+        agree(key, [step[key] for step in ours], [step[key] for step in theirs["steps"]]) for key in theirs["steps"][0]
+    ]
     results.append(agree("validation loss of the average", scored, [theirs["validation_loss"]]))
 
     exported = BertForSequenceClassification(BertConfig.from_pretrained(model, num_labels=2))

@@ -1,4 +1,5 @@
-// Fine-tunes a published BERT, such as all-MiniLM-L6-v2, to classify texts. fine_tune.py is the same recipe in Python.
+// This recipe fine-tunes a published BERT, such as all-MiniLM-L6-v2, to classify texts. fine_tune.py is the same recipe
+// in Python.
 #pragma once
 
 #include <ampguard/ampguard.h>
@@ -9,11 +10,11 @@
 namespace examples {
 
 struct Recipe {
-  std::filesystem::path model;  // a folder with config.json and the weights
-  // Safetensors files with input_ids, attention_mask and labels.
+  std::filesystem::path model;  // This folder holds config.json and the weights.
+  // The data are safetensors files with input_ids, attention_mask and labels.
   std::filesystem::path training;
   std::filesystem::path validation;
-  std::filesystem::path out;  // a folder
+  std::filesystem::path out;  // The results go into this folder.
   int64_t steps = 1000;
   int64_t validate_every = 100;
   int64_t batch_size = 32;
@@ -21,7 +22,7 @@ struct Recipe {
   at::Device device = at::kCPU;
   bool shuffle = true;
   bool resume = false;
-  std::optional<int64_t> pause_at = std::nullopt;  // a step after which to stop, for now
+  std::optional<int64_t> pause_at = std::nullopt;  // The run stops after this step, and can be resumed.
 };
 
 inline std::optional<ampguard::ValidationResult> fine_tune(const Recipe& recipe) {

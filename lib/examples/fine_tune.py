@@ -13,7 +13,7 @@ from transformers import BertForSequenceClassification
 
 def validation_loss(model: Any, data: dict[str, torch.Tensor]) -> float:
     with torch.no_grad():
-        return model.eval()(**data).loss.item()
+        return float(model.eval()(**data).loss)
 
 
 def fine_tune(folder: Path, training: Path, validation: Path, steps: int, batch_size: int) -> dict[str, Any]:
@@ -25,7 +25,10 @@ def fine_tune(folder: Path, training: Path, validation: Path, steps: int, batch_
     torch.nn.init.zeros_(model.classifier.bias)
 
     weights = list(model.parameters())
-    groups = [{"params": [w for w in weights if w.dim() > 1]}, {"params": [w for w in weights if w.dim() == 1], "weight_decay": 0}]
+    groups = [
+        {"params": [w for w in weights if w.dim() > 1]},
+        {"params": [w for w in weights if w.dim() == 1], "weight_decay": 0},
+    ]
     optimizer = torch.optim.AdamW(groups, lr=1e-4, weight_decay=0.01)
     warmup = (steps + 4) // 5
     phases = [LinearLR(optimizer, 1 / warmup, total_iters=warmup - 1), CosineAnnealingLR(optimizer, steps - warmup)]

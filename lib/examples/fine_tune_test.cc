@@ -8,7 +8,7 @@
 namespace ampguard::testing {
 namespace {
 
-// On a tiny BERT that Python wrote. check_fine_tune.py does the same with a published model.
+// These tests use a tiny BERT that Python wrote. check_fine_tune.py does the same with a published model.
 class FineTuning : public LibraryTest {
  protected:
   examples::Recipe recipe(const std::string& out) const {

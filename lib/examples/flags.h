@@ -1,10 +1,10 @@
-// The command line and the main() of the examples.
+// The examples share these kinds of flag, and this main(). Only programs include it, because CLI11 is slow to compile.
 #pragma once
 
 #include <c10/core/ScalarType.h>
-#include <getopt.h>
 
-#include <charconv>
+#include <CLI/CLI.hpp>
+#include <algorithm>
 #include <cstdlib>
 #include <filesystem>
 #include <functional>
@@ -13,59 +13,48 @@
 
 namespace examples {
 
-using Flags = std::map<std::string, std::string>;
-
-struct Command {
-  const char* usage;
-  std::vector<const char*> arguments;  // by position
-  std::vector<const char*> switches;
-  Flags options;  // with their defaults
-};
-
-inline Flags parse(const Command& command, int argc, char** argv) {
-  std::vector<option> options = {{"help", no_argument, nullptr, 0}};
-  for (const char* name : command.switches) options.push_back({name, no_argument, nullptr, 0});
-  for (const auto& each : command.options) options.push_back({each.first.c_str(), required_argument, nullptr, 0});
-  options.emplace_back();
-  Flags flags = command.options;
-  std::erase_if(flags, [](const auto& flag) { return flag.second.empty(); });
-  for (int index = 0, found = 0; (found = getopt_long(argc, argv, "", options.data(), &index)) != -1;) {
-    TORCH_CHECK(found == 0, command.usage);
-    flags[options[index].name] = optarg != nullptr ? optarg : "";
-  }
-  if (flags.contains("help")) return flags;
-  TORCH_CHECK(argc - optind == std::ssize(command.arguments), command.usage);
-  for (const char* name : command.arguments) flags[name] = argv[optind++];
-  return flags;
+// CLI11 alone would accept a negative number, and read one with a leading zero as octal.
+inline CLI::Validator whole_number() {
+  const auto check = [](std::string& text) -> std::string {
+    if (text.empty() || text.find_first_not_of("0123456789") != std::string::npos)
+      return "it must be a whole number, but is " + text;
+    text.erase(0, std::min(text.find_first_not_of('0'), text.size() - 1));
+    return "";
+  };
+  return {check, ""};
 }
 
-inline int64_t number(const Flags& flags, const std::string& name) {
-  const std::string& text = flags.at(name);
-  int64_t value = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  TORCH_CHECK(error == std::errc() && end == text.data() + text.size() && value >= 0, "--", name,
-              " must be a whole number, but is ", text);
-  return value;
+template <class Count>
+void add_count(CLI::App& app, const std::string& name, Count& count, const std::string& help) {
+  app.add_option(name, count, help)->transform(whole_number())->capture_default_str();
 }
 
-inline c10::ScalarType precision(const Flags& flags) {
-  const std::map<std::string, c10::ScalarType> types = {
-      {"fp32", c10::kFloat}, {"fp16", c10::kHalf}, {"bf16", c10::kBFloat16}};
-  TORCH_CHECK(types.contains(flags.at("precision")), "--precision must be fp32, fp16 or bf16, but is ",
-              flags.at("precision"));
-  return types.at(flags.at("precision"));
+inline void add_precision(CLI::App& app, c10::ScalarType& precision) {
+  const auto set = [&precision](const std::string& name) {
+    const std::map<std::string, c10::ScalarType> types = {
+        {"fp32", c10::kFloat}, {"fp16", c10::kHalf}, {"bf16", c10::kBFloat16}};
+    TORCH_CHECK(types.contains(name), "--precision must be fp32, fp16 or bf16, but is ", name);
+    precision = types.at(name);
+  };
+  app.add_option_function<std::string>("--precision", set, "Autocast to fp32, fp16 or bf16")->default_str("fp32");
 }
 
-inline int run(const Command& command, int argc, char** argv, const std::function<void(const Flags&)>& program) try {
+inline void add_device(CLI::App& app, c10::Device& device) {
+  const auto set = [&device](const std::string& name) { device = c10::Device(name); };
+  app.add_option_function<std::string>("--device", set, "Train on cpu or cuda")->default_str("cpu");
+}
+
+// Parses the command line and runs `program`. An error in either is printed, and gives the exit status 2.
+inline int run(CLI::App& app, int argc, char** argv, const std::function<void()>& program) try {
   // `bazel run` starts a program in its own folder.
   if (const char* users_folder = std::getenv("BUILD_WORKING_DIRECTORY")) std::filesystem::current_path(users_folder);
-  const Flags flags = parse(command, argc, argv);
-  if (flags.contains("help")) {
-    std::cout << command.usage;
-  } else {
-    program(flags);
-  }
+  // A flag that is given twice takes its last value, so that a script can override its own defaults.
+  for (CLI::Option* option : app.get_options()) option->take_last();
+  app.parse(argc, argv);
+  program();
   return 0;
+} catch (const CLI::ParseError& error) {
+  return app.exit(error) == 0 ? 0 : 2;
 } catch (const c10::Error& error) {
   std::cerr << error.what_without_backtrace() << '\n';
   return 2;

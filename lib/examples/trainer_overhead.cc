@@ -1,10 +1,10 @@
-// Usage: trainer_overhead TEXT_FILE
-// Times the Trainer against a hand-written loop on char_lstm's model, in turns on the same batches.
+// This program times the Trainer against a hand-written loop on char_lstm's model, in turns on the same batches.
 #include <algorithm>
 #include <chrono>
 #include <iostream>
 
 #include "lib/examples/char_model.h"
+#include "lib/examples/flags.h"
 
 namespace {
 
@@ -15,7 +15,7 @@ double seconds_for(const std::function<void()>& work) {
 }
 
 double median_ratio(const char_lstm::Text& text, torch::ScalarType precision) {
-  // One model for both, so that they meet the same values and the same memory.
+  // Both loops train one model, so that they meet the same values and the same memory.
   char_lstm::Model model(128);
   ampguard::AdamW optimizer(model.named_parameters(), {.max_grad_norm = 1.0});
   ampguard::GradScaler scaler(torch::kCPU, {.enabled = false});
@@ -46,15 +46,15 @@ double median_ratio(const char_lstm::Text& text, torch::ScalarType precision) {
 
 }  // namespace
 
-int main(int argc, char** argv) try {
-  TORCH_CHECK(argc == 2, "usage: trainer_overhead TEXT_FILE");
-  const char_lstm::Text text(argv[1]);
-  for (const torch::ScalarType precision : {torch::kFloat, torch::kBFloat16}) {
-    std::cout << precision << ": the Trainer takes " << median_ratio(text, precision)
-              << " of a hand-written loop's time\n";
-  }
-  return 0;
-} catch (const c10::Error& error) {
-  std::cerr << error.what_without_backtrace() << '\n';
-  return 2;
+int main(int argc, char** argv) {
+  std::filesystem::path file;
+  CLI::App app("Times the Trainer against a hand-written loop.", "trainer_overhead");
+  app.add_option("TEXT_FILE", file, "Any file, in any encoding")->required();
+  return examples::run(app, argc, argv, [&] {
+    const char_lstm::Text text(file);
+    for (const torch::ScalarType precision : {torch::kFloat, torch::kBFloat16}) {
+      std::cout << precision << ": the Trainer takes " << median_ratio(text, precision)
+                << " of a hand-written loop's time\n";
+    }
+  });
 }

@@ -16,6 +16,7 @@ torch_binary(
     deps = [
         "//lib:ampguard",
         "//tools/build:digest",
+        "@ampguard_libraries//:cli11",
         "@ampguard_libraries//:json",
     ],
 )

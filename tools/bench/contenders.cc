@@ -18,7 +18,7 @@ constexpr AdamWOptions kOptions = {.lr = 1e-3, .weight_decay = 0.01, .max_grad_n
 constexpr double kMaxNorm = *kOptions.max_grad_norm;
 constexpr SGDOptions kSgd = {.lr = 0.1, .momentum = 0.9, .weight_decay = 1e-4, .max_grad_norm = kMaxNorm};
 
-// What the peers share. With fp32 weights the masters are the weights, and nothing is copied.
+// The peers share this state. With fp32 weights the masters are the weights, and nothing is copied.
 struct Peer {
   Peer(Tensors given, bool by_sgd)
       : weights(std::move(given)), sgd(by_sgd), narrow(weights.front().scalar_type() != at::kFloat) {
@@ -107,7 +107,7 @@ std::function<void(Peer&)> update_of(const std::string& name, Peer& state) {
   };
 }
 
-// Its gradients, once it is scaled, are `gradients`.
+// Returns a loss that, once it is scaled, has `gradients` as its gradients.
 at::Tensor loss_with(const Tensors& weights, const Tensors& gradients) {
   Tensors terms;
   for (size_t index = 0; index < weights.size(); ++index) terms.push_back(weights[index].dot(gradients[index]));

@@ -1,4 +1,5 @@
-// Five ways to do the tail of a step: finite check, unscale, clipping by the norm, the update and write-back.
+// The contenders are five ways to do the tail of a step: the finite check, unscaling, clipping by the norm, the update
+// and the write-back.
 #pragma once
 
 #include <functional>

@@ -1,5 +1,5 @@
-// Shows that cost grows with the job only: the time of calls at two sizes, and the memory that a save and a load need.
-// docs/library/performance.md has the method.
+// This program shows that cost grows only with the job. It measures the time of calls at two sizes, and the memory that
+// a save and a load need. docs/library/performance.md has the method.
 #include <malloc.h>
 #include <torch/torch.h>
 #include <unistd.h>
@@ -19,7 +19,7 @@ const std::filesystem::path& checkpoint() {
   return path;
 }
 
-// Of the processor, so that neither the disk nor other programs count.
+// The time is the processor's, so that neither the disk nor other programs count.
 double seconds_for(const std::function<void()>& work) {
   const std::clock_t start = std::clock();
   work();

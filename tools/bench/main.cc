@@ -1,17 +1,16 @@
-// Times the tail of an optimizer step against LibTorch's own ways of doing it. docs/library/performance.md has the
-// method.
+// This program times the tail of an optimizer step against LibTorch's own ways of doing it. docs/library/performance.md
+// has the method.
 #include <ATen/Parallel.h>
 #include <ATen/Version.h>
-#include <getopt.h>
 #include <torch/cuda.h>
 #include <torch/version.h>
 
+#include <CLI/CLI.hpp>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <iomanip>
 #include <iostream>
-#include <sstream>
 
 #include "ampguard/core/internal/device_access.h"
 #include "kernels/cpu/cpu_backend.h"
@@ -21,48 +20,31 @@
 namespace ampguard::bench {
 namespace {
 
-constexpr const char* kUsage =
-    "usage: bench [--json FILE] [--device cpu|cuda] [--threads N] [--rounds N] "
-    "[--workloads fp32,fp16,bf16,sgd,small,backward,ema,large]";
-
 struct Request {
   std::filesystem::path json;
   c10::Device device = c10::kCPU;
   int rounds = 31;
-  std::string workloads = "fp32,fp16,bf16,sgd,small";
+  std::vector<std::string> workloads = {"fp32", "fp16", "bf16", "sgd", "small"};
 };
 
-int count_from(const std::string& option, const char* text) {
-  char* end = nullptr;
-  const int64_t value = std::strtol(text, &end, 10);
-  // Past this many rounds the scale would grow, and the fixed gradients would no longer match it.
-  TORCH_CHECK_VALUE(*end == '\0' && value >= 1 && value <= 1000, option, " must be from 1 to 1000, but is ", text);
-  return static_cast<int>(value);
-}
-
-Request parse(int argc, char** argv) {
-  const std::array<option, 6> options = {{{"json", required_argument, nullptr, 'j'},
-                                          {"device", required_argument, nullptr, 'd'},
-                                          {"threads", required_argument, nullptr, 't'},
-                                          {"rounds", required_argument, nullptr, 'r'},
-                                          {"workloads", required_argument, nullptr, 'w'},
-                                          {}}};
-  Request request;
-  for (int found = 0; (found = getopt_long(argc, argv, "", options.data(), nullptr)) != -1;) {
-    TORCH_CHECK_VALUE(found != '?', kUsage);
-    if (found == 'd') request.device = c10::Device(optarg);
-    if (found == 't') at::set_num_threads(count_from("--threads", optarg));
-    if (found == 'r') request.rounds = count_from("--rounds", optarg);
-    if (found == 'w') request.workloads = optarg;
-    if (found == 'j') {
-      // `bazel run` starts a program in its own folder.
-      const char* users_folder = std::getenv("BUILD_WORKING_DIRECTORY");
-      request.json = std::filesystem::path(users_folder != nullptr ? users_folder : ".") / optarg;
-      TORCH_CHECK_VALUE(std::filesystem::is_directory(request.json.parent_path()), "there is no folder for ", optarg);
-    }
-  }
-  TORCH_CHECK_VALUE(optind == argc, kUsage);
-  return request;
+void add_flags(CLI::App& app, Request& request) {
+  const auto set_json = [&request](const std::string& file) {
+    // `bazel run` starts a program in its own folder.
+    const char* users_folder = std::getenv("BUILD_WORKING_DIRECTORY");
+    request.json = std::filesystem::path(users_folder != nullptr ? users_folder : ".") / file;
+    TORCH_CHECK_VALUE(std::filesystem::is_directory(request.json.parent_path()), "there is no folder for ", file);
+  };
+  const auto set_device = [&request](const std::string& name) { request.device = c10::Device(name); };
+  app.add_option_function<std::string>("--json", set_json, "Also write the results to this file");
+  app.add_option_function<std::string>("--device", set_device, "Run on cpu or cuda")->default_str("cpu");
+  app.add_option_function<int>("--threads", at::set_num_threads, "Use this many threads")->check(CLI::Range(1, 1000));
+  // Past 1000 rounds the scale would grow, and the fixed gradients would not match it.
+  app.add_option("--rounds", request.rounds, "Time each contender this many times")
+      ->check(CLI::Range(1, 1000))
+      ->capture_default_str();
+  app.add_option("--workloads", request.workloads, "Choose from fp32,fp16,bf16,sgd,small,backward,ema,large")
+      ->delimiter(',')
+      ->capture_default_str();
 }
 
 std::string hardware_of(c10::Device device) {
@@ -92,8 +74,8 @@ void run(const Request& request) {
   std::cerr << "This build is not optimised, so its figures mean little. Use -c opt.\n";
 #endif
   std::vector<Workload> workloads;
-  std::istringstream names(request.workloads);
-  for (std::string name; std::getline(names, name, ',');) workloads.push_back(workload_named(name));
+  workloads.reserve(request.workloads.size());
+  for (const std::string& name : request.workloads) workloads.push_back(workload_named(name));
 
   nlohmann::ordered_json all = {
       {"format", 1},
@@ -120,7 +102,15 @@ void run(const Request& request) {
 }  // namespace ampguard::bench
 
 int main(int argc, char** argv) try {
-  ampguard::bench::run(ampguard::bench::parse(argc, argv));
+  ampguard::bench::Request request;
+  CLI::App app("Times the tail of an optimizer step against LibTorch's own ways of doing it.", "bench");
+  ampguard::bench::add_flags(app, request);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 2;
+  }
+  ampguard::bench::run(request);
   return 0;
 } catch (const c10::Error& error) {
   std::cerr << "bench: " << error.what_without_backtrace() << '\n';

@@ -14,7 +14,7 @@ namespace ampguard::bench {
 namespace {
 
 constexpr int kWarmUpRounds = 3;
-// 256 MiB an array, far more than any cache.
+// Each array takes 256 MiB, which is far more than any cache holds.
 constexpr int64_t kStreamElements = int64_t{1} << 26;
 
 double seconds_for(c10::Device device, const std::function<void()>& work) {
@@ -32,7 +32,7 @@ double median(std::vector<double> values) {
   return values[values.size() / 2];
 }
 
-// Bytes a second of three plain loops. Which is fastest depends on the hardware.
+// Returns the bytes per second of three plain loops. Which is fastest depends on the hardware.
 std::map<std::string, double> streaming_rates(const at::Tensor& a, const at::Tensor& b) {
   const auto rate = [&](int arrays, const std::function<void()>& work) {
     return arrays * static_cast<double>(a.nbytes()) / seconds_for(a.device(), work);
@@ -91,7 +91,7 @@ nlohmann::ordered_json measure(const Workload& workload, c10::Device device, int
   for (const auto& [name, times] : seconds) {
     result["milliseconds"][name] = median(times) * 1e3;
     if (name == "ours") continue;
-    // Round by round, so that a slow moment of the machine's falls on both sides of a ratio.
+    // Ratios are taken round by round, so that a slow moment of the machine's falls on both sides of one.
     std::vector<double> ratios(times.size());
     std::ranges::transform(times, seconds["ours"], ratios.begin(), std::divides());
     result[name == "floor" ? "of_floor" : name == "scaler" ? "scaler_takes" : "vs_" + name] = median(ratios);

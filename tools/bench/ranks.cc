@@ -44,7 +44,7 @@ struct Stack : torch::nn::Module {
   std::optional<Trainer> trainer;
 };
 
-// Until the slowest rank is done.
+// The time runs until the slowest rank is done.
 double seconds_on_all(const std::function<void()>& work) {
   MPI_Barrier(MPI_COMM_WORLD);
   const auto start = std::chrono::steady_clock::now();
@@ -53,7 +53,7 @@ double seconds_on_all(const std::function<void()>& work) {
   return Seconds(std::chrono::steady_clock::now() - start).count();
 }
 
-double middle(std::vector<double> values) {
+double median(std::vector<double> values) {
   std::ranges::sort(values);
   return values[values.size() / 2];
 }
@@ -88,7 +88,7 @@ void compare(const std::shared_ptr<Ranks>& ranks, int64_t width, int64_t rows) {
   }
   if (ranks->rank() > 0) return;
   std::cout << gradients.size() << " parameters, " << rows << " rows a rank:" << std::fixed << std::setprecision(2);
-  for (const auto& [name, values] : shares) std::cout << "  " << name << ' ' << middle(values);
+  for (const auto& [name, values] : shares) std::cout << "  " << name << ' ' << median(values);
   std::cout << '\n' << std::flush;
 }
 

@@ -1,6 +1,6 @@
 // Usage: whole_step lstm|transformer fp32|bf16 FOLDER
-// ampguard's side of whole_step.py, which writes FOLDER. For each number on standard input it takes that many steps,
-// and answers with their seconds and the last loss.
+// This is ampguard's side of whole_step.py, which writes FOLDER. For each number on standard input it takes that many
+// steps, and prints their seconds and the last loss.
 #include <torch/torch.h>
 
 #include <chrono>

@@ -1,4 +1,7 @@
-"""Times whole training steps of ampguard's Trainer against the same recipe in PyTorch. docs/library/performance.md has the method."""
+"""Times whole training steps of ampguard's Trainer against the same recipe in PyTorch.
+
+docs/library/performance.md has the method.
+"""
 
 import argparse
 import math

@@ -7,7 +7,7 @@
 namespace ampguard::bench {
 namespace {
 
-// ResNet-50 without its last bias: 160 tensors, from 64 elements to 2.4 million.
+// ResNet-50 without its last bias has 160 tensors, from 64 elements to 2.4 million.
 std::vector<int64_t> resnet50_sizes() {
   std::vector<int64_t> sizes;
   const auto add_convolution = [&](int64_t in, int64_t out, int64_t side) {

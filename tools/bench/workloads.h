@@ -11,12 +11,12 @@ namespace ampguard::bench {
 struct Workload {
   std::string name;
   std::vector<int64_t> sizes;
-  c10::ScalarType type = c10::kFloat;  // of the weights and gradients
+  c10::ScalarType type = c10::kFloat;  // The weights and the gradients have this type.
   bool ema = false;
   bool with_peers = true;
-  bool sgd = false;  // with momentum and weight decay, in place of AdamW
+  bool sgd = false;  // This selects SGD with momentum and weight decay, in place of AdamW.
 
-  bool by_backward = false;  // the backward pass that makes the gradients is timed too
+  bool by_backward = false;  // This also times the backward pass that makes the gradients.
 
   int64_t parameters() const;
   // Gradients are read twice; weights, masters, moments and the average are read and written once, except that
@@ -26,7 +26,7 @@ struct Workload {
   }
 };
 
-// fp32, fp16, bf16, sgd, small, backward, ema or large. Throws on another name.
+// `name` is fp32, fp16, bf16, sgd, small, backward, ema or large. Throws on another name.
 Workload workload_named(const std::string& name);
 
 }  // namespace ampguard::bench
