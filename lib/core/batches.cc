@@ -1,6 +1,7 @@
 #include "ampguard/core/batches.h"
 
 #include <set>
+
 #include "ampguard/core/internal/scope_guard.h"
 
 namespace ampguard {

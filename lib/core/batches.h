@@ -1,4 +1,4 @@
-// A batch, and a source of them that can be gone through once an epoch.
+// Batches is a source of batches that can be iterated once an epoch.
 //
 //   ampguard::Batches listed = std::vector<ampguard::Batch>{{x0, y0}, {x1, y1}};
 //   ampguard::Batches loaded = ampguard::Batches::from(*loader);  // a LibTorch data loader, or any range
@@ -19,15 +19,15 @@
 
 namespace ampguard {
 
-// Whatever the loss function needs: inputs, targets, lengths, sample ids.
+// A batch holds whatever the loss function needs, such as inputs, targets, lengths and sample ids.
 using Batch = Tensors;
 
 namespace internal {
 template <class Range>
 concept DataLoader = requires(Range& loader) { loader.options().workers; };
-// Throws if an earlier result for `loader` still lives. A loader has one position, which a second pass would reset.
+// take_loader() throws while an earlier result for `loader` lives, because a second pass would reset its position.
 std::shared_ptr<void> take_loader(const void* loader);
-// The size of the first axis of the batch's first tensor that has one, or else 0.
+// rows_of() returns the size of the first axis of the batch's first tensor that has one, or else 0.
 int64_t rows_of(const Batch& batch);
 }  // namespace internal
 
@@ -35,7 +35,7 @@ class Batches {
  public:
   using Visitor = std::function<void(const Batch&)>;
 
-  // `source` calls its argument with each batch of one epoch. Their number is only for the progress bar.
+  // `source` calls its argument with each batch of one epoch. `size`, their number, is only for the progress bar.
   explicit Batches(std::function<void(const Visitor&)> source, std::optional<int64_t> size = std::nullopt)
       : size_(size), source_(std::move(source)) {}
 
@@ -49,11 +49,10 @@ class Batches {
   // NOLINTNEXTLINE(google-explicit-constructor): so that fit() takes a loader
   Batches(Loader& loader) : Batches(from(loader)) {}
 
-  // For a source that is told the epoch and the batch to begin with, so that a resume reads nothing twice.
-  // `order` stands for whatever decides which rows are in which batch, so that a resume can notice a change. 0 is
-  // unknown.
+  // A seekable source is told the epoch and the batch to begin with, so that a resume reads nothing twice.
   using SeekableSource = std::function<void(int64_t epoch, int64_t first, const Visitor&)>;
-  // Each for_each() goes through the next epoch.
+  // Each for_each() goes through the next epoch. `order` stands for whatever decides which rows are in which batch, so
+  // that a resume can notice a change. An order of 0 means that it is unknown.
   static Batches seekable(const SeekableSource& source, int64_t size, int64_t order = 0) {
     Batches batches(
         [source, epoch = std::make_shared<int64_t>()](const Visitor& visit) { source((*epoch)++, 0, visit); }, size);
@@ -62,9 +61,8 @@ class Batches {
     return batches;
   }
 
-  // For a source that keeps its own place, such as a stream of tokens. `source` goes on from that place to the end of
-  // the epoch. When it hands a batch over, the place must already be past that batch. A Trainer saves and loads
-  // `place`.
+  // A stateful source, such as a stream of tokens, keeps its own `place`, which a Trainer saves and loads. `source`
+  // goes on from there to the end of the epoch. When it hands a batch over, the place must already be past that batch.
   static Batches stateful(Stateful& place, std::function<void(const Visitor&)> source,
                           std::optional<int64_t> size = std::nullopt) {
     Batches batches(std::move(source), size);
@@ -95,15 +93,15 @@ class Batches {
     }
   }
 
-  // For elements that are batches or tensors, or that have a `data` and a `target` as torch::data::Example does. A
+  // This form takes elements that are batches or tensors, or have `data` and `target` as torch::data::Example does. A
   // list of such examples, as a loader gives without Stack<>, is stacked.
   template <class Range>
   static Batches from(Range& range) {
     return from(range, [](const auto& element) { return batch_of(element); });
   }
 
-  // For a source whose rows come in an order that repeats, but whose values do not, as when its own threads augment
-  // them. A resume then compares only the number of rows. A LibTorch loader with workers is known to be such a one.
+  // The result is marked as a source whose order repeats but whose values do not, as when its own threads augment the
+  // rows. A resume then compares only the number of rows. A LibTorch loader with workers is marked automatically.
   Batches with_unrepeatable_values() const {
     Batches marked = *this;
     marked.has_unrepeatable_values_ = true;
@@ -111,14 +109,14 @@ class Batches {
   }
 
   void for_each(const Visitor& visit) const { source_(visit); }
-  // A seekable source gives that epoch. Any other gives what it has, and one with a place is then put back to it.
+  // A seekable source gives that epoch. Any other gives its next batches, and a stateful one's place is then restored.
   void for_each_in_epoch(int64_t epoch, const Visitor& visit) const;
-  // Null unless it is stateful.
+  // The place is null unless the source is stateful.
   Stateful* place() const { return place_; }
   bool has_unrepeatable_values() const { return has_unrepeatable_values_; }
-  // Whether its order is known not to follow from the default generators, as a Sampler's does not.
+  // A source has its own order if that is known not to depend on the default generators, as with a Sampler.
   bool has_own_order() const { return has_own_order_; }
-  // Empty unless it is seekable.
+  // The function is empty unless the source is seekable.
   const SeekableSource& seek() const { return seek_; }
   std::optional<int64_t> size() const { return size_; }
   int64_t order() const { return order_; }

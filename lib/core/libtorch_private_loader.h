@@ -5,14 +5,14 @@
 namespace ampguard::internal {
 
 template <class Loader>
-struct LoadersHeir : Loader {
-  static void drain(Loader& loader) { (loader.*&LoadersHeir::shuttle_).drain(); }
+struct LoaderAccess : Loader {
+  static void drain(Loader& loader) { (loader.*&LoaderAccess::shuttle_).drain(); }
 };
 
 // A loader with workers refuses to begin again while batches of an epoch that was broken off are still under way.
 template <class Loader>
 void forget_prefetched_batches(Loader& loader) {
-  LoadersHeir<Loader>::drain(loader);
+  LoaderAccess<Loader>::drain(loader);
 }
 
 }  // namespace ampguard::internal

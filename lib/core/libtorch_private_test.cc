@@ -1,5 +1,4 @@
-// What the library relies on each of LibTorch's private interfaces for. A red test here names what a new LibTorch
-// broke.
+// These tests check what the library needs of LibTorch's private interfaces. A red one names what a new LibTorch broke.
 #include "ampguard/core/internal/libtorch_private.h"
 
 #include <torch/torch.h>
@@ -81,7 +80,7 @@ TEST(PrivateOnTheHost, SparseRowsThreadsKeysSchedulersAndChecksums) {
   EXPECT_THROW(
       checked_compressed_tensor(torch::tensor({0, 1}), torch::tensor({5}), torch::ones({1}), {1, 1}, at::kSparseCsr),
       c10::Error);
-  // The check value of the Jones polynomial, as Redis's tests have it.
+  // The constant is the check value of the Jones polynomial, as Redis's tests have it.
   EXPECT_EQ(crc64(crc64(0, "1234", 4), "56789", 5), 0xe9c6d914c4b8d9ca);
 }
 

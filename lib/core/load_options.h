@@ -1,4 +1,4 @@
-// How a run may differ from the one that was saved. With none of these set, any difference is refused.
+// LoadOptions says how a run may differ from the one that was saved. By default, a load refuses any difference.
 #pragma once
 
 #include <ostream>
@@ -8,9 +8,9 @@
 namespace ampguard {
 
 struct LoadOptions {
-  // Another autocast type, other options of the scaler, or weights of another type among fp32, fp16 and bf16.
+  // The autocast type and the scaler's options may differ, and weights may have another type among fp32, fp16 and bf16.
   bool other_precision = false;
-  // A window that was open keeps its micro-batches, and ends when it has at least the new number.
+  // The number of micro-batches a step may differ. An open window keeps its own, and ends once it has the new number.
   bool other_accumulation = false;
   // The optimizer's options, the clipping and the schedule stay as this program has them. The schedule's count goes on.
   bool other_rates = false;
@@ -21,8 +21,8 @@ struct LoadOptions {
 };
 
 struct LoadReport {
-  std::vector<std::string> kept;     // the names of the parts that are as they were saved
-  std::vector<std::string> changed;  // a sentence for each difference, which begins with its part's name
+  std::vector<std::string> kept;     // The parts with these names are as they were saved.
+  std::vector<std::string> changed;  // Each difference has a sentence here, which begins with its part's name.
 
   friend std::ostream& operator<<(std::ostream& out, const LoadReport& report) {
     out << "kept:";

@@ -1,3 +1,4 @@
+// What a loss function is, and what it returns.
 #pragma once
 
 #include <cmath>
@@ -11,14 +12,14 @@
 
 namespace ampguard {
 
-// A mean over `count` rows or tokens. Within a window, each micro-batch weighs as much as its count.
+// A Loss is a mean over `count` rows or tokens. Within a window, each micro-batch weighs as much as its count.
 struct Loss {
   // A bare tensor is taken for a mean over the rows of the batch's first tensor.
   // NOLINTNEXTLINE(google-explicit-constructor): a loss function may return a bare tensor
   Loss(at::Tensor mean_loss) : mean(std::move(mean_loss)), count(1), is_bare(true) {}
   Loss(at::Tensor mean_loss, int64_t items) : mean(std::move(mean_loss)), count(items) {}
 
-  // For a mean over a sum of weights, such as class weights, that need not be whole.
+  // This form is for a mean over a sum of weights, such as class weights, that need not be a whole number.
   template <std::floating_point Real>
   Loss(at::Tensor mean_loss, Real total_weight) : mean(std::move(mean_loss)), count(0) {
     TORCH_CHECK_VALUE(total_weight >= 0 && total_weight < 0x1p53,
@@ -30,12 +31,12 @@ struct Loss {
   double weight() const { return static_cast<double>(count) * weight_of_each; }
 
   at::Tensor mean;
-  int64_t count;  // rounded up
+  int64_t count;  // A sum of weights is rounded up.
   double weight_of_each = 1;
   bool is_bare = false;
 };
 
-// Runs under its caller's autocast. No loss, an undefined tensor and a count of 0 all leave the batch out.
+// A loss function runs under its caller's autocast. No loss, an undefined tensor or a count of 0 leaves the batch out.
 using LossFunction = std::function<std::optional<Loss>(const Batch&)>;
 
 }  // namespace ampguard

@@ -1,4 +1,4 @@
-// A program of its own, because the simulator answers for CUDA once any test has used it.
+// This test is a program of its own, because the simulator answers for CUDA once any test has used it.
 #include <ATen/ops/ones.h>
 
 #include "ampguard/testing/on_backend.h"

@@ -1,4 +1,4 @@
-// A model, however the program holds it: a module, a holder such as torch::nn::Linear, or a smart pointer to one.
+// ModuleRef refers to a model that is given as a module, as a holder such as torch::nn::Linear, or by a smart pointer.
 #pragma once
 
 #include <memory>

@@ -1,4 +1,4 @@
-// The operations on many tensors at once, against ATen on the CPU.
+// These tests compare the multi-tensor operations with ATen on the CPU.
 #include "ampguard/core/internal/multi_tensor.h"
 
 #include <torch/torch.h>
@@ -15,7 +15,7 @@ using internal::widened;
 constexpr std::array kTypes = {at::kFloat,  at::kHalf,         at::kBFloat16,
                                at::kDouble, at::kComplexFloat, at::kComplexDouble};
 
-// Small whole numbers, so that every result is exact.
+// The values are small whole numbers, so that every result is exact.
 Tensors in_each_layout(at::ScalarType type, at::Device device) {
   at::Tensor values = torch::randint(-9, 9, {2, 3, 4, 5}, at::kDouble);
   if (at::isComplexType(type)) values = torch::complex(values, values.flip(0));
@@ -60,13 +60,35 @@ TEST_P(MultiTensorApply, GivesWhatAtenGivesForEachTypeAndLayout) {
   }
 }
 
-TEST_P(MultiTensorApply, PacksHoldTheTensorsInTheOrderOfTheirIndices) {
+TEST_P(MultiTensorApply, FlattensTensorsInTheOrderOfTheirIndices) {
   for (const at::ScalarType type : kTypes) {
     const Tensors tensors = in_each_layout(type, device());
     Tensors flat;
     for (const at::Tensor& tensor : tensors) flat.push_back(tensor.cpu().flatten());
     EXPECT_TENSORS(as_reals(internal::flatten_tensors(tensors, at::device(device()).dtype(type))),
                    as_reals(torch::cat(flat)));
+  }
+}
+
+TEST_P(MultiTensorApply, WritesEachLayoutIntoPaddedRowsAndReadsItBack) {
+  for (const at::Tensor& tensor : in_each_layout(at::kFloat, device())) {
+    SCOPED_TRACE(c10::str(tensor.strides()));
+    const int64_t length = (tensor.numel() + 6) / 7;
+    const at::Tensor rows = torch::zeros({7, length + 3}, device()).narrow(1, 1, length);
+    const at::Tensor last_row = torch::zeros({1, length}, device());
+    const at::Tensor back = torch::empty_like(tensor);
+    internal::MultiTensorApply multi_apply(2);
+    for (const kernels::ApplyKind kind : {kernels::ApplyKind::kMultiply, kernels::ApplyKind::kAdd}) {
+      multi_apply.write_rows(kind, rows, tensor);
+      multi_apply.launch();
+    }
+    multi_apply.write_rows(kernels::ApplyKind::kCopyBytes, last_row, tensor, 6 * length);
+    multi_apply.read_rows(back, rows);
+    multi_apply.launch();
+    const at::Tensor padded = torch::cat({tensor.cpu().flatten(), torch::zeros({(7 * length) - tensor.numel()})});
+    EXPECT_TENSORS(rows, padded.view({7, length}) * 4);
+    EXPECT_TENSORS(last_row[0], padded.slice(0, 6 * length));
+    EXPECT_TENSORS(back, tensor.cpu() * 4);
   }
 }
 

@@ -1,4 +1,4 @@
-// Asks LibTorch, cuBLAS and cuDNN for results that repeat bit for bit, for its scope and in the whole process.
+// While a Repeatable lives, LibTorch, cuBLAS and cuDNN give results that repeat bit for bit, in the whole process.
 //
 //   const ampguard::Repeatable repeatable;  // at the top of main(), before the first work on a GPU
 //
@@ -14,8 +14,8 @@ struct RepeatableOptions {
 
 class Repeatable {
  public:
-  // Throws if CUBLAS_WORKSPACE_CONFIG is set to a value under which cuBLAS does not repeat. If it is unset, it is set,
-  // and stays so: cuBLAS reads it once, when it starts.
+  // The constructor throws if CUBLAS_WORKSPACE_CONFIG has a value under which cuBLAS does not repeat. If the variable
+  // is unset, the constructor sets it for good, because cuBLAS reads it only once, when it starts.
   explicit Repeatable(const RepeatableOptions& options = {});
   ~Repeatable();
   Repeatable(const Repeatable&) = delete;

@@ -1,4 +1,4 @@
-// State of your own that a checkpoint can hold.
+// An object of your own that derives from Stateful can be saved in a checkpoint.
 #pragma once
 
 #include "ampguard/core/types.h"
@@ -9,7 +9,7 @@ class Stateful {
  public:
   virtual ~Stateful() = default;
   virtual NamedTensors state_dict() const = 0;
-  // The tensors are on the CPU. If this or another part of the load throws, it is called again with the earlier state.
+  // The tensors are on the CPU. If any part of the load throws, this method is called again with the earlier state.
   virtual void load_state_dict(const NamedTensors& state) = 0;
 };
 

@@ -1,3 +1,4 @@
+// The containers of tensors that the whole library uses.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -10,7 +11,7 @@ namespace ampguard {
 
 using Tensors = std::vector<at::Tensor>;
 
-// What Module::named_parameters() returns.
+// Module::named_parameters() returns this type.
 using NamedTensors = torch::OrderedDict<std::string, at::Tensor>;
 
 }  // namespace ampguard

@@ -1,8 +1,8 @@
-// How a buffer becomes one again after replicas or ranks have each changed their own copy.
+// A BufferRule says how a buffer's copies are merged after replicas or ranks have each changed their own.
 //
 //   const ampguard::BufferRules rules = {{"running_var", ampguard::BufferRule::kMax}};
 //
-// A key is a buffer's full name, or the end of it after a dot. Where several fit, the longest holds. A buffer that
+// A key is a buffer's full name, or the end of it after a dot. If several keys match, the longest wins. A buffer that
 // differs between the copies and has no rule is refused.
 #pragma once
 
@@ -13,12 +13,12 @@ namespace ampguard {
 
 // Only copies that have had a batch count.
 enum class BufferRule {
-  kMean,  // weighted by rows or counts; the default for a norm's running statistics
-  kSum,   // of the changes, as a counter needs
+  kMean,  // The mean is weighted by rows or counts. It is the default for a norm's running statistics.
+  kSum,   // The changes are summed, as a counter needs.
   kMin,
   kMax,
   kFirst,
-  kLocal,  // each keeps its own
+  kLocal,  // Each replica or rank keeps its own copy.
 };
 
 using BufferRules = std::map<std::string, BufferRule>;

@@ -46,13 +46,13 @@ BufferRules without_max() {
   return rules;
 }
 
-class RuledBuffers : public LibraryTest {
+class BuffersWithRules : public LibraryTest {
  protected:
   Scratch scratch;
 };
-AMPGUARD_RUN_ON_EACH_BACKEND(RuledBuffers);
+AMPGUARD_RUN_ON_EACH_BACKEND(BuffersWithRules);
 
-TEST_P(RuledBuffers, AreMergedBetweenReplicas) {
+TEST_P(BuffersWithRules, AreMergedBetweenReplicas) {
   Tracker model(device());
   std::vector<std::shared_ptr<Tracker>> replicas;
   const auto factory = [&] {
@@ -76,7 +76,7 @@ TEST_P(RuledBuffers, AreMergedBetweenReplicas) {
 }
 
 // Rank 0's batch is left out, so it counts for nothing. The others have 1 and 3 rows.
-TEST_P(RuledBuffers, AreMergedBetweenRanksAndLocalOnesAreSaved) {
+TEST_P(BuffersWithRules, AreMergedBetweenRanksAndLocalOnesAreSaved) {
   on_ranks(3, device(), [&](const SharedRanks& ranks) {
     const int rank = ranks->rank();
     const Batch mine = std::array<Batch, 3>{Batch{torch::full({2}, NAN)}, Batch{torch::full({1}, 10.0)},

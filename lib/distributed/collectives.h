@@ -1,4 +1,4 @@
-// All that the library asks of a communication engine. engines/ has the ones for MPI and NCCL.
+// Collectives is the interface of a communication engine. engines/ has the engines for MPI and NCCL.
 //
 //   torch::Tensor correct = torch::tensor({right_answers}, ranks->device());
 //   ranks->collectives().all_reduce(correct).wait();
@@ -19,7 +19,7 @@ namespace ampguard {
 
 using Seconds = std::chrono::duration<double>;
 
-// A collective that is under way. Its tensors must be left alone until it has been waited for.
+// Pending is a collective that is under way. Its tensors must be left alone until it has been waited for.
 class [[nodiscard]] Pending {
  public:
   explicit Pending(std::function<void()> finish, std::function<void()> finish_on_stream = nullptr)
@@ -34,7 +34,7 @@ class [[nodiscard]] Pending {
     finish_on_stream_ = nullptr;
     if (finish_) std::exchange(finish_, nullptr)();
   }
-  // Enough for work that is queued on the current CUDA stream from now on. With NCCL the host does not wait.
+  // This wait is enough for work that is queued on the current CUDA stream later. With NCCL the host does not wait.
   void wait_on_stream() {
     if (finish_on_stream_) finish_ = std::move(finish_on_stream_);
     wait();
@@ -45,7 +45,7 @@ class [[nodiscard]] Pending {
   std::function<void()> finish_on_stream_;
 };
 
-// What one rank has handed to an engine so far. A gather or a scatter counts with its whole tensor.
+// Traffic counts what one rank has handed to an engine so far. A gather or a scatter counts with its whole tensor.
 struct Traffic {
   int64_t calls = 0;
   int64_t bytes = 0;
@@ -59,17 +59,17 @@ class Collectives {
   virtual int size() const = 0;
   virtual std::string engine() const = 0;
 
-  // These two sum Float, Double or Long tensors. A `whole` is each rank's `part`, one after another.
+  // The reductions sum Float, Double or Long tensors. A `whole` is each rank's `part`, one after another.
   Pending all_reduce(const at::Tensor& tensor);
   Pending reduce_scatter(const at::Tensor& part, const at::Tensor& whole);
-  // These two take any type.
+  // An all-gather and a broadcast take any type.
   Pending all_gather(const at::Tensor& whole, const at::Tensor& part);
   Pending broadcast(const at::Tensor& tensor, int root);
 
-  // Lets an engine that has no thread of its own move what is under way along. It does not wait.
+  // make_progress() lets an engine that has no thread of its own advance its collectives. It does not wait.
   virtual void make_progress() {}
   virtual void set_timeout(Seconds timeout) = 0;
-  // Prints `why` and ends every rank's process. It must not return.
+  // end_job() prints `why` and ends every rank's process. It must not return.
   virtual void end_job(const std::string& why) = 0;
 
   const Traffic& traffic() const { return traffic_; }

@@ -28,7 +28,7 @@ void expect_right_results(const Ranks& ranks) {
     EXPECT_TENSORS(part, torch::full({5}, size - 1));
   }
 
-  // Several under way at once, each behind the work that fills it.
+  // Two collectives are under way at once, each behind the work that fills it.
   const Tensors large = {torch::zeros({1 << 20}, on_device), torch::zeros({1 << 20}, on_device)};
   Pending first = all.all_reduce(large[0].add_(1));
   Pending second = all.all_reduce(large[1].add_(2));
@@ -40,7 +40,7 @@ void expect_right_results(const Ranks& ranks) {
 class Engines : public LibraryTest {};
 AMPGUARD_RUN_ON_EACH_BACKEND(Engines);
 
-// On a GPU that is NCCL on as many ranks as there are GPUs, even if that is one.
+// On GPUs this test uses NCCL, on as many ranks as there are GPUs, even if that is one.
 TEST_P(Engines, GiveRightResultsWithADeviceForEachRank) {
   const int count = device().is_cuda() ? std::min<int>(torch::cuda::device_count(), 4) : 3;
   on_ranks(count, device(), [](const SharedRanks& ranks) {

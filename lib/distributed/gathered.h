@@ -1,11 +1,11 @@
-// Makes the parameters of wrapped modules whole for its scope.
+// A Gathered guard all-gathers the parameters of wrapped modules, and keeps them in full for its scope.
 //
 //   for (const auto& block : *blocks) {
 //     const ampguard::Gathered weights(*block);
 //     x = block->as<Block>()->forward(x);
 //   }
 //
-// Between guards each rank holds only its share of a module in TrainerOptions::wrapped, and reading those weights
+// Between guards each rank holds only its shard of a module in TrainerOptions::wrapped, and reading those weights
 // throws. Backward gathers them again by itself. For a module that is not wrapped a guard does nothing, so the same
 // model runs in one process.
 //
@@ -27,7 +27,7 @@ namespace ampguard {
 
 class Gathered {
  public:
-  // Gathers every wrapped module that has one of `module`'s parameters.
+  // The guard gathers every wrapped module that has one of `module`'s parameters.
   explicit Gathered(const torch::nn::Module& module);
   Gathered(const Gathered&) = delete;
   Gathered& operator=(const Gathered&) = delete;

@@ -24,7 +24,7 @@ Ranks::~Ranks() = default;
 void Ranks::barrier() { control_plane_->exchange(internal::SyncPoint::kBarrier); }
 
 void Ranks::seed_each_rank(uint64_t seed) const {
-  // Mixed rather than added, or rank 1 would have rank 0's stream of the next seed. The CPU's generator takes 32 bits.
+  // The seed is mixed first, or rank 1 would draw what rank 0 does with the next seed. The CPU generator takes 32 bits.
   std::array<uint32_t, 1> mixed = {};
   std::seed_seq({seed, seed >> 32}).generate(mixed.begin(), mixed.end());
   at::manual_seed(uint64_t{mixed[0]} + rank());

@@ -1,4 +1,4 @@
-// The processes that train one model together. docs/library/ranks.md is the manual.
+// Ranks is the group of processes that train one model together. docs/library/ranks.md is the manual.
 //
 //   std::shared_ptr<ampguard::Ranks> ranks = ampguard::join_ranks({.device = torch::kCUDA});
 //   model->to(ranks->device());
@@ -20,7 +20,7 @@ class ControlPlane;
 class Coordinator;
 }  // namespace internal
 
-// Another rank failed, left, or does not agree with this one. Every rank that is still there gets an error.
+// RankError says that another rank failed, left, or disagrees with this one. Every remaining rank gets an error.
 class RankError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
@@ -28,10 +28,10 @@ class RankError : public std::runtime_error {
 
 class Ranks {
  public:
-  // For an engine of your own. `host` takes CPU tensors and `data` those on `device`; their calls must not be able to
-  // match each other's.
+  // This constructor is for an engine of your own. `host` takes CPU tensors and `data` takes those on `device`. A call
+  // on one must never match a call on the other.
   Ranks(std::unique_ptr<Collectives> host, std::unique_ptr<Collectives> data, at::Device device);
-  // Tells the others, so that none waits for this rank. The process waits for their answer when it exits.
+  // The destructor tells the other ranks, so that none waits for this one. The process waits for their answer at exit.
   ~Ranks();
   Ranks(const Ranks&) = delete;
   Ranks& operator=(const Ranks&) = delete;
@@ -40,12 +40,12 @@ class Ranks {
   int size() const { return data_->size(); }
   at::Device device() const { return device_; }
 
-  // For tensors on device().
+  // These collectives take tensors on device().
   Collectives& collectives() const { return *data_; }
   void barrier();
   void set_timeout(Seconds timeout);
 
-  // Seeds LibTorch's default generators from `seed` and this rank's number, so that whatever the ranks draw differs.
+  // This seeds LibTorch's default generators from `seed` and this rank's number, so that each rank's draws differ.
   // A Trainer's loss function draws its own numbers on each rank even without this.
   void seed_each_rank(uint64_t seed) const;
 
@@ -60,22 +60,22 @@ class Ranks {
 };
 
 enum class Engine {
-  kAutomatic,  // NCCL if each rank has a GPU of its own, and otherwise MPI
-  kMpi,        // CUDA tensors go through host memory
+  kAutomatic,  // The engine is NCCL if each rank has a GPU of its own, and otherwise MPI.
+  kMpi,        // CUDA tensors go through host memory.
   kNccl,
 };
 
 struct JoinOptions {
   // kCUDA with no index deals a machine's GPUs out to its ranks in turn. The GPU becomes the thread's current one.
   at::Device device = at::kCPU;
-  // How long a rank waits for the others before it ends them all. It has to cover a checkpoint being written.
+  // A rank waits this long for the others before it ends them all. The time has to cover the writing of a checkpoint.
   Seconds timeout = std::chrono::minutes(10);
   Engine engine = Engine::kAutomatic;
   // Processes that give the same number train together, numbered from 0 in the launcher's order.
   int group = 0;
 };
 
-// Every process of the job has to call it. It starts MPI unless the program has, and then also ends it, at exit.
+// Every process of the job has to call join_ranks(). Unless the program has started MPI, it does, and ends it at exit.
 // A program that calls MPI_Finalize() itself leaves the ranks with that call.
 std::shared_ptr<Ranks> join_ranks(const JoinOptions& options = {});
 

@@ -31,7 +31,7 @@ Sampler::Sampler(int64_t rows, const SamplerOptions& options)
 
 void Sampler::for_each_batch(int64_t epoch, int64_t first, const std::function<void(const at::Tensor&)>& visit) const {
   internal::check_at_least("epoch", epoch, 0);
-  // Mixed rather than added, or the next seed would give the same orders one epoch later.
+  // The seed and the epoch are mixed rather than added, or the next seed would give the same orders one epoch later.
   std::array<uint32_t, 1> mixed = {};
   std::seed_seq({seed_, seed_ >> 32, static_cast<uint64_t>(epoch)}).generate(mixed.begin(), mixed.end());
   const at::Tensor order =

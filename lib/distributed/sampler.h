@@ -1,4 +1,4 @@
-// Deals the rows of a data set out to the ranks, in an order that depends only on a seed and the epoch.
+// A Sampler deals the rows of a data set out to the ranks, in an order that depends only on a seed and the epoch.
 //
 //   const ampguard::Sampler sampler(inputs.size(0), {.batch_size = 256, .ranks = ranks});
 //   trainer.fit(sampler.batches([&](const torch::Tensor& rows) {
@@ -20,22 +20,22 @@ namespace ampguard {
 class Ranks;
 
 struct SamplerOptions {
-  int64_t batch_size = 1;  // over all ranks, and at least their number
+  int64_t batch_size = 1;  // The size counts all ranks' rows, and is at least the number of ranks.
   bool shuffle = true;
-  uint64_t seed = 0;                       // the same on every rank
-  std::shared_ptr<Ranks> ranks = nullptr;  // null for one process
-  bool drop_last = false;                  // leaves out the rows that do not fill a batch
+  uint64_t seed = 0;                       // The seed has to be the same on every rank.
+  std::shared_ptr<Ranks> ranks = nullptr;  // Null stands for a single process.
+  bool drop_last = false;                  // If set, the rows that do not fill a batch are left out.
 };
 
 class Sampler : public Stateful {
  public:
   Sampler(int64_t rows, const SamplerOptions& options);
 
-  // This rank's rows in each batch, as int64 on the CPU. A last batch that is too short to reach it is left out.
+  // The result holds this rank's rows of each batch, as int64 on the CPU. A last batch without any is left out.
   Tensors rows_of_epoch(int64_t epoch) const;
 
-  // For Trainer::fit(), which on a resume goes straight to its place. `load` turns rows into a batch. In a loop
-  // of your own, each for_each() gives this Sampler's next epoch. An epoch holds 8 bytes a row if it is shuffled.
+  // `load` turns row numbers into a batch. Trainer::fit() seeks in the result when it resumes. In a loop of your own,
+  // each for_each() gives this Sampler's next epoch. A shuffled epoch takes 8 bytes of memory a row.
   Batches batches(std::function<Batch(const at::Tensor& rows)> load) const;
 
   // The state is the place of for_each(). If it was saved inside an epoch, the first for_each() after the load gives
@@ -48,7 +48,7 @@ class Sampler : public Stateful {
 
   struct Place {
     int64_t epochs_begun = 0;
-    int64_t batches = 0;  // of the last of those, or 0 if it is over
+    int64_t batches = 0;  // The last epoch has handed over this many batches, or 0 once it is over.
     bool was_loaded = false;
   };
   std::shared_ptr<Place> place_ = std::make_shared<Place>();

@@ -5,7 +5,7 @@
 
 #include "kernels/ieee.h"
 
-// Write `condition` so that it is false for NaN.
+// `condition` has to be written so that it is false for NaN.
 #define AMPGUARD_CHECK_OPTION(condition, name, value, wanted) \
   TORCH_CHECK_VALUE(condition, "ampguard: ", name, " must be ", wanted, ", but is ", value)
 

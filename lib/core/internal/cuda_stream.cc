@@ -1,4 +1,4 @@
-// Apart from device.cc, because it is all of the library proper that needs CUDA's headers.
+// This function has a file of its own because nothing else outside the engines needs CUDA's headers.
 #include "ampguard/core/internal/device_access.h"
 
 #ifdef AMPGUARD_WITH_CUDA
@@ -10,7 +10,7 @@ namespace ampguard::internal {
 #ifdef AMPGUARD_WITH_CUDA
 void* cuda_handle_of(c10::Stream stream) { return c10::cuda::CUDAStream(stream).stream(); }
 #else
-// Weak, as in kernels/cuda/without_cuda.cc.
+// The definition is weak so that the simulator's can replace it, as in kernels/cuda/without_cuda.cc.
 [[gnu::weak]] void* cuda_handle_of(c10::Stream /*stream*/) {
   TORCH_CHECK(false, "ampguard: ", kernels::kBuiltWithoutCuda);
 }

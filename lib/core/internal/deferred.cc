@@ -1,8 +1,12 @@
 #include "ampguard/core/internal/deferred.h"
 
+#include <ATen/MemoryOverlap.h>
 #include <ATen/ops/from_blob.h>
+#include <c10/core/GradMode.h>
 
 #include <algorithm>
+
+#include "ampguard/core/internal/libtorch_private.h"
 
 namespace ampguard::internal {
 namespace {
@@ -36,6 +40,38 @@ void copy_values(const at::Tensor& to, const at::Tensor& from) {
     fetch_of(from)->into(to);
   } else {
     to.copy_(fetched(from).detach());
+  }
+}
+
+at::Tensor fit_for(const at::Tensor& tensor, const at::Tensor& values) {
+  if (values.layout() == tensor.layout() && values.dtype() == tensor.dtype()) return values.detach();
+  at::Tensor fitted = fetched(values).detach();
+  if (fitted.layout() != tensor.layout()) fitted = fitted.to_dense();
+  if (fitted.layout() != tensor.layout()) {
+    const bool in_blocks = tensor.layout() == at::kSparseBsr || tensor.layout() == at::kSparseBsc;
+    const std::vector<int64_t> block =
+        in_blocks ? tensor.values().sizes().slice(tensor.dim() - tensor.dense_dim() - 1, 2).vec()
+                  : std::vector<int64_t>();
+    fitted = fitted.to_sparse(tensor.layout(), in_blocks ? at::OptionalIntArrayRef(block) : std::nullopt,
+                              tensor.dense_dim());
+  }
+  return fitted.to(tensor.scalar_type());
+}
+
+void overwrite_buffer(const at::Tensor& buffer, const at::Tensor& values) {
+  if (buffer.layout() == at::kStrided && buffer.sizes() == values.sizes() &&
+      at::has_internal_overlap(buffer) != at::MemOverlap::Yes) {
+    // The copy bypasses the version counter, because a graph that is still in use may have saved this buffer.
+    copy_values(unversioned(buffer), values);
+    return;
+  }
+  const at::Tensor fitted = fit_for(buffer, fetched(values)).to(buffer.device());
+  if (buffer.layout() == at::kStrided || buffer.is_sparse()) {
+    buffer.set_data(fitted.clone());
+  } else {
+    // On a compressed layout, set_data() leaves the elements as they were.
+    const at::NoGradGuard no_grad;
+    buffer.resize_as_sparse_(fitted).copy_(fitted);
   }
 }
 

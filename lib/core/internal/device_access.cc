@@ -7,10 +7,24 @@
 #include <atomic>
 #include <cstring>
 
+#include "ampguard/core/internal/scope_guard.h"
+
 namespace ampguard::internal {
 namespace {
 
 std::atomic<kernels::Backend*> cpu_replacement = nullptr;
+
+// LibTorch records an event when it frees pinned memory that a copy has used. After a device-side assert, recording
+// throws, which in a tensor's destructor would end the process. This memory's deleter only warns. The assert is not
+// lost, because every later call reports it too.
+at::Tensor empty_pinned(at::IntArrayRef sizes, at::ScalarType type) {
+  at::Tensor pinned = at::empty(sizes, at::dtype(type).pinned_memory(true));
+  c10::DataPtr& memory = pinned.storage().mutable_data_ptr();
+  static const c10::DeleterFnPtr libtorchs = memory.get_deleter();
+  const c10::DeleterFnPtr ours = [](void* block) { or_warn([block] { libtorchs(block); }); };
+  std::ignore = memory.compare_exchange_deleter(libtorchs, ours);
+  return pinned;
+}
 
 }  // namespace
 
@@ -76,23 +90,11 @@ at::Tensor upload_together(at::Device device, std::initializer_list<std::span<co
   return bytes;
 }
 
-}  // namespace ampguard::internal
-
-#include <ATen/ops/empty.h>
-
-#include "ampguard/core/internal/scope_guard.h"
-
-namespace ampguard::internal {
-
-// LibTorch records an event when it frees pinned memory that a copy has used. After a device-side assert that throws,
-// which in a tensor's destructor ends the process. The assert is not lost, because every later call reports it too.
-at::Tensor empty_pinned(at::IntArrayRef sizes, at::ScalarType type) {
-  at::Tensor pinned = at::empty(sizes, at::dtype(type).pinned_memory(true));
-  c10::DataPtr& memory = pinned.storage().mutable_data_ptr();
-  static const c10::DeleterFnPtr libtorchs = memory.get_deleter();
-  const c10::DeleterFnPtr ours = [](void* block) { or_warn([block] { libtorchs(block); }); };
-  std::ignore = memory.compare_exchange_deleter(libtorchs, ours);
-  return pinned;
+HostCopy::HostCopy(const at::Tensor& values) : on_host_(values) {
+  if (!values.is_cuda()) return;
+  on_host_ = empty_pinned(values.sizes(), values.scalar_type());
+  on_host_.copy_(values, /*non_blocking=*/true);
+  arrival_.emplace(at::kCUDA).record(current_stream(values.device()));
 }
 
 }  // namespace ampguard::internal

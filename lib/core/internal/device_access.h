@@ -1,5 +1,7 @@
-// Where LibTorch's devices, streams and memory meet the kernels' back ends.
+// The bridge between LibTorch's devices, streams and memory and the kernels' back ends.
 #pragma once
+
+#include <c10/core/Event.h>
 
 #include <cstddef>
 #include <span>
@@ -9,40 +11,40 @@
 
 namespace ampguard::internal {
 
-// `device` as tensors on it spell it. Throws unless it is the CPU or a CUDA device that exists.
+// resolve_device() gives a CUDA device its index. It throws unless `device` is the CPU or a CUDA device that exists.
 at::Device resolve_device(at::Device device);
 
 kernels::Backend& backend_for(at::Device device);
 
-// Sends the work on CPU tensors to another back end, for the whole process; null undoes it. For tests.
+// Tests call this to send all of the process's work on CPU tensors to another back end. Null undoes that.
 void replace_cpu_backend(kernels::Backend* backend);
 
-// Its cudaStream_t.
+// The handle is a cudaStream_t.
 void* cuda_handle_of(c10::Stream stream);
 
 kernels::Context context_for(c10::Stream stream);
 
 kernels::DType kernel_type(at::ScalarType type);
 
-// Whether two dense tensors of the same sizes have their elements in the same order.
+// same_order() says whether two dense tensors of the same sizes have their elements in the same order.
 inline bool same_order(const at::Tensor& a, const at::Tensor& b) {
   return (a.is_contiguous() && b.is_contiguous()) || a.strides() == b.strides();
 }
 
-// Uninitialised bytes.
+// The bytes are not initialised.
 at::Tensor allocate_bytes(at::Device device, size_t bytes);
 
-// Queues a copy on the current stream and returns without waiting. `source` may be reused at once.
+// upload() queues a copy on the current stream and returns without waiting. `source` may be reused at once.
 void upload(const at::Tensor& destination, const void* source, size_t bytes);
-// The same for several tables, end to end in new memory.
+// upload_together() does the same for several tables, which it lays end to end in new memory.
 at::Tensor upload_together(at::Device device, std::initializer_list<std::span<const std::byte>> tables);
 
-// Keeps LibTorch from handing `tensor`'s memory out again before `stream` has done what is queued on it.
+// record_stream() keeps LibTorch from reusing `tensor`'s memory before `stream` has done what is queued on it.
 inline void record_stream(const at::Tensor& tensor, c10::Stream stream) {
   if (stream.device().is_cuda()) tensor.record_stream(stream);
 }
 
-// For a kernel on `stream`. Null for an undefined tensor.
+// address_for() returns a pointer that a kernel on `stream` may use, or null for an undefined tensor.
 template <class T>
 T* address_for(const at::Tensor& bytes, c10::Stream stream) {
   if (!bytes.defined()) return nullptr;
@@ -50,31 +52,10 @@ T* address_for(const at::Tensor& bytes, c10::Stream stream) {
   return static_cast<T*>(bytes.data_ptr());
 }
 
-}  // namespace ampguard::internal
-
-#include <ATen/core/Tensor.h>
-
-namespace ampguard::internal {
-
-// Uninitialised pinned memory that can also be freed after a device-side assert.
-at::Tensor empty_pinned(at::IntArrayRef sizes, at::ScalarType type);
-
-}  // namespace ampguard::internal
-
-// A tensor's values on their way to the host, which need not wait for them.
-
-#include <c10/core/Event.h>
-
-namespace ampguard::internal {
-
+// HostCopy starts copying a tensor's values to the host, and waits only when they are asked for.
 class HostCopy {
  public:
-  explicit HostCopy(const at::Tensor& values) : on_host_(values) {
-    if (!values.is_cuda()) return;
-    on_host_ = empty_pinned(values.sizes(), values.scalar_type());
-    on_host_.copy_(values, /*non_blocking=*/true);
-    arrival_.emplace(at::kCUDA).record(current_stream(values.device()));
-  }
+  explicit HostCopy(const at::Tensor& values);
 
   bool has_arrived() const { return !arrival_ || arrival_->query(); }
   const at::Tensor& wait() const {

@@ -23,7 +23,7 @@ void refuse_capture(at::Device device, const char* what, const char* advice) {
 
 void beside_capture(at::Device device, const std::function<void()>& work) {
   backend_for(device).beside_capture([&] {
-    // LibTorch's pool takes turns, and the capture may be on some of its streams.
+    // LibTorch's pool hands out its streams in rotation, and the capture may be on some of its streams.
     const c10::Stream first = high_priority_stream(device);
     c10::Stream side = first;
     while (backend_for(device).capture_on(context_for(side)) != 0) {

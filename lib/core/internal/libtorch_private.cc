@@ -28,13 +28,14 @@ struct RefusalFlag {
 };
 template struct RefusalFlag<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
 
-struct SchedulersHeir : torch::optim::LRScheduler {
-  static unsigned& count_of(LRScheduler& any) { return any.*&SchedulersHeir::step_count_; }
-  static std::vector<double> rates_of(const LRScheduler& any) { return (any.*&SchedulersHeir::get_current_lrs)(); }
+// A derived class may take a pointer to a protected member, and that pointer works on any object of the base class.
+struct SchedulerAccess : torch::optim::LRScheduler {
+  static unsigned& count_of(LRScheduler& any) { return any.*&SchedulerAccess::step_count_; }
+  static std::vector<double> rates_of(const LRScheduler& any) { return (any.*&SchedulerAccess::get_current_lrs)(); }
 };
 
-struct OptimizersHeir : torch::optim::Optimizer {
-  static auto& defaults_in(Optimizer& any) { return any.*&OptimizersHeir::defaults_; }
+struct OptimizerAccess : torch::optim::Optimizer {
+  static auto& defaults_in(Optimizer& any) { return any.*&OptimizerAccess::defaults_; }
 };
 
 }  // namespace
@@ -107,12 +108,12 @@ bool convolves_in_onednn(c10::ArrayRef<c10::IValue> arguments) {
 }
 
 std::unique_ptr<torch::optim::OptimizerOptions>& defaults_of(torch::optim::Optimizer& optimizer) {
-  return OptimizersHeir::defaults_in(optimizer);
+  return OptimizerAccess::defaults_in(optimizer);
 }
 
-unsigned& step_count_of(torch::optim::LRScheduler& scheduler) { return SchedulersHeir::count_of(scheduler); }
+unsigned& step_count_of(torch::optim::LRScheduler& scheduler) { return SchedulerAccess::count_of(scheduler); }
 std::vector<double> rates_seen_by(const torch::optim::LRScheduler& scheduler) {
-  return SchedulersHeir::rates_of(scheduler);
+  return SchedulerAccess::rates_of(scheduler);
 }
 
 uint64_t crc64(uint64_t so_far, const void* data, size_t bytes) {

@@ -27,16 +27,17 @@ class OptimizerOptions;
 
 namespace ampguard::internal {
 
-// Keys for maps. The public is_same() and is_alias_of() only compare two tensors.
+// Identities serve as keys in maps, whereas the public is_same() and is_alias_of() only compare two tensors.
 inline const void* identity_of(const at::Tensor& tensor) { return tensor.unsafeGetTensorImpl(); }
-inline void* key_in_state(const at::Tensor& parameter) { return parameter.unsafeGetTensorImpl(); }  // an optimizer's
 inline const void* identity_of_memory(const at::Tensor& tensor) { return tensor.storage().unsafeGetStorageImpl(); }
+// Optimizer::state() uses this key for a parameter.
+inline void* key_in_state(const at::Tensor& parameter) { return parameter.unsafeGetTensorImpl(); }
 
-// Knows a tensor again without keeping its memory.
+// WeakTensor recognises a tensor without keeping its memory alive.
 class WeakTensor {
  public:
   explicit WeakTensor(const at::Tensor& tensor = {}) : weak_(tensor.getIntrusivePtr()) {}
-  // Undefined once the tensor is gone.
+  // The result is undefined once the tensor is gone.
   at::Tensor lock() const { return at::Tensor(weak_.lock()); }
   bool is(const at::Tensor& tensor) const { return weak_._unsafe_get_target() == identity_of(tensor); }
 
@@ -44,21 +45,21 @@ class WeakTensor {
   c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> weak_;
 };
 
-// Autograd's count of writes. Our kernels write behind its back, and some of our copies must not count as writes.
+// A version is autograd's count of writes. It misses our kernels' writes, and some of our copies must not count.
 inline int64_t version_of(const at::Tensor& tensor) { return tensor._version(); }
 inline void bump_version(const at::Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); }
 inline at::Tensor unversioned(const at::Tensor& tensor) { return tensor.variable_data(); }
 
-// Whether nothing else can see the tensor's memory, so that it may be overwritten.
+// A sole owner's memory may be overwritten, because no other tensor can see it.
 bool is_sole_owner(const at::Tensor& tensor);
 
-// A look at a tensor follows pointers to several places, which are rarely in the cache. For a loop over thousands of
-// tensors, these ask for them ahead: the first for the tensor's own description, the second for what that points to.
-inline void prefetch_description(const at::Tensor& tensor) {
+// Reading a tensor's metadata follows several pointers, so a loop over thousands of tensors mostly waits for cache
+// misses. prefetch_impl() asks for the TensorImpl in advance, and prefetch_pointees() for what that points to.
+inline void prefetch_impl(const at::Tensor& tensor) {
   const auto* start = static_cast<const char*>(identity_of(tensor));
   for (size_t offset = 0; offset < sizeof(c10::TensorImpl) + 63; offset += 64) __builtin_prefetch(start + offset);
 }
-inline void prefetch_parts(const at::Tensor& tensor) {
+inline void prefetch_pointees(const at::Tensor& tensor) {
   const c10::TensorImpl& parts = *tensor.unsafeGetTensorImpl();
   const auto* storage = reinterpret_cast<const char*>(parts.unsafe_storage().unsafeGetStorageImpl());
   __builtin_prefetch(storage);
@@ -72,23 +73,43 @@ inline void prefetch_parts(const at::Tensor& tensor) {
   if (autograd != nullptr) __builtin_prefetch(autograd + 63);
 }
 
+// Each stage runs this many iterations ahead of the next, which then follows a pointer that has had time to arrive.
+inline constexpr size_t kPrefetchStage = 4;
+inline constexpr size_t kPrefetchDistance = 4 * kPrefetchStage;
+
+// `parameter_in(n)` returns the parameter that comes n iterations later. At least kPrefetchDistance more must follow.
+template <class ParameterIn>
+void prefetch_ahead(const ParameterIn& parameter_in) {
+  prefetch_impl(parameter_in(4 * kPrefetchStage));
+  prefetch_pointees(parameter_in(3 * kPrefetchStage));
+  prefetch_impl(parameter_in(2 * kPrefetchStage).mutable_grad());
+  prefetch_pointees(parameter_in(kPrefetchStage).mutable_grad());
+}
+
+// `parameter` is an element of `all`.
+inline void prefetch_ahead(const at::Tensor& parameter, const Tensors& all) {
+  const size_t index = &parameter - all.data();
+  if (index + kPrefetchDistance < all.size())
+    prefetch_ahead([&](size_t ahead) -> const at::Tensor& { return all[index + ahead]; });
+}
+
 // The public indices() and values() want the rows merged first, which changes the order in which they are added up.
 inline at::Tensor unmerged_indices(const at::Tensor& sparse) { return sparse._indices(); }
 inline at::Tensor unmerged_values(const at::Tensor& sparse) { return sparse._values(); }
-// Over those very tensors, with no check and so with no wait.
+// The result shares `indices` and `values`. Nothing is checked, so the host does not wait.
 at::Tensor unchecked_sparse_tensor(const at::Tensor& indices, const at::Tensor& values, at::IntArrayRef sizes);
-// Unlike at::sparse_coo_tensor(), it throws for indices that are out of range.
+// Unlike LibTorch's public factories, the checked ones throw for indices that are out of range.
 at::Tensor checked_sparse_tensor(const at::Tensor& indices, const at::Tensor& values, at::IntArrayRef sizes,
                                  bool merged = false);
 at::Tensor checked_compressed_tensor(const at::Tensor& compressed, const at::Tensor& plain, const at::Tensor& values,
                                      at::IntArrayRef sizes, at::Layout layout);
 
-// Frees a tensor's memory but keeps its storage, so that its views work again after give_memory(). Until then,
-// reading any of them throws `why`. The public resize would leave them to read a null pointer.
+// take_memory() frees a tensor's memory but keeps its storage, so that its views work again after give_memory(). Until
+// then, reading any of them throws `why`. The public resize would leave them to read a null pointer.
 void take_memory(const at::Tensor& tensor, const char* why);
 void give_memory(const at::Tensor& tensor, const at::Tensor& bytes);
 
-// The public forms of these are in c10_cuda, which a CPU build of LibTorch does not have.
+// The public forms of these functions are in c10_cuda, which a CPU build of LibTorch does not have.
 at::Device current_cuda_device();
 void set_current_device(at::Device device);
 c10::Stream current_stream(at::Device device);
@@ -96,35 +117,34 @@ c10::Stream high_priority_stream(at::Device device);
 
 // at::parallel_for is a template that runs on one thread unless its caller is built with LibTorch's own OpenMP.
 void on_each_libtorch_thread(const std::function<void()>& work);
-// What a kernel for autocast has to do, so that the operators which it calls do not come back to it.
+// An autocast kernel excludes its own key, so that the operators which it calls do not come back to it.
 void without_dispatch_key(c10::DispatchKey key, const std::function<void()>& work);
-// A dispatch key above autocast's that LibTorch leaves unused, for rules that have to hold with autocast off too. It is
-// on for this thread, and for those that take over its state, for as long as the result lives.
+// LibTorch leaves this dispatch key above autocast's unused, so it serves rules that also hold with autocast off. While
+// the result below lives, the key is on for this thread and for threads that take over its state.
 inline constexpr c10::DispatchKey kSpareDispatchKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
 std::shared_ptr<void> with_spare_dispatch_key();
 // While the result lives, each operator of this thread that may draw random numbers runs inside `around`, which has to
-// be the same function in every call. A RecordFunction callback could do that too, but it would slow every other
-// operator.
+// be the same function in every call. A RecordFunction callback would slow every other operator down as well.
 using AroundOperator = void (*)(const std::function<void()>& run);
 std::shared_ptr<void> wrap_random_operators(AroundOperator around);
 // The backward of the operator that made `result` gets its gradient in fp32. A public hook may not change the type.
 void give_backward_in_fp32(const at::Tensor& result);
-// `values`, in the graph's place of `source`, which is not a leaf. Autograd casts each gradient for it to `source`'s
-// type before it adds them up, which it would not do for a cast of `source`.
+// The result holds `values` but takes the place of `source`, which is not a leaf, in the graph. Autograd casts each of
+// its gradients to `source`'s type before adding them up, which it would not do for a cast of `source`.
 at::Tensor standing_in_for(const at::Tensor& source, const at::Tensor& values);
-// Whether LibTorch would give this call of aten::convolution to oneDNN.
+// `arguments` are those of aten::convolution. LibTorch has no public way to ask which back end it would choose.
 bool convolves_in_onednn(c10::ArrayRef<c10::IValue> arguments);
 // An optimizer has no other place for anything that is to live exactly as long as it does.
 std::unique_ptr<torch::optim::OptimizerOptions>& defaults_of(torch::optim::Optimizer& optimizer);
 // LibTorch gives its schedulers no way to be saved.
 unsigned& step_count_of(torch::optim::LRScheduler& scheduler);
-// Nor does it say whose rates a scheduler sets.
+// LibTorch does not say which optimizer's rates a scheduler sets.
 std::vector<double> rates_seen_by(const torch::optim::LRScheduler& scheduler);
-// Checkpoints of version 1 were written with it.
+// This checksum is the one that checkpoints of version 1 hold.
 uint64_t crc64(uint64_t so_far, const void* data, size_t bytes);
 
-// A TorchScript method that runs operator by operator, as the Python that it was made from does, and for `forward` with
-// the module's hooks. The public call rewrites the graph after a few runs, which changes its results, and keeps the
+// PlainMethod runs a TorchScript method operator by operator, as its Python source would, and runs the module's hooks
+// around `forward`. The public call rewrites the graph after a few runs, which changes its results, and it keeps the
 // autocast type of its first run.
 struct PlainMethod {
   PlainMethod(const torch::jit::Module& module, const std::string& name);
@@ -132,101 +152,75 @@ struct PlainMethod {
   std::function<c10::IValue(std::vector<c10::IValue>)> run;
   bool opens_autocast = false;
 };
-// Whether the module's own dropout or BatchNorm is training, if tracing or freezing has made that a constant.
+// If tracing or freezing has fixed the mode of the module's own dropout or BatchNorm, this says whether it is training.
 std::optional<bool> fixed_mode_of(const torch::jit::Module& module);
 
-// Tensors have public hooks, but they do not see a whole node's work, nor the moment after a gradient is added up.
+// GraphNode is a node of autograd's graph. Public tensor hooks see neither a whole node's work, nor the moment after a
+// gradient has been accumulated.
 struct GraphNode {
   std::string name() const;
-  uint64_t number() const;  // counts up as a thread makes nodes
+  uint64_t number() const;  // A thread numbers its nodes in the order in which it makes them.
   std::optional<c10::Stream> stream() const;
-  at::Tensor leaf() const;  // defined if the node adds to this tensor's gradient
+  at::Tensor leaf() const;  // The result is defined only if the node accumulates a leaf's gradient.
   void before(std::function<void()> action) const;
   using Watcher = std::function<void(const Tensors& outputs, const Tensors& inputs)>;
   uintptr_t after(Watcher watcher) const;
   void forget(uintptr_t watcher) const;
-  bool has_watchers() const;    // that run after it
-  bool has_user_hooks() const;  // on its leaf
+  bool has_watchers() const;    // Only hooks that run after the node count.
+  bool has_user_hooks() const;  // Only hooks on the node's leaf count.
   bool is_custom_function() const;
-  bool leads_to(const std::unordered_set<const void*>& nodes) const;  // by one edge
-  // For a leaf's node, in the backward pass that is under way, and for as long as `diversion` lives.
+  bool leads_to(const std::unordered_set<const void*>& nodes) const;  // Only direct edges count.
+  // A Diversion intercepts the gradient of a leaf's node, in the current backward pass, for as long as it lives.
   struct Diversion {
     using Hook = std::function<at::Tensor(const GraphNode& node, const at::Tensor& gradient)>;
-    // It is given the gradient, and the node adds what it returns, if anything.
+    // This hook is given the gradient, and the node accumulates what the hook returns, if anything.
     Hook before_node;
-    // If the program has hooks on the leaf, they are given what this returns, which may be of another type.
+    // If the program has hooks on the leaf, they are given what this hook returns, which may be of another type.
     Hook before_hooks = nullptr;
   };
   void divert(const std::shared_ptr<Diversion>& diversion) const;
 
   torch::autograd::Node* node;
-  std::optional<size_t> reached_from;
+  std::optional<size_t> reached_from = std::nullopt;  // This is an index into the list that holds the node.
 };
-// Breadth first, and valid while `roots` live. It leaves out how the tensors in `ends` were computed.
+// The nodes are listed breadth first, and are valid while `roots` live. The walk stops at the tensors in `ends`.
 std::vector<GraphNode> graph_behind(const Tensors& roots, const Tensors& ends = {});
-// Likewise, without `roots` unless one is behind another.
+// This form leaves `roots` out of the list, unless one is behind another.
 std::vector<GraphNode> graph_behind_nodes(const std::vector<GraphNode>& roots);
 GraphNode node_of(const at::Tensor& result);
 Tensors leaves_of(const std::vector<GraphNode>& graph);
 uint64_t next_node_number();
-// From a hook: has `action` called once all gradients of that backward pass are written, on its caller's streams. If
-// the pass throws, the action is destroyed without a call.
+// A hook calls this to run `action` once its backward pass has written all gradients, on the streams of the pass's
+// caller. If the pass throws, the action is destroyed without being called.
 void at_end_of_backward(std::function<void()> action);
 
-// Has `on_gradient` called when backward has written `parameter`'s gradient, for as long as the result lives. Null
-// if no graph leads to the parameter. A gradient that is written on another stream than the caller's is not
-// announced, because it is safe to read only once backward has returned.
+// While the result lives, `on_gradient` is called when backward has written `parameter`'s gradient. The result is null
+// if no graph leads to the parameter. A gradient that is written on another stream than the caller's is not announced,
+// because it is safe to read only once backward has returned.
 std::shared_ptr<void> when_gradient_arrives(const at::Tensor& parameter, std::function<void()> on_gradient);
-// These are about the backward pass that is under way on this thread.
+// ThisPass describes the backward pass that is under way on this thread.
 struct ThisPass {
   static int id();
   static size_t size();
-  static std::vector<GraphNode> nodes();  // all but its root
+  static std::vector<GraphNode> nodes();  // The list leaves out the root.
   static bool has(const GraphNode& node);
-  static bool runs(const GraphNode& node);  // autograd::grad() runs no leaf's node
+  static bool runs(const GraphNode& node);  // For example, autograd::grad() runs no leaf's node.
   static bool has_fp16();
-  // From a hook before a node: has `action` called early in each pass that this node starts.
+  // A hook before a node calls this to run `action` early in each backward pass that the node starts.
   static void when_one_is_nested(std::function<void()> action);
 };
 
-// Something that lives as long as a leaf does. A public hook could reach the leaf's gradient only by owning the leaf
-// that owns the hook, and one that is removed leaves a gap that every later pass goes through.
+// A LeafWatcher lives as long as its leaf. A public hook could reach the leaf's gradient only by owning the leaf that
+// owns the hook, and a hook that is removed leaves a gap that every later pass goes through.
 class LeafWatcher {
  public:
   virtual ~LeafWatcher() = default;
-  // Just before backward adds to the leaf's gradient, unless that pass has diverted it.
+  // This is called just before backward adds to the leaf's gradient, unless the pass has diverted that gradient.
   virtual void before_sum(at::Tensor& sum, const at::Tensor& addend) = 0;
 };
-// A leaf has one, which `make` makes at the first call.
+// A leaf has one watcher, which `make` creates at the first call.
 std::shared_ptr<LeafWatcher> watcher_of(const at::Tensor& leaf, std::shared_ptr<LeafWatcher> (*make)());
-// Takes the hooks off a leaf for as long as the result lives. autograd::grad() runs them, on a part of the gradient.
+// A leaf's hooks are off while the result lives, because autograd::grad() would run them on a part of the gradient.
 std::shared_ptr<void> suspend_hooks(const at::Tensor& leaf);
-
-}  // namespace ampguard::internal
-
-// For a loop over thousands of parameters and their gradients, in which most of the time would go into cache misses.
-
-namespace ampguard::internal {
-
-// How far ahead each stage is of the next. It follows a pointer that the one before has had time to fetch.
-inline constexpr size_t kPrefetchStage = 4;
-inline constexpr size_t kPrefetchDistance = 4 * kPrefetchStage;
-
-// `parameter_in` gives the parameter that comes so many turns later. Call it only if kPrefetchDistance more are to
-// come.
-template <class ParameterIn>
-void prefetch_ahead(const ParameterIn& parameter_in) {
-  prefetch_description(parameter_in(4 * kPrefetchStage));
-  prefetch_parts(parameter_in(3 * kPrefetchStage));
-  prefetch_description(parameter_in(2 * kPrefetchStage).mutable_grad());
-  prefetch_parts(parameter_in(kPrefetchStage).mutable_grad());
-}
-
-// `parameter` is an element of `all`.
-inline void prefetch_ahead(const at::Tensor& parameter, const Tensors& all) {
-  const size_t index = &parameter - all.data();
-  if (index + kPrefetchDistance < all.size())
-    prefetch_ahead([&](size_t turns) -> const at::Tensor& { return all[index + turns]; });
-}
 
 }  // namespace ampguard::internal

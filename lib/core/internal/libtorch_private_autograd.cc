@@ -20,22 +20,13 @@ namespace autograd = torch::autograd;
 // Passes on several threads may share a leaf.
 std::mutex hooks_mutex;
 
-struct BeforeNode final : autograd::FunctionPreHook {
-  explicit BeforeNode(std::function<void()> to_do) : action(std::move(to_do)) {}
-  Tensors operator()(const Tensors& gradients) override {
-    action();
-    return gradients;
-  }
-  std::function<void()> action;
+struct LambdaPreHook final : autograd::FunctionPreHook {
+  explicit LambdaPreHook(std::function<Tensors(const Tensors&)> function) : hook(std::move(function)) {}
+  Tensors operator()(const Tensors& gradients) override { return hook(gradients); }
+  std::function<Tensors(const Tensors&)> hook;
 };
 
-struct WidenHook final : autograd::FunctionPreHook {
-  Tensors operator()(const Tensors& gradients) override {
-    return gradients.front().defined() ? Tensors{gradients.front().to(at::kFloat)} : gradients;
-  }
-};
-
-// A node has at most one, because a leaf's node can outlive any number of passes.
+// A node has at most one DivertHook, because a leaf's node can outlive any number of passes.
 struct DivertHook final : autograd::FunctionPreHook {
   explicit DivertHook(autograd::Node* its_node) : node(its_node) {}
 
@@ -55,8 +46,7 @@ struct DivertHook final : autograd::FunctionPreHook {
 
   Tensors operator()(const Tensors& gradients) override {
     const auto divert = gradients.front().defined() ? in_this_pass(*node) : nullptr;
-    return divert ? Tensors{divert->before_node({.node = node, .reached_from = std::nullopt}, gradients.front())}
-                  : gradients;
+    return divert ? Tensors{divert->before_node({.node = node}, gradients.front())} : gradients;
   }
 
   using Pass = std::pair<int, std::weak_ptr<GraphNode::Diversion>>;
@@ -67,8 +57,7 @@ struct DivertHook final : autograd::FunctionPreHook {
 struct WatcherHook {
   at::TensorBase operator()(const at::TensorBase& addend) const {
     const auto node = autograd::get_current_node();
-    if (addend.defined() && ThisPass::runs({.node = node.get(), .reached_from = std::nullopt}) &&
-        !DivertHook::in_this_pass(*node)) {
+    if (addend.defined() && ThisPass::runs({.node = node.get()}) && !DivertHook::in_this_pass(*node)) {
       watcher->before_sum(leaf->mutable_grad(), at::Tensor(addend));
     }
     return {};
@@ -83,7 +72,7 @@ struct FirstHook final : autograd::FunctionPreHook {
     const auto node = autograd::get_current_node();
     const auto diversion = gradients.front().defined() ? DivertHook::in_this_pass(*node) : nullptr;
     if (!diversion || !diversion->before_hooks) return gradients;
-    return {diversion->before_hooks({.node = node.get(), .reached_from = std::nullopt}, gradients.front())};
+    return {diversion->before_hooks({.node = node.get()}, gradients.front())};
   }
 };
 
@@ -119,7 +108,10 @@ std::string GraphNode::name() const { return node->name(); }
 uint64_t GraphNode::number() const { return node->sequence_nr(); }
 std::optional<c10::Stream> GraphNode::stream() const { return node->stream(); }
 void GraphNode::before(std::function<void()> action) const {
-  node->add_pre_hook(std::make_unique<BeforeNode>(std::move(action)));
+  node->add_pre_hook(std::make_unique<LambdaPreHook>([action = std::move(action)](const Tensors& gradients) {
+    action();
+    return gradients;
+  }));
 }
 void GraphNode::forget(uintptr_t watcher) const { node->del_post_hook(watcher); }
 uint64_t next_node_number() { return at::sequence_number::peek(); }
@@ -172,8 +164,7 @@ size_t ThisPass::size() { return autograd::get_current_graph_task_nodes_in_graph
 
 std::vector<GraphNode> ThisPass::nodes() {
   std::vector<GraphNode> all;
-  for (autograd::Node* node : *autograd::get_current_graph_task_nodes_in_graph())
-    all.push_back({.node = node, .reached_from = std::nullopt});
+  for (autograd::Node* node : *autograd::get_current_graph_task_nodes_in_graph()) all.push_back({.node = node});
   return all;
 }
 
@@ -188,7 +179,7 @@ bool ThisPass::runs(const GraphNode& node) {
 }
 
 bool ThisPass::has_fp16() {
-  // Each leaf of a pass asks.
+  // The answer is cached, because each leaf of a pass asks.
   thread_local std::pair<int, bool> last = {-1, false};
   const auto takes_fp16 = [](const autograd::Node* node) {
     for (size_t input = 0; input < node->num_inputs(); ++input) {
@@ -211,7 +202,7 @@ void ThisPass::when_one_is_nested(std::function<void()> action) {
       at::RecordFunctionCallback(NestedWatch::before_node).scopes({at::RecordScope::BACKWARD_FUNCTION}));
 }
 
-GraphNode node_of(const at::Tensor& result) { return {.node = result.grad_fn().get(), .reached_from = std::nullopt}; }
+GraphNode node_of(const at::Tensor& result) { return {.node = result.grad_fn().get()}; }
 
 std::vector<GraphNode> graph_behind(const Tensors& roots, const Tensors& ends) {
   std::vector<autograd::Node*> starts;
@@ -245,7 +236,7 @@ std::shared_ptr<void> when_gradient_arrives(const at::Tensor& parameter, std::fu
   if (!parameter.requires_grad()) return nullptr;
   auto node = autograd::impl::try_get_grad_accumulator(parameter);
   if (!node) return nullptr;
-  const uintptr_t key = GraphNode{.node = node.get(), .reached_from = std::nullopt}.after(
+  const uintptr_t key = GraphNode{.node = node.get()}.after(
       [on_gradient = std::move(on_gradient), stream = current_stream(parameter.device())](const auto&... /*tensors*/) {
         if (current_stream(stream.device()) == stream) on_gradient();
       });
@@ -262,7 +253,7 @@ std::shared_ptr<LeafWatcher> watcher_of(const at::Tensor& leaf, std::shared_ptr<
       if (const auto* ours = hook.target<WatcherHook>()) return ours->watcher;
     }
   }
-  // Only a leaf that is not frozen takes a hook, but it keeps one.
+  // A frozen leaf refuses a new hook, but keeps one that it already has.
   const ScopeGuard as_it_was([&, tracked = leaf.requires_grad()] { leaf.set_requires_grad(tracked); });
   leaf.set_requires_grad(true);
   const WatcherHook hook{.leaf = leaf.unsafeGetTensorImpl(), .watcher = make()};
@@ -270,7 +261,11 @@ std::shared_ptr<LeafWatcher> watcher_of(const at::Tensor& leaf, std::shared_ptr<
   return hook.watcher;
 }
 
-void give_backward_in_fp32(const at::Tensor& result) { result.grad_fn()->add_pre_hook(std::make_unique<WidenHook>()); }
+void give_backward_in_fp32(const at::Tensor& result) {
+  result.grad_fn()->add_pre_hook(std::make_unique<LambdaPreHook>([](const Tensors& gradients) {
+    return gradients.front().defined() ? Tensors{gradients.front().to(at::kFloat)} : gradients;
+  }));
+}
 
 at::Tensor standing_in_for(const at::Tensor& source, const at::Tensor& values) {
   at::Tensor stand_in = values.variable_data();

@@ -1,4 +1,4 @@
-// The dispatcher's part in telling one thread's random draws from another's.
+// The part of libtorch_private.h that hooks the dispatcher, to tell one thread's random draws from another's.
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 

@@ -1,3 +1,4 @@
+// Helpers for the floating-point types. A "narrow" type is fp16 or bf16.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -10,26 +11,25 @@ inline bool has_kernel(at::ScalarType type) { return type == at::kFloat || is_na
 
 inline bool can_have_gradient(const at::Tensor& tensor) { return tensor.is_floating_point() || tensor.is_complex(); }
 
-// fp32 for fp16 and bf16, and any other type as it is.
+// A narrow type widens to fp32, and any other type stays as it is.
 inline at::ScalarType wide_type(at::ScalarType type) { return is_narrow(type) ? at::kFloat : type; }
 
-// `tensor` itself unless it is narrow.
 inline at::Tensor widened(const at::Tensor& tensor) { return tensor.to(wide_type(tensor.scalar_type())); }
 
-// True of an undefined tensor too. Waits for the device.
+// all_finite() is true of an undefined tensor. It waits for the device.
 inline bool all_finite(const at::Tensor& tensor) {
   if (!tensor.defined() || !can_have_gradient(tensor)) return true;
   const at::Tensor merged = tensor.is_sparse() ? tensor.detach().coalesce() : tensor.detach();
   return (tensor.layout() == at::kStrided ? merged : merged.values()).isfinite().all().item<bool>();
 }
 
-// `master` in a narrow type, at whose largest value it stops.
+// narrowed() casts `master` to a narrow type, and saturates at that type's largest value.
 inline at::Tensor narrowed(const at::Tensor& master, at::ScalarType type) {
   const float largest = type == at::kHalf ? 65504 : 0x1.fep127F;
   return master.clamp(-largest, largest).to(type);
 }
 
-// `master`, except where `weight` has been written from outside since it was rounded from it.
+// reconciled() returns `master`, except where the program has written to `weight` since that was rounded from `master`.
 // The commit kernel applies the same rule as it goes.
 inline at::Tensor reconciled(const at::Tensor& master, const at::Tensor& weight) {
   const at::Tensor visible = weight.detach();

@@ -1,7 +1,7 @@
-// Runs an action when its scope ends, unless it is released first.
+// ScopeGuard runs an action when its scope ends, unless it is released first.
 //
 // Unlike c10::make_scope_exit, the action may throw. Putting state back means calling into CUDA, and after a
-// device-side assert every such call fails. An exception that is already under way is the cause, so it goes on.
+// device-side assert every such call fails. If an exception is already under way, it is the cause and is kept.
 #pragma once
 
 #include <c10/util/Exception.h>
@@ -13,7 +13,7 @@
 
 namespace ampguard::internal {
 
-// For a place that must not throw.
+// or_warn() turns an exception into a warning, for a place that must not throw.
 inline void or_warn(const std::function<void()>& tidy_up) noexcept {
   try {
     tidy_up();

@@ -1,93 +1,58 @@
-// State that a forward pass changes as a side effect, saved so that it can be put back.
+// Buffers and training modes, which a forward pass changes as a side effect, saved so that they can be restored.
 #pragma once
 
-#include <ATen/core/Generator.h>
+#include <c10/util/ThreadLocalDebugInfo.h>
 #include <torch/nn/module.h>
 
-#include <utility>
-#include <vector>
-
-#include "ampguard/core/internal/scope_guard.h"
-#include "ampguard/core/types.h"
-
-namespace ampguard::internal {
-
-// `values` in `tensor`'s layout and type. Whatever can go wrong in overwriting a tensor, but for memory, goes wrong
-// here. Deferred values that already fit stay deferred.
-at::Tensor fit_for(const at::Tensor& tensor, const at::Tensor& values);
-// In place if it can be, but a buffer may have changed its shape, or be expanded or sparse.
-void overwrite_buffer(const at::Tensor& buffer, const at::Tensor& values);
-
-class BufferSnapshot {
- public:
-  explicit BufferSnapshot(const torch::nn::Module& model);
-  // Of what another's saved() held. Throws if that does not fit.
-  BufferSnapshot(const torch::nn::Module& model, const Tensors& saved);
-
-  Tensors saved() const;
-  // A buffer that has only grown, with its old values still at its start, is left so unless it `holds_data`. It is then
-  // a cache, whose length the model may keep in a plain variable.
-  void restore(const std::function<bool(const at::Tensor&)>& holds_data = nullptr) const;
-  void restore_only(const std::function<bool(const at::Tensor&)>& is_wanted) const;
-  // Whether every floating buffer that was finite still is. Waits for the device.
-  bool still_finite() const;
-  // The opposite, as a scalar on `device`, with no wait.
-  at::Tensor is_spoiled(at::Device device) const;
-
- private:
-  std::vector<std::pair<at::Tensor, at::Tensor>> live_and_saved_;
-};
-
-// Whether each of all_modules() is in training mode.
-std::vector<bool> modes_of(torch::nn::Module& model);
-void set_modes(torch::nn::Module& model, const std::vector<bool>& modes);
-
-// When the result ends, each submodule gets its own training mode back, so that a layer frozen in eval stays frozen.
-[[nodiscard]] ScopeGuard keep_modes(torch::nn::Module& model);
-
-}  // namespace ampguard::internal
-
-// Puts the buffers and the random numbers back when it ends, for passes over batches that must not change a run.
-//
-//   SideEffectGuard side_effects(model, device);
-//   batches.for_each([&](const Batch& batch) {
-//     side_effects.track(batch);
-//     model.forward(batch[0]);
-//   });
-
+#include "ampguard/core/internal/deferred.h"
 #include "ampguard/core/internal/operator_observers.h"
 #include "ampguard/core/internal/random_state.h"
 
 namespace ampguard::internal {
 
+class BufferSnapshot {
+ public:
+  using Filter = std::function<bool(const at::Tensor& buffer)>;
+
+  explicit BufferSnapshot(const torch::nn::Module& model);
+  // `saved` comes from another snapshot's saved(). The constructor throws if it does not fit the model.
+  BufferSnapshot(const torch::nn::Module& model, const Tensors& saved);
+
+  Tensors saved() const { return saved_; }
+  // A buffer that has only grown, and still starts with its old values, is left as it is unless it `holds_data`. Such a
+  // buffer is a cache, whose length the model may keep in a plain variable.
+  void restore(const Filter& holds_data = nullptr) const { restore_only(nullptr, holds_data); }
+  void restore_only(const Filter& is_wanted, const Filter& holds_data = nullptr) const;
+  // still_finite() says whether every buffer that was finite still is. It waits for the device.
+  bool still_finite() const { return live_.empty() || !is_spoiled(live_.front().device()).item<bool>(); }
+  // is_spoiled() says the opposite, as a scalar on `device`, and does not wait.
+  at::Tensor is_spoiled(at::Device device) const;
+
+ private:
+  Tensors live_;
+  Tensors saved_;
+};
+
+// SideEffectGuard restores the buffers and the generators when it ends. It surrounds passes that must not change a run,
+// and has to be shown each of their batches.
 class SideEffectGuard {
  public:
-  SideEffectGuard(torch::nn::Module& model, at::Device device) : buffers_(model), random_(device), flow_(model) {}
+  SideEffectGuard(torch::nn::Module& model, at::Device device) : buffers_(model), random_(device), tracker_(model) {}
 
-  void track(const Tensors& batch) { flow_.track(batch); }
+  void track(const Tensors& batch) { tracker_.track(batch); }
 
  private:
   BufferSnapshot buffers_;
   RandomScope random_;
-  BatchTracker flow_;
-  ScopeGuard put_back_{[this] {
-    buffers_.restore([&](const at::Tensor& buffer) { return flow_.depends_on_batch(buffer); });
+  BatchTracker tracker_;
+  ScopeGuard restore_{[this] {
+    buffers_.restore([&](const at::Tensor& buffer) { return tracker_.depends_on_batch(buffer); });
     random_.rewind();
   }};
 };
 
-}  // namespace ampguard::internal
-
-// Says that the caller of a forward pass looks at BatchNorm's statistics afterwards and puts them back itself, so that
-// an Autocast inside has to leave an overflow there to be seen.
-//
-//   const RollbackScope scope;
-//   if (!forward(batch) || !before.still_finite()) before.restore();
-
-#include <c10/util/ThreadLocalDebugInfo.h>
-
-namespace ampguard::internal {
-
+// A RollbackScope says that the caller of a forward pass checks BatchNorm's statistics afterwards and restores them
+// itself. An Autocast inside the scope therefore has to leave an overflow in the statistics, where it will be seen.
 class RollbackScope {
  public:
   static bool is_open() {
@@ -99,5 +64,12 @@ class RollbackScope {
   struct Mark final : c10::DebugInfoBase {};
   c10::DebugInfoGuard guard_{c10::DebugInfoKind::TEST_INFO, std::make_shared<Mark>()};
 };
+
+// A list of modes says whether each of all_modules() is in training mode.
+std::vector<bool> modes_of(torch::nn::Module& model);
+void set_modes(torch::nn::Module& model, const std::vector<bool>& modes);
+
+// When the result ends, each submodule gets its own training mode back, so that a layer frozen in eval stays frozen.
+[[nodiscard]] ScopeGuard keep_modes(torch::nn::Module& model);
 
 }  // namespace ampguard::internal

@@ -7,7 +7,7 @@
 namespace ampguard::internal {
 
 std::vector<Bucket> make_buckets(const Tensors& tensors, int64_t rows, int64_t bytes, bool widen) {
-  // So that the kernels can use their widest loads on each slot.
+  // Slots are aligned so that the kernels can use their widest loads on each.
   constexpr int64_t kAlignment = 8;
   std::vector<Bucket> buckets;
   std::map<at::ScalarType, size_t> open;
@@ -22,16 +22,6 @@ std::vector<Bucket> make_buckets(const Tensors& tensors, int64_t rows, int64_t b
     if (rows * bucket.width * static_cast<int64_t>(c10::elementSize(type)) >= bytes) open.erase(type);
   }
   return buckets;
-}
-
-void for_matching_views(const at::Tensor& columns, const at::Tensor& flat,
-                        const std::function<void(const at::Tensor&, const at::Tensor&)>& use) {
-  if (flat.numel() == 0) return;
-  const int64_t length = columns.size(1);
-  const int64_t full_rows = flat.numel() / length;
-  const int64_t rest = flat.numel() % length;
-  use(columns.narrow(0, 0, full_rows), flat.narrow(0, 0, full_rows * length).view({full_rows, length}));
-  if (rest > 0) use(columns[full_rows].narrow(0, 0, rest), flat.narrow(0, full_rows * length, rest));
 }
 
 }  // namespace ampguard::internal

@@ -14,17 +14,15 @@
 namespace ampguard::internal {
 namespace {
 
-using RuledBuffers = std::vector<BufferInfo>;
-
-RuledBuffers shared_buffers(const BufferRuleTable& rules) {
-  RuledBuffers buffers = rules.buffers();
+std::vector<BufferInfo> shared_buffers(const BufferRuleTable& rules) {
+  std::vector<BufferInfo> buffers = rules.buffers();
   std::erase_if(buffers, [](const BufferInfo& buffer) { return buffer.rule == BufferRule::kLocal; });
   return buffers;
 }
 
 bool is_mergeable(const at::Tensor& buffer) { return buffer.layout() == at::kStrided && !buffer.is_complex(); }
 
-Tensors tensors_of(const RuledBuffers& buffers) {
+Tensors tensors_of(const std::vector<BufferInfo>& buffers) {
   Tensors tensors;
   for (const BufferInfo& buffer : buffers) tensors.push_back(buffer.tensor);
   return tensors;
@@ -38,7 +36,7 @@ bool is_a_weighted_sum(BufferRule rule) { return rule == BufferRule::kMean || ru
 BufferMerge::BufferMerge(Ranks& ranks, const BufferRuleTable& rules, Tensors before)
     : ranks_(ranks), before_(std::move(before)), buffers_(shared_buffers(rules)), changes_(look_for_changes()) {}
 
-// For each buffer, a number that is 0 unless it has changed, and a hash if its rule is a guess.
+// Each buffer gets two numbers: one that is 0 unless it has changed, and a hash of its values if it lacks a rule.
 at::Tensor BufferMerge::look_for_changes() const {
   MultiTensorReduce multi_reduce(buffers_.empty() ? at::kCPU : ranks_.device());
   for (const BufferInfo& buffer : buffers_) {
@@ -54,7 +52,7 @@ at::Tensor BufferMerge::look_for_changes() const {
   return multi_reduce.launch();
 }
 
-// Constant buffers, such as masks, are often the largest, and never have to be sent.
+// The plan leaves out buffers that no rank has changed. Those, such as masks, are often the largest.
 BufferMerge::Plan BufferMerge::make_plan(const std::vector<double>& weights) const {
   struct Facts {
     int64_t size;
@@ -93,20 +91,19 @@ BufferMerge::Plan BufferMerge::make_plan(const std::vector<double>& weights) con
       if (weights.at(rank) > 0) hashes.insert(theirs.change != 0 ? theirs.hash : 0);
     }
     const BufferInfo& buffer = buffers_[index];
-    if (buffer.lacks_rule ? !sizes_differ && hashes.size() > 1 : sizes_differ) plan.to_refuse.push_back(buffer);
-    if (!sizes_differ && has_changed && mine[index].size > 0)
-      plan.to_merge[{buffer.rule, type, counted}].push_back(buffer);
+    if (buffer.lacks_rule ? !sizes_differ && hashes.size() > 1 : sizes_differ) refuse_difference(buffer, "ranks");
+    if (!sizes_differ && has_changed && mine[index].size > 0) plan[{buffer.rule, type, counted}].push_back(buffer);
   }
   return plan;
 }
 
-void BufferMerge::merge_by_gathering(const RuledBuffers& alike, at::ScalarType type,
-                                     const std::set<int>& counted) const {
+void BufferMerge::merge_by_gathering(const Buffers& alike, const Kind& kind) const {
+  const auto& [rule, type, counted] = kind;
   Tensors starts;
   for (const BufferInfo& buffer : alike) {
     const at::Tensor& now = buffer.tensor;
     const at::Tensor& start = buffer.index < before_.size() ? before_[buffer.index] : now;
-    // One that has grown on every rank starts from nothing.
+    // A buffer that has grown on every rank starts from zeros.
     starts.push_back(start.sizes() == now.sizes() ? start : now.new_zeros(now.sizes()));
   }
   const at::Tensor mine = flatten_tensors(tensors_of(alike), at::device(ranks_.device()).dtype(type));
@@ -115,8 +112,7 @@ void BufferMerge::merge_by_gathering(const RuledBuffers& alike, at::ScalarType t
   before_waiting_for_device(ranks_);
   Tensors copies;
   for (const int rank : counted) copies.push_back(all[rank]);
-  unflatten_into(combine(alike.front().rule, copies, {}, flatten_tensors(starts, mine.options())).to(type),
-                 tensors_of(alike));
+  unflatten_into(combine(rule, copies, {}, flatten_tensors(starts, mine.options())).to(type), tensors_of(alike));
 }
 
 void BufferMerge::merge_by_summing(const Plan& plan, bool floating, const std::vector<double>& weights) const {
@@ -125,7 +121,7 @@ void BufferMerge::merge_by_summing(const Plan& plan, bool floating, const std::v
       std::ranges::find_if(weights, [](double weight) { return weight > 0; }) - weights.begin() == ranks_.rank();
   std::vector<std::pair<Tensors, at::ScalarType>> targets;
   Tensors terms;
-  for (const auto& [kind, buffers] : plan.to_merge) {
+  for (const auto& [kind, buffers] : plan) {
     const auto& [rule, type, counted] = kind;
     if (at::isFloatingType(type) != floating || !is_a_weighted_sum(rule)) continue;
     const Tensors& alike = targets.emplace_back(tensors_of(buffers), type).first;
@@ -146,19 +142,13 @@ void BufferMerge::merge_by_summing(const Plan& plan, bool floating, const std::v
     unflatten_into(sum.narrow(0, offset, terms[index].numel()).to(targets[index].second), targets[index].first);
 }
 
-void BufferMerge::refuse_differences(const std::vector<double>& weights) const {
-  const Plan plan = make_plan(weights);
-  if (!plan.to_refuse.empty()) refuse_difference(plan.to_refuse.front(), "ranks");
-}
-
 void BufferMerge::run(const std::vector<double>& weights) const {
   if (buffers_.empty() || std::ranges::all_of(weights, [](double weight) { return weight == 0; })) return;
   const at::NoGradGuard no_grad;
   const Plan plan = make_plan(weights);
-  if (!plan.to_refuse.empty()) refuse_difference(plan.to_refuse.front(), "ranks");
   or_end_job(ranks_.collectives(), [&] {
-    for (const auto& [kind, alike] : plan.to_merge) {
-      if (!is_a_weighted_sum(kind.rule)) merge_by_gathering(alike, kind.type, kind.counted);
+    for (const auto& [kind, alike] : plan) {
+      if (!is_a_weighted_sum(kind.rule)) merge_by_gathering(alike, kind);
     }
     for (const bool floating : {true, false}) merge_by_summing(plan, floating, weights);
   });

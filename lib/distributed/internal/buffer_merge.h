@@ -1,11 +1,11 @@
-// Makes the buffers that any rank has changed the same on all ranks again, each by its rule. A buffer that is sparse or
-// complex, or that has no rule and whose size differs between ranks as a cache's does, is left alone.
+// BufferMerge makes the buffers that any rank has changed equal on all ranks, each by its rule. It leaves a buffer
+// alone if that is sparse or complex, or if it has no rule and its size differs between ranks, as a cache's does.
 #pragma once
 
 #include <map>
+#include <set>
 #include <vector>
 
-#include <set>
 #include "ampguard/core/internal/device_access.h"
 #include "ampguard/distributed/internal/buffer_rule_table.h"
 #include "ampguard/distributed/ranks.h"
@@ -14,37 +14,36 @@ namespace ampguard::internal {
 
 class BufferMerge {
  public:
-  // Queues a look at which buffers are no longer as they were `before`.
+  // The constructor queues a comparison of the buffers with their values `before`. Both collectives below wait for it.
   BufferMerge(Ranks& ranks, const BufferRuleTable& rules, Tensors before);
 
-  // Collective, and for before a step: waits for that look, and throws what run() would.
-  void refuse_differences(const std::vector<double>& weights) const;
-  // Collective. `weights` has one for each rank, and a rank with no weight counts only for what it has written. It
-  // waits for that look unless something else has, and not for the merge.
+  // This collective throws what run() would, so that the error can come before a step has changed anything.
+  void refuse_differences(const std::vector<double>& weights) const { make_plan(weights); }
+  // This collective queues the merge, and does not wait for it. `weights` has an element for each rank, and a rank with
+  // a weight of 0 counts only for what it has written.
   void run(const std::vector<double>& weights) const;
 
  private:
-  using RuledBuffers = std::vector<BufferInfo>;
-  // The same on all ranks.
-  struct Plan {
-    struct Kind {
-      BufferRule rule;
-      at::ScalarType type;  // It holds every rank's values, because a forward pass may have changed a buffer's on some.
-      std::set<int> counted;  // These ranks have a weight, or have changed a buffer whose copies are gathered.
-      auto operator<=>(const Kind&) const = default;
-    };
-    std::map<Kind, RuledBuffers> to_merge;
-    RuledBuffers to_refuse;
+  using Buffers = std::vector<BufferInfo>;
+  // Buffers of one Kind are merged together.
+  struct Kind {
+    BufferRule rule;
+    at::ScalarType type;    // This type holds every rank's values, since a forward pass may change a buffer's type.
+    std::set<int> counted;  // These ranks have a weight, or have changed a buffer whose copies are gathered.
+    auto operator<=>(const Kind&) const = default;
   };
+  // A Plan lists the buffers to merge, and is the same on all ranks.
+  using Plan = std::map<Kind, Buffers>;
 
   at::Tensor look_for_changes() const;
+  // make_plan() throws on every rank if a buffer's copies cannot be merged.
   Plan make_plan(const std::vector<double>& weights) const;
-  void merge_by_gathering(const RuledBuffers& alike, at::ScalarType type, const std::set<int>& counted) const;
+  void merge_by_gathering(const Buffers& alike, const Kind& kind) const;
   void merge_by_summing(const Plan& plan, bool floating, const std::vector<double>& weights) const;
 
   Ranks& ranks_;
   Tensors before_;
-  RuledBuffers buffers_;
+  Buffers buffers_;
   HostCopy changes_;
 };
 

@@ -67,7 +67,7 @@ at::Tensor combine(BufferRule rule, const Tensors& copies, const std::vector<dou
   at::Tensor result = first;
   for (size_t index = 1; index < copies.size(); ++index) {
     const at::Tensor other = widened(copies[index]);
-    // As differences, so that a buffer on which all agree, infinities included, is kept exactly.
+    // Adding differences keeps a value exactly if all copies agree on it, even if it is infinite.
     const auto change_from = [&](const at::Tensor& base) {
       return other.to(other.is_floating_point() ? other.scalar_type() : at::kLong)
           .sub(base.is_floating_point() ? base : base.to(at::kLong))

@@ -1,4 +1,4 @@
-// Each of a model's buffers with its rule.
+// BufferRuleTable finds the rule for each of a model's buffers, and combine() applies a rule.
 #pragma once
 
 #include <torch/nn/module.h>
@@ -11,17 +11,17 @@ namespace ampguard::internal {
 struct BufferInfo {
   std::string name;
   at::Tensor tensor;
-  size_t index;  // in buffers()
+  size_t index;  // This is the buffer's position in Module::buffers().
   BufferRule rule;
-  bool lacks_rule;  // nobody has chosen the rule, so it serves only while the copies agree
+  bool lacks_rule;  // If so, `rule` is a placeholder that serves only while the copies agree.
 };
 
 class BufferRuleTable {
  public:
-  // Throws for a key that names no buffer, and for a rule that its buffer cannot follow.
+  // The constructor throws for a key that names no buffer, and for a rule that its buffer cannot follow.
   BufferRuleTable(const torch::nn::Module& model, BufferRules rules);
 
-  // A buffer that has several names comes once.
+  // A buffer that has several names is listed once.
   std::vector<BufferInfo> buffers() const;
 
  private:
@@ -29,13 +29,13 @@ class BufferRuleTable {
   BufferRules rules_;
 };
 
-// For a buffer whose copies cannot become one. `copies` is "replicas" or "ranks".
+// refuse_difference() throws the error for a buffer whose copies cannot be merged. `copies` is "replicas" or "ranks".
 [[noreturn]] void refuse_difference(const BufferInfo& buffer, const char* copies);
 
-// The one value of `copies`, which are of one shape and on one device and all began as `before`. `shares` add up to 1.
+// `copies` have one shape and one device, and all began as `before`. `shares` add up to 1.
 at::Tensor combine(BufferRule rule, const Tensors& copies, const std::vector<double>& shares, const at::Tensor& before);
 
-// Waits for the device.
+// differ() takes two NaNs for equal. It waits for the device.
 bool differ(const at::Tensor& a, const at::Tensor& b);
 
 }  // namespace ampguard::internal

@@ -69,34 +69,34 @@ std::string text_of_error(const std::exception_ptr& error) {
 
 ControlPlane::~ControlPlane() {
   if (host_) leave("");
-  if (!answer_) return;
-  // Waited for at exit, not here: the exception must reach its handler and be printed even if no answer ever comes.
-  struct Farewell {
+  if (!leave_reply_) return;
+  // The reply is awaited at exit, because an exception must reach its handler and be printed even if none ever comes.
+  struct Departure {
     std::unique_ptr<Collectives> host;
-    Pending answer;
+    Pending reply;
   };
   static std::mutex mutex;
-  static std::list<Farewell> farewells;
+  static std::list<Departure> departures;
   const std::scoped_lock lock(mutex);
-  farewells.push_back({std::move(host_), std::move(*answer_)});
+  departures.push_back({std::move(host_), std::move(*leave_reply_)});
 }
 
 void ControlPlane::leave(const std::string& why) {
-  if (!why_over_.empty()) return;
-  why_over_ = why;
+  if (!closed_because_.empty()) return;
+  closed_because_ = why;
   const bool on_error = std::uncaught_exceptions() > exceptions_at_start_;
   // A rank that is done may have to wait long for one that is exporting the model.
   if (!on_error) host_->set_timeout(Seconds(INFINITY));
   at::Tensor unread;
-  answer_.emplace(send(*host_, {.call = on_error ? SyncPoint::kLeaveOnError : SyncPoint::kLeave}, unread));
+  leave_reply_.emplace(send(*host_, {.call = on_error ? SyncPoint::kLeaveOnError : SyncPoint::kLeave}, unread));
   host_->make_progress();
 }
 
 void ControlPlane::exchange_bytes(SyncPoint call, const void* mine, void* all, size_t bytes,
                                   const std::exception_ptr& error) {
-  if (!why_over_.empty() || cut_short_) {
+  if (!closed_because_.empty() || aborted_) {
     if (error) std::rethrow_exception(error);
-    throw RankError(cut_short_ ? cut_short_->second : why_over_);
+    throw RankError(aborted_ ? aborted_->second : closed_because_);
   }
   Envelope own{.call = call, .failed = error != nullptr, .depth = depth_};
   std::memcpy(own.message.data(), mine, bytes);
@@ -115,15 +115,15 @@ void ControlPlane::exchange_bytes(SyncPoint call, const void* mine, void* all, s
     if ((theirs == call && messages[rank].depth == depth_) || !(left || disagreement.empty())) continue;
     disagreement = c10::str("ampguard: rank ", host_->rank(), " ", activity(call), ", but rank ", rank, " ",
                             activity(theirs), left ? "" : ". Every rank has to make the same calls.");
-    if (left) why_over_ = disagreement;
+    if (left) closed_because_ = disagreement;
   }
   const auto failed = std::ranges::find(messages, true, &Envelope::failed);
-  if (why_over_.empty() && failed != messages.end()) {
+  if (closed_because_.empty() && failed != messages.end()) {
     const auto rank = failed - messages.begin();
     disagreement = c10::str("ampguard: rank ", rank, " failed: ", all_gather_text(text_of_error(error)).at(rank));
   }
   const int outermost = std::ranges::min(messages, {}, &Envelope::depth).depth;
-  if (why_over_.empty() && outermost < depth_) cut_short_.emplace(outermost, disagreement);
+  if (closed_because_.empty() && outermost < depth_) aborted_.emplace(outermost, disagreement);
   if (error) std::rethrow_exception(error);
   if (!disagreement.empty()) throw RankError(disagreement);
 }
@@ -133,7 +133,7 @@ void ControlPlane::run_on_all(SyncPoint call, const std::function<void()>& work)
   const std::exception_ptr error = error_of(work);
   --depth_;
   const ScopeGuard level_again([&] {
-    if (cut_short_ && cut_short_->first >= depth_) cut_short_.reset();
+    if (aborted_ && aborted_->first >= depth_) aborted_.reset();
   });
   exchange(call, std::monostate(), error);
 }

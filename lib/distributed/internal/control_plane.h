@@ -1,5 +1,5 @@
-// How ranks stay in step: small messages on the host, all of one size, each of which says what call it belongs to.
-// Ranks that are in different calls, or one that has failed or left, then give an error in place of a hang.
+// The control plane keeps ranks in step. At each sync point they exchange small messages on the host, which are all of
+// one size and name that point. So a rank that is elsewhere, has failed or has left causes an error and not a hang.
 #pragma once
 
 #include <exception>
@@ -34,10 +34,10 @@ enum class SyncPoint : uint8_t {
   kData,
 };
 
-// For work on a collective that the other ranks have already entered, where an exception would leave them waiting.
+// or_end_job() ends all ranks if `work` throws. It is for a collective in which the others would be left waiting.
 void or_end_job(Collectives& collectives, const std::function<void()>& work);
 
-// What `work` threw, or null.
+// error_of() runs `work` and returns what it threw, or null.
 std::exception_ptr error_of(const std::function<void()>& work);
 
 class ControlPlane {
@@ -53,7 +53,7 @@ class ControlPlane {
   int rank() const { return host_ ? host_->rank() : 0; }
   int size() const { return host_ ? host_->size() : 1; }
 
-  // Every rank's message. If any brings an `error`, that rank rethrows it and the others throw RankError.
+  // exchange() returns every rank's message. A rank that brings an `error` rethrows it, and the others throw RankError.
   template <class Message = std::monostate>
   std::vector<Message> exchange(SyncPoint call, const Message& mine = {}, const std::exception_ptr& error = nullptr) {
     static_assert(std::is_trivially_copyable_v<Message> && sizeof(Message) <= kMessageBytes);
@@ -61,19 +61,19 @@ class ControlPlane {
     exchange_bytes(call, &mine, all.data(), sizeof(Message), error);
     return all;
   }
-  // Runs `work`, and meets with what it throws. `work` may hold meetings of its own: a rank that is in one of those
-  // when another has left `work` is told there, and then leaves it too.
+  // run_on_all() runs `work` and then exchanges what it threw. `work` may have sync points of its own. A rank that is
+  // at one of those when another has left `work` gets the error there, and so leaves `work` too.
   void run_on_all(SyncPoint call, const std::function<void()>& work);
   bool on_any_rank(SyncPoint call, bool holds);
 
-  // Tells the others, and does not wait for them. Later meetings throw `why`.
+  // leave() tells the other ranks, and does not wait for them. Later exchanges throw `why`.
   void leave(const std::string& why);
 
-  // Only straight after a meeting, when all ranks are known to be at the same place.
+  // This collective may be called only straight after an exchange, when all ranks are known to be at the same point.
   std::vector<std::string> all_gather_text(const std::string& text);
-  // Not in a group of one.
+  // A group of one has no host.
   Collectives& host() const { return *host_; }
-  // For another ControlPlane to go on with. This one then says no farewell.
+  // give_up_host() lets another ControlPlane go on with the engine. This one then does not announce that it leaves.
   std::unique_ptr<Collectives> give_up_host() { return std::move(host_); }
 
  private:
@@ -81,11 +81,11 @@ class ControlPlane {
 
   std::unique_ptr<Collectives> host_;
   int exceptions_at_start_ = std::uncaught_exceptions();
-  std::string why_over_;  // once a rank has left, there can be no more meetings
-  int depth_ = 0;         // how many calls of together() are open
-  // If another rank has ended some of them: how many it still has open, and why.
-  std::optional<std::pair<int, std::string>> cut_short_;
-  std::optional<Pending> answer_;  // to this rank's farewell
+  std::string closed_because_;  // This is set once a rank has left, after which no exchange is possible.
+  int depth_ = 0;               // This many calls of run_on_all() are open.
+  // If another rank has left some of those calls, this holds the number that it still has open, and its reason.
+  std::optional<std::pair<int, std::string>> aborted_;
+  std::optional<Pending> leave_reply_;  // This is the exchange in which this rank announced that it leaves.
 };
 
 }  // namespace ampguard::internal

@@ -9,15 +9,15 @@
 
 namespace ampguard::internal {
 
-Coordinator::Request Coordinator::earliest_of(const std::set<Request>& wanted) const {
-  for (const Request& request : wanted) {
-    if (order_ == nullptr || request.want != Operation::kForward) break;
+Coordinator::Request Coordinator::earliest_of(const std::set<Request>& requested) const {
+  for (const Request& request : requested) {
+    if (order_ == nullptr || request.operation != Operation::kForward) break;
     const auto comes_before = [&](const Request& other) {
-      return other.want == Operation::kForward && order_->contains({other.subject, request.subject});
+      return other.operation == Operation::kForward && order_->contains({other.subject, request.subject});
     };
-    if (std::ranges::none_of(wanted, comes_before)) return request;
+    if (std::ranges::none_of(requested, comes_before)) return request;
   }
-  return *wanted.begin();
+  return *requested.begin();
 }
 
 void Coordinator::note_layer(const Request& served, const std::vector<Request>& each) {
@@ -43,24 +43,24 @@ bool Coordinator::learn_from_late_arrivals(LayerOrder& order) const {
       "ampguard: the ranks run their SyncBatchNorm layers in different orders, so they cannot share statistics");
 }
 
-Coordinator::Request Coordinator::hold_round(const Request& mine, const ServeUnit& serve, const at::Tensor& row,
-                                             GatheredRows& shared) {
+Coordinator::Request Coordinator::run_round(const Request& mine, const ServeUnit& serve, const at::Tensor& row,
+                                            GatheredRows& gathered) {
   const std::vector<Request> each = control_plane_.exchange(SyncPoint::kGather, mine);
-  const std::set<Request> wanted(each.begin(), each.end());
-  const Request least = earliest_of(wanted);
-  const auto is_for_a_unit = [](const Request& request) { return request.want < Operation::kForward; };
+  const std::set<Request> requested(each.begin(), each.end());
+  const Request least = earliest_of(requested);
+  const auto is_for_a_unit = [](const Request& request) { return request.operation < Operation::kForward; };
   if (is_for_a_unit(least)) {
     if (!serve)
       throw RankError("ampguard: another rank is gathering a wrapped module. Every rank has to make the same calls.");
-    for (const Request& request : wanted) {
+    for (const Request& request : requested) {
       if (is_for_a_unit(request)) serve(request, request == mine);
     }
     return is_for_a_unit(mine) ? mine : least;
   }
-  if (least.want == Operation::kNothing) return least;
-  if (in_pass_ && least.want == Operation::kForward) note_layer(least, each);
-  shared = {.round = ++rounds_, .rows = at::zeros({control_plane_.size(), least.length}, at::kDouble)};
-  control_plane_.host().all_gather(shared.rows, least == mine ? row : at::zeros({least.length}, at::kDouble)).wait();
+  if (least.operation == Operation::kNothing) return least;
+  if (in_pass_ && least.operation == Operation::kForward) note_layer(least, each);
+  gathered = {.round = ++rounds_, .rows = at::zeros({control_plane_.size(), least.length}, at::kDouble)};
+  control_plane_.host().all_gather(gathered.rows, least == mine ? row : at::zeros({least.length}, at::kDouble)).wait();
   return least;
 }
 
@@ -86,28 +86,28 @@ void Coordinator::end_pass() {
     weight_ = 1;
     forwards_.clear();
   });
-  for (GatheredRows unread; hold_round({}, serve_, {}, unread).want != Operation::kNothing;) {
+  for (GatheredRows unread; run_round({}, serve_, {}, unread).operation != Operation::kNothing;) {
   }
 }
 
-void Coordinator::ask_for_unit(Operation want, int64_t unit, const ServeUnit& serve) {
+void Coordinator::request_unit(Operation operation, int64_t unit, const ServeUnit& serve) {
   const std::scoped_lock lock(mutex_);
   GatheredRows unread;
-  hold_round({.want = want, .subject = unit}, serve, {}, unread);
+  run_round({.operation = operation, .subject = unit}, serve, {}, unread);
 }
 
-Coordinator::GatheredRows Coordinator::all_gather_row(Operation want, int64_t subject, const at::Tensor& row) {
+Coordinator::GatheredRows Coordinator::all_gather_row(Operation operation, int64_t subject, const at::Tensor& row) {
   const std::scoped_lock lock(mutex_);
-  const Request mine{.want = want, .subject = subject, .length = row.numel()};
+  const Request mine{.operation = operation, .subject = subject, .length = row.numel()};
   for (size_t index = forwards_.size(); in_backward_ && index-- > 0;) {
     const auto& [request, answer] = forwards_[index];
     if (request == mine && answer.rows[control_plane_.rank()].equal(row)) return answer;
   }
-  GatheredRows shared;
-  while (hold_round(mine, serve_, row, shared) != mine) {
+  GatheredRows gathered;
+  while (run_round(mine, serve_, row, gathered) != mine) {
   }
-  if (in_pass_ && want == Operation::kForward) forwards_.emplace_back(mine, shared);
-  return shared;
+  if (in_pass_ && operation == Operation::kForward) forwards_.emplace_back(mine, gathered);
+  return gathered;
 }
 
 }  // namespace ampguard::internal

@@ -1,7 +1,6 @@
 #include "ampguard/distributed/internal/gradient_reducer.h"
 
 #include <ATen/ops/empty_like.h>
-#include <ATen/ops/mul.h>
 #include <ATen/ops/view_as_real.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
@@ -16,19 +15,15 @@ namespace {
 
 using kernels::ApplyKind;
 
-// A sparse one is widened first, because its repeated rows are summed on the way.
-at::Tensor flattened(const at::Tensor& gradient) {
-  return (gradient.is_sparse() ? widened(gradient).to_dense() : gradient).detach().reshape(-1);
-}
-
 at::Tensor as_reals(const at::Tensor& buffer) { return buffer.is_complex() ? at::view_as_real(buffer) : buffer; }
 
-// A step needs a gradient in its weight's order, and would otherwise take a launch for each.
+// A step needs each gradient in its weight's memory order, and would otherwise take a launch to reorder each.
 at::Tensor laid_out_like(const at::Tensor& parameter, const at::Tensor& flat, MultiTensorApply& multi_apply) {
   at::Tensor sum = flat.view(parameter.sizes());
   if (!parameter.is_cuda() || parameter.is_contiguous()) return sum;
-  const at::Tensor reordered = at::empty_like(parameter.detach(), sum.scalar_type());
-  return multi_apply.try_to_copy(reordered, sum) ? reordered : sum;
+  at::Tensor reordered = at::empty_like(parameter.detach(), sum.scalar_type());
+  multi_apply.copy(reordered, sum);
+  return reordered;
 }
 
 }  // namespace
@@ -47,7 +42,7 @@ void GradientReducer::begin(const Tensors& parameters, const Tensors& earlier) {
   count_ = 0;
   buckets_ = make_buckets(parameters_, scatter_ ? ranks_.size() : 1, bucket_bytes_, /*widen=*/true);
   results_.resize(buckets_.size());
-  // Now, while an allocation that fails can still be told to the other ranks.
+  // The buffers are allocated here, while a failure can still be reported to the other ranks.
   for (size_t index = 0; index < buckets_.size(); ++index) {
     at::Tensor& result = results_[index];
     const Bucket& bucket = buckets_[index];
@@ -72,9 +67,7 @@ void GradientReducer::fill(const at::Tensor& buffer, const Bucket& bucket) {
   MultiTensorApply copies;
   for (const Bucket::Slot& slot : bucket.slots) {
     const at::Tensor& earlier = earlier_[slot.index];
-    if (!earlier.defined() || copies.try_to_move(ApplyKind::kCopyBytes, slot.columns_of(buffer), earlier)) continue;
-    for_matching_views(slot.columns_of(buffer), flattened(earlier),
-                       [](const auto& to, const auto& from) { to.copy_(from); });
+    if (earlier.defined()) copies.write_rows(ApplyKind::kCopyBytes, slot.columns_of(buffer), earlier);
   }
   copies.launch();
 
@@ -82,40 +75,31 @@ void GradientReducer::fill(const at::Tensor& buffer, const Bucket& bucket) {
   for (const Bucket::Slot& slot : bucket.slots) {
     const at::Tensor& gradient = sent_[slot.index].gradient;
     const ApplyKind kind = earlier_[slot.index].defined() ? ApplyKind::kAdd : ApplyKind::kMultiply;
-    if (!gradient.defined() || products.try_to_move(kind, slot.columns_of(buffer), gradient)) continue;
-    for_matching_views(slot.columns_of(buffer), flattened(gradient), [&](at::Tensor to, const at::Tensor& from) {
-      if (kind == ApplyKind::kAdd) {
-        to.add_(from, count_);
-      } else if (from.scalar_type() == to.scalar_type()) {
-        at::mul_out(to, from, count_);
-      } else {
-        to.copy_(from).mul_(count_);
-      }
-    });
+    if (gradient.defined()) products.write_rows(kind, slot.columns_of(buffer), gradient);
   }
   products.launch();
 }
 
 void GradientReducer::finish_sending() {
-  for (Pending& bucket : under_way_) bucket.wait_on_stream();
-  under_way_.clear();
+  for (Pending& bucket : in_flight_) bucket.wait_on_stream();
+  in_flight_.clear();
 }
 
 void GradientReducer::send_next() {
   const at::NoGradGuard no_grad;
-  const Bucket& bucket = buckets_.at(under_way_.size());
-  const at::Tensor& result = results_[under_way_.size()];
+  const Bucket& bucket = buckets_.at(in_flight_.size());
+  const at::Tensor& result = results_[in_flight_.size()];
   Collectives& collectives = ranks_.collectives();
   or_end_job(collectives, [&] {
     const at::Tensor buffer = scatter_ ? result.new_zeros({ranks_.size(), bucket.width}) : result.unsqueeze(0);
     fill(buffer, bucket);
-    under_way_.push_back(scatter_ ? collectives.reduce_scatter(as_reals(result), as_reals(buffer))
+    in_flight_.push_back(scatter_ ? collectives.reduce_scatter(as_reals(result), as_reals(buffer))
                                   : collectives.all_reduce(as_reals(result)));
   });
 }
 
 void GradientReducer::send_complete_buckets() {
-  while (under_way_.size() < buckets_.size() && awaited_[under_way_.size()] == 0) send_next();
+  while (in_flight_.size() < buckets_.size() && awaited_[in_flight_.size()] == 0) send_next();
   ranks_.collectives().make_progress();
 }
 
@@ -140,14 +124,15 @@ void GradientReducer::send_during_backward(double count) {
 void GradientReducer::send_the_rest(double count) {
   hooks_.clear();
   count_ = count;
-  while (under_way_.size() < buckets_.size()) send_next();
+  while (in_flight_.size() < buckets_.size()) send_next();
 }
 
 Tensors GradientReducer::collect() {
   finish_sending();
-  // For each parameter, how many ranks sent something; and last, how many gradients changed after they were sent.
-  const at::Tensor tally = at::zeros({std::ssize(parameters_) + 1}, at::kLong);
-  auto* const counts = tally.data_ptr<int64_t>();
+  // Each element counts the ranks that sent a gradient for one parameter. The last counts the gradients that changed
+  // after they were sent.
+  const at::Tensor totals = at::zeros({std::ssize(parameters_) + 1}, at::kLong);
+  auto* const counts = totals.data_ptr<int64_t>();
   for (size_t index = 0; index < parameters_.size(); ++index) {
     if (!parameters_[index].defined()) continue;
     const Sent& sent = sent_[index];
@@ -155,7 +140,7 @@ Tensors GradientReducer::collect() {
     counts[index] = sent.anything ? 1 : 0;
     if (!now.is_same(sent.gradient) || (now.defined() && version_of(now) != sent.version)) ++counts[parameters_.size()];
   }
-  ranks_.control_plane().host().all_reduce(tally).wait();
+  ranks_.control_plane().host().all_reduce(totals).wait();
   if (counts[parameters_.size()] > 0) {
     // A backward pass that runs another inside it can write a gradient twice.
     send_the_rest(count_);

@@ -1,8 +1,8 @@
-// Sums gradients over the ranks, in fp32 or wider. Every rank sends every bucket, in the same order, whichever of its
-// parameters have a gradient; which of them any rank had is settled afterwards.
+// GradientReducer sums gradients over the ranks, in fp32 or wider. Every rank sends every bucket, in the same order,
+// whichever of its parameters have a gradient. The ranks settle afterwards which gradients any of them had.
 //
 //   reducer.begin(parameters, earlier);
-//   reducer.send_during_backward(count);  // optional
+//   reducer.send_during_backward(count);  // This call is optional.
 //   loss.backward();
 //   reducer.send_the_rest(count);
 //   Tensors sums = reducer.collect();
@@ -26,19 +26,19 @@ class GradientReducer {
   void begin(const Tensors& parameters, const Tensors& earlier);
   bool has_begun() const { return begun_; }
 
-  // Between forward and backward. Each bucket then leaves as soon as it and those before it are complete.
+  // If this is called before backward, each bucket is sent as soon as it and those before it are complete.
   void send_during_backward(double count);
   // This rank adds `count` times its gradients. With 0 it adds only `earlier`.
   void send_the_rest(double count);
 
-  // One for each parameter, undefined if no rank had a gradient. Whole sums are valid until the next begin().
-  // On a GPU they are ready for the current stream, and the host has not waited.
+  // collect() returns a sum for each parameter, which is undefined if no rank had a gradient. Unsharded sums are valid
+  // until the next begin(). On a GPU the sums are ready for the current stream, and the host has not waited.
   Tensors collect();
-  // After send_the_rest(), in place of collect().
+  // abandon() may take the place of collect(), and drops the sums.
   void abandon();
 
  private:
-  // A gradient as it was when it went into its bucket.
+  // Sent records a gradient as it was when it went into its bucket.
   struct Sent {
     at::Tensor gradient;
     int64_t version = 0;
@@ -59,12 +59,12 @@ class GradientReducer {
   Tensors earlier_;
   double count_ = 0;
   std::vector<Bucket> buckets_;
-  Tensors results_;  // one a bucket
+  Tensors results_;  // Each bucket has one result.
   std::vector<Sent> sent_;
-  std::vector<Pending> under_way_;
+  std::vector<Pending> in_flight_;
 
   std::mutex mutex_;
-  std::vector<int64_t> awaited_;  // for each bucket, how many gradients are still to come
+  std::vector<int64_t> awaited_;  // Each bucket still waits for this many gradients.
   std::vector<std::shared_ptr<void>> hooks_;
 };
 

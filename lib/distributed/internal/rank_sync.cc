@@ -2,8 +2,8 @@
 
 #include <sstream>
 
+#include "ampguard/core/internal/deferred.h"
 #include "ampguard/core/internal/multi_tensor.h"
-#include "ampguard/core/internal/snapshots.h"
 
 namespace ampguard::internal {
 namespace {

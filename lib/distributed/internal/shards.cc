@@ -9,101 +9,91 @@
 #include "ampguard/core/internal/deferred.h"
 #include "ampguard/core/internal/libtorch_private.h"
 #include "ampguard/core/internal/multi_tensor.h"
-#include "ampguard/core/internal/snapshots.h"
 #include "ampguard/distributed/internal/rank_sync.h"
 
 namespace ampguard::internal {
 namespace {
 
-constexpr auto kCopy = kernels::ApplyKind::kCopyBytes;
-
-void copy_shard(const at::Tensor& local_shard, const at::Tensor& whole, int64_t rank) {
-  const at::Tensor mine =
-      fetched(whole).detach().reshape(-1).slice(0, rank * local_shard.numel(), (rank + 1) * local_shard.numel());
-  local_shard.narrow(0, 0, mine.numel()).copy_(mine);
+void copy_shard(const at::Tensor& shard, const at::Tensor& full, int64_t rank) {
+  const at::Tensor mine = fetched(full).detach().reshape(-1).slice(0, rank * shard.numel(), (rank + 1) * shard.numel());
+  shard.narrow(0, 0, mine.numel()).copy_(mine);
 }
 
 }  // namespace
 
-std::vector<int64_t> Shards::shard_sizes(const at::Tensor& whole) const {
-  return are_split() ? std::vector{shard_length(whole, ranks_->size())} : whole.sizes().vec();
+std::vector<int64_t> Shards::shard_sizes(const at::Tensor& full) const {
+  return are_split() ? std::vector{shard_length(full, ranks_->size())} : full.sizes().vec();
 }
 
-at::Tensor Shards::make_shard(const at::Tensor& whole) const {
-  if (!are_split()) return whole;
-  at::Tensor local_shard = at::zeros(shard_sizes(whole), at::device(ranks_->device()).dtype(whole.scalar_type()));
-  copy_shard(local_shard, whole, ranks_->rank());
-  return local_shard;
+at::Tensor Shards::make_shard(const at::Tensor& full) const {
+  if (!are_split()) return full;
+  at::Tensor shard = at::zeros(shard_sizes(full), at::device(ranks_->device()).dtype(full.scalar_type()));
+  copy_shard(shard, full, ranks_->rank());
+  return shard;
 }
 
-at::Tensor Shards::full_tensor(const at::Tensor& local_shard, at::IntArrayRef sizes) const {
-  if (!are_split()) return local_shard;
-  const at::Tensor padded = local_shard.new_empty({local_shard.numel() * ranks_->size()});
-  ranks_->collectives().all_gather(padded, local_shard.contiguous()).wait();
+at::Tensor Shards::full_tensor(const at::Tensor& shard, at::IntArrayRef sizes) const {
+  if (!are_split()) return shard;
+  const at::Tensor padded = shard.new_empty({shard.numel() * ranks_->size()});
+  ranks_->collectives().all_gather(padded, shard.contiguous()).wait();
   return padded.narrow(0, 0, c10::multiply_integers(sizes)).view(sizes);
 }
 
-at::Tensor Shards::deferred_full_tensor(const at::Tensor& local_shard, at::IntArrayRef sizes) const {
-  if (!are_split()) return local_shard;
-  return deferred(sizes, local_shard.scalar_type(), {[this, local_shard, sizes = sizes.vec()] {
-                    return full_tensor(fetched(local_shard).to(ranks_->device()), sizes);
+at::Tensor Shards::deferred_full_tensor(const at::Tensor& shard, at::IntArrayRef sizes) const {
+  if (!are_split()) return shard;
+  return deferred(sizes, shard.scalar_type(), {[this, shard, sizes = sizes.vec()] {
+                    return full_tensor(fetched(shard).to(ranks_->device()), sizes);
                   }});
 }
 
 Tensors Shards::shards_of(const Tensors& parameters) {
   if (!are_split()) return parameters;
-  Tensors local_shards;
+  Tensors shards;
   MultiTensorApply multi_apply;
   for (const at::Tensor& parameter : parameters) {
     Entry& entry = entries_[identity_of(parameter)];
-    if (!entry.local_shard.defined()) {
-      entry = {.parameter = parameter, .local_shard = make_shard(parameter)};
-    } else if (!entry.resharded && entry.local_shard.scalar_type() != parameter.scalar_type()) {
-      entry.local_shard.set_data(make_shard(parameter));
-    } else if (!entry.resharded && !multi_apply.try_to_move(kCopy, entry.local_shard, parameter,
-                                                            ranks_->rank() * entry.local_shard.numel())) {
-      copy_shard(entry.local_shard, parameter, ranks_->rank());
+    if (!entry.shard.defined()) {
+      entry = {.parameter = parameter, .shard = make_shard(parameter)};
+    } else if (!entry.resharded && entry.shard.scalar_type() != parameter.scalar_type()) {
+      entry.shard.set_data(make_shard(parameter));
+    } else if (!entry.resharded) {
+      multi_apply.write_rows(kernels::ApplyKind::kCopyBytes, entry.shard.unsqueeze(0), parameter,
+                             ranks_->rank() * entry.shard.numel());
     }
-    local_shards.push_back(entry.local_shard);
+    shards.push_back(entry.shard);
   }
   multi_apply.launch();
-  return local_shards;
+  return shards;
 }
 
 bool Shards::shard_agrees_with(const at::Tensor& parameter) const {
   return make_shard(parameter).view(at::kByte).equal(
-      entries_.at(identity_of(parameter)).local_shard.detach().view(at::kByte));
+      entries_.at(identity_of(parameter)).shard.detach().view(at::kByte));
 }
 
-at::Tensor Shards::without_padding(const at::Tensor& local_shard, const at::Tensor& parameter) const {
-  if (!are_split()) return local_shard;
-  return local_shard.slice(0, 0, std::max<int64_t>(parameter.numel() - (ranks_->rank() * local_shard.numel()), 0));
+at::Tensor Shards::without_padding(const at::Tensor& shard, const at::Tensor& parameter) const {
+  if (!are_split()) return shard;
+  return shard.slice(0, 0, std::max<int64_t>(parameter.numel() - (ranks_->rank() * shard.numel()), 0));
 }
 
-void Shards::load(const at::Tensor& parameter, const at::Tensor& whole) {
-  if (!is_resharded(parameter)) overwrite_buffer(parameter, whole);
+void Shards::load(const at::Tensor& parameter, const at::Tensor& full) {
+  if (!is_resharded(parameter)) overwrite_buffer(parameter, full);
   bump_version(parameter);
-  if (are_split()) copy_shard(shard_of(parameter), whole, ranks_->rank());
+  if (are_split()) copy_shard(shard_of(parameter), full, ranks_->rank());
 }
 
 void Shards::all_gather_bucket(const Tensors& parameters, const Bucket& bucket) {
   const at::Tensor mine = at::zeros({bucket.width}, at::device(ranks_->device()).dtype(bucket.type));
   MultiTensorApply multi_apply;
-  for (const Bucket::Slot& slot : bucket.slots) {
-    const at::Tensor& local_shard = entries_.at(identity_of(parameters[slot.index])).local_shard;
-    if (!multi_apply.try_to_copy(slot.columns_of(mine), local_shard)) slot.columns_of(mine).copy_(local_shard);
-  }
+  for (const Bucket::Slot& slot : bucket.slots)
+    multi_apply.copy(slot.columns_of(mine), entries_.at(identity_of(parameters[slot.index])).shard);
   multi_apply.launch();
   const at::Tensor all = mine.new_empty({ranks_->size(), bucket.width});
   ranks_->collectives().all_gather(all, mine).wait_on_stream();
   for (const Bucket::Slot& slot : bucket.slots) {
-    if (is_resharded(parameters[slot.index])) continue;
-    // Not through its version counter: backward gathers the very values that the graph saved.
-    const at::Tensor weight = unversioned(parameters[slot.index]);
-    if (multi_apply.try_to_move(kCopy, weight, slot.columns_of(all))) continue;
-    const at::Tensor flat = weight.is_contiguous() ? weight.view(-1) : weight.new_empty({weight.numel()});
-    for_matching_views(slot.columns_of(all), flat, [](const auto& from, const auto& to) { to.copy_(from); });
-    if (!weight.is_contiguous()) weight.copy_(flat.view(weight.sizes()));
+    // The write bypasses the version counter, because backward gathers the very values that the graph saved.
+    const at::Tensor& parameter = parameters[slot.index];
+    if (!is_resharded(parameter)) multi_apply.read_rows(unversioned(parameter), slot.columns_of(all));
   }
   multi_apply.launch();
 }

@@ -17,13 +17,13 @@ namespace internal {
 namespace {
 
 // A guard is given only a module, so that a model need not know whether or by whom it was wrapped.
-struct Directory {
+struct WrappedRegistry {
   std::mutex mutex;
   std::vector<std::weak_ptr<WrappedModules>> all;
 
-  static Directory& get() {
-    static Directory directory;
-    return directory;
+  static WrappedRegistry& get() {
+    static WrappedRegistry registry;
+    return registry;
   }
 };
 
@@ -62,16 +62,16 @@ std::shared_ptr<WrappedModules> WrappedModules::wrap(std::shared_ptr<Shards> sha
     wrapped->shards_->reshard(unit.parameters);
     wrapped->units_.push_back(std::move(unit));
   }
-  const std::scoped_lock lock(Directory::get().mutex);
-  Directory::get().all.push_back(wrapped);
+  const std::scoped_lock lock(WrappedRegistry::get().mutex);
+  WrappedRegistry::get().all.push_back(wrapped);
   return wrapped;
 }
 
 std::vector<std::shared_ptr<void>> WrappedModules::hold_all_of(const torch::nn::Module& module) {
-  std::unique_lock directory_lock(Directory::get().mutex);
-  std::erase_if(Directory::get().all, [](const auto& wrapped) { return wrapped.expired(); });
-  const std::vector<std::weak_ptr<WrappedModules>> all = Directory::get().all;
-  directory_lock.unlock();
+  std::unique_lock registry_lock(WrappedRegistry::get().mutex);
+  std::erase_if(WrappedRegistry::get().all, [](const auto& wrapped) { return wrapped.expired(); });
+  const std::vector<std::weak_ptr<WrappedModules>> all = WrappedRegistry::get().all;
+  registry_lock.unlock();
 
   std::vector<std::shared_ptr<void>> holds;
   for (const auto& weak : all) {
@@ -86,36 +86,36 @@ std::vector<std::shared_ptr<void>> WrappedModules::hold_all_of(const torch::nn::
       wrapped->unshard(unit);
       ++wrapped->units_[unit].holds;
       holds.emplace_back(nullptr, [wrapped, unit, first_node = next_node_number()](void* /*nothing*/) {
-        or_warn([&] { wrapped->let_go(unit, first_node); });
+        or_warn([&] { wrapped->release(unit, first_node); });
       });
     }
   }
   return holds;
 }
 
-void WrappedModules::ask(Operation want, size_t unit) {
-  shards_->ranks().coordinator().ask_for_unit(want, static_cast<int64_t>(unit),
+void WrappedModules::request(Operation operation, size_t unit) {
+  shards_->ranks().coordinator().request_unit(operation, static_cast<int64_t>(unit),
                                               std::bind_front(&WrappedModules::serve, this));
 }
 
-void WrappedModules::serve(const Coordinator::Request& request, bool is_mine) {
-  if (request.want == Operation::kReduceUnit) {
-    reduce(request.subject, /*contribute=*/is_mine);
+void WrappedModules::serve(const Coordinator::Request& asked, bool is_mine) {
+  if (asked.operation == Operation::kReduceUnit) {
+    reduce(asked.subject, /*contribute=*/is_mine);
   } else {
-    shards_->all_gather(units_.at(request.subject).parameters);
+    shards_->all_gather(units_.at(asked.subject).parameters);
   }
 }
 
 void WrappedModules::unshard(size_t unit) {
-  if (units_[unit].whole || units_[unit].parameters.empty()) return;
+  if (units_[unit].is_unsharded || units_[unit].parameters.empty()) return;
   try {
     shards_->allocate_unsharded(units_[unit].parameters);
-    ask(Operation::kGatherUnit, unit);
+    request(Operation::kGatherUnit, unit);
   } catch (...) {
     shards_->reshard(units_[unit].parameters);
     throw;
   }
-  units_[unit].whole = true;
+  units_[unit].is_unsharded = true;
   units_[unit].versions = versions_of(units_[unit].parameters);
 }
 
@@ -137,12 +137,12 @@ void WrappedModules::reduce(size_t unit, bool contribute) {
 }
 
 void WrappedModules::reshard_unless_held(size_t unit) {
-  if (!units_[unit].whole || units_[unit].holds > 0) return;
+  if (!units_[unit].is_unsharded || units_[unit].holds > 0) return;
   shards_->reshard(units_[unit].parameters);
-  units_[unit].whole = false;
+  units_[unit].is_unsharded = false;
 }
 
-void WrappedModules::let_go(size_t unit, uint64_t first_node) {
+void WrappedModules::release(size_t unit, uint64_t first_node) {
   const std::scoped_lock lock(mutex_);
   --units_[unit].holds;
   if (!in_pass_) shards_->shards_of(units_[unit].parameters);
@@ -162,7 +162,7 @@ void WrappedModules::let_go(size_t unit, uint64_t first_node) {
 }
 
 void WrappedModules::begin_pass() {
-  // Those that a guard outside the pass holds may have been written to.
+  // A unit that a guard outside the pass holds may have been written to.
   for (Unit& unit : units_) {
     shards_->shards_of(unit.parameters);
     unit.versions = versions_of(unit.parameters);
@@ -197,10 +197,10 @@ void WrappedModules::before_backward(const at::Tensor& loss, double count, bool 
   count_ = count;
   backward_ = std::make_shared<int>();
   const std::weak_ptr<void> this_backward = backward_;
-  // By the nodes, not by a module's outputs: an auxiliary loss may leave a module in any way.
+  // The hooks go on every node, not on a module's outputs, because an auxiliary loss may leave a module in any way.
   for (const GraphNode& node : graph_behind({loss})) {
     if (node.leaf().defined()) continue;
-    // Hollowing hands memory back on this stream, while another might still be reading it.
+    // Resharding hands memory back on this stream, while another might still be reading it.
     const bool gathered = std::ranges::any_of(uses_, [&](const Use& use) { return use.covers(node.number()); });
     const std::optional<c10::Stream> stream = gathered ? node.stream() : std::nullopt;
     TORCH_CHECK(!stream || *stream == current_stream(stream->device()), "ampguard: under a Gathered guard, ",
@@ -219,7 +219,7 @@ void WrappedModules::before_backward(const at::Tensor& loss, double count, bool 
     for (const at::Tensor& parameter : units_[unit].parameters) {
       std::shared_ptr<void> hook = when_gradient_arrives(parameter, [this, unit] {
         const std::scoped_lock lock(mutex_);
-        if (--units_[unit].awaited_gradients == 0) ask(Operation::kReduceUnit, unit);
+        if (--units_[unit].awaited_gradients == 0) request(Operation::kReduceUnit, unit);
       });
       if (!hook) continue;
       ++units_[unit].awaited_gradients;
@@ -240,16 +240,16 @@ void WrappedModules::reduce_gradients() {
   end_backward();
   for (size_t unit = 0; unit < units_.size(); ++unit) {
     const auto has_gradient = [](const at::Tensor& parameter) { return parameter.grad().defined(); };
-    if (std::ranges::any_of(units_[unit].parameters, has_gradient)) ask(Operation::kReduceUnit, unit);
+    if (std::ranges::any_of(units_[unit].parameters, has_gradient)) request(Operation::kReduceUnit, unit);
   }
 }
 
 Tensors WrappedModules::sums_for(const Tensors& parameters) const {
-  const at::Tensor tally = at::zeros({std::ssize(parameters)}, at::kLong);
-  auto* const givers = tally.data_ptr<int64_t>();
+  const at::Tensor totals = at::zeros({std::ssize(parameters)}, at::kLong);
+  auto* const givers = totals.data_ptr<int64_t>();
   for (size_t index = 0; index < parameters.size(); ++index)
     givers[index] = given_.contains(identity_of(parameters[index])) ? 1 : 0;
-  shards_->control_plane().host().all_reduce(tally).wait();
+  shards_->control_plane().host().all_reduce(totals).wait();
   Tensors sums(parameters.size());
   for (size_t index = 0; index < parameters.size(); ++index) {
     if (givers[index] > 0) sums[index] = reduced_.at(identity_of(parameters[index]));
