@@ -13,6 +13,6 @@ dependencies:
   - python=3.11
   - jinja2=3.1.6
   - pytest=9.1.1
-  - msgspec=0.22.0
+  - msgspec=0.20.0
   - python-libarchive-c=5.3
   - libarchive=3.8

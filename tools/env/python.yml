@@ -5,6 +5,7 @@ channels:
 dependencies:
   - python=3.11
   - jinja2=3.1.6
-  - msgspec=0.22.0
+  - msgspec=0.20.0
   - python-libarchive-c=5.3
   - libarchive=3.8
+  - pytest=9.1.1
