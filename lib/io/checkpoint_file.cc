@@ -6,7 +6,6 @@
 #include "ampguard/core/internal/deferred.h"
 #include "ampguard/core/internal/libtorch_private.h"
 #include "ampguard/io/internal/atomic_file.h"
-#include "ampguard/io/internal/open_checkpoint.h"
 #include "ampguard/io/internal/safetensors_file.h"
 
 namespace ampguard {

@@ -4,7 +4,7 @@
 #include "ampguard/checkpoint/checkpoint.h"
 #include "ampguard/checkpoint/internal/model_flags.h"
 #include "ampguard/checkpoint/internal/parts.h"
-#include "ampguard/io/internal/open_checkpoint.h"
+#include "ampguard/io/internal/safetensors_file.h"
 
 namespace ampguard::internal {
 

@@ -6,7 +6,6 @@
 #include "ampguard/checkpoint/internal/version_1.h"
 #include "ampguard/core/internal/scope_guard.h"
 #include "ampguard/io/checkpoint_file.h"
-#include "ampguard/io/internal/open_checkpoint.h"
 #include "ampguard/io/internal/safetensors_file.h"
 #include "ampguard/io/internal/sparse.h"
 

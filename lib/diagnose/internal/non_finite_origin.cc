@@ -1,6 +1,7 @@
 #include "ampguard/diagnose/internal/non_finite_origin.h"
 
 #include <ATen/record_function.h>
+#include <torch/csrc/autograd/autograd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -73,6 +74,27 @@ void after_operator(const at::RecordFunction& call, at::ObserverContext* context
 
 at::Tensor flat_gradient(const at::Tensor& gradient) { return gradient.to_dense().flatten(); }
 
+using NodeHook = std::function<void(const GraphNode&, const Tensors& outputs, const Tensors& inputs)>;
+
+// Calls `hook` after each node of `graph` that `backward` runs. It is removed again, because some nodes outlive the
+// graph.
+void run_with_node_hook(const std::vector<GraphNode>& graph, const NodeHook& hook,
+                        const std::function<void()>& backward) {
+  std::mutex mutex;
+  std::vector<uintptr_t> handles;
+  const ScopeGuard unhook([&] {
+    for (size_t index = 0; index < handles.size(); ++index) graph[index].forget(handles[index]);
+  });
+  handles.reserve(graph.size());
+  for (const GraphNode& node : graph) {
+    handles.push_back(node.after([&](const Tensors& outputs, const Tensors& inputs) {
+      const std::scoped_lock lock(mutex);
+      hook(node, outputs, inputs);
+    }));
+  }
+  backward();
+}
+
 }  // namespace
 
 std::optional<ForwardOrigin> find_forward_origin(const std::function<void()>& forward) {
@@ -90,24 +112,6 @@ std::optional<ForwardOrigin> find_forward_origin(const std::function<void()>& fo
   is_searching = true;
   forward();
   return first_origin;
-}
-
-// The hooks are taken off again, because some nodes outlive the graph.
-void run_with_node_hook(const std::vector<GraphNode>& graph, const NodeHook& hook,
-                        const std::function<void()>& backward) {
-  std::mutex mutex;
-  std::vector<uintptr_t> handles;
-  const ScopeGuard unhook([&] {
-    for (size_t index = 0; index < handles.size(); ++index) graph[index].forget(handles[index]);
-  });
-  handles.reserve(graph.size());
-  for (const GraphNode& node : graph) {
-    handles.push_back(node.after([&](const Tensors& outputs, const Tensors& inputs) {
-      const std::scoped_lock lock(mutex);
-      hook(node, outputs, inputs);
-    }));
-  }
-  backward();
 }
 
 std::vector<std::string> parameters_behind(const Tensors& tensors, const NamedTensors& parameters) {
@@ -157,6 +161,34 @@ double value_at_origin(const at::Tensor& loss, const BackwardOrigin& origin, con
   };
   run_with_node_hook(graph_behind({loss}), hook, backward);
   return value;
+}
+
+std::string find_anomaly(const at::Tensor& loss, const Tensors& parameters) {
+  Tensors suspects;
+  for (const at::Tensor& parameter : parameters) {
+    if (!all_finite(parameter.grad())) suspects.push_back(parameter);
+  }
+  if (suspects.empty()) return "";
+
+  // Unlike anomaly mode, hooks affect only this graph. If one throws, LibTorch prints any traceback that its node has.
+  const auto refuse_nan = [](const GraphNode& node, const Tensors& outputs, const Tensors& /*inputs*/) {
+    for (size_t index = 0; index < outputs.size(); ++index) {
+      TORCH_CHECK(all_finite(outputs[index]) || !outputs[index].to_dense().isnan().any().item<bool>(), "Function '",
+                  node.name(), "' returned nan values in its output ", index, ".");
+    }
+  };
+  Tensors replayed;
+  try {
+    run_with_node_hook(graph_behind({loss}), refuse_nan, [&] {
+      replayed = torch::autograd::grad({loss}, suspects, {}, /*retain_graph=*/false, /*create_graph=*/false,
+                                       /*allow_unused=*/true);
+    });
+  } catch (const c10::Error& error) {
+    return error.what_without_backtrace();
+  } catch (const std::runtime_error& error) {
+    return error.what();
+  }
+  return std::ranges::all_of(replayed, all_finite) ? "" : "backward produced an infinity";
 }
 
 }  // namespace ampguard::internal

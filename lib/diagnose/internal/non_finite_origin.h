@@ -23,11 +23,6 @@ std::optional<ForwardOrigin> find_forward_origin(const std::function<void()>& fo
 // Returns the names of those `parameters` that `tensors` were computed from, nearest first.
 std::vector<std::string> parameters_behind(const Tensors& tensors, const NamedTensors& parameters);
 
-using NodeHook = std::function<void(const GraphNode&, const Tensors& outputs, const Tensors& inputs)>;
-// Calls `hook` after each node of `graph` that `backward` runs.
-void run_with_node_hook(const std::vector<GraphNode>& graph, const NodeHook& hook,
-                        const std::function<void()>& backward);
-
 struct BackwardOrigin {
   std::string operation;
   bool next_to_loss = false;
@@ -45,5 +40,11 @@ std::optional<BackwardOrigin> find_backward_origin(const at::Tensor& loss, const
 
 // Returns the value of the origin's element in another backward pass over the same graph.
 double value_at_origin(const at::Tensor& loss, const BackwardOrigin& origin, const std::function<void()>& backward);
+
+// find_anomaly() is an anomaly detection that can tell a loss scale that is too high from a bug in the model.
+// Call it after a backward pass that kept its graph. If a gradient is not finite, the pass is repeated on the
+// unscaled `loss`, without touching any gradient. Returns what went wrong if that pass is not finite either, and
+// otherwise "".
+std::string find_anomaly(const at::Tensor& loss, const Tensors& parameters);
 
 }  // namespace ampguard::internal

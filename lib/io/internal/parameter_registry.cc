@@ -25,8 +25,8 @@ const std::shared_ptr<ParameterRegistry>& swapped_registry() {
 }
 
 // The entry holds a weak reference to the parameter, so that its address is not reused.
-std::shared_ptr<void> add_entry(const std::shared_ptr<ParameterRegistry>& registry, const at::Tensor& parameter,
-                                MasterHooks hooks) {
+std::shared_ptr<void> add_to_registry(const std::shared_ptr<ParameterRegistry>& registry, const at::Tensor& parameter,
+                                      MasterHooks hooks) {
   const std::scoped_lock lock(registry->mutex);
   const auto entry = registry->entries.emplace(identity_of(parameter), std::move(hooks));
   return {registry.get(), [registry, entry, weak = WeakTensor(parameter)](void* /*same*/) {
@@ -43,7 +43,7 @@ void refuse_if_swapped(const at::Tensor& parameter, const std::string& name, con
 }  // namespace
 
 std::shared_ptr<void> register_master_hooks(const at::Tensor& parameter, MasterHooks hooks) {
-  return add_entry(master_registry(), parameter, std::move(hooks));
+  return add_to_registry(master_registry(), parameter, std::move(hooks));
 }
 
 void refresh_masters(const at::Tensor& parameter, const at::Tensor& values) {
@@ -63,7 +63,7 @@ at::Tensor values_for_a_cast(const at::Tensor& parameter) {
 }
 
 std::shared_ptr<void> mark_as_swapped(const at::Tensor& parameter) {
-  return add_entry(swapped_registry(), parameter, {});
+  return add_to_registry(swapped_registry(), parameter, {});
 }
 
 void check_not_swapped(const torch::nn::Module& model, const char* call) {

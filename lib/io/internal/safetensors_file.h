@@ -62,4 +62,13 @@ class SafetensorsWriter {
 // Sorts tensors into the order of a file's data, which leaves each one aligned for readers that map the file.
 NamedTensors widest_first(const NamedTensors& tensors);
 
+// An OpenCheckpoint is a checkpoint file whose checksum has been verified, and whose tensors are still on the disk.
+struct OpenCheckpoint {
+  NamedTensors tensors;  // The tensors are deferred.
+  uint64_t checksum = 0;
+};
+
+// Throws CheckpointError. The definition stands beside write_checkpoint().
+OpenCheckpoint open_checkpoint(const std::filesystem::path& path);
+
 }  // namespace ampguard::internal

@@ -6,8 +6,8 @@
 #include "ampguard/amp/internal/unscaling_pass.h"
 #include "ampguard/core/internal/modules.h"
 #include "ampguard/core/internal/multi_tensor.h"
-#include "ampguard/diagnose/internal/anomaly.h"
 #include "ampguard/diagnose/internal/model_checks.h"
+#include "ampguard/diagnose/internal/non_finite_origin.h"
 #include "kernels/ieee.h"
 
 namespace ampguard::internal {
