@@ -39,8 +39,6 @@ constexpr auto kTypes = std::to_array<Type>({{c10::ScalarType::Double, "F64", 64
                                              {c10::ScalarType::Byte, "F6_E2M3", 6},
                                              {c10::ScalarType::Byte, "F6_E3M2", 6}});
 
-using Json = nlohmann::json;
-
 // A name may be any bytes, but JSON has to be UTF-8. So a name that is not UTF-8 is read as Latin-1, and marked in the
 // metadata. Some version 1 checkpoints hold the bare bytes, and their whole header is read as Latin-1.
 constexpr const char* kBytewiseMark = "bytewise:";
@@ -63,20 +61,20 @@ std::string utf8_to_latin1(std::string_view text) {
   return bytes;
 }
 
-int64_t size_in(const Json& number) {
+int64_t size_in(const nlohmann::json& number) {
   if (number.is_number_unsigned() && number.get<int64_t>() >= 0) return number;
   throw std::runtime_error("its header has no size where one belongs");
 }
 
-TensorEntry parse_entry(const std::string& name, const Json& json) {
+TensorEntry parse_entry(const std::string& name, const nlohmann::json& json) {
   const std::string type_name = json.at("dtype");
   const auto* type = std::ranges::find(kTypes, type_name, &Type::name);
   if (type == kTypes.end()) throw std::runtime_error("'" + name + "' has the unknown type " + type_name);
-  const auto [begin, end] = json.at("data_offsets").get<std::pair<Json, Json>>();
+  const auto [begin, end] = json.at("data_offsets").get<std::pair<nlohmann::json, nlohmann::json>>();
   TensorEntry entry{.name = name, .type = type->in_libtorch, .begin = size_in(begin), .end = size_in(end)};
   int64_t bits = type->bits;
   bool overflowed = false;
-  for (const Json& size : json.at("shape").get_ref<const Json::array_t&>())
+  for (const nlohmann::json& size : json.at("shape").get_ref<const nlohmann::json::array_t&>())
     overflowed = __builtin_mul_overflow(bits, entry.shape.emplace_back(size_in(size)), &bits) || overflowed;
   if (overflowed || bits % 8 != 0 || bits / 8 != entry.end - entry.begin || json.at("data_offsets").size() != 2)
     throw std::runtime_error("it is corrupt: the shape and the place of '" + name + "' disagree");
@@ -92,27 +90,28 @@ TensorEntry parse_entry(const std::string& name, const Json& json) {
 void refuse_repeated_names(const std::string& text) {
   constexpr int kDeepest = 64;
   std::set<std::string> names;
-  std::ignore = Json::parse(text, [&](int depth, Json::parse_event_t event, const Json& parsed) {
-    if (depth > kDeepest) throw std::runtime_error("its header is nested more than 64 deep");
-    if (depth != 1 || event != Json::parse_event_t::key) return true;
-    if (!names.insert(parsed).second) throw std::runtime_error("it has " + parsed.dump() + " twice");
-    return false;  // Keeping the entries would make the parse take quadratic time.
-  });
+  std::ignore =
+      nlohmann::json::parse(text, [&](int depth, nlohmann::json::parse_event_t event, const nlohmann::json& parsed) {
+        if (depth > kDeepest) throw std::runtime_error("its header is nested more than 64 deep");
+        if (depth != 1 || event != nlohmann::json::parse_event_t::key) return true;
+        if (!names.insert(parsed).second) throw std::runtime_error("it has " + parsed.dump() + " twice");
+        return false;  // Keeping the entries would make the parse take quadratic time.
+      });
 }
 
 }  // namespace
 
 bool is_utf8(const std::string& name) try {
-  std::ignore = Json(name).dump();
+  std::ignore = nlohmann::json(name).dump();
   return true;
-} catch (const Json::type_error&) {
+} catch (const nlohmann::json::type_error&) {
   return false;
 }
 
 std::string format_header(const SafetensorsHeader& header) {
   // The text is built entry by entry, because an object that keeps its keys in order takes quadratic time to fill.
   std::string text;
-  Json metadata = header.metadata;
+  nlohmann::json metadata = header.metadata;
   std::set<std::string> keys = {"__metadata__"};
   for (const TensorEntry& entry : header.tensors) {
     const bool is_text = is_utf8(entry.name);
@@ -128,7 +127,7 @@ std::string format_header(const SafetensorsHeader& header) {
     if (type->bits == 4) shape.back() *= 2;
     const nlohmann::ordered_json fields = {
         {"dtype", type->name}, {"shape", shape}, {"data_offsets", {entry.begin, entry.end}}};
-    text += "," + Json(key).dump() + ":" + fields.dump();
+    text += "," + nlohmann::json(key).dump() + ":" + fields.dump();
   }
   text = R"({"__metadata__":)" + metadata.dump() + text + "}";
   return text.append((8 - (text.size() % 8)) % 8, ' ');
@@ -136,21 +135,21 @@ std::string format_header(const SafetensorsHeader& header) {
 
 SafetensorsHeader parse_header(std::string_view text) try {
   SafetensorsHeader header;
-  const bool has_bare_bytes = text.starts_with(R"({"__metadata__":{"ampguard":)") && !Json::accept(text);
+  const bool has_bare_bytes = text.starts_with(R"({"__metadata__":{"ampguard":)") && !nlohmann::json::accept(text);
   const std::string characters = has_bare_bytes ? latin1_to_utf8(text) : std::string(text);
   refuse_repeated_names(characters);
-  const Json json = Json::parse(characters);
-  const Json metadata = json.value("__metadata__", Json());
+  const nlohmann::json json = nlohmann::json::parse(characters);
+  const nlohmann::json metadata = json.value("__metadata__", nlohmann::json());
   for (const auto& [key, value] : metadata.items())
     header.metadata[key] = value.is_string() ? value.get<std::string>() : value.dump();
-  for (const auto& [key, value] : json.get_ref<const Json::object_t&>()) {
+  for (const auto& [key, value] : json.get_ref<const nlohmann::json::object_t&>()) {
     if (key == "__metadata__") continue;
     const bool bytewise = has_bare_bytes || header.metadata.contains(kBytewiseMark + key);
     header.tensors.push_back(parse_entry(bytewise ? utf8_to_latin1(key) : key, value));
   }
   std::ranges::sort(header.tensors, {}, [](const TensorEntry& entry) { return std::pair(entry.begin, entry.end); });
   return header;
-} catch (const Json::exception& error) {
+} catch (const nlohmann::json::exception& error) {
   throw std::runtime_error(std::string("its header is not that of a safetensors file: ") + error.what());
 }
 
