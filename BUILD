@@ -24,13 +24,9 @@ filegroup(
 exports_files(SPECIAL_PAGES + [
     "README.md",
     "docs/suite/case_list.md",
-    "fleet.toml",
-    "tools/case_list",
-    "tools/gate",
-    "tools/new_case",
 ])
 
-# The root's part of the source digest.
+# This is the root's part of the source digest.
 filegroup(
     name = "build_files",
     srcs = [
@@ -50,7 +46,7 @@ filegroup(
     ),
 )
 
-# Set by --config=cuda.
+# --config=cuda sets this.
 bool_flag(
     name = "cuda",
     build_setting_default = False,
@@ -67,8 +63,14 @@ list_flag(
     ],
 )
 
-# Off by default, so that a workspace that only uses the library does not pay for all of LibTorch's headers.
+# This is off by default, so that a workspace that only uses the library does not pay for all of LibTorch's headers.
 bool_flag(
     name = "precompile",
+    build_setting_default = False,
+)
+
+# This compiles each folder of the library as one file, which is quicker from cold and slower after an edit.
+bool_flag(
+    name = "unity",
     build_setting_default = False,
 )

@@ -1,23 +1,23 @@
-load("//harness:cases.bzl", "ampguard_cases")
+load("//harness:cases.bzl", "ampguard_cases", "case_names")
+load("//tools/build:python.bzl", "python_binary")
 load("//tools/build:rules.bzl", "digested_sources")
-load("//tools/build:script.bzl", "script_binary")
 
-# These leave a core idle for seconds.
+# These cases would leave a core idle for seconds, so each runs in two shards.
 ampguard_cases(long_cases = [
     "overflow/mse_lstm_inf",
     "replicas/rnn_zero_grads",
     "skipping/none_loss_under_amp",
 ])
 
-CASES = [source.removesuffix(".cc") for source in glob(["*/*.cc"])]
+CASES = case_names()
 
-# For tools/case_list.
-script_binary(
+# tools/case_list runs this target.
+python_binary(
     name = "list",
     testonly = True,
-    src = "//tools/build:list_cases",
     args = ["cases/" + case for case in CASES],
     data = CASES,
+    module = "ampguard_tools.case_rows",
     tags = ["manual"],
     visibility = ["//tools/tests:__pkg__"],
 )

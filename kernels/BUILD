@@ -1,7 +1,7 @@
 load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
 load("//tools/build:cuda.bzl", "cuda_object")
+load("//tools/build:python.bzl", "python_test")
 load("//tools/build:rules.bzl", "COPTS", "KERNEL_COPTS", "digested_sources", "if_cuda")
-load("//tools/build:script.bzl", "script_test")
 
 cc_library(
     name = "headers",
@@ -102,17 +102,20 @@ cc_library(
 
 digested_sources(name = "sources")
 
-script_test(
+python_test(
     name = "compiled_code_test",
-    src = "cuda/compiled_code_test.sh",
-    args = if_cuda([
-        "$(rootpath @ampguard_cuda//:cuobjdump)",
-        "$(rootpath :cuda_backend)",
-    ]),
+    src = "cuda/compiled_code_test.py",
     data = if_cuda([
         ":cuda_backend",
         "@ampguard_cuda//:cuobjdump",
     ]),
+    env = if_cuda(
+        {
+            "CUOBJDUMP": "$(rootpath @ampguard_cuda//:cuobjdump)",
+            "OBJECT": "$(rootpath :cuda_backend)",
+        },
+        {},
+    ),
     target_compatible_with = if_cuda(
         [],
         ["@platforms//:incompatible"],

@@ -1,5 +1,5 @@
+load("//tools/build:python.bzl", "python_test")
 load("//tools/build:rules.bzl", "digested_sources", "torch_binary", "torch_library", "torch_test")
-load("//tools/build:script.bzl", "script_test")
 
 torch_library(
     name = "char_model",
@@ -29,17 +29,17 @@ torch_library(
     ]
 ]
 
-script_test(
+python_test(
     name = "char_lstm_test",
-    src = "char_lstm_test.sh",
-    args = [
-        "$(rootpath :char_lstm)",
-        "$(rootpath @ampguard_mpi//:mpiexec)",
-    ],
+    src = "char_lstm_test.py",
     data = [
         ":char_lstm",
         "@ampguard_mpi//:mpiexec",
     ],
+    env = {
+        "CHAR_LSTM": "$(rootpath :char_lstm)",
+        "MPIEXEC": "$(rootpath @ampguard_mpi//:mpiexec)",
+    },
 )
 
 torch_library(

@@ -15,6 +15,12 @@ config_setting(
     visibility = ["//visibility:public"],
 )
 
+config_setting(
+    name = "with_unity",
+    flag_values = {"//:unity": "true"},
+    visibility = ["//visibility:public"],
+)
+
 alias(
     name = "libtorch",
     actual = if_cuda("@ampguard_libtorch_cuda//:libtorch", "@ampguard_libtorch_cpu//:libtorch"),
@@ -43,10 +49,7 @@ precompiled_header(
     ],
 )
 
-exports_files([
-    "list_cases",
-    "source_digest",
-])
+exports_files(["source_digest"])
 
 digested_sources(name = "sources")
 
@@ -54,6 +57,7 @@ SOURCES = [
     ":sources",
     "//:build_files",
     "//harness:sources",
+    "//harness/upstream:sources",
     "//kernels:sources",
     "//lib:sources",
     "//simulator:sources",
@@ -62,10 +66,7 @@ SOURCES = [
 
 genrule(
     name = "digest_source",
-    srcs = SOURCES + [
-        "//cases:sources",
-        "//harness/upstream:sources",
-    ],
+    srcs = SOURCES + ["//cases:sources"],
     outs = ["digest.cc"],
     cmd = "$(location source_digest) $@",
     tools = ["source_digest"],

@@ -20,16 +20,12 @@ def _libraries_impl(ctx):
 
 _libraries_repository = repository_rule(implementation = _libraries_impl)
 
-def _gate_libraries_impl(ctx):
-    prefix = install(ctx, "gate-libraries")
-    ctx.symlink(prefix.get_child("include"), "include")
-    write_build_file(ctx, header_library(
-        "all_of_them",
-        ["include/%s" % pattern for pattern in ["CLI/**", "archive*.h", "inja/**", "nlohmann/**", "pugi*", "toml++/**"]],
-        linkopts = search_flags(prefix.get_child("lib")) + ["-larchive", "-lpugixml"],
-    ))
+def _python_impl(ctx):
+    # The options are those of tools/env/python.
+    ctx.file("python", '#!/bin/sh\nexec "%s/bin/python" -BPs "$@"\n' % install(ctx, "python"))
+    ctx.file("BUILD", 'exports_files(["python"])\n')
 
-_gate_libraries_repository = repository_rule(implementation = _gate_libraries_impl)
+_python_repository = repository_rule(implementation = _python_impl)
 
 def _mpi_impl(ctx):
     chosen = ctx.getenv("AMPGUARD_MPI_ROOT", "")
@@ -38,7 +34,7 @@ def _mpi_impl(ctx):
         fail("AMPGUARD_MPI_ROOT is '%s', which does not hold both include/mpi.h and lib/libmpi.so" % root)
     ctx.symlink(root.get_child("include"), "include")
 
-    # A script, not a link: mpiexec finds its helpers from its own path.
+    # This is a script and not a link, because mpiexec finds its helpers from its own path.
     ctx.file("mpiexec", '#!/bin/sh\nexec "%s/bin/mpiexec" "$@"\n' % root)
     write_build_file(ctx, 'exports_files(["mpiexec"])\n', header_library(
         "mpi",
@@ -61,7 +57,7 @@ def _cuda_impl(ctx):
 
     ctx.symlink(targets[0].get_child("include"), "include")
 
-    # Scripts, not links: nvcc finds its parts from its own path, and a changed path has to rebuild the kernels.
+    # These are scripts and not links, because nvcc finds its parts from its own path, and a changed path has to rebuild the kernels.
     ctx.file("nvcc", '#!/bin/sh\nexec "%s/bin/nvcc" -ccbin "%s" "$@"\n' % (root, host_compiler))
     ctx.file("cuobjdump", '#!/bin/sh\nPATH="{0}/bin:$PATH" exec "{0}/bin/cuobjdump" "$@"\n'.format(root))
     write_build_file(ctx, 'exports_files(["cuobjdump", "nvcc"])\n', header_library(
@@ -78,7 +74,7 @@ def ampguard_dependencies():
     libtorch_repository(name = "ampguard_libtorch_cpu")
     libtorch_repository(name = "ampguard_libtorch_cuda", cuda = True)
     _libraries_repository(name = "ampguard_libraries")
-    _gate_libraries_repository(name = "ampguard_gate_libraries")
+    _python_repository(name = "ampguard_python")
     _mpi_repository(name = "ampguard_mpi")
     _cuda_repository(name = "ampguard_cuda")
     own_sources_repository(name = "ampguard_own_sources")

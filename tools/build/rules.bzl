@@ -23,6 +23,9 @@ def only_without_cuda():
 def _if_gcc(then, otherwise = []):
     return select({Label("//tools/build:with_gcc"): then, "//conditions:default": otherwise})
 
+def _if_unity(then, otherwise = []):
+    return select({Label("//tools/build:with_gcc"): then, Label("//tools/build:with_unity"): then, "//conditions:default": otherwise})
+
 def torch_library(name, srcs, deps = [], testonly = False, unity = False, **kwargs):
     """A cc_library that includes LibTorch, and so takes a precompiled header. That of the tests also holds JSON.
 
@@ -32,7 +35,7 @@ def torch_library(name, srcs, deps = [], testonly = False, unity = False, **kwar
       deps: what it needs besides LibTorch.
       testonly: as in cc_library.
       unity: whether `srcs` can be compiled as one file. They are wherever ampguard is a dependency, which nobody edits,
-        and by GCC, which spends about ten seconds of each file on LibTorch's templates even with that header.
+        under --//:unity, and by GCC, which spends about ten seconds of each file on LibTorch's templates even with that header.
       **kwargs: for cc_library.
     """
     precompiled = Label("//tools/build:test_headers" if testonly else "//tools/build:libtorch_headers")
@@ -46,8 +49,8 @@ def torch_library(name, srcs, deps = [], testonly = False, unity = False, **kwar
             cmd = "printf '#include \"%s\"\\n' " + " ".join(paths) + " >$@",
             visibility = ["//visibility:private"],
         )
-        inputs += srcs if native.repo_name() else _if_gcc(srcs)
-        srcs = [name + ".unity.cc"] if native.repo_name() else _if_gcc([name + ".unity.cc"], srcs)
+        inputs += srcs if native.repo_name() else _if_unity(srcs)
+        srcs = [name + ".unity.cc"] if native.repo_name() else _if_unity([name + ".unity.cc"], srcs)
     cc_library(
         name = name,
         srcs = srcs,

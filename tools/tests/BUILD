@@ -1,34 +1,23 @@
 load("//lib:folder.bzl", "FOLDERS")
+load("//tools/build:python.bzl", "python_genrule", "python_test")
 load("//tools/build:rules.bzl", "if_cuda", "torch_binary", "torch_test")
-load("//tools/build:script.bzl", "script_test")
 load(":examples.bzl", "source_with_examples")
 
-SCRIPTS = [
-    "//:tools/new_case",
-    "//tools/env:common.sh",
-]
-
-script_test(
+python_test(
     name = "case_list_test",
-    src = "case_list_test.sh",
+    src = "case_list_test.py",
     data = [
         "//:docs/suite/case_list.md",
         "//cases:list",
     ],
 )
 
-# A case just as tools/new_case writes it, for a report whose address needs every escape.
-genrule(
+# This is a case just as tools/new_case writes it, for a report whose address needs every escape.
+python_genrule(
     name = "fresh_case_source",
-    srcs = SCRIPTS + ["awkward_url.txt"],
-    outs = ["family/fresh_case.cc"],
-    cmd = """
-        tree=$$(mktemp -d) && trap 'rm -rf "$$tree"' EXIT
-        mkdir -p "$$tree/tools/env"
-        cp $(location //:tools/new_case) "$$tree/tools" && cp $(location //tools/env:common.sh) "$$tree/tools/env"
-        HOME=/ "$$tree/tools/new_case" family/fresh_case --ranks 2 --report "$$(cat $(location awkward_url.txt))" >/dev/null
-        cp "$$tree/cases/family/fresh_case.cc" $@
-    """,
+    srcs = ["awkward_url.txt"],
+    outs = ["cases/family/fresh_case.cc"],
+    command = 'new_case family/fresh_case --project $(RULEDIR) --ranks 2 --report "$$(cat $<)" >/dev/null',
 )
 
 torch_binary(
@@ -38,10 +27,10 @@ torch_binary(
     deps = ["//harness:main"],
 )
 
-script_test(
-    name = "new_case_test",
-    src = "new_case_test.sh",
-    data = SCRIPTS + [
+python_test(
+    name = "fresh_case_test",
+    src = "fresh_case_test.py",
+    data = [
         "awkward_url.txt",
         ":fresh_case",
     ],
@@ -50,7 +39,7 @@ script_test(
 source_with_examples(
     name = "examples_source",
     out = "examples_test.cc",
-    files = ["//:README.md"] + ["//lib/%s:public_headers" % folder for folder in FOLDERS if folder != "engines"],
+    files = ["//:README.md"] + ["//lib/%s:public_headers" % folder for folder in FOLDERS],
     template = "examples_test.cc.in",
 )
 
@@ -126,13 +115,13 @@ source_with_examples(
     ]
 ]
 
-script_test(
+python_test(
     name = "manual_cases_test",
-    src = "manual_cases_test.sh",
-    args = ["$(execpath :manual_golden_run_source)"],
+    src = "manual_cases_test.py",
     data = [
         ":manual_case",
         ":manual_golden_run",
         ":manual_golden_run_source",
     ],
+    env = {"GOLDEN_RUN_SOURCE": "$(execpath :manual_golden_run_source)"},
 )

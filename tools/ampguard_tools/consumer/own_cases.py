@@ -1,0 +1,96 @@
+"""Follows docs/suite/own_cases.md with the last commit, outside the checkout: with bzlmod, WORKSPACE and CMake."""
+
+import shlex
+from pathlib import Path
+
+from ..commands import BAZEL, ROOT, CheckFailed, exit_with, parser_for, run, scratch_folder, succeeds
+from ..markdown import Block, blocks_of
+from .check import last_commit
+from .offline_modules import bazelrc_for_stand_ins
+
+PAGE = ROOT / "docs/suite/own_cases.md"
+WAYS = ["bzlmod", "workspace", "cmake"]
+AMPGUARD = "third_party/ampguard"
+# git refuses a submodule with a file URL unless it is told otherwise.
+ALLOW_FILE_URLS = {"GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": "protocol.file.allow", "GIT_CONFIG_VALUE_0": "always"}
+
+
+def script_for(way: str, blocks: list[Block], runs_our_cases: bool) -> str:
+    """Joins the page's blocks for one way.
+
+    The comment before a block says which way it is for. After a colon, it names the file that the block is.
+    """
+    wanted = {way, "all"} | ({"bazel"} if way != "cmake" else set()) | ({"ours"} if runs_our_cases else set())
+    script = ""
+    for block in blocks:
+        kind, _, file = block.comment.partition(": ")
+        if kind in wanted:
+            script += f"printf %s {shlex.quote(block.text)} >{shlex.quote(file)}\n" if file else block.text
+    return script
+
+
+def expect_text(file: Path, text: str) -> None:
+    if text not in file.read_text(encoding="utf-8"):
+        raise CheckFailed(f"{file.name} should say {text!r}, but says:\n{file.read_text(encoding='utf-8')[:4000]}")
+
+
+def expect_failure(project: Path, *command: str) -> None:
+    if succeeds(*command, folder=project):
+        raise CheckFailed(f"this passes although the golden run's recipe has changed: {shlex.join(command)}")
+
+
+def check_that_a_changed_recipe_blocks(way: str, project: Path) -> None:
+    golden_run = project / "cases/models/forecaster.cc"
+    golden_run.write_text(golden_run.read_text().replace("lr = 0.05", "lr = 0.06"))
+    gate = [f"{AMPGUARD}/tools/gate", "--project", ".", "--require", "cpu", "--out", "build-gate"]
+    gate += ["--results", "build-ampguard/results"]
+    if way == "cmake":
+        expect_failure(project, *gate, "--results", "build/results")
+        expect_text(project / "build-gate/summary.md", "built from other sources")
+    else:
+        expect_failure(project, f"{AMPGUARD}/tools/bazel", "test", "--test_output=summary", "//cases/...")
+        expect_failure(project, *gate, "--results", "bazel-testlogs/cases")
+        expect_text(project / "build-gate/report.html", "they part at step 2")
+
+
+def follow(way: str, scratch: Path, our_results: Path | None) -> None:
+    project = scratch / way
+    (project / "build-ampguard").mkdir(parents=True)
+    if our_results:
+        (project / "build-ampguard/results").symlink_to(our_results)
+    if way == "bzlmod":
+        (project / "user.bazelrc").write_text(bazelrc_for_stand_ins(scratch / "modules"))
+    script = script_for(way, blocks_of(PAGE), runs_our_cases=our_results is None)
+    try:
+        run(
+            "bash", "-euxc", script, folder=project, variables=last_commit() | ALLOW_FILE_URLS | {"CMAKE_GENERATOR": "Ninja"}
+        )
+        for case in ("models/forecaster", r"bugs/small\_updates\_vanish"):
+            expect_text(project / "build-gate/summary.md", f"\n| {case} | verified")
+        check_that_a_changed_recipe_blocks(way, project)
+    finally:
+        # Bazel leaves this link in each workspace in which it has built.
+        for workspace in (project, project / AMPGUARD):
+            if (workspace / "bazel-out").is_symlink():
+                run(BAZEL, "clean", "--expunge", folder=workspace)
+
+
+def main(arguments: list[str]) -> None:
+    parser = parser_for("tools/consumer/own_cases", __doc__)
+    parser.add_argument("--bzlmod-only", action="store_true", help="leave out WORKSPACE and CMake")
+    parser.add_argument(
+        "results",
+        metavar="RESULTS",
+        type=Path,
+        nargs="?",
+        help="take these in place of a run of ampguard's own cases and tests",
+    )
+    options = parser.parse_args(arguments)
+    our_results = options.results and options.results.resolve(strict=True)
+    with scratch_folder() as scratch:
+        for way in WAYS[:1] if options.bzlmod_only else WAYS:
+            follow(way, scratch, our_results)
+
+
+if __name__ == "__main__":
+    exit_with(main)

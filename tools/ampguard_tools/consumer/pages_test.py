@@ -1,0 +1,30 @@
+"""The consumer checks take minutes, so this checks quickly that they can still follow their pages."""
+
+import pytest
+
+from ..commands import run
+from ..markdown import Block, blocks_of
+from .check import first_program
+from .own_cases import PAGE, WAYS, script_for
+
+
+def test_a_script_writes_files_verbatim_and_runs_the_commands_of_its_way(tmp_path):
+    text = "it's $HOME `true` %s \\n\nFILE\n"
+    blocks = [Block("bazel: a file", "python", text)]
+    blocks += [Block(kind, "sh", f"touch {kind or 'unmarked'}\n") for kind in ("all", "bzlmod", "cmake", "ours", "")]
+    run("bash", "-euc", script_for("bzlmod", blocks, runs_our_cases=False), folder=tmp_path)
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["a file", "all", "bzlmod"]
+    assert (tmp_path / "a file").read_text() == text
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_each_way_through_the_page_on_own_cases_ends_at_the_gate(way):
+    script = script_for(way, blocks_of(PAGE), runs_our_cases=True)
+    run("bash", "-nc", script)
+    assert script.index("tools/new_case") < script.index("\nresults=") < script.index("tools/gate --project")
+
+
+def test_the_first_program_has_its_three_parts():
+    assert "FetchContent_Declare" in first_program("cmake")
+    assert first_program("cpp").count("int main(") == 1
+    assert "build/train" in first_program("sh")

@@ -1,0 +1,1 @@
+"""The independent references of the golden runs."""

@@ -1,0 +1,1 @@
+"""tools/witness, which runs a case's scenario on the upstream release that has the bug."""
