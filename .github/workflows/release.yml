@@ -28,7 +28,8 @@ jobs:
       - name: Fetch the earlier verdicts
         env:
           GH_TOKEN: ${{ github.token }}
-        run: tools/release/fetch_verdicts build-earlier > build-earlier.txt
+        shell: bash -el {0}
+        run: tools/env/python -m ampguard_tools.gate.fetch_verdicts build-earlier > build-earlier.txt
       - name: Gate
         shell: bash -el {0}
         run: |

@@ -83,7 +83,7 @@ def check_with_bazel(steps: Steps, scope: Scope) -> None:
     steps.run("rm", "-rf", output_of(BAZEL, "info", "bazel-testlogs", folder=ROOT))
     steps.run("tools/bazel", "test", "//...")
     steps.run("tools/gate", "--require", BACKENDS, "--results", "bazel-testlogs", "--out", "build-gate")
-    steps.run(installed("browser") / "bin/python", "tools/release/page_test.py", "bazel-testlogs")
+    steps.run(installed("browser") / "bin/pytest", "--noconftest", "tools/ampguard_tools/gate/browser_checks.py")
     steps.run("tools/consumer/own_cases", *scope.own_cases_options)
     steps.run("tools/consumer/plain_command", *scope.plain_targets)
     steps.run("tools/bazel", "test", "--config=asan", "//kernels/...")

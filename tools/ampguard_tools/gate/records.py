@@ -1,0 +1,87 @@
+"""The fields that the gate reads from result records. docs/suite/results.md describes them."""
+
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from .files import require
+
+RECORD_FORMAT = 2
+
+T = TypeVar("T")
+
+
+class Step(Struct, array_like=True):
+    """A number that is absent is None, and one that is not finite is a string."""
+
+    loss: float | str | None
+    scale: float | str | None
+    applied: bool
+    grad_norm: float | str | None
+
+
+class Arm(Struct):
+    steps: list[Step]
+    launches: dict[str, int]
+    error: str
+    violations: list[str]
+
+
+class Report(Struct):
+    url: str
+    ticket: str
+    symptom: str
+    cause: str
+
+
+class Environment(Struct, frozen=True, order=True):
+    cuda: str
+    cudnn: str
+    driver: str
+    gpus: tuple[str, ...]
+    libtorch: str
+
+    def as_texts(self) -> dict[str, str]:
+        return msgspec.structs.asdict(self) | {"gpus": ", ".join(self.gpus)}
+
+
+class Record(Struct):
+    sources: str
+    # Each process draws its own number, which tells a second run from a copy of the first.
+    process: str
+    environment: Environment
+
+
+class CheckRecord(Record):
+    """One check of a case on one back end, as harness/record.cc writes it."""
+
+    own_sources: str
+    case: str
+    check: str
+    checks: list[str]
+    backend: str
+    status: str
+    reason: str
+    exception: str
+    report: Report
+    evidence: str
+    # For a golden run, `reported` is the curve that it was held to.
+    reported: Arm
+    fixed: Arm
+    parts_at: int
+
+
+class ProgramRecord(Record):
+    """One run of a test program, as kernels/testing/records.cc writes it."""
+
+    file: str
+    tests: list[str]
+    exceptions: dict[str, str]
+
+
+def convert(json: Any, version: int, kind: type[T]) -> T:
+    """Checks the format before the fields, so that a file of another format is refused for that reason."""
+    require(isinstance(json, dict) and "format" in json, "it names no format")
+    require(json["format"] == version, f"it has format {json['format']!r}, and this gate reads {version}")
+    return msgspec.convert(json, kind)

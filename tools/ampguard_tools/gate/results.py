@@ -1,0 +1,102 @@
+"""What runners have left behind, parsed and checked but not yet judged."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from .records import CheckRecord, Environment
+from .status import Status
+from .tree import Kind
+
+# Benchmarks map the hardware, then the workload, then the name of a ratio to its value.
+Benchmarks = dict[str, dict[str, dict[str, float]]]
+RATIOS = ("vs_stock", "vs_chain", "vs_tuned", "of_floor")
+
+# The gate files a failure of its own build as a test of this name.
+THE_BUILD = "the build"
+
+
+@dataclass
+class Outcome:
+    """How one run of one check, or of one test, ended on one back end."""
+
+    subject: str
+    kind: Kind
+    backend: str
+    check: str
+    status: Status
+    reason: str
+    exception: str
+    environment: Environment
+    process: str
+    runner: Path
+    log: Path | None
+    # A test has no record of its own.
+    record: CheckRecord | None = None
+
+
+@dataclass
+class Crash:
+    """A test process that Bazel or CTest saw fail or time out."""
+
+    subject: str
+    # The back end is empty if the process ran all of them.
+    backend: str
+    status: Status
+    message: str
+    file: Path
+    log: Path | None
+
+
+class Trouble(NamedTuple):
+    """A file or a test that blocks and belongs to no case."""
+
+    what: str
+    why: str
+    log: Path | None = None
+
+
+@dataclass
+class Subject:
+    """What the results say of one case or one test program."""
+
+    kind: Kind
+    # Each key is a back end and a check that the subject has declared, whether or not it has run.
+    outcomes: dict[tuple[str, str], list[Outcome]] = field(default_factory=dict)
+    crashes: list[Crash] = field(default_factory=list)
+
+    @property
+    def checks(self) -> list[str]:
+        return list(dict.fromkeys(check for _, check in self.outcomes))
+
+    def all_outcomes(self) -> Iterator[Outcome]:
+        return (outcome for outcomes in self.outcomes.values() for outcome in outcomes)
+
+    @property
+    def evidence(self) -> str:
+        """Each kind of evidence that the case's checks have, without the reasons that follow it."""
+        kinds = {outcome.record.evidence.partition(", because")[0] for outcome in self.all_outcomes() if outcome.record}
+        return "; ".join(sorted(kinds, reverse=True))
+
+
+@dataclass
+class Results:
+    subjects: dict[str, Subject]
+    benchmarks: Benchmarks = field(default_factory=dict)
+    other_failures: list[Trouble] = field(default_factory=list)
+    refused: list[Trouble] = field(default_factory=list)
+    # These are the logs of whole runs, and the places that were read.
+    logs: list[Path] = field(default_factory=list)
+    seconds_in_tests: float = 0
+
+    def all_outcomes(self) -> Iterator[Outcome]:
+        return (outcome for subject in self.subjects.values() for outcome in subject.all_outcomes())
+
+    def environments(self) -> dict[Environment, list[str]]:
+        """Returns each environment in which a case ran, with the back ends that ran there."""
+        backends: dict[Environment, set[str]] = {}
+        for outcome in self.all_outcomes():
+            if outcome.record and outcome.status != Status.NOT_RUN:
+                backends.setdefault(outcome.environment, set()).add(outcome.backend)
+        return {environment: sorted(backends[environment]) for environment in sorted(backends)}

@@ -1,0 +1,49 @@
+"""The back ends, and the statuses that a check can have on one."""
+
+from enum import IntEnum, auto
+
+BACKENDS = ("cpu", "emulated", "simulated", "cuda")
+# Every check applies on the back ends with CUDA tensors.
+CUDA_BACKENDS = ("simulated", "cuda")
+# HOST stands for the back end of a test that has none. Such a test is expected in every environment.
+HOST = "host"
+
+
+class Status(IntEnum):
+    """The statuses are in order from best to worst, and a case has the status of its worst check."""
+
+    DOES_NOT_APPLY = auto()
+    VERIFIED = auto()
+    FIXED_UPSTREAM = auto()
+    OPEN = auto()
+    NOT_RUN = auto()
+    MISSING = auto()
+    CRASHED = auto()
+    TIMED_OUT = auto()
+    NOT_REPRODUCED = auto()
+    REGRESSED = auto()
+    FLAKY = auto()
+
+    def __str__(self) -> str:
+        return self.name.lower().replace("_", " ")
+
+    @classmethod
+    def named(cls, name: str) -> "Status":
+        for status in cls:
+            if str(status) == name:
+                return status
+        raise ValueError(f"unknown status '{name}'")
+
+    @property
+    def passes(self) -> bool:
+        return self <= Status.FIXED_UPSTREAM
+
+    @property
+    def as_expected(self) -> bool:
+        """Whether the check did what its case says, which an open bug does too."""
+        return self <= Status.OPEN
+
+    @property
+    def failed(self) -> bool:
+        """Whether something ran and went wrong."""
+        return self >= Status.CRASHED

@@ -1,0 +1,91 @@
+"""Writes the verdict in short, for a terminal and as Markdown."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .status import Status
+from .templating import render
+from .text import counted, one_line
+from .verdict import Verdict, blocks
+
+# Past this many cases, only those that block get a row on a terminal, and past as many of those, none does.
+MAX_ROWS = 60
+MAX_BLOCKERS_OF_A_CAUSE = 3
+MAX_CHANGES_OF_A_KIND = 20
+MAX_LINE = 400
+
+
+class Item(NamedTuple):
+    text: str
+    command: str = ""
+
+
+def headline(verdict: Verdict) -> str:
+    """Says what the verdict rests on, and what it leaves out."""
+    required = verdict.policy.required
+    tests = sum(1 for row in verdict.tests.values() if row)
+    judged = counted(len(verdict.cases), "case") + (f" and {counted(tests, 'test program')}" if tests else "")
+    alone = ", ".join(verdict.cases_alone)
+    alone = alone and f" On {alone} it covers the cases alone, and no test of the kernels or the library."
+    if not verdict.passed:
+        return f"{counted(len(verdict.causes), 'cause')}; {judged} required on {', '.join(required)}.{alone}"
+
+    rows = [[row[column] for column in required if column in row] for row in verdict.rows.values()]
+    counts = {
+        "open and allowed": sum(any(cell.status == Status.OPEN and not cell.quarantined for cell in row) for row in rows),
+        "failing in quarantine": sum(any(cell.quarantined for cell in row) for row in rows),
+    }
+    excused = " and ".join(f"{count} {excuse}" for excuse, count in counts.items() if count)
+    no_gpu = "" if "cuda" in verdict.policy.backends else " This verdict says nothing about a GPU."
+    return f"{judged} judged on {', '.join(required)}{excused and f', of which {excused}'}.{no_gpu}{alone}"
+
+
+def _shortened(text: str) -> str:
+    line = one_line(text)
+    return line if len(line) <= MAX_LINE else f"{line[:MAX_LINE]}..."
+
+
+def _at_most(count: int, items: list[Item]) -> list[Item]:
+    return items if len(items) <= count else [*items[:count], Item(f"and {len(items) - count} more")]
+
+
+def _sections(verdict: Verdict) -> Iterator[tuple[str, list[Item]]]:
+    for cause in verdict.causes:
+        items = [Item((each.row and f"{each.subject}: ") + _shortened(each.reason), each.rerun) for each in cause.blockers]
+        yield (
+            cause.title,
+            _at_most(MAX_BLOCKERS_OF_A_CAUSE, items) + ([Item(cause.consequence)] if cause.consequence else []),
+        )
+    if verdict.quarantine:
+        lines = (
+            f"{entry.check} of {entry.case}{entry.environment and f' on {entry.environment}'}, "
+            f"until {entry.until} ({state}): {entry.reason}"
+            for entry, state in verdict.quarantine.items()
+        )
+        yield "in quarantine", [Item(_shortened(line)) for line in lines]
+    for heading, changes in verdict.changes.by_heading().items():
+        yield f"{heading}, against the baseline", _at_most(MAX_CHANGES_OF_A_KIND, [Item(change) for change in changes])
+
+
+def _table(verdict: Verdict) -> Iterator[str]:
+    rows = {name: row for name, row in verdict.cases.items() if len(verdict.cases) <= MAX_ROWS or blocks(row)}
+    if not 0 < len(rows) <= MAX_ROWS:
+        return
+    columns = verdict.policy.required
+    lines = [["case", *columns], *([name, *(row[column].label for column in columns)] for name, row in rows.items())]
+    widths = [max(len(line[0]) for line in lines), *(max(14, len(column)) for column in columns)]
+    for line in lines:
+        yield "  ".join(one_line(text).ljust(width) for text, width in zip(line, widths)).rstrip()
+
+
+def terminal_text(verdict: Verdict) -> str:
+    lines = list(_table(verdict))
+    for title, items in _sections(verdict):
+        lines += ["", one_line(title)]
+        for item in items:
+            lines += [f"  {one_line(item.text)}", *([f"    {one_line(item.command)}"] if item.command else [])]
+    return "\n".join([*lines, "", f"{'PASS' if verdict.passed else 'BLOCK'}: {headline(verdict)}"])
+
+
+def summary_markdown(verdict: Verdict) -> str:
+    return render("summary.md.jinja", verdict=verdict, headline=headline(verdict), sections=_sections(verdict))
