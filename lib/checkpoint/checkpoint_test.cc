@@ -3,6 +3,7 @@
 #include "ampguard/testing/rank_training.h"
 #include "ampguard/testing/scratch.h"
 #include "ampguard/testing/slope.h"
+#include "ampguard/testing/tensor_memory.h"
 
 namespace ampguard::testing {
 namespace {
@@ -332,6 +333,18 @@ TEST_P(OneCheckpoint, HoldsAnOptimizerThatNeedsAClosure) {
     ends.push_back(model.value());
   }
   EXPECT_EQ(ends[0], ends[1]);
+}
+
+TEST_P(OneCheckpoint, ALoadKeepsNothingOfWhatItRead) {
+  // The file has no first step of this optimizer, so the load has to compare its options once the others are restored.
+  torch::optim::SGD optimizer({torch::zeros({2}, at::requires_grad().device(device()))}, 0.1);
+  std::string note(100000, 'x');
+  Checkpoint checkpoint;
+  checkpoint.add("optimizer", optimizer).add("note", note).save(scratch / "run");
+  const TensorMemory memory;
+  checkpoint.load(scratch / "run");
+  EXPECT_GT(memory.handed_out(), std::ssize(note));
+  EXPECT_LT(memory.held(), std::ssize(note));
 }
 
 TEST_P(OneCheckpoint, ATrainerSavesStateOfTheUsersWithItsOwn) {
