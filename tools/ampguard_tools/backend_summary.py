@@ -1,7 +1,6 @@
 """Counts the tests of one `bazel test` by back end. tools/bazel calls it with that command's file of build events.
 
-Bazel says PASSED for a program whose `cuda` tests were skipped. Each program therefore ends its log with a line for each
-test (kernels/testing/backends.cc), whose fields are "tally", the back end, the outcome, and why the test was not run.
+Bazel says PASSED for a program whose `cuda` tests were skipped, and this count shows that they were.
 """
 
 import json
@@ -9,29 +8,42 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
+from xml.etree import ElementTree
 
 from .commands import exit_with
 
 BACKENDS = ("cpu", "emulated", "simulated", "cuda")
 
 
-def logs_named_in(events: Path) -> set[Path]:
+def results_named_in(events: Path) -> set[Path]:
     # An interrupted Bazel may have left half of its last line.
     lines = events.read_bytes().split(b"\n")[:-1]
     outputs = (output for line in lines for output in json.loads(line).get("testResult", {}).get("testActionOutput", []))
-    addresses = (urlsplit(output.get("uri", "")) for output in outputs if output["name"] == "test.log")
+    addresses = (urlsplit(output.get("uri", "")) for output in outputs if output["name"] == "test.xml")
     return {Path(unquote(address.path)) for address in addresses if address.scheme == "file"}
 
 
-def summary_of(logs: Iterable[Path]) -> list[str]:
+def tests_in(file: Path) -> list[ElementTree.Element]:
+    try:
+        return list(ElementTree.fromstring(file.read_text(encoding="utf-8", errors="replace")).iter("testcase"))
+    except ElementTree.ParseError:
+        # A program that was killed can leave half a file, and Bazel has already reported it as failed.
+        return []
+
+
+def summary_of(files: Iterable[Path]) -> list[str]:
     counts: Counter[tuple[str, str]] = Counter()
     obstacles: dict[str, str] = {}
-    for log in sorted(logs):
-        for line in log.read_text(encoding="utf-8", errors="replace").splitlines():
-            match line.split("\t"):
-                case ["tally", backend, outcome, *obstacle]:
-                    counts[backend, outcome] += 1
-                    obstacles |= {backend: obstacle[0]} if obstacle else {}
+    for test in (test for file in sorted(files) for test in tests_in(file)):
+        backend = test.get("name", "").rpartition("/")[2]
+        # report_not_run in kernels/testing/backends.cc writes this property. Other skipped tests do not apply there.
+        if (not_run := test.find("properties/property[@name='not_run']")) is not None:
+            counts[backend, "not run"] += 1
+            obstacles[backend] = not_run.get("value", "")
+        elif test.find("failure") is not None:
+            counts[backend, "failed"] += 1
+        elif test.get("result") == "completed":
+            counts[backend, "passed"] += 1
     lines = []
     for backend in BACKENDS:
         labels = {"passed": "passed", "failed": "FAILED", "not run": f"NOT RUN: {obstacles.get(backend)}"}
@@ -41,7 +53,7 @@ def summary_of(logs: Iterable[Path]) -> list[str]:
 
 
 def main(arguments: list[str]) -> None:
-    for line in summary_of(logs_named_in(Path(arguments[0]))):
+    for line in summary_of(results_named_in(Path(arguments[0]))):
         print(line)
 
 

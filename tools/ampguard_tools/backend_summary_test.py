@@ -2,16 +2,24 @@ import json
 
 from . import backend_summary
 
+PASSED = '<testcase name="a/cpu" result="completed"/>'
+FAILED = '<testcase name="b/cpu" result="completed"><failure message="not run: or so it says"/></testcase>'
+DOES_NOT_APPLY = '<testcase name="a/simulated" result="skipped"><skipped/></testcase>'
+NOT_RUN = """<testcase name="a/cuda" result="skipped">
+  <skipped/><properties><property name="not_run" value="no GPU"/></properties>
+</testcase>"""
 
-def event(log):
-    return json.dumps({"testResult": {"testActionOutput": [{"name": "test.log", "uri": log.as_uri()}]}}) + "\n"
+
+def event_for(file):
+    return json.dumps({"testResult": {"testActionOutput": [{"name": "test.xml", "uri": file.as_uri()}]}}) + "\n"
 
 
-def test_counts_each_log_once_and_says_why_a_back_end_did_not_run(tmp_path, capsys):
-    first, second = tmp_path / "a 100% log", tmp_path / "other"
-    first.write_bytes(b"noise \xff\ntally\tcuda\tnot run\tno GPU\ntally\tcpu\tpassed\n")
-    second.write_text("tally\tcpu\tpassed\ntally\tcpu\tfailed\n")
-    (tmp_path / "events").write_text(event(first) + "{}\n" + event(first) + event(second) + '{"cut": ')
+def test_counts_each_file_once_and_says_why_a_back_end_did_not_run(tmp_path, capsys):
+    files = {"a 100% file": NOT_RUN + PASSED + DOES_NOT_APPLY, "other": PASSED + FAILED, "half": "<testcase"}
+    for name, tests in files.items():
+        (tmp_path / name).write_text(f"<testsuites><testsuite>{tests}</testsuite></testsuites>")
+    events = [event_for(tmp_path / name) for name in [*files, "other"]]
+    (tmp_path / "events").write_text("".join(events) + '{}\n{"cut": ')
     backend_summary.main([str(tmp_path / "events")])
     assert capsys.readouterr().out == "cpu       2 passed, 1 FAILED\ncuda      1 NOT RUN: no GPU\n"
 

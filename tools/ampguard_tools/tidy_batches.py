@@ -20,7 +20,8 @@ def is_test(source: str) -> bool:
 
 def group_of(source: str, text: str) -> str:
     """Names the group of sources that can share a file. A source that can share none has a group of its own."""
-    if re.search(r"^int main\(", text, re.MULTILINE):
+    # A header in cases/ can clash with another family's, or declare what its case defines in the namespace that they share.
+    if re.search(r'^(int main\(|#include "cases/)', text, re.MULTILINE):
         return source
     if is_test(source):
         return f"tests of {PurePosixPath(source).parts[0]}"

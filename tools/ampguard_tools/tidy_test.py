@@ -64,13 +64,14 @@ def test_tests_in_one_batch_may_reuse_a_name(root):
 
 def test_only_sources_that_can_share_a_file_do():
     alone = {"lib/examples/a.cc": "", "lib/examples/b.cc": "", "kernels/a.cc": "", "harness/main.cc": "int main() {}"}
+    alone["cases/a/with_header.cc"] = '#include "cases/a/with_header.h"'
     sources = dict.fromkeys(
         ["lib/io/a.cc", "lib/io/internal/b.cc", "lib/io/a_test.cc", "lib/nn/a_test.cc", "harness/a.cc"], ""
     )
     batches = in_batches(sources | alone | {f"cases/a/{number}.cc": "" for number in range(BATCH_SIZE + 2)})
     assert ["lib/io/a.cc", "lib/io/internal/b.cc"] in batches and ["lib/io/a_test.cc", "lib/nn/a_test.cc"] in batches
     assert all([source] in batches for source in alone)
-    assert [len(batch) for batch in batches if batch[0].startswith("cases/")] == [BATCH_SIZE // 2 + 1] * 2
+    assert [len(batch) for batch in batches if batch[0].startswith("cases/") and len(batch) > 1] == [BATCH_SIZE // 2 + 1] * 2
 
 
 def test_a_source_is_checked_again_when_it_or_a_header_of_its_own_changes(root):

@@ -60,7 +60,7 @@ def _libtorch_impl(ctx):
     root = _user_root(ctx, chosen) if chosen else install(ctx, "libtorch-cuda" if ctx.attr.cuda else "libtorch-cpu")
     _check_version(ctx, root)
 
-    # Only these: a conda prefix holds the headers of everything else that is installed in it too.
+    # Only these folders are linked, because a conda prefix holds the headers of everything else that is installed in it too.
     for folder in ["ATen", "c10", "caffe2", "fmt", "torch"]:
         if root.get_child("include", folder).exists:
             ctx.symlink(root.get_child("include", folder), "include/" + folder)

@@ -17,7 +17,7 @@ def _run(ctx, *arguments):
         fail(result.stderr)
     return result.stdout
 
-# A repository, because no action can take "every source of the workspace" as its input.
+# This is a repository, because no action can take "every source of the workspace" as its input.
 def _own_sources_impl(ctx):
     for name in ["."] + _run(ctx, "--own-paths").splitlines():
         path = ctx.workspace_root.get_child(name)

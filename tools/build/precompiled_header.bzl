@@ -15,7 +15,7 @@ def _precompiled_header_impl(ctx):
     toolchain = find_cc_toolchain(ctx)
     clang = toolchain.compiler == "clang"
 
-    # Compiled as an ordinary source, so that Bazel itself supplies exactly the flags that its users will get.
+    # The header is compiled as an ordinary source, so that Bazel itself supplies exactly the flags that its users will get.
     source = ctx.actions.declare_file(ctx.label.name + ".cc")
     header = ctx.actions.declare_file(ctx.label.name + ".h")
     for generated in [source, header]:

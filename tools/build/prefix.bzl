@@ -19,7 +19,7 @@ def install(ctx, name):
         fail(result.stderr.strip().split("\n")[-1])
     prefix = ctx.path(result.stdout.strip())
 
-    # Installs again if someone clears the cache.
+    # With this, Bazel installs again if someone clears the cache.
     ctx.watch(prefix.get_child(".ampguard-installed"))
     return prefix
 

@@ -5,7 +5,8 @@ load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
 # A target's flags follow those of the command line, so this undoes a project's -ffast-math. kernels/ieee.h says why.
 COPTS = ["-std=c++20", "-fno-fast-math"]
 
-# Optimised in every mode, or the emulator would crawl. No fused multiply-adds, so that all back ends round alike.
+# The kernels are optimised in every mode, or the emulator would crawl. They have no fused multiply-adds, so that all back
+# ends round alike.
 KERNEL_COPTS = COPTS + ["-O2", "-ffp-contract=off", "-fno-math-errno"]
 
 # LibTorch is built with NDEBUG, and without it some of its headers check fields that the library never sets.

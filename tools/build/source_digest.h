@@ -1,12 +1,13 @@
-// Digests of the sources that this program was built from. The build generates them with the script beside this file.
+// These functions give digests of the sources that this program was built from. The script beside this file makes
+// them.
 #pragma once
 
 namespace ampguard {
 
-const char* source_digest();  // in a case
-const char* test_digest();    // in any other test
+const char* source_digest();  // A case links this one.
+const char* test_digest();    // Any other test links this one.
 
-// Of another project's sources, in a case of that project. It is null in ours.
+// In a case of another project, this gives the digest of that project's sources. The function is null in ours.
 [[gnu::weak]] const char* own_digest();
 
 }  // namespace ampguard

@@ -1,4 +1,4 @@
-# Finds the places in C++ where tools/mutate --generated can plant a fault.
+# ast-grep finds the places in C++ where tools/mutate --generated can plant a fault.
 channels:
   - conda-forge
   - nodefaults

@@ -1,4 +1,4 @@
-# The default compiler; docs/development/building.md says why.
+# This is the default compiler; docs/development/building.md says why.
 channels:
   - conda-forge
   - nodefaults

@@ -1,4 +1,4 @@
-# For CI's run of the CMake build.
+# CI builds with these, and the tests of the offline runner use them.
 channels:
   - conda-forge
   - nodefaults

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Shared by the scripts in tools/: where the cache is, and how to fail.
+# The scripts that find and install things share this file, which says where the cache is and how to fail.
 
 fail() {
   echo "ampguard: $*" >&2

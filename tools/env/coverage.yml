@@ -1,4 +1,4 @@
-# What tools/coverage reads clang's counters with. The version has to be clang.yml's.
+# tools/coverage reads clang's counters with these. The version has to be clang.yml's.
 channels:
   - conda-forge
   - nodefaults

@@ -1,4 +1,4 @@
-# nvcc and the CUDA runtime. The host compiler is the machine's own, so cuda-nvcc itself is left out.
+# These are nvcc and the CUDA runtime. The host compiler is the machine's own, so cuda-nvcc itself is left out.
 channels:
   - conda-forge
   - nodefaults

@@ -1,4 +1,4 @@
-# What the kernels and the tests compile against, besides LibTorch.
+# The library, the examples and the tests compile against these, besides LibTorch. tools/bundle carries each of them.
 channels:
   - conda-forge
   - nodefaults

@@ -1,4 +1,4 @@
-# The default LibTorch.
+# This is the default LibTorch.
 channels:
   - conda-forge
   - nodefaults

@@ -1,4 +1,4 @@
-# LibTorch for --config=cuda, with the cuDNN that it was built for.
+# This is LibTorch for --config=cuda, with the cuDNN that it was built for.
 channels:
   - conda-forge
   - nodefaults

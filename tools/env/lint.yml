@@ -1,4 +1,4 @@
-# The programs that tools/lint runs, and the Python of tools/mutate.
+# These are the programs that tools/lint runs. mypy takes the types of libraries from python.yml's environment.
 channels:
   - conda-forge
   - nodefaults
@@ -11,8 +11,3 @@ dependencies:
   - mypy=2.3.0
   - ruff=0.16.9
   - python=3.11
-  - jinja2=3.1.6
-  - pytest=9.1.1
-  - msgspec=0.20.0
-  - python-libarchive-c=5.3
-  - libarchive=3.8

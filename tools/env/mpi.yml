@@ -1,4 +1,4 @@
-# The engine for several ranks. Only //lib:mpi and the tests need it.
+# This is the engine for several ranks. Only //lib:mpi and the tests need it.
 channels:
   - conda-forge
   - nodefaults

@@ -1,4 +1,4 @@
-# An interpreter for tools/witness.
+# This is an interpreter for tools/witness, and the oldest that the offline runner works with.
 channels:
   - conda-forge
   - nodefaults

@@ -1,4 +1,4 @@
-# An interpreter for tools/witness.
+# This is an interpreter for tools/witness.
 channels:
   - conda-forge
   - nodefaults

@@ -1,4 +1,4 @@
-# What the commands in tools/ run on, so that a user needs no Python of their own.
+# The commands in tools/ and the Python tests run on this, so that a user needs no Python of their own.
 channels:
   - conda-forge
   - nodefaults

@@ -1,4 +1,4 @@
-# Python's PyTorch, with which lib/examples/check_fine_tune.py compares the library, and which writes the tests' files.
+# lib/examples/check_fine_tune.py compares the library with this PyTorch, which also writes the tests' reference files.
 channels:
   - conda-forge
   - nodefaults

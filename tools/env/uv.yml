@@ -1,4 +1,4 @@
-# Installs the upstream releases on which tools/witness runs its scripts.
+# uv installs the upstream releases on which tools/witness runs its scripts.
 channels:
   - conda-forge
   - nodefaults

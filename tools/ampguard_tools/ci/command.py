@@ -75,7 +75,7 @@ def compilations(scope: Scope, tidy_options: list[str]) -> Iterator[Command]:
         ["cmake", "--build", "build-ci", "--parallel", CORES, "--target", *scope.cmake_targets],
         ["tools/env/python", "-m", "ampguard_tools.tidy", *tidy_options],
     ]
-    yield from (["nice", "-19", *command] for command in commands)
+    yield from (["nice", "-n", "19", *command] for command in commands)
 
 
 def check_with_bazel(steps: Steps, scope: Scope) -> None:

@@ -46,6 +46,12 @@ class Results:
         for ending in ("xml", "json"):
             (self.folder / f"{name}.{ending}").unlink(missing_ok=True)
 
+    def was_not_run(self, name: str) -> bool:
+        """Says whether the program has recorded, for any of its tests, that something kept it from running."""
+        file = self.folder / f"{name}.xml"
+        text = file.read_text(encoding="utf-8", errors="replace") if file.exists() else "<testsuites/>"
+        return ElementTree.fromstring(text).find(".//property[@name='not_run']") is not None
+
     def has_finished(self, step: str, name: str) -> bool:
         return self._record_file(step, name).exists()
 

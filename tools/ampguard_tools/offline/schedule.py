@@ -3,7 +3,6 @@
 import asyncio
 import math
 import os
-import re
 import resource
 import tempfile
 import time
@@ -91,9 +90,8 @@ class Schedule:
         )
         if status != 0:
             return "Timeout" if status is None else "Exception" if status < 0 else "Failed"
-        was_skipped = re.search(b"^not run: ", output.read_bytes(), re.MULTILINE)
         is_required = test.backend == "cuda" and os.environ["AMPGUARD_REQUIRE_CUDA"] != "0"
-        return "it was skipped, but CUDA is required" if was_skipped and is_required else ""
+        return "it was skipped, but CUDA is required" if is_required and self.results.was_not_run(test.name) else ""
 
     async def run_test(self, test: Test) -> None:
         if test.step in ("sanitizer", "bench") and not self.has_gpu and self.project.is_built(test):

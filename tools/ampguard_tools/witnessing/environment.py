@@ -76,4 +76,5 @@ class Environment:
         with tempfile.NamedTemporaryFile() as output:
             command = [prefix / "bin/python", WORKER, script, Path(output.name)]
             output_of(*command, environment=os.environ | settings)
-            return json.load(output)
+            seen: dict[str, list[dict[str, Any]]] = json.load(output)
+        return seen

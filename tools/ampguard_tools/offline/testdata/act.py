@@ -36,7 +36,9 @@ def act(name: str, action: str) -> bool:
     result.write_text("<testsuites>\n")
     if name in names("hang"):
         hang()
-    result.write_text("<testsuites>\n</testsuites>\n")
+    lacks_gpu = action == "cuda" and Path("no-gpu").exists()
+    not_run = '<property name="not_run" value="no GPU"/>' if lacks_gpu or action == "skip" else ""
+    result.write_text(f"<testsuites>{not_run}</testsuites>\n")
     if action == "crash":
         result.unlink()
         Path("source/core").write_text(str(os.getpid()))
@@ -44,10 +46,7 @@ def act(name: str, action: str) -> bool:
     if action == "timeout":
         result.unlink()
         time.sleep(60)
-    if action == "skip":
-        print("\nnot run: no reason")
-    if action == "cuda" and Path("no-gpu").exists():
-        print("\nnot run: no GPU")
+    if lacks_gpu:
         return os.environ["AMPGUARD_REQUIRE_CUDA"] == "0"
     return action != "compile" or name not in names("source/broken")
 
