@@ -1,8 +1,9 @@
-# What cases and tests are built on, and ampguard_add_cases(), which another project calls for its own.
+# This file defines what cases and tests are built on, and ampguard_add_cases(), which other projects call too.
 # A CTest test is one program on one back end, labelled with its family (or its folder) and the back end. Each leaves
 # its records in results/, for tools/gate --results.
 
 find_package(GTest 1.17 CONFIG REQUIRED GLOBAL)
+find_package(reproc++ CONFIG REQUIRED GLOBAL)
 
 ampguard_sources(sources kernels/emulator/*.cc kernels/testing/*.cc)
 list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
@@ -12,7 +13,7 @@ target_compile_options(ampguard_kernel_testing PRIVATE ${AMPGUARD_KERNEL_OPTIONS
 target_link_libraries(ampguard_kernel_testing PUBLIC ampguard_kernels GTest::gmock)
 target_link_options(ampguard_kernel_testing PUBLIC "LINKER:--allow-shlib-undefined")
 
-# A library with a digest that tools/build/source_digest works out anew in each build.
+# This function adds a library with a digest that tools/build/source_digest works out anew in each build.
 function(ampguard_add_digest target)
   set(source "${CMAKE_CURRENT_BINARY_DIR}/${target}.cc")
   add_custom_target(
@@ -26,7 +27,7 @@ function(ampguard_add_digest target)
 endfunction()
 ampguard_add_digest(ampguard_digest)
 
-# Holds the precompiled header that everything below shares. Unoptimised: LibTorch does the heavy work.
+# This target holds the precompiled header that everything below shares. It is not optimised, since LibTorch does the heavy work.
 # TORCH_COPTS in tools/build/rules.bzl explains NDEBUG.
 file(CONFIGURE OUTPUT empty.cc CONTENT "")
 add_library(ampguard_libtorch_headers OBJECT "${PROJECT_BINARY_DIR}/empty.cc")
@@ -70,7 +71,8 @@ ampguard_sources(sources lib/testing/*.cc harness/*.cc harness/upstream/*.cc)
 list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
 add_library(ampguard_harness STATIC ${sources})
 set_target_properties(ampguard_harness PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-target_link_libraries(ampguard_harness PUBLIC ampguard_simulator ampguard_mpi ampguard_kernel_testing $<TARGET_OBJECTS:ampguard_digest>)
+target_link_libraries(ampguard_harness PUBLIC ampguard_simulator ampguard_mpi ampguard_kernel_testing reproc++
+                                              $<TARGET_OBJECTS:ampguard_digest>)
 add_dependencies(ampguard_harness ampguard_digest)
 target_compile_definitions(ampguard_harness PRIVATE "AMPGUARD_MPIEXEC=\"${MPIEXEC_EXECUTABLE}\""
                                                     "$<$<BOOL:${AMPGUARD_CUDA}>:AMPGUARD_WITH_CUDA>")
@@ -79,7 +81,7 @@ add_library(ampguard_case_main OBJECT harness/main.cc)
 target_link_libraries(ampguard_case_main PUBLIC ampguard_harness)
 ampguard_use_libtorch(ampguard_case_main)
 
-# Registers the program with CTest once it is built, as it then says which back ends it has tests for.
+# This function registers the program with CTest once it is built, as the program then says which back ends it has tests for.
 function(ampguard_add_tests target name labels)
   set(list "${PROJECT_BINARY_DIR}/tests/${target}.cmake")
   add_custom_command(
@@ -97,8 +99,9 @@ function(ampguard_add_tests target name labels)
   set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES "${list}.include")
 endfunction()
 
-# Makes a test of each cases/<family>/<name>.cc of the calling project, and a target record.<family>.<name> that records
-# its golden runs. The arguments are libraries that the cases use besides ampguard.
+# This function makes a test of each cases/<family>/<name>.cc of the calling project, together with its <name>.<topic>.cc
+# files, and a target record.<family>.<name> that records its golden runs.
+# The arguments are libraries that the cases use besides ampguard.
 function(ampguard_add_cases)
   set(libraries ampguard_case_main ${ARGN})
   if(NOT PROJECT_SOURCE_DIR STREQUAL ampguard_SOURCE_DIR)
@@ -111,9 +114,16 @@ function(ampguard_add_cases)
     if(EXISTS "${PROJECT_SOURCE_DIR}/cases/${family}/BUILD" OR EXISTS "${PROJECT_SOURCE_DIR}/cases/${family}/BUILD.bazel")
       continue()
     endif()
-    cmake_path(REMOVE_EXTENSION source OUTPUT_VARIABLE name)
+    cmake_path(GET source STEM stem)
+    set(name "${family}/${stem}")
+    if(NOT "${name}.cc" IN_LIST cases)
+      message(FATAL_ERROR "cases/${source} has a dot in its name, so it adds checks to cases/${name}.cc, which does not exist")
+    elseif(NOT source STREQUAL "${name}.cc")
+      continue()
+    endif()
+    file(GLOB more_checks CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/cases/${name}.*.cc")
     string(REPLACE "/" "." dotted "${name}")
-    add_executable(case.${dotted} "${PROJECT_SOURCE_DIR}/cases/${source}")
+    add_executable(case.${dotted} "${PROJECT_SOURCE_DIR}/cases/${source}" ${more_checks})
     target_include_directories(case.${dotted} PRIVATE "${PROJECT_SOURCE_DIR}")
     target_link_libraries(case.${dotted} PRIVATE ${libraries})
     ampguard_use_libtorch(case.${dotted})

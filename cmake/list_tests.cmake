@@ -1,5 +1,5 @@
-# Run with -P. Asks PROGRAM for its tests, and writes to LIST a CTest test for each back end that has any, so that none
-# passes by having nothing to run. Those that belong to no back end are called `host`.
+# This script is run with -P. It asks PROGRAM for its tests, and writes to LIST a CTest test for each back end that has any,
+# so that none passes by having nothing to run. Those that belong to no back end are called `host`.
 
 # torch_test in tools/build/rules.bzl explains the variables.
 set(environment OMP_WAIT_POLICY=passive UCX_MEM_EVENTS=no)

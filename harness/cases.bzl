@@ -1,26 +1,38 @@
-"""Makes a test of each <family>/<name>.cc. docs/suite/own_cases.md shows its use in another workspace."""
+"""This file makes a test of each <family>/<name>.cc. docs/suite/own_cases.md shows its use in another workspace."""
 
 load("//tools/build:rules.bzl", "torch_test")
 
+def case_names():
+    """Finds the cases of this package. A file <name>.<topic>.cc is no case, and holds further checks of <name>.
+
+    Returns:
+      Each case's <family>/<name>.
+    """
+    stems = [source.removesuffix(".cc") for source in native.glob(["*/*.cc"])]
+    names = [stem for stem in stems if "." not in stem.split("/")[1]]
+    for stem in stems:
+        family, file = stem.split("/")
+        name = family + "/" + file.split(".")[0]
+        if name not in names:
+            fail("cases/%s.cc has a dot in its name, so it adds checks to cases/%s.cc, which does not exist" % (stem, name))
+    return names
+
 # buildifier: disable=unnamed-macro
-def ampguard_cases(deps = [], data = [], long_cases = []):
-    """Call it from cases/BUILD. A folder there with a BUILD file of its own is shared code, not a family.
+def ampguard_cases(deps = [], data = []):
+    """Declares the tests, from cases/BUILD. A folder there with a BUILD file of its own is shared code, not a family.
 
     Args:
       deps: what the cases use besides ampguard, such as your models.
       data: files that they read.
-      long_cases: the names of those whose checks are to be shared between two processes.
     """
     is_ours = native.repo_name() == Label(":main").repo_name
     digest = [] if is_ours else [Label("@ampguard_own_sources//:digest")]
-    for source in native.glob(["*/*.cc"]):
-        name = source.removesuffix(".cc")
+    for name in case_names():
         family = name.split("/")[0]
         torch_test(
             name = name,
-            srcs = [source] + native.glob([family + "/*.h"], allow_empty = True),
+            srcs = [name + ".cc"] + native.glob([name + ".*.cc", family + "/*.h"], allow_empty = True),
             data = data + native.glob([name + ".json", name + ".*.json", name + ".py"], allow_empty = True),
-            shard_count = 2 if name in long_cases else None,
             tags = [family],
             deps = deps + digest + [Label(":main"), Label("//harness/upstream")],
         )

@@ -1,4 +1,4 @@
-// A reported failure, and the checks that reproduce it and show it fixed.
+// A case is a reported failure, with the checks that reproduce it and show it fixed.
 #pragma once
 
 #include <cstdint>
@@ -16,36 +16,39 @@
 namespace ampguard::harness {
 
 struct Report {
-  std::string url;  // a private case may have a ticket's number here, or nothing
+  std::string url = {};     // This is an http or https address. A private case may leave it empty.
+  std::string ticket = {};  // A private case may name its ticket here, such as "ML-412".
   std::string symptom;
   std::string cause;
 };
 
+// The recipe says what the reported arm is made of.
 enum class Recipe : uint8_t {
-  kStock,     // LibTorch as it is
-  kModelled,  // upstream's logic, written anew in C++; `witnessed` if a record of the real release is beside it
+  kStock,     // The arm uses LibTorch as it is.
+  kModelled,  // The arm is upstream's logic, written anew in C++. A witness beside the case can vouch for it.
 };
 
 using Arm = std::function<void(Run&)>;
 using Expectation = std::function<void(Expect&)>;
 
-// How the reported arm has to fail. Failing in any other way as well turns the check red.
+// A Symptom says how the reported arm has to fail. Failing in any other way as well turns the check red.
 struct Symptom {
-  // Part of the message of the exception that ends it. Empty if it must not throw.
+  // The message of the exception that ends the arm has to contain this text. If it is empty, the arm must not throw.
   std::string error = {};
-  // Parts of the names that violate the expectation. Each must match a violation, and each violation one of them.
+  // These observations, and no others, have to violate the expectation. An entry is an observation's whole name, or
+  // "observation: tensor" for one tensor of an observation that holds several.
   std::vector<std::string> violates = {};
-  // What else the report says about the failure.
+  // This expectation holds the arm to what else the report says about the failure.
   Expectation shows = nullptr;
-  // On several ranks: one of them waits for ever. The arm is then ended after a short time.
+  // With this flag, one of the arm's ranks has to wait for ever. The arm is then ended after a short time.
   bool hangs = false;
 };
 
-// Another way to do the scenario with the library, held to the same expectation as the fixed arm.
+// A Way is another way to do the scenario with the library. It is held to the same expectation as the fixed arm.
 struct Way {
   std::string name;
   Arm arm;
-  // If the library has to refuse these calls, the part of its message that names the cause.
+  // If the library has to refuse these calls, this is the part of its message that names the cause.
   std::string refusal = {};
 };
 
@@ -54,34 +57,32 @@ struct GoldenRun;
 
 struct Check {
   std::string name;
-  // Runs each arm in this many processes under mpiexec, and judges every one of them. With 0, in this process.
+  // Each arm runs in this many processes under mpiexec, and every one is judged. With 0 it runs in the test's process.
   int ranks = 0;
   Expectation expect;
   Recipe recipe = Recipe::kStock;
   Arm reported;
   Symptom symptom;
   Arm fixed;
-  // Optional. Plain LibTorch in one process, whose observations Expect::as_in_reference() compares with.
+  // This optional arm runs plain LibTorch in one process. Expect::as_in_reference() compares with its observations.
   Arm reference = nullptr;
-  // On every back end but `cpu`, the fixed arm must launch all three of our kernels.
-  bool takes_steps = true;
-  // On `simulated` and `cuda`, the fixed arm must run cuDNN's RNN operator, and never make it repack the weights.
+  // With this flag, the fixed arm must run cuDNN's RNN operator on CUDA tensors, and never make it repack the weights.
   bool runs_an_rnn = false;
-  // The LibTorch {major, minor} from which a stock recipe no longer fails.
+  // A stock recipe does not fail from this version of LibTorch on, which is given as {major, minor}.
   std::optional<std::pair<int, int>> fixed_upstream_in = std::nullopt;
-  // Why there is no fix yet. The fixed arm then has to fail, and turns the check red once it passes.
+  // This text says why there is no fix yet. The fixed arm then has to fail, and turns the check red once it passes.
   std::string open = {};
-  // For a failure that is not one expectation's.
+  // A failure that belongs to no line of the expectation points at this line.
   Where where = Where::current();
-  // For a modelled check with no witness, why upstream's own code cannot be run. It follows the word "because".
+  // A modelled check with no witness says here why upstream's code cannot be run. The text follows the word "because".
   std::string no_witness = {};
-  // The report's own sequence of calls where the fixed arm makes others, and other ways into the library.
+  // These arms are the report's own calls, where the fixed arm makes others, and the other ways into the library.
   std::vector<Way> also = {};
-  // For a bug that takes two devices or a stream. The check then does not apply on `cpu` and `emulated`.
+  // A bug that takes two devices or a stream sets this flag. The check then does not apply on `cpu` and `emulated`.
   bool needs_cuda_tensors = false;
-  // Set by the harness, from the record beside the case. The reported arm has to agree with it.
+  // The harness reads the witness from the record beside the case. The reported arm has to agree with it.
   std::shared_ptr<const Witness> witness = nullptr;
-  // Set by add_golden_run() of golden.h. Such a check has only its fixed arm, which is held to a recorded curve.
+  // add_golden_run() sets this field. Such a check has only its fixed arm, which is held to a recorded curve.
   std::shared_ptr<GoldenRun> golden = nullptr;
 };
 
@@ -89,7 +90,7 @@ struct Case {
   Report report;
   std::deque<Check> checks;
 
-  // The result stays valid when more are added.
+  // The returned reference stays valid when more checks are added.
   Check& add(const std::string& name, Recipe recipe, Where where = Where::current());
 };
 

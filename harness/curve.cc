@@ -30,29 +30,36 @@ std::string difference(const StepRecord& expected, const StepRecord& actual, con
   const auto describe = [](const char* quantity, std::optional<double> was, std::optional<double> is) {
     return c10::str("the ", quantity, " is ", to_json(is), " and was ", to_json(was));
   };
-  if (!within(expected.loss, actual.loss, tolerance.loss)) return describe("loss", expected.loss, actual.loss);
+  const auto bound = [](const char* field, double share) {
+    return share > 0 ? c10::str(", and the tolerance's .", field, " allows ", 100 * share, "% of that") : "";
+  };
+  if (!within(expected.loss, actual.loss, tolerance.loss)) {
+    return describe("loss", expected.loss, actual.loss) + bound("loss", tolerance.loss);
+  }
   if (expected.applied != actual.applied)
     return actual.applied ? "it is applied and was skipped" : "it is skipped and was applied";
   if (!within(expected.grad_norm, actual.grad_norm, tolerance.grad_norm)) {
-    return describe("gradient norm", expected.grad_norm, actual.grad_norm);
+    return describe("gradient norm", expected.grad_norm, actual.grad_norm) + bound("grad_norm", tolerance.grad_norm);
   }
   const bool scale_holds =
       actual.scale <= expected.scale * tolerance.scale && expected.scale <= actual.scale * tolerance.scale;
-  return scale_holds ? "" : describe("scale", expected.scale, actual.scale);
+  if (scale_holds) return "";
+  return describe("scale", expected.scale, actual.scale) +
+         (tolerance.scale > 1 ? c10::str(", and the tolerance's .scale allows a factor of ", tolerance.scale) : "");
 }
 
 }  // namespace
 
-std::optional<Parting> first_parting(const Curve& expected, const Curve& actual,
-                                     const std::optional<CurveTolerance>& tolerance) {
+std::optional<Divergence> first_divergence(const Curve& expected, const Curve& actual,
+                                           const std::optional<CurveTolerance>& tolerance) {
   constexpr CurveTolerance kExact = {.loss = 0, .grad_norm = 0, .scale = 1};
   const int64_t shared = std::min(std::ssize(expected), std::ssize(actual));
   for (int64_t step = 0; step < shared; ++step) {
     const std::string detail = difference(expected[step], actual[step], tolerance.value_or(kExact));
-    if (!detail.empty()) return Parting{step + 1, detail};
+    if (!detail.empty()) return Divergence{step + 1, detail};
   }
   if (expected.size() == actual.size()) return std::nullopt;
-  return Parting{shared + 1, c10::str("the run has ", actual.size(), " steps and had ", expected.size())};
+  return Divergence{shared + 1, c10::str("the run has ", actual.size(), " steps and had ", expected.size())};
 }
 
 Json curve_to_json(const Curve& curve) {

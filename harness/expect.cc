@@ -14,8 +14,11 @@ const Observation& Expect::find_in(const Run& run, const std::string& name) {
 void Expect::judge(const std::string& name, const std::string& part, const std::string& detail, Where where) {
   ++comparisons_;
   if (detail.empty()) return;
-  violations_.push_back(
-      {.name = part.empty() ? name : name + ": " + part, .step = find(name).step, .detail = detail, .where = where});
+  violations_.push_back({.observation = name,
+                         .name = name_of_tensor(name, part),
+                         .step = find(name).step,
+                         .detail = detail,
+                         .where = where});
 }
 
 void Expect::equal(const std::string& name, double expected, const Tolerance& tolerance, Where where) {

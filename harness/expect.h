@@ -1,5 +1,5 @@
-// What must be true of an arm's observations. Nothing here stops at the first violation, so that the harness can
-// tell whether a reported arm failed with its symptom and with nothing else.
+// An expectation says what must be true of an arm's observations. It does not stop at the first violation, so that the
+// harness can tell whether a reported arm failed with its symptom and with nothing else.
 #pragma once
 
 #include <cstdint>
@@ -16,11 +16,17 @@ namespace ampguard::harness {
 using testing::Tolerance;
 using Where = std::source_location;
 
+// One tensor of an observation that holds several is called "observation: tensor".
+inline std::string name_of_tensor(const std::string& observation, const std::string& tensor) {
+  return tensor.empty() ? observation : observation + ": " + tensor;
+}
+
 struct Violation {
-  std::string name;  // the observation's, then the tensor's if it holds several
+  std::string observation;
+  std::string name;  // This is the result of name_of_tensor().
   int64_t step = 0;
   std::string detail;
-  Where where = {};  // the line of the case that expects otherwise
+  Where where = {};  // This line of the case expects otherwise.
 };
 
 class NotObserved : public std::runtime_error {
@@ -33,36 +39,37 @@ class Expect {
   Expect(const Run& run, const Run& first_rank, const Run& reference)
       : run_(run), first_rank_(first_rank), reference_(reference) {}
 
-  // Exactly, unless given a tolerance.
+  // The observation has to equal `expected`, exactly unless a tolerance is given.
   void equal(const std::string& name, double expected, const Tolerance& tolerance = {}, Where where = Where::current());
   void equal(const std::string& name, const at::Tensor& expected, const Tolerance& tolerance = {},
              Where where = Where::current());
   void equal(const std::string& name, const NamedTensors& expected, const Tolerance& tolerance = {},
              Where where = Where::current());
-  // Bit for bit what was observed as `other`.
+  // The observation has to be, bit for bit, what was observed as `other`.
   void same(const std::string& name, const std::string& other, Where where = Where::current()) {
     equal(name, seen(other), {}, where);
   }
-  // Bit for bit what rank 0 observed.
+  // The observation has to be, bit for bit, what rank 0 observed.
   void same_on_all_ranks(const std::string& name, Where where = Where::current()) {
     equal(name, find_in(first_rank_, name).values, {}, where);
   }
-  // Bit for bit what Run::remember() was given.
+  // The observation has to be, bit for bit, what Run::remember() was given.
   void unchanged(const std::string& name, Where where = Where::current()) { same(name, name + Run::kBefore, where); }
-  // What the check's reference arm observed.
+  // The observation has to equal that of the check's reference arm.
   void as_in_reference(const std::string& name, const Tolerance& tolerance = {}, Where where = Where::current()) {
     equal(name, find_in(reference_, name).values, tolerance, where);
   }
-  // These elements, in whatever shape.
+  // The observation has to have these elements, in whatever shape.
   void values(const std::string& name, const Values& expected, const Tolerance& tolerance = {},
               Where where = Where::current());
 
-  // Of every element.
+  // These three conditions have to hold for every element.
   void below(const std::string& name, double limit, Where where = Where::current());
   void above(const std::string& name, double limit, Where where = Where::current());
   void finite(const std::string& name, Where where = Where::current());
 
-  // For expected values that depend on the run. All of the above throw NotObserved as these do.
+  // seen() and run() serve expected values that depend on what the arm did. Every method that takes a name throws
+  // NotObserved if the arm has not observed it.
   const NamedTensors& seen(const std::string& name) const { return find(name).values; }
   const Run& run() const { return run_; }
 

@@ -13,7 +13,7 @@
 #include <utility>
 
 #include "ampguard/testing/environment.h"
-#include "harness/perform.h"
+#include "harness/arm.h"
 
 namespace ampguard::harness {
 namespace {
@@ -26,7 +26,8 @@ constexpr int kCurveFormat = 1;
 
 fs::path beside(fs::path case_file, const char* extension) { return case_file.replace_extension(extension); }
 
-// All that is known to decide the rounding. Libraries choose their code by the processor's features and caches.
+// The name covers all that is known to decide the rounding. Libraries choose their code by the processor's
+// features and caches.
 std::string this_environment() {
   const testing::Environment versions = testing::environment();
   std::string details =
@@ -40,28 +41,28 @@ std::string this_environment() {
                   c10::sha1(details).str().substr(0, 12));
 }
 
-// On one thread, because the number of threads decides the order of LibTorch's sums.
-Performance perform_alone(const Check& check, BackendName backend) {
+// A golden run computes on one thread, because the number of threads decides the order of LibTorch's sums.
+ArmOutcome run_on_one_thread(const Check& check, BackendName backend) {
   const auto on_one_thread = [&](Run& run) {
     const auto restore = c10::make_scope_exit([threads = at::get_num_threads()] { at::set_num_threads(threads); });
     at::set_num_threads(1);
     check.fixed(run);
   };
-  return perform(on_one_thread, backend, /*ranks=*/0, /*expected_to_hang=*/false);
+  return run_arm(on_one_thread, backend, /*ranks=*/0, /*expected_to_hang=*/false);
 }
 
-std::string failure_of(const Performance& performance) {
-  const Run& run = performance.runs.front();
-  if (performance.error) return c10::str("after step ", run.steps().size(), ", it threw: ", *performance.error);
-  if (!performance.fault.empty()) return "the run fails:" + performance.fault;
+std::string failure_of(const ArmOutcome& outcome) {
+  const Run& run = outcome.runs.front();
+  if (outcome.error) return c10::str("after step ", run.steps().size(), ", it threw: ", *outcome.error);
+  if (!outcome.trouble.empty()) return "the run fails:" + outcome.trouble;
   return run.steps_applied() == 0 ? "the run records no applied step; use trainer_for() or run.record()" : "";
 }
 
 // A program in fp32 has no scale.
-std::optional<Parting> parting_from_reference(const GoldenRun& golden, const Curve& curve) {
+std::optional<Divergence> divergence_from_reference(const GoldenRun& golden, const Curve& curve) {
   CurveTolerance tolerance = golden.tolerance;
   tolerance.scale = INFINITY;
-  return golden.reference ? first_parting(golden.reference->curve, curve, tolerance) : std::nullopt;
+  return golden.reference ? first_divergence(golden.reference->curve, curve, tolerance) : std::nullopt;
 }
 
 Recording recording_from(const Json& json) { return {json.at("environment"), curve_from_json(json.at("steps"))}; }
@@ -82,14 +83,15 @@ void read_curves(Case& failure, const fs::path& file, const std::function<void(G
 
 Curve curve_to_record(const Check& check, BackendName backend) {
   const std::string lead = c10::str("'", check.name, "' on ", to_string(backend), " is not recorded: ");
-  const Performance first = perform_alone(check, backend);
+  const ArmOutcome first = run_on_one_thread(check, backend);
   TORCH_CHECK(failure_of(first).empty(), lead, failure_of(first));
   const Curve& curve = first.runs.front().steps();
-  if (const auto parting = first_parting(curve, perform_alone(check, backend).runs.front().steps(), std::nullopt)) {
-    TORCH_CHECK(false, lead, "a second run differs at step ", parting->step, ": ", parting->detail);
+  if (const auto divergence =
+          first_divergence(curve, run_on_one_thread(check, backend).runs.front().steps(), std::nullopt)) {
+    TORCH_CHECK(false, lead, "a second run differs at step ", divergence->step, ": ", divergence->detail);
   }
-  if (const auto parting = parting_from_reference(*check.golden, curve)) {
-    TORCH_CHECK(false, lead, "it parts from its reference at step ", parting->step, ": ", parting->detail);
+  if (const auto divergence = divergence_from_reference(*check.golden, curve)) {
+    TORCH_CHECK(false, lead, "it parts from its reference at step ", divergence->step, ": ", divergence->detail);
   }
   return curve;
 }
@@ -121,9 +123,9 @@ void record_curves(const Case& failure, const fs::path& case_file, std::ostream&
     for (const BackendName backend : testing::kAllBackends) {
       if (!testing::obstacle_to(backend).empty()) continue;
       const Recording recording = {check.golden->environment, curve_to_record(check, backend)};
-      const auto parting = first_parting(recordings[to_string(backend)].curve, recording.curve, std::nullopt);
+      const auto divergence = first_divergence(recordings[to_string(backend)].curve, recording.curve, std::nullopt);
       out << check.name << " on " << to_string(backend) << ": " << recording.curve.size() << " steps, "
-          << (parting ? c10::str("new from step ", parting->step) : "as before") << '\n';
+          << (divergence ? c10::str("new from step ", divergence->step) : "as before") << '\n';
       recordings[to_string(backend)] = recording;
     }
     for (const auto& [backend, recording] : recordings) {
@@ -135,7 +137,7 @@ void record_curves(const Case& failure, const fs::path& case_file, std::ostream&
   const fs::path file = beside(case_file, ".golden.json");
   const fs::path partial = file.string() + ".partial";
   std::ofstream stream(partial);
-  // A step a line, so that a diff shows where the curve has changed.
+  // Each step gets a line, so that a diff shows where the curve has changed.
   stream << std::regex_replace(Json{{"format", kCurveFormat}, {"runs", runs}}.dump(1),
                                std::regex("\n {6}|\n {5}(?=\\])"), "")
          << '\n';
@@ -147,13 +149,13 @@ void record_curves(const Case& failure, const fs::path& case_file, std::ostream&
 
 Judgement judge_golden_run(const Check& check, BackendName backend) {
   const GoldenRun& golden = *check.golden;
-  const Performance performance = perform_alone(check, backend);
-  const Curve& curve = performance.runs.front().steps();
-  Judgement judgement{
-      .status = Status::kRegressed,
-      .reason = failure_of(performance),
-      .fixed = {.steps = curve, .launches = performance.launches, .error = performance.error, .violations = {}},
-      .where = check.where};
+  const ArmOutcome outcome = run_on_one_thread(check, backend);
+  const Curve& curve = outcome.runs.front().steps();
+  Judgement judgement{.status = Status::kRegressed,
+                      .reason = failure_of(outcome),
+                      .fixed = {.steps = curve, .launches = outcome.launches, .error = outcome.error, .violations = {}},
+                      .where = check.where,
+                      .exception = outcome.exception.value_or("")};
   if (!judgement.reason.empty()) return judgement;
   if (golden.recordings.empty()) {
     judgement.reason = "no curve has been recorded; run the case with --record";
@@ -163,22 +165,22 @@ Judgement judge_golden_run(const Check& check, BackendName backend) {
   const auto own = golden.recordings.find(to_string(backend));
   const Recording& recording = (own != golden.recordings.end() ? own : golden.recordings.begin())->second;
   const bool exact = own != golden.recordings.end() && recording.environment == golden.environment;
-  const std::string lane = exact ? "bit for bit" : "within the tolerance, as it was recorded elsewhere";
-  const auto parted = [&](const Curve& expected, const std::string& which, const Parting& parting) {
+  const std::string comparison = exact ? "bit for bit" : "within the tolerance, as it was recorded elsewhere";
+  const auto parted = [&](const Curve& expected, const std::string& which, const Divergence& divergence) {
     judgement.reported.steps = expected;
-    judgement.parts_at = parting.step;
-    judgement.reason = c10::str("the run parts from ", which, " at step ", parting.step, ": ", parting.detail);
+    judgement.parts_at = divergence.step;
+    judgement.reason = c10::str("the run parts from ", which, " at step ", divergence.step, ": ", divergence.detail);
     return judgement;
   };
-  if (const auto parting =
-          first_parting(recording.curve, curve, exact ? std::nullopt : std::optional(golden.tolerance))) {
-    return parted(recording.curve, "its recording, compared " + lane + ",", *parting);
+  if (const auto divergence =
+          first_divergence(recording.curve, curve, exact ? std::nullopt : std::optional(golden.tolerance))) {
+    return parted(recording.curve, "its recording, compared " + comparison + ",", *divergence);
   }
-  if (const auto parting = parting_from_reference(golden, curve)) {
-    return parted(golden.reference->curve, "the curve of " + golden.reference->environment, *parting);
+  if (const auto divergence = divergence_from_reference(golden, curve)) {
+    return parted(golden.reference->curve, "the curve of " + golden.reference->environment, *divergence);
   }
   judgement.status = Status::kVerified;
-  judgement.reason = "it agrees with its recording " + lane;
+  judgement.reason = "it agrees with its recording " + comparison;
   judgement.reported.steps = recording.curve;
   return judgement;
 }

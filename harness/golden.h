@@ -1,5 +1,5 @@
-// A golden run asks whether a model still trains as it did. docs/suite/golden_runs.md shows how to write and record
-// one.
+// A golden run asks whether a model still trains as it did. docs/suite/golden_runs.md shows how to write and
+// record one.
 //
 //   AMPGUARD_CASE(failure) {
 //     add_golden_run(failure, "fp16", [](Run& run) { trainer_for(run, model, optimizer, loss).fit(batches); });
@@ -27,19 +27,19 @@ struct Recording {
 
 struct GoldenRun {
   CurveTolerance tolerance;
-  std::string environment;                            // this one
-  std::map<std::string, Recording> recordings = {};   // by back end
-  std::optional<Recording> reference = std::nullopt;  // from another program, which `environment` names
+  std::string environment;                            // This names the current environment.
+  std::map<std::string, Recording> recordings = {};   // Each back end has its own recording.
+  std::optional<Recording> reference = std::nullopt;  // Another program has recorded this curve.
 };
 
 Check& add_golden_run(Case& failure, const std::string& name, Arm run, const CurveTolerance& tolerance = {},
                       Where where = Where::current());
 
-// Gives each golden run its part of <name>.golden.json and <name>.reference.json beside the case's file.
+// This function gives each golden run its part of <name>.golden.json and <name>.reference.json beside the case's file.
 void attach_curves(Case& failure, const std::filesystem::path& case_file);
 
-// Writes <name>.golden.json anew for each back end that runs here. Throws, and writes nothing, unless every run repeats
-// bit for bit and agrees with its reference.
+// This function writes <name>.golden.json anew for each back end that runs here. It throws, and writes nothing, unless
+// every golden run repeats bit for bit and agrees with its reference.
 void record_curves(const Case& failure, const std::filesystem::path& case_file, std::ostream& out);
 
 Judgement judge_golden_run(const Check& check, testing::BackendName backend);

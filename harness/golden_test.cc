@@ -21,7 +21,7 @@ class Golden : public ::testing::Test {
   Golden() { fs::create_directories(folder); }
   ~Golden() override { fs::remove_all(folder); }
 
-  // As the case's program finds it when it starts.
+  // The result is the case as its program finds it when it starts.
   Case started() {
     Case failure;
     add_golden_run(failure, "run", [this](harness::Run& run) {
@@ -34,7 +34,7 @@ class Golden : public ::testing::Test {
   void record() { record_curves(started(), folder / "model.cc", output); }
   Judgement judged() { return judge(started().checks.front(), BackendName::kCpu); }
 
-  // Saved as an editor on Windows would.
+  // The file is saved as an editor on Windows would save it.
   void as_if_recorded_elsewhere() const {
     testing::Json json = testing::Json::parse(std::ifstream(file));
     json["runs"]["run"]["cpu"]["environment"] = "another machine";

@@ -3,6 +3,7 @@
 #include <torch/types.h>
 
 #include <cmath>
+#include <cstdio>
 #include <cstdlib>
 
 #include "ampguard/optim/optimizers.h"
@@ -12,6 +13,7 @@
 #include "harness/listing.h"
 #include "harness/record.h"
 #include "harness/registration.h"
+#include "harness/ways.h"
 
 namespace ampguard::harness {
 namespace {
@@ -21,7 +23,7 @@ using ::testing::HasSubstr;
 
 Arm observing(double answer, double other = 0) {
   return [=](Run& run) {
-    run.record({.loss = NAN, .scale = 8, .applied = true});
+    run.record({.loss = NAN, .scale = 8, .applied = true, .stock_optimizer = true});
     run.observe("answer", answer);
     run.observe("other", other);
   };
@@ -40,13 +42,12 @@ Check sound_check() {
               },
           .reported = observing(41),
           .symptom = {.violates = {"answer"}},
-          .fixed = observing(42),
-          .takes_steps = false};
+          .fixed = observing(42)};
 }
 
 Report some_report() { return {.url = "https://example.org/7", .symptom = "off by one", .cause = "arithmetic"}; }
 
-// Judges the sound check with one thing changed.
+// This function judges the sound check with one thing changed.
 Judgement judged(const std::function<void(Check&)>& change, BackendName backend = BackendName::kCpu) {
   Check check = sound_check();
   change(check);
@@ -85,7 +86,7 @@ TEST(Harness, ListsACaseWithItsTextEscaped) {
   failure.add("first", Recipe::kModelled);
   failure.add("second", Recipe::kStock).fixed_upstream_in = {2, 5};
   EXPECT_EQ(row_in_list("family/name", failure),
-            R"(| [`name`](../cases/family/name.cc) | [example.org](https://example.org/%28a%29%7Cb) | )"
+            R"(| [`name`](../../cases/family/name.cc) | [example.org](https://example.org/%28a%29%7Cb) | )"
             R"(A \| bar, \<b\>, \[x\](y) and \\n. | stock before 2.5; modelled |)");
   failure.report.url = "javascript:1";
   EXPECT_THROW(row_in_list("family/name", failure), c10::Error);
@@ -134,24 +135,107 @@ TEST(Harness, IsRedWhenTheExpectationComparesNothing) {
 }
 
 TEST(Harness, WantsOurKernelsLaunchedOnTheEmulator) {
-  expect_red(judged([](Check& check) { check.takes_steps = true; }, BackendName::kEmulated), Status::kRegressed,
-             "launches of all three kernels");
+  const auto recording = [](const std::vector<StepRecord>& steps) {
+    return judged(
+        [&](Check& check) {
+          check.fixed = [&](harness::Run& run) {
+            for (const StepRecord& step : steps) run.record(step);
+            run.observe("answer", 42);
+            run.observe("other", 0);
+          };
+        },
+        BackendName::kEmulated);
+  };
+  const StepRecord skipped = {.loss = 1, .applied = false};
+  const StepRecord stock = {.loss = 1, .applied = true, .stock_optimizer = true};
+  EXPECT_EQ(recording({}).status, Status::kVerified);
+  EXPECT_EQ(recording({stock}).status, Status::kVerified);
+  expect_red(recording({skipped}), Status::kRegressed, "launches of all three kernels");
+  expect_red(recording({stock, skipped}), Status::kRegressed, "launches of all three kernels");
   const Judgement stepping = judged(
       [](Check& check) {
-        check.takes_steps = true;
         check.fixed = [](harness::Run& run) {
           const at::Tensor weight = torch::ones({3}, torch::requires_grad());
-          weight.sum().backward();
-          SGD({{"weight", weight}}).step();
+          SGD optimizer({{"weight", weight}});
+          plain_step(run, optimizer, weight.sum());
           observing(42)(run);
         };
       },
       BackendName::kEmulated);
   EXPECT_EQ(stepping.status, Status::kVerified);
   EXPECT_EQ(stepping.fixed.launches.commit_launches, 1);
+  EXPECT_FALSE(stepping.fixed.steps.front().stock_optimizer);
 }
 
-// With no GPU the operator cannot run, so this plays what LibTorch's dispatcher would announce.
+TEST(Harness, KnowsTheStepsOfAStockOptimizerInEveryLoop) {
+  std::vector<WayIn> ways = kOtherWays;
+  ways.emplace_back();
+  for (const WayIn& way : ways) {
+    harness::Run run(at::kCPU);
+    Scripted model(run, {0});
+    const auto optimizer = way.sgd(model, {.lr = 1});
+    Loop(run, way, model, *optimizer, model.loss_function()).train_batch(gradient({1}));
+    plain_step(run, *optimizer, model.loss({1}));
+    GradScaler scaler(run.device());
+    scaled_step(run, scaler, *optimizer, model.loss({1}));
+    EXPECT_EQ(std::ranges::count(run.steps(), way.stock, &StepRecord::stock_optimizer), 3) << way.name();
+  }
+}
+
+TEST(Harness, TakesOnlyWholeNamesForWhatIsViolated) {
+  const auto naming = [](const std::vector<std::string>& entries) {
+    const auto state = [](double weight, double bias) {
+      return NamedTensors{
+          {"weight", at::scalar_tensor(weight)}, {"bias", at::scalar_tensor(bias)}, {"mask", at::ones({})}};
+    };
+    return judged([&](Check& check) {
+      check.expect = [=](Expect& expect) { expect.equal("final state", state(0, 0)); };
+      check.reported = [=](harness::Run& run) { run.observe("final state", state(1, 1)); };
+      check.symptom = {.violates = entries};
+      check.fixed = [=](harness::Run& run) { run.observe("final state", state(0, 0)); };
+    });
+  };
+  EXPECT_EQ(naming({"final state"}).status, Status::kVerified);
+  EXPECT_EQ(naming({"final state: weight", "final state: bias"}).status, Status::kVerified);
+  expect_red(naming({"final state: weight"}), Status::kNotReproduced, "bias: expected 0, actual 1");
+  for (const char* entry : {"state", "final", "weight", "final state: w", "final state: mask"}) {
+    expect_red(naming({"final state", entry}), Status::kNotReproduced,
+               "but the arm violates 'final state: bias', 'final state: weight'. An entry");
+  }
+}
+
+TEST(Harness, SaysHowTheBoundOfAToleranceWasMade) {
+  const at::Tensor expected = torch::tensor({3.0, 4.0}, at::kDouble);
+  const at::Tensor actual = torch::tensor({3.0, 4.5}, at::kDouble);
+  EXPECT_THAT(testing::difference(actual, expected, {.absolute = 0.1, .relative = 0.05}),
+              HasSubstr("off by 0.5, and may be off by 0.3 = .absolute 0.1 + .relative 0.05 * |4|"));
+  EXPECT_THAT(testing::difference(actual, expected, {.relative_l2_error = 0.09}),
+              HasSubstr("the relative L2 error is 0.1, and .relative_l2_error is 0.09"));
+  EXPECT_EQ(testing::difference(actual, expected, {.relative_l2_error = 0.11}), "");
+  EXPECT_THAT(testing::difference(expected + 1e-12, expected), HasSubstr("no Tolerance was given"));
+}
+
+TEST(Harness, RecordsTheExceptionThatEndedTheFixedArmOrAnotherWay) {
+  const auto exception_with = [](const std::function<void(Check&)>& change) {
+    const Case whole = {.report = some_report(), .checks = {sound_check()}};
+    return testing::Json::parse(
+        make_record("a/b", whole, whole.checks[0], BackendName::kCpu, judged(change)))["exception"];
+  };
+  EXPECT_EQ(exception_with([](Check& check) { check.fixed = throwing("boom"); }), "boom");
+  EXPECT_EQ(exception_with([](Check& check) { check.reference = throwing("boom"); }), "boom");
+  EXPECT_EQ(exception_with([](Check& check) { check.reported = throwing("boom"); }), "");
+  const Way refused = {.name = "refused", .arm = throwing("not so"), .refusal = "not so"};
+  EXPECT_EQ(exception_with([&](Check& check) { check.also = {refused}; }), "");
+  EXPECT_EQ(exception_with([&](Check& check) { check.also = {refused, {.name = "other", .arm = throwing("boom")}}; }),
+            "boom");
+  EXPECT_EQ(exception_with([](Check& check) {
+              check.ranks = 2;
+              check.fixed = throwing("boom");
+            }),
+            "boom");
+}
+
+// With no GPU the operator cannot run, so this test plays what LibTorch's dispatcher would announce.
 TEST(Harness, NoticesCudnnNotRunningOrRepacking) {
   const auto announce = [](const at::Tensor& flat_weights) {
     const std::vector<c10::IValue> inputs = {0, 0, 0, flat_weights};
@@ -264,6 +348,8 @@ TEST(Harness, TellsAHangFromOtherEndings) {
   };
   EXPECT_EQ(reporting(waits_alone).status, Status::kVerified);
   expect_red(reporting(throwing("typo")), Status::kNotReproduced, "expected a hang");
+  const auto only_says_so = [](harness::Run& /*run*/) { std::puts("timed out after 1.5 s in all_reduce."); };
+  expect_red(reporting(only_says_so), Status::kNotReproduced, "expected a hang");
   expect_red(reporting([](harness::Run& /*run*/) { std::_Exit(3); }), Status::kNotReproduced, "the job failed");
 }
 
@@ -272,6 +358,9 @@ TEST(Harness, RefusesAnIncompleteCase) {
   EXPECT_THAT(flaw_in({some_report(), {}}), HasSubstr("no checks"));
   EXPECT_THAT(flaw_in({{}, {sound_check()}}), HasSubstr("a symptom and a cause"));
   EXPECT_EQ(flaw_in({{.url = "", .symptom = "a private one", .cause = "ours"}, {sound_check()}}), "");
+  EXPECT_EQ(flaw_in({{.ticket = "ML-412", .symptom = "a private one", .cause = "ours"}, {sound_check()}}), "");
+  EXPECT_THAT(flaw_in({{.url = "ML-412", .symptom = "a private one", .cause = "ours"}, {sound_check()}}),
+              HasSubstr("'ML-412', is not an http or https address. A ticket's number goes in .ticket."));
   EXPECT_THAT(flaw_in({some_report(), {sound_check(), sound_check()}}), HasSubstr("twice"));
   Check vague = sound_check();
   vague.symptom = {};
@@ -282,7 +371,9 @@ TEST(Harness, RecordsStepsAndEnvironment) {
   const Check check = sound_check();
   const auto record = testing::Json::parse(
       make_record("family/name", {some_report(), {check}}, check, BackendName::kCpu, judge(check, BackendName::kCpu)));
+  EXPECT_EQ(record["format"], 2);
   EXPECT_EQ(record["status"], "verified");
+  EXPECT_EQ(record["report"]["ticket"], "");
   EXPECT_EQ(record["fixed"]["steps"].dump(), R"([["nan",8.0,true,null]])");
   EXPECT_EQ(record["reported"]["violations"][0], "answer: expected 42, actual 41");
   EXPECT_THAT(record["environment"]["libtorch"].get<std::string>(), ::testing::StartsWith("2."));

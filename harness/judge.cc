@@ -3,10 +3,11 @@
 #include <torch/version.h>
 
 #include <algorithm>
+#include <set>
 
 #include "ampguard/testing/rnn_watch.h"
+#include "harness/arm.h"
 #include "harness/golden.h"
-#include "harness/perform.h"
 #include "harness/witness.h"
 
 namespace ampguard::harness {
@@ -14,9 +15,9 @@ namespace {
 
 struct ArmResult {
   ArmRecord record;
-  Performance performance;
-  std::string fault;      // of the check itself, as opposed to a violation
-  std::string not_shown;  // where Symptom::shows does not hold
+  ArmOutcome outcome;
+  std::string trouble;    // This text says what is wrong with the check itself, as opposed to a violation.
+  std::string not_shown;  // This text says where Symptom::shows does not hold.
 };
 
 std::string describe(const Violation& violation) {
@@ -24,7 +25,7 @@ std::string describe(const Violation& violation) {
                   violation.where.line(), ")");
 }
 
-// Returns what is wrong with the expectation itself, if anything.
+// The result says what is wrong with the expectation itself, if anything.
 std::string evaluate(const Expectation& expectation, Expect& expect, bool arm_was_cut_short) {
   try {
     expectation(expect);
@@ -36,21 +37,19 @@ std::string evaluate(const Expectation& expectation, Expect& expect, bool arm_wa
   return expect.comparisons() == 0 ? "\n  the expectation compares nothing" : "";
 }
 
-ArmResult run_arm(const Arm& arm, const Check& check, const Symptom& symptom, const Run& reference,
-                  testing::BackendName backend) {
-  const Performance performance = perform(arm, backend, check.ranks, symptom.hangs);
-  const Run& first = performance.runs.front();
-  ArmResult result{.record = {.steps = first.steps(),
-                              .launches = performance.launches,
-                              .error = performance.error,
-                              .violations = {}},
-                   .performance = performance,
-                   .fault = performance.fault,
-                   .not_shown = {}};
-  for (int rank = 0; const Run& run : performance.runs) {
+ArmResult judge_arm(const Arm& arm, const Check& check, const Symptom& symptom, const Run& reference,
+                    testing::BackendName backend) {
+  const ArmOutcome outcome = run_arm(arm, backend, check.ranks, symptom.hangs);
+  const Run& first = outcome.runs.front();
+  ArmResult result{
+      .record = {.steps = first.steps(), .launches = outcome.launches, .error = outcome.error, .violations = {}},
+      .outcome = outcome,
+      .trouble = outcome.trouble,
+      .not_shown = {}};
+  for (int rank = 0; const Run& run : outcome.runs) {
     const std::string where = check.ranks > 0 ? c10::str(" (rank ", rank++, ")") : "";
     Expect expect(run, first, reference);
-    result.fault += evaluate(check.expect, expect, performance.error.has_value());
+    result.trouble += evaluate(check.expect, expect, outcome.error.has_value());
     for (const Violation& violation : expect.violations())
       result.record.violations.emplace_back(violation).detail += where;
     if (!symptom.shows) continue;
@@ -66,41 +65,59 @@ std::string describe_error(const ArmRecord& record) {
 }
 
 std::string failures_of(const ArmResult& arm) {
-  std::string text = arm.fault + describe_error(arm.record);
+  std::string text = arm.trouble + describe_error(arm.record);
   for (const Violation& violation : arm.record.violations) text += describe(violation);
   return text;
 }
 
-std::string departures_from(const Symptom& symptom, const ArmResult& arm) {
-  const auto mentions = [](const std::string& text, const std::string& part) {
-    return text.find(part) != std::string::npos;
+bool threw(const ArmOutcome& outcome, const std::string& part_of_message) {
+  return outcome.exception && !part_of_message.empty() && outcome.error->find(part_of_message) != std::string::npos;
+}
+
+// The result has a line for each violation that `entries` do not name, and for each entry that names no violation.
+std::string departures_from(const std::vector<std::string>& entries, const std::vector<Violation>& violations) {
+  const auto names = [](const std::string& entry, const Violation& violation) {
+    return entry == violation.observation || entry == violation.name;
   };
-  std::string text = arm.fault + arm.not_shown;
-  if (symptom.hangs != arm.performance.hung) text += symptom.hangs ? "\n  expected a hang" : "\n  it hung";
-  if (symptom.hangs) {
-    if (!arm.record.error.value_or("").starts_with("a rank timed out")) text += describe_error(arm.record);
-  } else if (symptom.error.empty()) {
-    text += describe_error(arm.record);
-  } else if (!arm.record.error || !mentions(*arm.record.error, symptom.error)) {
-    text += "\n  expected an error with '" + symptom.error + "'" + describe_error(arm.record);
+  std::string text;
+  for (const std::string& entry : entries) {
+    if (std::ranges::any_of(violations, [&](const Violation& violation) { return names(entry, violation); })) continue;
+    std::set<std::string> violated;
+    for (const Violation& violation : violations) violated.insert("'" + violation.name + "'");
+    text += c10::str("\n  expected '", entry, "' to be wrong, but the arm violates ",
+                     violated.empty() ? "nothing" : c10::Join(", ", violated),
+                     ". An entry of .violates is an observation's whole name, or 'observation: tensor'.");
   }
-  for (const Violation& violation : arm.record.violations) {
-    const auto explains = [&](const std::string& part) { return mentions(violation.name, part); };
-    if (std::ranges::none_of(symptom.violates, explains)) text += describe(violation);
-  }
-  for (const std::string& part : symptom.violates) {
-    const auto matches = [&](const Violation& violation) { return mentions(violation.name, part); };
-    if (std::ranges::none_of(arm.record.violations, matches))
-      text += "\n  expected '" + part + "' to be wrong, but it holds";
+  for (const Violation& violation : violations) {
+    if (std::ranges::any_of(entries, [&](const std::string& entry) { return names(entry, violation); })) continue;
+    text += describe(violation) + (entries.empty() ? "" : ", which .violates does not name");
   }
   return text;
 }
 
-std::string missing_launches(const Check& check, testing::BackendName backend, const kernels::Counters& launches) {
-  if (!check.takes_steps || backend == testing::BackendName::kCpu) return "";
+std::string departures_from(const Symptom& symptom, const ArmResult& arm) {
+  std::string text = arm.trouble + arm.not_shown;
+  if (symptom.hangs != arm.outcome.hung) text += symptom.hangs ? "\n  expected a hang" : "\n  it hung";
+  if (symptom.hangs) {
+    if (arm.outcome.exception) text += describe_error(arm.record);
+  } else if (symptom.error.empty()) {
+    text += describe_error(arm.record);
+  } else if (!threw(arm.outcome, symptom.error)) {
+    text += "\n  expected an error with '" + symptom.error + "'" + describe_error(arm.record);
+  }
+  return text + departures_from(symptom.violates, arm.record.violations);
+}
+
+// A step that went round the kernels would pass on a back end that it has not used. The `cpu` back end counts nothing.
+std::string missing_launches(testing::BackendName backend, const ArmRecord& arm) {
+  if (backend == testing::BackendName::kCpu || std::ranges::all_of(arm.steps, &StepRecord::stock_optimizer)) return "";
+  const kernels::Counters& launches = arm.launches;
   if (launches.measure_launches > 0 && launches.decide_launches > 0 && launches.commit_launches > 0) return "";
-  return c10::str("\n  expected launches of all three kernels, actual measure ", launches.measure_launches, ", decide ",
-                  launches.decide_launches, ", commit ", launches.commit_launches);
+  return c10::str("\n  it records steps, so expected launches of all three kernels, actual measure ",
+                  launches.measure_launches, ", decide ", launches.decide_launches, ", commit ",
+                  launches.commit_launches,
+                  ". If a torch::optim optimizer takes the steps, record them through plain_step(), scaled_step() or "
+                  "trainer_for(), or with .stock_optimizer = true.");
 }
 
 bool mended_in_this_libtorch(const Check& check) {
@@ -126,12 +143,15 @@ Judgement judge(const Check& check, testing::BackendName backend) {
   const testing::BackendScope scope(backend);
   if (check.golden) return judge_golden_run(check, backend);
 
-  const Performance reference = perform(
+  const ArmOutcome reference = run_arm(
       check.reference ? check.reference : [](Run& /*run*/) {}, backend, /*ranks=*/0, /*expected_to_hang=*/false);
-  if (reference.error)
-    return {
-        .status = Status::kRegressed, .reason = "the reference arm threw: " + *reference.error, .where = check.where};
-  const ArmResult reported = run_arm(check.reported, check, check.symptom, reference.runs.front(), backend);
+  if (reference.exception) {
+    return {.status = Status::kRegressed,
+            .reason = "the reference arm threw: " + *reference.exception,
+            .where = check.where,
+            .exception = *reference.exception};
+  }
+  const ArmResult reported = judge_arm(check.reported, check, check.symptom, reference.runs.front(), backend);
   const auto run_fixed = [&](const Arm& arm) {
     const auto watched = [&](Run& run) {
       const testing::RnnWatch watch;
@@ -139,20 +159,27 @@ Judgement judge(const Check& check, testing::BackendName backend) {
       TORCH_CHECK(watch.complaint().empty(), watch.complaint());
     };
     const bool on_cudnn = check.runs_an_rnn && testing::device_of(backend).is_cuda();
-    return run_arm(on_cudnn ? Arm(watched) : arm, check, {}, reference.runs.front(), backend);
+    return judge_arm(on_cudnn ? Arm(watched) : arm, check, {}, reference.runs.front(), backend);
   };
   const ArmResult fixed = run_fixed(check.fixed);
+  std::optional<std::string> exception = fixed.outcome.exception;
   const auto conclude = [&](Status status, const std::string& reason) {
     const std::vector<Violation>& violations = fixed.record.violations;
     const Where where = status == Status::kRegressed && !violations.empty() ? violations.front().where : check.where;
-    return Judgement{
-        .status = status, .reason = reason, .reported = reported.record, .fixed = fixed.record, .where = where};
+    return Judgement{.status = status,
+                     .reason = reason,
+                     .reported = reported.record,
+                     .fixed = fixed.record,
+                     .where = where,
+                     .exception = exception.value_or("")};
   };
 
-  std::string failures = failures_of(fixed) + missing_launches(check, backend, fixed.record.launches);
+  std::string failures = failures_of(fixed) + missing_launches(backend, fixed.record);
   for (const Way& way : check.also) {
-    const std::string lines = departures_from({.error = way.refusal}, run_fixed(way.arm));
+    const ArmResult result = run_fixed(way.arm);
+    const std::string lines = departures_from({.error = way.refusal}, result);
     if (!lines.empty()) failures += "\n  by way of " + way.name + ":" + lines;
+    if (!exception && !threw(result.outcome, way.refusal)) exception = result.outcome.exception;
   }
   if (check.open.empty() && !failures.empty()) return conclude(Status::kRegressed, "the fixed arm fails:" + failures);
   if (!check.open.empty() && failures.empty()) {
@@ -167,7 +194,7 @@ Judgement judge(const Check& check, testing::BackendName backend) {
       !reported_passes && !departures.empty()) {
     return conclude(Status::kNotReproduced, "the reported arm does not fail as reported:" + departures);
   }
-  if (const std::string lines = disagreements(check, reported.performance, reported.record.violations);
+  if (const std::string lines = disagreements(check, reported.outcome, reported.record.violations);
       !reported_passes && !lines.empty()) {
     return conclude(Status::kNotReproduced, "the reported arm disagrees with its witness:" + lines);
   }

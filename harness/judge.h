@@ -1,4 +1,4 @@
-// Runs both arms of a check on one back end, and says how it ended.
+// The judge runs the arms of a check on one back end, and says how the check ended.
 #pragma once
 
 #include <cstdint>
@@ -24,11 +24,14 @@ struct ArmRecord {
 
 struct Judgement {
   Status status = Status::kNotRun;
-  std::string reason = {};  // for kVerified, only how a golden run was compared
+  std::string reason = {};  // For kVerified, the reason only says how a golden run was compared.
   ArmRecord reported = {};
   ArmRecord fixed = {};
-  Where where = {};  // the line of the case to look at
-  // Of a golden run, whose `reported` is the curve that it was held to: the first step that differs, from 1.
+  Where where = {};  // A reader should look at this line of the case.
+  // This is the message of the exception that ended the fixed arm, one of its other ways, the reference arm or a golden
+  // run. A refusal that a way expects does not count.
+  std::string exception = {};
+  // A golden run first differs at this step, counted from 1, from the curve in `reported`.
   int64_t parts_at = 0;
 };
 

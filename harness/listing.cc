@@ -34,7 +34,7 @@ std::string label_of(const std::string& url) {
   return parts[1];
 }
 
-// Each kind once, the strongest first.
+// The result names each kind of evidence once, with the strongest first.
 std::string evidence_in(const Case& failure) {
   std::vector<std::string> kinds;
   for (const char* kind : {"stock", "witnessed", "modelled", "golden"}) {
@@ -54,8 +54,8 @@ std::string row_in_list(const std::string& name, const Case& failure) {
   const std::string link = needs_no_report ? "none"
                                            : c10::str("[", as_markdown_text(label_of(report.url)), "](",
                                                       as_markdown_address(report.url), ")");
-  return c10::str("| [`", name.substr(name.find('/') + 1), "`](../cases/", as_markdown_address(name), ".cc) | ", link,
-                  " | ", as_markdown_text(report.symptom), " | ", as_markdown_text(evidence_in(failure)), " |");
+  return c10::str("| [`", name.substr(name.find('/') + 1), "`](../../cases/", as_markdown_address(name), ".cc) | ",
+                  link, " | ", as_markdown_text(report.symptom), " | ", as_markdown_text(evidence_in(failure)), " |");
 }
 
 }  // namespace ampguard::harness

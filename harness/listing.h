@@ -1,4 +1,4 @@
-// A case's row in docs/suite/case_list.md, which its program prints when it is given --row.
+// A case's program prints its row of docs/suite/case_list.md when it is given --row.
 #pragma once
 
 #include <string>
@@ -7,7 +7,7 @@
 
 namespace ampguard::harness {
 
-// `name` is <family>/<name>. Throws unless the report's address is an http or https one.
+// `name` is <family>/<name>. The function throws unless the report has an http or https address.
 std::string row_in_list(const std::string& name, const Case& failure);
 
 }  // namespace ampguard::harness

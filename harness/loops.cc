@@ -8,12 +8,23 @@
 
 namespace ampguard::harness {
 
+bool is_stock(const torch::optim::Optimizer& optimizer) {
+  return dynamic_cast<const Optimizer*>(&optimizer) == nullptr;
+}
+
 void plain_step(Run& run, torch::optim::Optimizer& optimizer, const at::Tensor& loss) {
   optimizer.zero_grad();
   loss.backward();
   optimizer.step();
   const auto* ours = dynamic_cast<const Optimizer*>(&optimizer);
-  run.record({.loss = loss.item<double>(), .applied = ours == nullptr || ours->last_step().applied()});
+  run.record({.loss = loss.item<double>(),
+              .applied = ours == nullptr || ours->last_step().applied(),
+              .stock_optimizer = ours == nullptr});
+}
+
+void record_last_step(Run& run, const Optimizer& optimizer) {
+  const StepResult step = optimizer.last_step();
+  run.record({.loss = std::nullopt, .scale = step.scale(), .applied = step.applied()});
 }
 
 StepResult scaled_step(Run& run, GradScaler& scaler, torch::optim::Optimizer& optimizer, const at::Tensor& loss) {
@@ -21,13 +32,17 @@ StepResult scaled_step(Run& run, GradScaler& scaler, torch::optim::Optimizer& op
   scaler.scale(loss).backward();
   StepResult step = scaler.step(optimizer);
   scaler.update();
-  run.record(loss, step);
+  run.record({.loss = loss.item<double>(),
+              .scale = step.scale(),
+              .applied = step.applied(),
+              .grad_norm = step.grad_norm(),
+              .stock_optimizer = is_stock(optimizer)});
   return step;
 }
 
 Trainer trainer_for(Run& run, torch::nn::Module& model, torch::optim::Optimizer& optimizer, LossFunction loss,
                     TrainerOptions options) {
-  const Callbacks recorder = run.recorder();
+  const Callbacks recorder = run.recorder(is_stock(optimizer));
   const Callbacks own = options.callbacks;
   options.callbacks.on_step = [=](const StepResult& step) {
     recorder.on_step(step);

@@ -1,20 +1,28 @@
 #include <gtest/gtest.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cstdlib>
 #include <exception>
 #include <iostream>
+#include <map>
 #include <string_view>
 
 #include "harness/case.h"
+#include "harness/console.h"
 #include "harness/listing.h"
 #include "harness/registration.h"
 #include "harness/witness.h"
+#include "kernels/testing/records.h"
 
 namespace {
 
-// The first selected test goes to the first shard, so a later shard may be empty although the filter matched.
+// The map orders the files by name, so that the order of the checks does not depend on the linker.
+auto& files_with_more_checks() {
+  static std::map<std::string, void (*)(ampguard::harness::Case&)> files;
+  return files;
+}
+
+// The first selected test goes to the first shard, so a later shard may be empty although the filter has matched.
 int allow_later_shards_to_be_empty(int argc, char** argv) {
   const char* shard = std::getenv("GTEST_SHARD_INDEX");
   if (shard == nullptr || std::string_view(shard) == "0") return argc;
@@ -25,14 +33,18 @@ int allow_later_shards_to_be_empty(int argc, char** argv) {
 
 }  // namespace
 
+bool ampguard::harness::register_more_checks(const char* file, void (*add_checks)(Case&)) noexcept {
+  files_with_more_checks()[file] = add_checks;
+  return true;
+}
+
 int main(int argc, char** argv) try {
   namespace harness = ampguard::harness;
   argc = allow_later_shards_to_be_empty(argc, argv);
-  testing::InitGoogleTest(&argc, argv);
-  // GoogleTest writes its file last, so after a crash an earlier run's pass would still be lying there.
-  if (const std::string output = GTEST_FLAG_GET(output); output.starts_with("xml:")) unlink(output.c_str() + 4);
+  ampguard::testing::init_googletest(argc, argv);
   harness::Case failure;
   harness::describe_case(failure);
+  for (const auto& [file, add_checks] : files_with_more_checks()) add_checks(failure);
   harness::attach_witness(failure, harness::case_file());
   harness::attach_curves(failure, harness::case_file());
   if (const std::string flaw = harness::flaw_in(failure); !flaw.empty()) {
@@ -51,6 +63,7 @@ int main(int argc, char** argv) try {
     return 0;
   }
   harness::register_case(harness::case_file(), failure);
+  harness::print_briefly(harness::name_of_case(harness::case_file()));
   return RUN_ALL_TESTS();
 } catch (const std::exception& error) {
   std::cerr << ampguard::harness::case_file() << ": " << error.what() << '\n';

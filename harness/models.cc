@@ -9,7 +9,7 @@ namespace {
 
 at::Tensor loss_with_gradient(const Scripted& model, const at::Tensor& gradient) {
   const Gathered weights(model);
-  // Through a hook, because a product with an infinite gradient would make the loss itself NaN.
+  // A hook sets the gradient, because a product with an infinite gradient would make the loss itself NaN.
   const at::Tensor zeros = model.w.to(at::kDouble) - model.w.detach();
   const auto as_scripted = [gradient](const at::Tensor& scale) { return scale * gradient.to(scale.device()); };
   if (zeros.requires_grad()) zeros.register_hook(as_scripted);

@@ -38,14 +38,19 @@ std::string make_record(const std::string& case_name, const Case& whole, const C
       {"backend", to_string(backend)},
       {"status", to_string(judgement.status)},
       {"reason", judgement.reason},
-      {"report", {{"url", whole.report.url}, {"symptom", whole.report.symptom}, {"cause", whole.report.cause}}},
+      {"exception", judgement.exception},
+      {"report",
+       {{"url", whole.report.url},
+        {"ticket", whole.report.ticket},
+        {"symptom", whole.report.symptom},
+        {"cause", whole.report.cause}}},
       {"recipe", check.recipe == Recipe::kStock ? "stock" : "modelled"},
       {"evidence", evidence_of(check)},
       {"reported", arm_record(judgement.reported)},
       {"fixed", arm_record(judgement.fixed)},
       {"parts_at", judgement.parts_at},
   };
-  return testing::sealed_record(record, source_digest(), testing::environment());
+  return testing::serialize_record(record, source_digest(), testing::environment());
 }
 
 }  // namespace ampguard::harness

@@ -1,4 +1,4 @@
-// What a check leaves behind for the report: one JSON object, described in docs/library/formats.md.
+// Each check leaves one JSON object behind for the gate. docs/library/formats.md describes that record.
 #pragma once
 
 #include <string>

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 #include <filesystem>
-#include <iostream>
+#include <regex>
 #include <set>
 #include <utility>
 
@@ -29,6 +29,10 @@ std::string flaw_in(const Case& failure) {
   const auto is_golden = [](const Check& check) { return check.golden != nullptr; };
   if ((report.symptom.empty() || report.cause.empty()) && !std::ranges::all_of(failure.checks, is_golden)) {
     return "its report needs a symptom and a cause";
+  }
+  if (!report.url.empty() && !std::regex_search(report.url, std::regex("^https?://[^/]"))) {
+    return "its report's url, '" + report.url +
+           "', is not an http or https address. A ticket's number goes in .ticket.";
   }
   if (failure.checks.empty()) return "it has no checks";
   std::set<std::string> names;
@@ -64,10 +68,11 @@ void conclude_test(const Report& report, const Judgement& judgement, testing::Ba
     GTEST_SKIP() << to_string(judgement.status) << ": " << judgement.reason;
   } else if (judgement.status == Status::kRegressed || judgement.status == Status::kNotReproduced) {
     ADD_FAILURE_AT(judgement.where.file_name(), static_cast<int>(judgement.where.line()))
-        << to_string(judgement.status) << ": " << judgement.reason << (report.url.empty() ? "" : "\nreport: ")
-        << report.url;
+        << to_string(judgement.status) << ": " << judgement.reason
+        << (report.url.empty() ? "" : "\nreport: " + report.url)
+        << (report.ticket.empty() ? "" : "\nticket: " + report.ticket);
   } else {
-    std::cout << to_string(judgement.status) << (judgement.reason.empty() ? "" : ": ") << judgement.reason << '\n';
+    SUCCEED() << to_string(judgement.status) << (judgement.reason.empty() ? "" : ": ") << judgement.reason;
   }
 }
 

@@ -1,4 +1,4 @@
-// Turns a case into GoogleTest tests.
+// This header turns a case into GoogleTest tests.
 #pragma once
 
 #include <string>
@@ -8,13 +8,13 @@
 
 namespace ampguard::harness {
 
-// Empty if the case is complete enough to run.
+// The result says what keeps the case from running, and is empty if nothing does.
 std::string flaw_in(const Case& failure);
 
-// Passes, fails or skips the current test.
+// This function passes, fails or skips the current test.
 void conclude_test(const Report& report, const Judgement& judgement, testing::BackendName backend);
 
-// <family>/<name>
+// The name of a case is <family>/<name>.
 std::string name_of_case(const char* file);
 
 // `failure` must outlive the tests.

@@ -54,14 +54,15 @@ void Run::record(const at::Tensor& loss, const StepResult& step) {
       {.loss = loss.item<double>(), .scale = step.scale(), .applied = step.applied(), .grad_norm = step.grad_norm()});
 }
 
-Callbacks Run::recorder() {
+Callbacks Run::recorder(bool stock_optimizer) {
   return {.on_batch = [](const Batch& /*batch*/, const BatchResult& /*result*/) {},
           .on_step =
-              [this](const StepResult& step) {
+              [this, stock_optimizer](const StepResult& step) {
                 record({.loss = step.progress().loss,
                         .scale = step.scale(),
                         .applied = step.applied(),
-                        .grad_norm = step.grad_norm()});
+                        .grad_norm = step.grad_norm(),
+                        .stock_optimizer = stock_optimizer});
               }};
 }
 

@@ -1,4 +1,5 @@
-// The four ways into the library: the Trainer or the scaler's verbs, each with our optimizers or torch::optim's.
+// There are four ways into the library: the Trainer or a hand-written loop, each with our optimizers or torch::optim's.
+// This header runs one fixed arm through all of them.
 //
 //   fix_by_every_way(check, [](Run& run, const WayIn& way) {
 //     Scripted model(run, {0});
@@ -28,14 +29,14 @@
 namespace ampguard::harness {
 
 struct WayIn {
-  bool by_hand = false;  // the scaler's verbs, in place of the Trainer
-  bool stock = false;    // torch::optim's optimizer, in place of ours
+  bool by_hand = false;  // A hand-written loop calls the scaler, in place of the Trainer.
+  bool stock = false;    // The optimizer is torch::optim's, in place of ours.
 
   std::string name() const {
-    return c10::str(by_hand ? "the scaler's verbs" : "the Trainer", " and ", stock ? "torch::optim" : "our optimizer");
+    return c10::str(by_hand ? "a hand-written loop" : "the Trainer", " and ", stock ? "torch::optim" : "our optimizer");
   }
 
-  // Of the options, torch::optim's gets the rate, the momentum and the weight decay.
+  // A stock optimizer gets only the rate, the momentum and the weight decay from `options`.
   std::unique_ptr<torch::optim::Optimizer> sgd(const torch::nn::Module& model, const SGDOptions& options) const {
     if (!stock) return std::make_unique<SGD>(model.named_parameters(), options);
     return std::make_unique<torch::optim::SGD>(
@@ -49,7 +50,7 @@ struct WayIn {
   }
 };
 
-// All but the Trainer with our optimizer.
+// These are all the ways except the Trainer with our optimizer.
 inline const std::vector<WayIn> kOtherWays = {{.stock = true}, {.by_hand = true}, {.by_hand = true, .stock = true}};
 
 using WayArm = std::function<void(Run&, const WayIn&)>;
@@ -64,7 +65,7 @@ inline void fix_by(Check& check, const std::vector<WayIn>& others, const WayArm&
 
 inline void fix_by_every_way(Check& check, const WayArm& arm) { fix_by(check, kOtherWays, arm); }
 
-// All that one of our optimizers remembers, or the counts and moments of LibTorch's Adam.
+// The result is the whole state of one of our optimizers, or the counts and moments of LibTorch's Adam.
 inline NamedTensors optimizer_state(torch::optim::Optimizer& optimizer) {
   if (const auto* ours = dynamic_cast<const Optimizer*>(&optimizer)) return ours->state_dict();
   NamedTensors state;
@@ -80,8 +81,8 @@ inline NamedTensors optimizer_state(torch::optim::Optimizer& optimizer) {
   return state;
 }
 
-// A Trainer, or the loop that a user writes in its place. Both record their steps. The one by hand always scales, and
-// of the options it reads `precision`, `accumulate`, `scaler` and `max_grad_norm`.
+// A Loop is a Trainer, or the loop that a user writes in its place. Both record their steps. The hand-written loop
+// always scales, and reads only the options `precision`, `accumulate`, `scaler` and `max_grad_norm`.
 class Loop {
  public:
   Loop(Run& run, const WayIn& way, torch::nn::Module& model, torch::optim::Optimizer& optimizer, LossFunction loss,
@@ -113,7 +114,7 @@ class Loop {
     for (const Batch& batch : batches) train_batch(batch);
   }
 
-  // The end of a window, whether or not it had a backward pass.
+  // This ends a window of the hand-written loop, whether or not the window had a backward pass.
   void step_by_hand() {
     GradScaler& scaler = scaler_.value();
     double count = std::max(std::exchange(count_, 0), 1.0);
@@ -123,7 +124,10 @@ class Loop {
     }
     const StepResult step = scaler.step(optimizer_, count);
     scaler.update();
-    run_.record({.loss = std::exchange(latest_loss_, {}), .scale = step.scale(), .applied = step.applied()});
+    run_.record({.loss = std::exchange(latest_loss_, {}),
+                 .scale = step.scale(),
+                 .applied = step.applied(),
+                 .stock_optimizer = is_stock(optimizer_)});
   }
 
   std::optional<Loss> forward(const Batch& batch) const {

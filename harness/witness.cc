@@ -61,7 +61,7 @@ void attach_witness(Case& failure, const std::filesystem::path& case_file) {
   }
 }
 
-std::string disagreements(const Check& check, const Performance& reported, const std::vector<Violation>& violations) {
+std::string disagreements(const Check& check, const ArmOutcome& reported, const std::vector<Violation>& violations) {
   if (!check.witness) return "";
   const testing::Json& ranks = check.witness->ranks;
   if (ranks.size() != reported.runs.size()) {
@@ -76,7 +76,7 @@ std::string disagreements(const Check& check, const Performance& reported, const
     hung = hung || ranks[rank].at("hung").get<bool>();
     for (const auto& [name, recorded] : ranks[rank].at("observed").items()) {
       for (const auto& part : recorded.at("values").items()) {
-        const std::string whole_name = part.key().empty() ? name : name + ": " + part.key();
+        const std::string whole_name = name_of_tensor(name, part.key());
         saw_a_wrong_value = saw_a_wrong_value || std::ranges::count(violations, whole_name, &Violation::name) > 0;
         const std::string difference = difference_from(recorded, name, part.key(), reported.runs[rank]);
         if (!difference.empty()) text += c10::str("\n  ", whole_name, " (rank ", rank, "): ", difference);

@@ -25,7 +25,7 @@ Arm observing(double answer) {
   };
 }
 
-// A modelled check that answers 41 for 42, and a record that agrees with it.
+// This fixture has a modelled check that answers 41 for 42, and a record that agrees with it.
 class Witnessed : public ::testing::Test {
  protected:
   Witnessed() {
@@ -33,7 +33,6 @@ class Witnessed : public ::testing::Test {
     check.reported = observing(41);
     check.symptom = {.violates = {"answer"}};
     check.fixed = observing(42);
-    check.takes_steps = false;
   }
 
   Json& rank() { return record["bad"]["checks"]["answer"][0]; }

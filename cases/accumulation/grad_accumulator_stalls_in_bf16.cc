@@ -20,12 +20,13 @@ AMPGUARD_CASE(failure) {
                      .shows = [](Expect& shown) { shown.values("sum of the gradients", {256}); }};
     check.fixed = [=](Run& run) {
       Scripted model(run, {0}, at::kBFloat16);
-      SGD optimizer(model.named_parameters(), {.lr = by_trainer ? kWindow : 1.0});  // the Trainer takes the mean
+      SGD optimizer(model.named_parameters(), {.lr = by_trainer ? kWindow : 1.0});  // The Trainer takes the mean.
       if (by_trainer) {
         train(run, model, optimizer, std::vector<Batch>(kWindow, gradient({1})), {.accumulate = kWindow});
       } else {
         for (int64_t batch = 0; batch < kWindow; ++batch) model.loss({1}).backward();
         optimizer.step();
+        record_last_step(run, optimizer);
       }
       run.observe("sum of the gradients", -model.w);
     };

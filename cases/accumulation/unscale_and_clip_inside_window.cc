@@ -9,7 +9,7 @@ AMPGUARD_CASE(failure) {
       .symptom = "Clipping after each micro-batch of a window makes mixed-precision training fail.",
       .cause =
           "Presumably the clipping helper unscales a partial sum, which may be done once, when the window is whole."};
-  const Values gradients = {20, -19};  // their mean, 0.5, is within the limit of 1
+  const Values gradients = {20, -19};  // Their mean, 0.5, is within the limit of 1.
   const auto clip_each_micro_batch = [=](Run& run, const Scripted& model, torch::optim::Optimizer& optimizer,
                                          auto& scaler, bool unscales) {
     for (const double each : gradients) {

@@ -7,7 +7,7 @@ AMPGUARD_CASE(failure) {
   failure.report = {.url = "https://github.com/Lightning-AI/pytorch-lightning/pull/18710",
                     .symptom = "A validation in the middle of a window loses the gradients accumulated so far.",
                     .cause = "Validation begins by dropping all gradients, to save memory."};
-  // One window of three micro-batches, whose gradients are their inputs, with a validation after the second.
+  // The window has three micro-batches, whose gradients are their inputs. A validation follows the second.
   static constexpr int64_t kValidateAfter = 2;
   using Fit = std::function<void(Run&, nn::Module&, const LossFunction&, const std::vector<Batch>&)>;
   const auto with = [](const Fit& fit) -> Arm {

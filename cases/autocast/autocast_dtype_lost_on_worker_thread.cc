@@ -68,7 +68,6 @@ AMPGUARD_CASE(failure) {
   for (const Recipe recipe : {Recipe::kStock, Recipe::kModelled}) {
     Check& check = failure.add(recipe == Recipe::kStock ? "in_this_libtorch" : "as_before_2_5", recipe);
     check.fixed_upstream_in = {2, 5};
-    check.takes_steps = false;
     check.expect = [=](Expect& expect) {
       expect.equal("has the chosen type", 1);
       expect.values("product", {chosen(expect.run()) == at::kHalf ? 1 + 0x1p-10 : 1});

@@ -6,7 +6,7 @@
 namespace ampguard::harness {
 namespace {
 
-// On the CPU, whatever the back end's device is.
+// The scenario runs on the CPU, whatever the back end's device is.
 template <class Guard>
 void forward_and_backward(Run& run, at::ScalarType type) {
   torch::manual_seed(100);
@@ -34,12 +34,11 @@ AMPGUARD_CASE(failure) {
   setenv("ONEDNN_MAX_CPU_ISA", "AVX2", /*overwrite=*/1);
 
   Check& check = failure.add("an_lstm_runs_in_bf16_on_any_processor", Recipe::kStock);
-  check.takes_steps = false;
   check.reference = [](Run& run) { forward_and_backward<upstream::StockAutocast>(run, at::kFloat); };
   check.expect = [](Expect& expect) {
-    expect.as_in_reference("output", {.norm = 0.02});
+    expect.as_in_reference("output", {.relative_l2_error = 0.02});
     expect.equal("is bf16", 1);
-    expect.as_in_reference("gradient", {.norm = 0.05});
+    expect.as_in_reference("gradient", {.relative_l2_error = 0.05});
   };
   check.reported = [](Run& run) { forward_and_backward<upstream::StockAutocast>(run, at::kBFloat16); };
   check.symptom = {.error = "could not create a primitive descriptor"};

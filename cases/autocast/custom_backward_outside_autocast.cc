@@ -46,7 +46,6 @@ AMPGUARD_CASE(failure) {
   const std::string mixed_types = "to have the same dtype";
 
   Check& check = failure.add("backward_has_the_autocast_of_forward", Recipe::kStock);
-  check.takes_steps = false;
   check.expect = [](Expect& expect) {
     expect.values("input's gradient", {2, 2, 2});
     expect.values("weight's gradient", {3});

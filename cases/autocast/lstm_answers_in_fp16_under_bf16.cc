@@ -42,12 +42,11 @@ AMPGUARD_CASE(failure) {
   check.no_witness = "cuDNN runs only on a GPU";
   check.needs_cuda_tensors = true;
   check.runs_an_rnn = true;
-  check.takes_steps = false;
   check.reference = [](Run& run) { norm_then_lstm<upstream::StockAutocast>(run, at::kFloat, as_it_is); };
   check.expect = [](Expect& expect) {
-    expect.as_in_reference("output", {.norm = 0.02});
+    expect.as_in_reference("output", {.relative_l2_error = 0.02});
     expect.equal("is bf16", 1);
-    expect.as_in_reference("gradient", {.norm = 0.05});
+    expect.as_in_reference("gradient", {.relative_l2_error = 0.05});
   };
   check.reported = [](Run& run) { norm_then_lstm<upstream::StockAutocast>(run, at::kBFloat16, always_in_fp16); };
   check.symptom = {.violates = {"is bf16", "gradient"}};

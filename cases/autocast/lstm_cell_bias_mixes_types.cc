@@ -40,7 +40,6 @@ AMPGUARD_CASE(failure) {
 
   Check& check = failure.add("the_whole_cell_runs_in_fp16", Recipe::kModelled);
   check.no_witness = "the fused cell runs only on a GPU";
-  check.takes_steps = false;
   check.reference = [](Run& run) { one_step<upstream::StockAutocast>(run, at::kFloat, libtorchs_cell); };
   check.expect = [](Expect& expect) {
     expect.as_in_reference("hidden state", {.absolute = 4e-3});

@@ -25,7 +25,6 @@ AMPGUARD_CASE(failure) {
                         "been given such a rule; the CPU still has none."};
 
   Check& check = failure.add("operands_meet_in_the_wider_type", Recipe::kStock);
-  check.takes_steps = false;
   // fp16 would round the first sum to 2048.
   check.expect = [](Expect& expect) { expect.values("sums", {2048.5, 6}); };
   check.reported = [](Run& run) { sum_by_group<upstream::StockAutocast>(run, at::kCPU); };

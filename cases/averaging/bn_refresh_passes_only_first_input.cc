@@ -27,7 +27,6 @@ AMPGUARD_CASE(failure) {
                     .symptom = "BatchNorm cannot be refreshed after averaging if the model takes several inputs.",
                     .cause = "The refresh calls the model itself, with the first element of each batch alone."};
   Check& check = failure.add("every_input_reaches_the_model", Recipe::kModelled);
-  check.takes_steps = false;
   check.expect = [](Expect& expect) { expect.values("mean and variance", {2, 2}, {.absolute = 1e-6}); };
   check.reported = with([](Run&, const Model& model, const std::vector<Batch>& batches) {
     model->norm->reset_running_stats();

@@ -42,7 +42,7 @@ AMPGUARD_CASE(failure) {
 
   Check& check = failure.add("training_goes_on_from_the_live_weights", Recipe::kModelled);
   check.expect = [](Expect& expect) {
-    expect.above("validated weight", -2);  // an average lags behind
+    expect.above("validated weight", -2);  // An average lags behind.
     expect.values("weight before each step", {0, -1, -2, -3});
   };
   check.reported = in_two_jobs(

@@ -33,6 +33,7 @@ AMPGUARD_CASE(failure) {
     move_and_follow(model, [&] {
       model.loss({0}).backward();
       optimizer.step();
+      record_last_step(run, optimizer);
     });
     run.observe("average", optimizer.ema_weights()["w"]);
   };

@@ -23,7 +23,7 @@ AMPGUARD_CASE(failure) {
 
   Check& check = failure.add("it_ends_as_the_unbroken_run", Recipe::kModelled);
   check.expect = [](Expect& expect) {
-    expect.above("unbroken weight", -kEpochs);  // an average lags behind
+    expect.above("unbroken weight", -kEpochs);  // An average lags behind.
     expect.same("resumed weight", "unbroken weight");
   };
   check.reported = in_two_jobs([](Run& run, std::shared_ptr<Scripted> model, bool resume) {

@@ -15,7 +15,6 @@ AMPGUARD_CASE(failure) {
   };
 
   Check& check = failure.add("the_batches_are_averaged", Recipe::kModelled);
-  check.takes_steps = false;
   check.expect = [](Expect& expect) {
     expect.values("mean and variance", {2, 2}, {.absolute = 1e-6});
     expect.equal("momentum", 0.1);

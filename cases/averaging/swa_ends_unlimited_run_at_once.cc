@@ -23,7 +23,7 @@ AMPGUARD_CASE(failure) {
   Check& check = failure.add("it_takes_all_its_steps", Recipe::kModelled);
   check.expect = [](Expect& expect) {
     expect.equal("steps applied", kSteps);
-    expect.values("bias", {-3}, {.absolute = 1e-6});  // the mean of -2 and -4, with which the epochs end
+    expect.values("bias", {-3}, {.absolute = 1e-6});  // The epochs end at -2 and -4.
   };
   check.reported = with([](Run& run, nn::Module& model, const LossFunction& loss, const std::vector<Batch>& batches) {
     constexpr int64_t kNoLimit = -1;

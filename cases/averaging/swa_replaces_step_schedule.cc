@@ -44,7 +44,7 @@ AMPGUARD_CASE(failure) {
   check.expect = [](Expect& expect) { expect.values("rates", {1, 0.5, 0.25, 0.125, 0.0625, 0.03125}); };
   check.reported = with<torch::optim::SGD>([](Run& run, nn::Module&, torch::optim::Optimizer& optimizer,
                                               TimesEachStep& schedule, const LossFunction& loss, const auto& batches) {
-    TimesEachStep swa_schedule(optimizer, 1);  // it anneals to the rate that it finds
+    TimesEachStep swa_schedule(optimizer, 1);  // SWA anneals to the rate that it finds.
     for (int64_t epoch = 0; epoch < kEpochs; ++epoch) {
       for (const Batch& batch : batches) {
         plain_step(run, optimizer, loss(batch).value().mean);

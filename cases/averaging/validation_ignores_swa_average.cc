@@ -20,7 +20,7 @@ AMPGUARD_CASE(failure) {
 
   Check& check = failure.add("it_scores_the_final_model", Recipe::kModelled);
   check.expect = [](Expect& expect) {
-    expect.above("final weight", -kEpochs);  // an average lags behind
+    expect.above("final weight", -kEpochs);  // An average lags behind.
     expect.same("last validation loss", "final weight");
   };
   check.reported = with([](Run& run, nn::Module& model, const LossFunction& loss, const Batch& batch) {

@@ -26,7 +26,6 @@ AMPGUARD_CASE(failure) {
   };
 
   Check& check = failure.add("the_modes_are_those_of_a_plain_write", Recipe::kModelled);
-  check.takes_steps = false;
   check.expect = [](Expect& expect) {
     expect.equal("mode of a new file", 0644);
     expect.equal("mode of a replaced file", 0640);

@@ -25,7 +25,6 @@ AMPGUARD_CASE(failure) {
 
   Check& check = failure.add("a_model_stays_where_it_was_put", Recipe::kStock);
   check.needs_cuda_tensors = true;
-  check.takes_steps = false;
   check.expect = [](Expect& expect) {
     expect.values("weight", {3});
     expect.equal("is on the chosen device", 1);

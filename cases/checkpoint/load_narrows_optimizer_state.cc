@@ -39,7 +39,7 @@ AMPGUARD_CASE(failure) {
                     .cause = "The loader casts each tensor of the state to its parameter's type."};
   static constexpr double kRate = 0.25;
   const auto save_and_load = [](Run& run, const auto& adam_for, const auto& step) {
-    const Values tiny = {0x1p-10};  // its second moment, about 1e-9, is 0 in fp16
+    const Values tiny = {0x1p-10};  // Its second moment, about 1e-9, is 0 in fp16.
     const Scripted model(run, {1}, at::kHalf);
     auto before = adam_for(model);
     step(run, before, model.loss(tiny));
@@ -55,12 +55,12 @@ AMPGUARD_CASE(failure) {
   Check& check = failure.add("the_state_stays_fp32", Recipe::kModelled);
   check.expect = [](Expect& expect) {
     expect.unchanged("loaded state");
-    expect.values("weight a step later", {1 - (2 * kRate)});  // on a steady gradient, each of Adam's steps is the rate
+    expect.values("weight a step later", {1 - (2 * kRate)});  // Each of Adam's steps on a steady gradient is the rate.
   };
   check.reported = [=](Run& run) {
     save_and_load(run, [](const Scripted& model) { return PythonAdam(model.w, kRate); }, plain_step);
   };
-  check.symptom = {.violates = {"first_moment", "second_moment", "weight a step later"}};
+  check.symptom = {.violates = {"loaded state: first_moment", "loaded state: second_moment", "weight a step later"}};
   const auto our_adam = [](const Scripted& model) { return Adam(model.named_parameters(), {.lr = kRate}); };
   const auto with_a_scaler = [](Run& run, Adam& optimizer, const at::Tensor& loss) {
     GradScaler scaler(run.device());

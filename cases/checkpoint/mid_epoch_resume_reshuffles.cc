@@ -62,7 +62,7 @@ AMPGUARD_CASE(failure) {
       if (throws<Killed>(fit)) torch::save(Tensors{generator.get_state(), at::scalar_tensor(turn)}, run.path("run"));
     });
   };
-  check.symptom = {.violates = {"samples", "each sample once"}};
+  check.symptom = {.violates = {"samples", "the first epoch has each sample once"}};
   check.fixed = [=](Run& run) {
     kill_and_resume(run, [&](Scripted& model, const LossFunction& loss, bool resumed) {
       SGD optimizer(model.named_parameters(), {.lr = 1});

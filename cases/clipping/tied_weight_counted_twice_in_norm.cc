@@ -4,7 +4,7 @@
 namespace ampguard::harness {
 namespace {
 
-// One weight under two names. Rank 0 uses it as the embedding and rank 1 as the output layer, as two stages would.
+// One weight has two names. Rank 0 uses it as the embedding and rank 1 as the output layer, as two stages would.
 struct Tied : nn::Module {
   explicit Tied(const Run& run)
       : embedding(register_parameter("embedding", run.tensor({0, 0}))),
@@ -26,7 +26,7 @@ AMPGUARD_CASE(failure) {
       .url = "https://github.com/NVIDIA/Megatron-LM/pull/7227",
       .symptom = "With a tied embedding on two ranks, the gradient norm is too large and steps are clipped needlessly.",
       .cause = "Both copies of the one parameter go into the sum of squares."};
-  static constexpr double kLimit = 6;  // above the norm, and below that of two copies
+  static constexpr double kLimit = 6;  // The limit is above the norm, and below that of two copies.
   const auto one_step = [](Run& run, const std::function<double(Tied&)>& step) {
     Tied model(run);
     run.observe("norm", step(model));

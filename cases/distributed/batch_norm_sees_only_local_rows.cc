@@ -25,13 +25,12 @@ AMPGUARD_CASE(failure) {
 
   Check& check = failure.add("all_ranks_make_one_batch", Recipe::kStock);
   check.ranks = 2;
-  check.takes_steps = false;
   check.expect = [=](Expect& expect) {
     const at::Tensor rows = torch::tensor(all_rows, at::kFloat).unsqueeze(1);
     expect.equal("pass", pass(nn::BatchNorm1d(1), rows), {.absolute = 1e-5});
   };
   check.reported = [=](Run& run) { on_each_ranks_rows(run, nn::BatchNorm1d(1)); };
-  check.symptom = {.violates = {"outputs", "gradient", "running mean"}};
+  check.symptom = {.violates = {"pass: outputs", "pass: gradient", "pass: running mean"}};
   check.fixed = [=](Run& run) { on_each_ranks_rows(run, SyncBatchNorm(nn::BatchNormOptions(1), run.ranks())); };
 }
 

@@ -4,7 +4,7 @@
 namespace ampguard::harness {
 namespace {
 
-// A layer that keeps the largest input that it has seen, as quantization-aware training does.
+// This layer keeps the largest input that it has seen, as quantization-aware training does.
 struct Observed : nn::Module {
   explicit Observed(const Run& run)
       : layer(register_module("layer", scalar_layer(run, 1))),

@@ -11,7 +11,7 @@ AMPGUARD_CASE(failure) {
   const auto noisy_loss = [](const Scripted& model, Tensors& draws) {
     return torch::mse_loss(model.w, draws.emplace_back(torch::randn_like(model.w)));
   };
-  // For each step. Independent draws of 16 numbers lie about 5.7 apart.
+  // Each step has its own distance. Independent draws of 16 numbers lie about 5.7 apart.
   const auto observe = [](Run& run, const Tensors& draws) {
     const at::Tensor by_rank = upstream::gather_shards(run, torch::cat(draws)).view({2, 2, 16});
     run.observe("distance between the ranks' noise", (by_rank[0] - by_rank[1]).norm(2, 1));
@@ -28,7 +28,7 @@ AMPGUARD_CASE(failure) {
     for (int step = 0; step < 2; ++step) plain_step(run, optimizer, noisy_loss(model, draws));
     observe(run, draws);
   };
-  check.symptom = {.violates = {"distance"},
+  check.symptom = {.violates = {"distance between the ranks' noise"},
                    .shows = [](Expect& shown) { shown.values("distance between the ranks' noise", {0, 0}); }};
   const auto with_a_trainer = [=](Run& run) {
     Scripted model(run, Values(16, 0));

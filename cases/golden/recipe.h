@@ -1,11 +1,12 @@
-// What the golden runs of this folder share. tools/golden/references.py does the same in fp32, unbroken.
+// The golden runs of this folder share this recipe. Their reference curves come from the same recipe in PyTorch, in
+// fp32 and with no break.
 #pragma once
 
 #include "harness/case.h"
 
 namespace ampguard::harness {
 
-// In [-1, 1), by integer arithmetic, so that every version of LibTorch and of PyTorch has the same numbers.
+// The numbers lie in [-1, 1). Integer arithmetic makes them the same in every version of LibTorch and of PyTorch.
 inline at::Tensor scattered(at::IntArrayRef sizes, int64_t salt) {
   const at::Tensor index = torch::arange(c10::multiply_integers(sizes)) + (salt * 7919);
   const at::Tensor mixed =
@@ -28,7 +29,7 @@ inline constexpr int64_t kGoldenSteps = 40;
 inline constexpr int64_t kGoldenWindow = 3;
 
 // A Model has loss(batch) and a static batch(index). The scale starts too high and grows quickly, and a
-// window that overflows is tried again, so that the run loses no data. It is killed inside its middle window.
+// window that overflows is tried again, so that the run loses no data. The run is stopped inside its middle window.
 template <class Model, class OptimizerType, class Options>
 void train_and_resume(Run& run, const Options& options) {
   constexpr int64_t kKilledAt = (kGoldenSteps / 2 * kGoldenWindow) + 1;

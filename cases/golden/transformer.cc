@@ -3,7 +3,7 @@
 namespace ampguard::harness {
 namespace {
 
-// One causal block, with its output tied to its embedding. It learns to count on from the token that it is given.
+// The model is one causal block, with its output tied to its embedding. It learns to count on from its input token.
 struct Counter : nn::Module {
   static constexpr int64_t kTokens = 11;
   static constexpr int64_t kLength = 6;

@@ -11,7 +11,6 @@ AMPGUARD_CASE(failure) {
   const Values gradients = {300, 0};
 
   Check& check = failure.add("the_sum_of_squares_is_wide", Recipe::kStock);
-  check.takes_steps = false;  // LibTorch's optimizer makes the update
   check.expect = [](Expect& expect) { expect.values("weights", {0.75, 1}); };
   check.reported = [=](Run& run) {
     const Scripted model(run, {1, 1}, at::kHalf);
@@ -22,7 +21,7 @@ AMPGUARD_CASE(failure) {
   check.symptom = {.violates = {"weights"}, .shows = [](Expect& shown) { shown.values("weights", {1, NAN}); }};
   check.fixed = [=](Run& run) {
     const Scripted model(run, {1, 1}, at::kHalf);
-    torch::optim::Adagrad optimizer(model.parameters(), 0.25);  // makes its state now, before there is a master
+    torch::optim::Adagrad optimizer(model.parameters(), 0.25);  // Adagrad makes its state before there is a master.
     GradScaler scaler(run.device());
     // The gradient overflows until the scale has come down to 128.
     while (run.steps_applied() == 0) scaled_step(run, scaler, optimizer, model.loss(gradients));

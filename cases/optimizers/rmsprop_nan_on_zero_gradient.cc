@@ -17,17 +17,16 @@ AMPGUARD_CASE(failure) {
   };
 
   Check& check = failure.add("a_zero_gradient_changes_nothing", Recipe::kStock);
-  check.takes_steps = false;  // LibTorch's optimizer makes the update
   check.expect = [](Expect& expect) {
     expect.values("weight after a zero gradient", {1});
-    expect.values("weight after a large one", {0.75});  // a step of 0.025 / sqrt(1 - 0.99)
+    expect.values("weight after a large one", {0.75});  // The step is 0.025 / sqrt(1 - 0.99).
   };
   check.reported = [=](Run& run) {
     two_steps(run, [&](auto& optimizer, const Scripted& model, double slope) {
       plain_step(run, optimizer, model.loss({slope}));
     });
   };
-  check.symptom = {.violates = {"weight"},
+  check.symptom = {.violates = {"weight after a zero gradient", "weight after a large one"},
                    .shows = [](Expect& shown) { shown.values("weight after a zero gradient", {NAN}); }};
   check.fixed = [=](Run& run) {
     GradScaler scaler(run.device());

@@ -30,7 +30,7 @@ AMPGUARD_CASE(failure) {
     run.observe("masters", model.w);
     run.observe("NaN weights", model.w.isnan());
   };
-  check.symptom = {.violates = {"after the inf", "steps", "masters"},
+  check.symptom = {.violates = {"weights after the inf", "Adam after the inf", "steps", "masters"},
                    .shows = [](Expect& shown) { shown.values("NaN weights", {1, 0}); }};
   check.fixed = [=](Run& run) {
     const Scripted model(run, {1, 1}, at::kBFloat16);

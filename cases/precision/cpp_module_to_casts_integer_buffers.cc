@@ -18,7 +18,6 @@ AMPGUARD_CASE(failure) {
   };
 
   Check& check = failure.add("integers_stay_integers", Recipe::kStock);
-  check.takes_steps = false;
   check.expect = [](Expect& expect) {
     expect.equal("the weight is fp16", 1);
     expect.equal("the index is int64", 1);

@@ -17,7 +17,6 @@ AMPGUARD_CASE(failure) {
   };
 
   Check& check = failure.add("buffers_keep_their_type", Recipe::kStock);
-  check.takes_steps = false;
   check.expect = [](Expect& expect) {
     expect.equal("bytes in a weight", 2);
     expect.equal("bytes in a frequency", 4);

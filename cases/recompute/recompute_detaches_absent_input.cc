@@ -19,7 +19,6 @@ AMPGUARD_CASE(failure) {
 
   Check& check = failure.add("a_mask_may_be_left_out", Recipe::kModelled);
   check.no_witness = "the last release with the bug, torch 1.0.1, has no build for Python 3.8 or later";
-  check.takes_steps = false;
   check.expect = [](Expect& expect) {
     expect.values("weight's gradient", {3});
     expect.values("input's gradient", {2, 2, 2});

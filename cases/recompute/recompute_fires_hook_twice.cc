@@ -22,7 +22,6 @@ AMPGUARD_CASE(failure) {
   };
 
   Check& check = failure.add("a_hook_sees_the_whole_gradient_once", Recipe::kModelled);
-  check.takes_steps = false;
   check.expect = [](Expect& expect) {
     expect.equal("calls of the hook", 1);
     expect.values("gradient", {1});

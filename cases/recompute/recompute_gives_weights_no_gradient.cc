@@ -21,7 +21,6 @@ AMPGUARD_CASE(failure) {
 
   Check& check = failure.add("every_weight_that_is_read_learns", Recipe::kModelled);
   check.no_witness = "the project is written in C# and has no release on PyPI";
-  check.takes_steps = false;
   check.expect = [](Expect& expect) {
     expect.values("front gradient", {24});
     expect.values("own gradient", {12});

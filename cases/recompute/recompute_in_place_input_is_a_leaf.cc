@@ -20,7 +20,6 @@ AMPGUARD_CASE(failure) {
   };
 
   Check& check = failure.add("a_segment_may_change_its_input", Recipe::kModelled);
-  check.takes_steps = false;
   check.expect = [](Expect& expect) {
     expect.values("front gradient", {9});
     expect.values("back gradient", {3});

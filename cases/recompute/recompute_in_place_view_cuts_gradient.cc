@@ -32,7 +32,6 @@ AMPGUARD_CASE(failure) {
   };
 
   Check& check = failure.add("gradients_pass_a_changed_view", Recipe::kModelled);
-  check.takes_steps = false;
   check.expect = [](Expect& expect) {
     expect.values("front gradient", {6});
     expect.values("back gradient", {3});

@@ -24,7 +24,6 @@ AMPGUARD_CASE(failure) {
   };
 
   Check& check = failure.add("an_unused_head_is_left_alone", Recipe::kModelled);
-  check.takes_steps = false;
   check.expect = [](Expect& expect) {
     expect.values("used weight", {-0.5});
     expect.values("idle weight", {1});

@@ -13,7 +13,6 @@ AMPGUARD_CASE(failure) {
   };
 
   Check& check = failure.add("the_replay_leaves_no_trace", Recipe::kModelled);
-  check.takes_steps = false;
   check.expect = [](Expect& expect) {
     expect.values("running mean", {1}, {.absolute = 1e-6});
     expect.values("batches tracked", {1});

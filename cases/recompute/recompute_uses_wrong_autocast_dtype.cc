@@ -18,26 +18,27 @@ AMPGUARD_CASE(failure) {
       at::Tensor latest;
       backward(type, *layer, [&](const at::Tensor& input) { return latest = layer(input); }, column(run, {x}));
       const bool is_default = (type == at::kHalf) == run.device().is_cuda();
-      run.observe(c10::str("the replay keeps the ", is_default ? "default" : "other", " type"),
-                  latest.scalar_type() == type);
-      run.observe(c10::str("gradient, ", type), layer->weight.grad());
+      const std::string which = is_default ? "default type" : "other type";
+      run.observe("the replay keeps the " + which, latest.scalar_type() == type);
+      run.observe("gradient in the " + which, layer->weight.grad());
     }
   };
 
   Check& check = failure.add("the_replay_has_the_first_type", Recipe::kModelled);
-  check.takes_steps = false;
   check.expect = [](Expect& expect) {
     expect.equal("the replay keeps the default type", 1);
     expect.equal("the replay keeps the other type", 1);
-    expect.values("gradient, BFloat16", {0x1p25});
-    expect.values("gradient, Half", {8 + 0x1p-6});  // w x^2, to fp16's 11 bits
+    // The gradient is w x^2, which fp16 rounds to 11 bits.
+    const bool default_is_fp16 = expect.run().device().is_cuda();
+    expect.values("gradient in the default type", {default_is_fp16 ? 8 + 0x1p-6 : 0x1p25});
+    expect.values("gradient in the other type", {default_is_fp16 ? 0x1p25 : 8 + 0x1p-6});
   };
   check.reported = [=](Run& run) {
     in_both_types(run, [&](at::ScalarType type, nn::Module& /*layer*/, const Block& block, const at::Tensor& x) {
       upstream::checkpointed_backward(run, type, [&] { return block(x); }, half_square);
     });
   };
-  check.symptom = {.violates = {"the other type", "gradient"}};
+  check.symptom = {.violates = {"the replay keeps the other type", "gradient in the other type"}};
   check.fixed = [=](Run& run) {
     in_both_types(run, [&](at::ScalarType type, nn::Module& layer, const Block& block, const at::Tensor& x) {
       std::optional<Autocast> autocast(std::in_place, run.device(), type);

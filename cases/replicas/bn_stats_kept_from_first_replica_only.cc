@@ -14,7 +14,6 @@ AMPGUARD_CASE(failure) {
   };
 
   Check& check = failure.add("all_replicas_count", Recipe::kModelled);
-  check.takes_steps = false;
   check.expect = [](Expect& expect) {
     expect.values("running mean", {0.6}, {.absolute = 1e-6});
     expect.values("batches tracked", {1});

@@ -21,7 +21,6 @@ AMPGUARD_CASE(failure) {
   };
 
   Check& check = failure.add("the_model_gets_the_renormed_rows", Recipe::kModelled);
-  check.takes_steps = false;
   check.expect = [](Expect& expect) {
     expect.values("outputs", Values(8, 0.5), {.absolute = 1e-6});
     expect.values("length of each row", {1, 1, 4}, {.absolute = 1e-6});

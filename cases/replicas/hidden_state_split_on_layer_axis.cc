@@ -23,7 +23,6 @@ AMPGUARD_CASE(failure) {
   };
 
   Check& check = failure.add("each_input_has_its_own_batch_axis", Recipe::kModelled);
-  check.takes_steps = false;
   check.runs_an_rnn = true;
   check.reference = [=](Run& run) { run_through(run, forward); };
   check.expect = [](Expect& expect) {

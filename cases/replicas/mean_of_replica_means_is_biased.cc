@@ -17,7 +17,6 @@ AMPGUARD_CASE(failure) {
   };
 
   Check& check = failure.add("each_row_weighs_the_same", Recipe::kModelled);
-  check.takes_steps = false;
   check.expect = [](Expect& expect) { expect.values("loss and gradient", {2, 2}, {.absolute = 1e-6}); };
   check.reported = [=](Run& run) {
     nn::Linear layer = scalar_layer(run, 1);

@@ -33,7 +33,6 @@ AMPGUARD_CASE(failure) {
   };
 
   Check& check = failure.add("the_model_learns_the_range", Recipe::kModelled);
-  check.takes_steps = false;
   check.expect = [](Expect& expect) {
     expect.equal("elements of the maximum", 1);
     expect.values("maximum", {10});
@@ -43,7 +42,8 @@ AMPGUARD_CASE(failure) {
       upstream::pass_on_replicas(observer, forward_of<Observer>, rows);
     });
   };
-  check.symptom = {.violates = {"maximum"}, .shows = [](Expect& shown) { shown.equal("elements of the maximum", 0); }};
+  check.symptom = {.violates = {"elements of the maximum", "maximum"},
+                   .shows = [](Expect& shown) { shown.equal("elements of the maximum", 0); }};
   const auto on_replicas = [=](Run& run, const BufferRules& rules) {
     run_through(run, [&](nn::Module& observer, const at::Tensor& rows) {
       replicas_of(run, observer, 2, forward_of<Observer>, {.buffers = rules}).forward({rows});

@@ -16,7 +16,6 @@ AMPGUARD_CASE(failure) {
   };
 
   Check& check = failure.add("a_batch_that_fits_one_device_passes", Recipe::kModelled);
-  check.takes_steps = false;
   check.reference = [=](Run& run) { run_through(run, forward_of<nn::BatchNorm1d>); };
   check.expect = [](Expect& expect) {
     expect.as_in_reference("outputs", {.absolute = 1e-6});

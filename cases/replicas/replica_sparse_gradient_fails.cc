@@ -19,7 +19,6 @@ AMPGUARD_CASE(failure) {
   Check& check = failure.add("sparse_gradients_are_added", Recipe::kModelled);
   check.no_witness =
       "PyTorch mended it in 2017, and the releases before that need an older Python than a witness can have";
-  check.takes_steps = false;
   check.expect = [](Expect& expect) {
     expect.values("gradient", {1, 3, 0});
     expect.equal("is sparse", 1);

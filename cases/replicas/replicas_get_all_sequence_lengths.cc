@@ -24,7 +24,6 @@ AMPGUARD_CASE(failure) {
   };
 
   Check& check = failure.add("lengths_are_split_with_their_rows", Recipe::kModelled);
-  check.takes_steps = false;
   check.runs_an_rnn = true;
   check.reference = [=](Run& run) { run_through(run, forward); };
   check.expect = [](Expect& expect) {

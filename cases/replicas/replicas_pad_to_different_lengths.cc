@@ -23,7 +23,6 @@ AMPGUARD_CASE(failure) {
   };
 
   Check& check = failure.add("outputs_are_padded_to_the_longest", Recipe::kModelled);
-  check.takes_steps = false;
   check.runs_an_rnn = true;
   check.reference = [=](Run& run) { run_through(run, forward); };
   check.expect = [](Expect& expect) {

@@ -28,7 +28,6 @@ AMPGUARD_CASE(failure) {
   Check& check = failure.add("lengths_stay_on_the_cpu", Recipe::kModelled);
   check.no_witness = "the lengths have to be moved to a GPU";
   check.needs_cuda_tensors = true;
-  check.takes_steps = false;
   check.runs_an_rnn = true;
   check.reference = [=](Run& run) {
     run_through(run,

@@ -15,7 +15,7 @@ struct SpectralNorm : nn::Cloneable<SpectralNorm> {
 
   at::Tensor forward(const at::Tensor& rows) const {
     const at::Tensor product = weight.detach().mv(u);
-    // What Python's assignment to a buffer does: the name gets other memory.
+    // Python's assignment to a buffer gives the name other memory, and so does this.
     u.set_data(product / product.norm());
     return rows.mm(weight) / product.norm();
   }
@@ -34,7 +34,6 @@ AMPGUARD_CASE(failure) {
   const auto rows = [](const Run& run) { return torch::ones({2, 2}, run.device()); };
 
   Check& check = failure.add("each_pass_goes_on_from_the_last", Recipe::kModelled);
-  check.takes_steps = false;
   check.expect = [](Expect& expect) { expect.values("vector", {1, 0}, {.absolute = 1e-5}); };
   check.reported = [=](Run& run) {
     SpectralNorm layer;

@@ -22,7 +22,6 @@ AMPGUARD_CASE(failure) {
   };
 
   Check& check = failure.add("both_parts_are_unscaled_and_checked", Recipe::kStock);
-  check.takes_steps = false;  // LibTorch's optimizer makes the update
   check.expect = [](Expect& expect) {
     expect.values("weight", {0.5, 1});
     expect.equal("scale", 32768);

@@ -39,7 +39,6 @@ AMPGUARD_CASE(failure) {
   };
 
   Check& check = failure.add("the_retry_takes_the_step", Recipe::kModelled);
-  check.takes_steps = false;  // LibTorch's optimizer makes the update
   check.expect = [](Expect& expect) {
     expect.equal("ran out of memory", 1);
     expect.values("weight", {-1});

@@ -43,7 +43,7 @@ AMPGUARD_CASE(failure) {
 
   Check& check = failure.add("fp16_is_scaled_by_default", Recipe::kStock);
   check.expect = [](Expect& expect) {
-    expect.equal("the layer ran in fp16", 1);  // in fp32 the gradient would survive with no scale
+    expect.equal("the layer ran in fp16", 1);  // In fp32 the gradient would survive with no scale.
     expect.values("weight", {0});
   };
   check.reported = in_a_loop_of_ones_own<torch::optim::SGD, upstream::StockAutocast>;

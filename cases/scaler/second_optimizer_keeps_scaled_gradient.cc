@@ -50,7 +50,10 @@ AMPGUARD_CASE(failure) {
     const Scripted model(run, {1}, at::kHalf);
     SGD optimizer(model.named_parameters(), {.lr = 0.25});
     GradScaler scaler(run.device());
-    two_batches<torch::optim::SGD>(run, scaler, model, optimizer, [&](auto& of_table) { scaler.step(of_table); });
+    two_batches<torch::optim::SGD>(run, scaler, model, optimizer, [&](auto& of_table) {
+      record_last_step(run, optimizer);
+      scaler.step(of_table);
+    });
   };
   const auto own_calls = [](Run& run) {
     const Scripted model(run, {1}, at::kHalf);

@@ -17,6 +17,7 @@ void one_iteration(Run& run, Scaler scaler, double first_gradient, bool update_a
   if (update_after_each) scaler.update();
   scaler.step(of_second);
   scaler.update();
+  if constexpr (std::is_same_v<Sgd, SGD>) record_last_step(run, of_second);
   run.observe("weights", torch::cat({first.w, second.w}));
   run.observe("scale", scaler.get_scale());
 }

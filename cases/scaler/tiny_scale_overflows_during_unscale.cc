@@ -9,7 +9,7 @@ AMPGUARD_CASE(failure) {
       .symptom = "With a scale far below 1, a step that passed the finite check writes inf into the weights.",
       .cause = "LibTorch's operator checks each gradient before dividing it by the scale, and the division overflows."};
   static constexpr double kScale = 0x1p-10;
-  static constexpr double kGradient = 0x1p130;  // fits fp32 only while it is scaled
+  static constexpr double kGradient = 0x1p130;  // The gradient fits fp32 only while it is scaled.
 
   Check& check = failure.add("the_unscaled_gradient_is_checked", Recipe::kStock);
   check.expect = [](Expect& expect) {

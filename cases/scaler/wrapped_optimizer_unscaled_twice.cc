@@ -47,6 +47,7 @@ AMPGUARD_CASE(failure) {
     SGD inner(model.named_parameters(), {.lr = 1});
     GradScaler scaler(run.device());
     clip_and_step(run, model, scaler, wrapper, inner);
+    record_last_step(run, inner);
   };
 }
 

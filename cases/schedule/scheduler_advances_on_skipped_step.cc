@@ -58,7 +58,7 @@ AMPGUARD_CASE(failure) {
     run.observe("next rate", optimizer.param_groups()[0].options().get_lr());
   };
   check.also.push_back({.name = "the report's own calls", .arm = own_calls});
-  // What the report asks for: a loop of one's own can tell whether its step was applied.
+  // The report asks that a loop of one's own can tell whether its step was applied.
   const auto asking_the_step = [](Run& run) {
     const Scripted model(run, {0});
     SGD optimizer(model.named_parameters(), {.lr = 0.1});

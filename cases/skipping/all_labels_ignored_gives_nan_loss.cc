@@ -7,7 +7,7 @@ AMPGUARD_CASE(failure) {
                     .symptom = "Fine-tuning on small micro-batches gives a NaN loss when one has only masked labels.",
                     .cause = "Cross entropy then takes the mean of no labels, and that counts in its window."};
   static constexpr double kIgnored = -100;
-  // One window of two micro-batches, of which the second has no label. `step` returns the window's loss.
+  // The window has two micro-batches, and the second has no label. `step` returns the window's loss.
   using Step = std::function<double(Run&, nn::Module&, const LossFunction&, const std::vector<Batch>&)>;
   const auto with = [](const Step& step) -> Arm {
     return [=](Run& run) {

@@ -1,52 +1,18 @@
-#include "harness/case.h"
-#include "harness/upstream/lightning_loop.h"
-#include "harness/ways.h"
+#include "cases/skipping/none_loss_under_amp.h"
 
 namespace ampguard::harness {
-namespace {
 
-// A model in which a forward pass leaves traces: it moves BatchNorm's statistics and draws random numbers.
-struct DirtyData {
-  DirtyData(const Run& run, bool with_dirty_batch) {
-    torch::manual_seed(4956);
-    model = nn::Sequential{nn::Linear(4, 16), nn::BatchNorm1d(16), nn::ReLU(), nn::Dropout(0.25), nn::Linear(16, 1)};
-    model->to(run.device());
-    for (int batch = 0; batch < 6; ++batch) {
-      const at::Tensor rows = torch::randn({8, 4}).to(run.device());
-      batches.push_back({rows, rows.sum(1, /*keepdim=*/true)});
-    }
-    batches[3][0][5][2] = NAN;
-    if (!with_dirty_batch) batches.erase(batches.begin() + 3);
-  }
-
-  // The thread's advice is to return no loss in place of a NaN.
-  LossFunction training_step(bool drop_nan) {
-    return [this, drop_nan](const Batch& batch) -> std::optional<Loss> {
-      at::Tensor loss = torch::mse_loss(model->forward(batch[0]), batch[1]);
-      if (drop_nan && loss.isnan().item<bool>()) return std::nullopt;
-      return loss;
-    };
-  }
-
-  nn::Sequential model;
-  std::vector<Batch> batches;
-};
-
-std::string ending(const std::string& what, bool dirty) { return what + (dirty ? " with" : " without") + " the batch"; }
-
-// Low enough to see no overflow, and growing often enough that a step counted for the dirty batch would show.
-constexpr double kLowScale = 256;
-constexpr int64_t kShortInterval = 2;
-
+// An epoch with the dirty batch has to end exactly as the same epoch without it does.
 void add_dirty_batch_check(Case& failure, const std::string& name, at::ScalarType precision, bool drop_nan,
                            Symptom symptom) {
   Check& check = failure.add(name, Recipe::kModelled);
   check.expect = [=](Expect& expect) {
     expect.finite(ending("model", false));
     expect.same(ending("model", true), ending("model", false));
-    // Five clean steps: the scale has doubled twice. bf16 needs none.
+    // In five clean steps the scale doubles twice. bf16 needs no scale.
     expect.equal(ending("scale", true), precision == at::kHalf ? kLowScale * 4 : 1);
   };
+
   check.reported = [=](Run& run) {
     for (const bool dirty : {false, true}) {
       DirtyData data(run, dirty);
@@ -60,6 +26,7 @@ void add_dirty_batch_check(Case& failure, const std::string& name, at::ScalarTyp
     }
   };
   check.symptom = std::move(symptom);
+
   // Only a Trainer can take back what the forward pass did.
   fix_by(check, {{.stock = true}}, [=](Run& run, const WayIn& way) {
     for (const bool dirty : {false, true}) {
@@ -75,109 +42,6 @@ void add_dirty_batch_check(Case& failure, const std::string& name, at::ScalarTyp
   });
 }
 
-// 640 steps of a regression that the model can fit well, with the scale growing every 20.
-struct Regression {
-  static constexpr int64_t kGrowthInterval = 20;
-
-  // Braces make the layers draw their weights in order. Between parentheses GCC would begin with the last.
-  explicit Regression(const Run& run) : model{nn::Linear(8, 32), nn::Tanh(), nn::Linear(32, 1)} {
-    model->to(run.device());
-    const at::Tensor truth = torch::randn({8, 1}) / 2;
-    for (int batch = 0; batch < 640; ++batch) {
-      const at::Tensor rows = torch::randn({16, 8});
-      batches.push_back({rows.to(run.device()), rows.mm(truth).to(run.device())});
-    }
-  }
-
-  LossFunction training_step() {
-    return [this](const Batch& batch) { return torch::mse_loss(model->forward(batch[0]), batch[1]); };
-  }
-
-  // Returns whether it zeroed them.
-  bool zero_non_finite_gradients(torch::optim::Optimizer& optimizer) {
-    const at::Tensor all = nn::utils::parameters_to_vector(gradients_of(*model).values());
-    if (all.isfinite().all().item<bool>()) return false;
-    optimizer.zero_grad(/*set_to_none=*/false);
-    return true;
-  }
-
-  void observe_ending(Run& run, int64_t overflows, double scale) {
-    run.observe("steps that overflowed", overflows);
-    run.observe("final scale", scale);
-    run.observe("final loss", torch::mse_loss(model->forward(batches[0][0]), batches[0][1]));
-  }
-
-  nn::Sequential model;
-  std::vector<Batch> batches;
-};
-
-// One weight, and one window of four micro-batches.
-void add_window_check(Case& failure, const std::string& name, const std::vector<Batch>& batches, double right,
-                      double reported, const std::vector<WayIn>& other_ways = kOtherWays) {
-  Check& check = failure.add(name, Recipe::kModelled);
-  check.expect = [=](Expect& expect) { expect.values("applied gradient", {right}, {.relative = 1e-6}); };
-  check.reported = [=](Run& run) {
-    const Scripted model(run, {0});
-    torch::optim::SGD optimizer(model.parameters(), 1);
-    upstream::LightningLoop(run, optimizer, model.loss_function(),
-                            {.accumulate = 4, .scaler = {.init_scale = kLowScale}, .no_step_without_loss = true})
-        .train_epoch(batches);
-    run.observe("applied gradient", -model.w);
-  };
-  check.symptom = {.violates = {"applied gradient"},
-                   .shows = [=](Expect& shown) { shown.values("applied gradient", {reported}); }};
-  fix_by(check, other_ways, [=](Run& run, const WayIn& way) {
-    Scripted model(run, {0});
-    const auto optimizer = way.sgd(model, {.lr = 1});
-    Loop(run, way, model, *optimizer, model.loss_function(),
-         {.precision = at::kHalf, .accumulate = 4, .scaler = {{.init_scale = kLowScale}}})
-        .train_epoch(batches);
-    run.observe("applied gradient", -model.w);
-  });
-}
-
-// Rank 0's gradients are 1, 2, 4 and 8, and rank 1's ten times those, except that its second batch has no loss.
-void add_rank_check(Case& failure, const std::string& name, at::ScalarType precision, int64_t accumulate, double right,
-                    const Symptom& symptom) {
-  const auto batches = [](const Run& run) -> std::vector<Batch> {
-    if (run.rank() == 0) return {gradient({1}), gradient({2}), gradient({4}), gradient({8})};
-    return {gradient({10}), no_loss(), gradient({40}), gradient({80})};
-  };
-  Check& check = failure.add(name, Recipe::kModelled);
-  check.ranks = 2;
-  check.expect = [=](Expect& expect) {
-    expect.values("w", {right}, {.relative = 1e-6});
-    expect.same_on_all_ranks("w");
-  };
-  check.reported = [=](Run& run) {
-    Scripted model(run, {0});
-    torch::optim::SGD optimizer(model.parameters(), 1);
-    upstream::LightningLoop loop(run, optimizer, model.loss_function(),
-                                 {.precision = precision,
-                                  .accumulate = accumulate,
-                                  .scaler = {.init_scale = kLowScale},
-                                  .no_step_without_loss = true});
-    const std::vector<Batch> all = batches(run);
-    // With no accumulation, until each rank is one reduction past the batch with no loss.
-    const auto cut = accumulate == 1 ? all.begin() + 2 + run.rank() : all.end();
-    loop.train_epoch({all.begin(), cut});
-    run.observe("gradient of different batches", model.w.grad());
-    loop.train_epoch({cut, all.end()});
-    run.ranks()->barrier();
-    run.observe("w", model.w);
-  };
-  check.symptom = symptom;
-  check.fixed = [=](Run& run) {
-    Scripted model(run, {0});
-    SGD optimizer(model.named_parameters(), {.lr = 1});
-    train(run, model, optimizer, batches(run),
-          {.precision = precision, .accumulate = accumulate, .scaler = {{.init_scale = kLowScale}}});
-    run.observe("w", model.w);
-  };
-}
-
-}  // namespace
-
 AMPGUARD_CASE(failure) {
   failure.report = {
       .url = "https://github.com/Lightning-AI/pytorch-lightning/issues/4956",
@@ -189,103 +53,6 @@ AMPGUARD_CASE(failure) {
           "what contributed to it."};
   add_dirty_batch_check(failure, "a_no_loss_leaves_no_trace", at::kHalf, /*drop_nan=*/true,
                         {.error = "No inf checks were recorded"});
-
-  // By hand these are the report's own calls: the scaler steps and updates although there was no backward pass.
-  const std::vector<Batch> one_missing = {gradient({1}), no_loss(), gradient({2})};
-  Check& no_step = failure.add("a_no_loss_takes_no_step", Recipe::kModelled);
-  no_step.expect = [](Expect& expect) {
-    // Two steps with momentum, of 1 and 2.5, which make one growth interval.
-    expect.values("w", {-3.5});
-    expect.equal("scale", kLowScale * 2);
-  };
-  no_step.reported = [=](Run& run) {
-    const Scripted model(run, {0});
-    torch::optim::SGD optimizer(model.parameters(), torch::optim::SGDOptions(1).momentum(0.5));
-    upstream::LightningLoop(run, optimizer, model.loss_function(),
-                            {.scaler = {.init_scale = kLowScale, .growth_interval = kShortInterval}})
-        .train_epoch(one_missing);
-  };
-  no_step.symptom = {.error = "No inf checks were recorded"};
-  fix_by_every_way(no_step, [=](Run& run, const WayIn& way) {
-    Scripted model(run, {0});
-    const auto optimizer = way.sgd(model, {.lr = 1, .momentum = 0.5});
-    Loop loop(run, way, model, *optimizer, model.loss_function(),
-              {.precision = at::kHalf, .scaler = {{.init_scale = kLowScale, .growth_interval = kShortInterval}}});
-    loop.train_epoch(one_missing);
-    run.observe("w", model.w);
-    run.observe("scale", loop.scale());
-  });
-
-  // The workaround of zeroing non-finite gradients hides each overflow from the scaler.
-  Check& overflows_are_seen = failure.add("b_the_scaler_sees_each_overflow", Recipe::kModelled);
-  overflows_are_seen.expect = [](Expect& expect) {
-    // At its limit a scale overflows about once a growth interval, which is 32 times.
-    expect.below("steps that overflowed", 64);
-    expect.below("final scale", 0x1p24);
-    expect.below("final loss", 0.1);
-  };
-  overflows_are_seen.reported = [](Run& run) {
-    Regression data(run);
-    torch::optim::SGD optimizer(data.model->parameters(),
-                                torch::optim::SGDOptions(0.02).momentum(0.9).weight_decay(0.02));
-    int64_t overflows = 0;
-    const auto zero_if_non_finite = [&] {
-      if (data.zero_non_finite_gradients(optimizer)) ++overflows;
-    };
-    upstream::LightningLoop loop(
-        run, optimizer, data.training_step(),
-        {.scaler = {.growth_interval = Regression::kGrowthInterval}, .after_backward = zero_if_non_finite});
-    loop.train_epoch(data.batches);
-    data.observe_ending(run, overflows, loop.scale());
-  };
-  overflows_are_seen.symptom = {.violates = {"steps that overflowed", "final scale", "final loss"},
-                                // 2^16, doubled in every one of the 32 intervals.
-                                .shows = [](Expect& shown) { shown.equal("final scale", 0x1p48); }};
-  overflows_are_seen.fixed = [](Run& run) {
-    Regression data(run);
-    SGD optimizer(data.model->named_parameters(), {.lr = 0.02, .momentum = 0.9, .weight_decay = 0.02});
-    Trainer trainer(*data.model, optimizer, data.training_step(),
-                    {.precision = at::kHalf,
-                     .scaler = {{.growth_interval = Regression::kGrowthInterval}},
-                     .callbacks = run.recorder()});
-    const EpochResult epoch = trainer.fit(data.batches).front();
-    data.observe_ending(run, epoch.steps_skipped, trainer.scaler().get_scale());
-  };
-  const auto with_the_workaround = [](Run& run) {
-    Regression data(run);
-    SGD optimizer(data.model->named_parameters(), {.lr = 0.02, .momentum = 0.9, .weight_decay = 0.02});
-    GradScaler scaler(run.device(), {.growth_interval = Regression::kGrowthInterval});
-    const auto forward = [&](const Batch& batch) {
-      const Autocast autocast(run.device(), at::kHalf);
-      return data.training_step()(batch).value().mean;
-    };
-    int64_t overflows = 0;
-    for (const Batch& batch : data.batches) {
-      const at::Tensor loss = forward(batch);
-      optimizer.zero_grad();
-      scaler.scale(loss).backward();
-      if (data.zero_non_finite_gradients(optimizer)) ++overflows;
-      run.record(loss, scaler.step(optimizer));
-      scaler.update();
-    }
-    data.observe_ending(run, overflows, scaler.get_scale());
-  };
-  overflows_are_seen.also.push_back({.name = "the report's own calls", .arm = with_the_workaround});
-
-  add_window_check(failure, "c_no_loss_last", {gradient({1}), gradient({2}), gradient({4}), no_loss()}, 7.0 / 3,
-                   /*reported=*/0);
-  add_window_check(failure, "c_no_loss_first", {no_loss(), gradient({2}), gradient({4}), gradient({8})}, 14.0 / 3,
-                   /*reported=*/14.0 / 4);
-  // The scaler's verbs skip the whole window for a NaN loss, so it takes a Trainer to leave only this batch out.
-  add_window_check(failure, "c_nan_loss_inside", {gradient({1}), gradient({2}), nan_loss(), gradient({8})}, 11.0 / 3,
-                   /*reported=*/0, {{.stock = true}});
-  const auto mispaired = [](Expect& shown) { shown.values("gradient of different batches", {(2 + 40) / 2.0}); };
-  add_rank_check(failure, "d_one_rank_has_no_loss", at::kFloat, 1, -(5.5 + 2 + 22 + 44),
-                 {.shows = mispaired, .hangs = true});
-  // Here the missing reduction is made up for in the next window, so nothing hangs, and the ranks drift apart.
-  add_rank_check(failure, "d_with_accumulation_and_amp", at::kHalf, 2, -(13.0 / 3) - 33, {.violates = {"w"}});
-  add_dirty_batch_check(failure, "e_bf16_still_needs_the_skip", at::kBFloat16, /*drop_nan=*/false,
-                        {.violates = {ending("model", true)}});
 }
 
 }  // namespace ampguard::harness

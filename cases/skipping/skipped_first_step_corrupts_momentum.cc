@@ -27,7 +27,7 @@ AMPGUARD_CASE(failure) {
   };
 
   Check& check = failure.add("momentum_starts_at_the_first_applied_step", Recipe::kModelled);
-  check.expect = [](Expect& expect) { expect.values("weight", {-2.5}); };  // steps of 1 and of 1 + 0.5
+  check.expect = [](Expect& expect) { expect.values("weight", {-2.5}); };  // The steps are 1 and 1 + 0.5.
   check.reported = [=](Run& run) {
     const Scripted model(run, {0});
     at::Tensor momentum;

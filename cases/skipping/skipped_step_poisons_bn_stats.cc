@@ -36,7 +36,8 @@ AMPGUARD_CASE(failure) {
                                             upstream::under_stock_autocast(run.device(), at::kHalf, forward));
       });
     };
-    check.symptom = {.violates = {"running_mean", "running_var", "num_batches_tracked"}};
+    check.symptom = {
+        .violates = {"statistics: 1.running_mean", "statistics: 1.running_var", "statistics: 1.num_batches_tracked"}};
     if (in_forward) check.symptom.violates.emplace_back("evaluation");
     check.fixed = [=](Run& run) {
       one_batch(run, [&](nn::Module& model, const LossFunction& loss) {

@@ -38,7 +38,6 @@ AMPGUARD_CASE(failure) {
                     .symptom = "A model answers the same short input differently after it has had one long input.",
                     .cause = "The long input rebuilds the position table at another frequency, and that outlasts it."};
   Check& check = failure.add("an_evaluation_leaves_no_trace", Recipe::kModelled);
-  check.takes_steps = false;
   check.expect = [](Expect& expect) {
     for (const std::string time : {"first", "second"}) {
       expect.equal(time + " short answer", std::sin(2.0 / 100), {.relative = 1e-5});

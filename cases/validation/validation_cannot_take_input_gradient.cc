@@ -20,7 +20,6 @@ AMPGUARD_CASE(failure) {
   };
 
   Check& check = failure.add("gradients_can_be_turned_on", Recipe::kModelled);
-  check.takes_steps = false;
   check.expect = [](Expect& expect) {
     expect.equal("force", 36);
     expect.equal("gradients left on the weight", 0);

@@ -1,6 +1,6 @@
 load("//tools/build:rules.bzl", "digested_sources", "torch_library")
 
-# The recipes that reported arms share. They are faulty on purpose.
+# Reported arms share these recipes, which have upstream's bugs on purpose.
 torch_library(
     name = "upstream",
     testonly = True,

@@ -1,5 +1,5 @@
-// Two replicas as Python's DataParallel makes them, for faults that come of the first one not being the model itself.
-// It has the model's memory, but in tensors of its own.
+// This header makes two replicas as Python's DataParallel does. The first replica is not the model itself: it has the
+// model's memory, but in tensors of its own.
 #pragma once
 
 #include <ATen/ops/cat.h>

@@ -1,5 +1,5 @@
-// Python's GradScaler with an optimizer that has fused=True. The scaler only looks for an overflow, and calls the step
-// either way. The step's kernel unscales, and does nothing after an overflow.
+// This header models Python's GradScaler with an optimizer that has fused=True. The scaler only looks for an overflow,
+// and calls the step either way. The step's kernel unscales, and does nothing after an overflow.
 #pragma once
 
 #include <torch/types.h>
@@ -17,7 +17,7 @@ class FusedScaling {
   explicit FusedScaling(harness::Run& run)
       : run_(run), scale_(run.tensor({65536}).squeeze()), growth_tracker_(at::zeros_like(scale_, at::kInt)) {}
 
-  // One iteration of the usual loop, for one weight.
+  // This method runs one iteration of the usual loop, for one weight.
   void iterate(const at::Tensor& weight, const at::Tensor& loss, const Step& step) {
     weight.mutable_grad().reset();
     (loss * scale_).backward();

@@ -1,4 +1,4 @@
-// The order in which Lightning's automatic optimization does things under mixed precision. On several ranks,
+// This loop does things in the order of Lightning's automatic optimization under mixed precision. On several ranks,
 // a window's last forward pass arms the reducer, and the next backward pass averages the gradients.
 #pragma once
 
@@ -14,7 +14,7 @@
 namespace ampguard::upstream {
 
 struct LightningOptions {
-  at::ScalarType precision = at::kHalf;  // only fp16 has a scaler
+  at::ScalarType precision = at::kHalf;  // Only fp16 has a scaler.
   int64_t accumulate = 1;
   PythonScalerOptions scaler = {};
   // Later releases leave the step out when the window's last batch returned no loss.
@@ -30,7 +30,7 @@ class LightningLoop {
   void train_epoch(const std::vector<Batch>& batches) { run_epoch(batches, /*with_backward=*/true); }
   // Validation begins by dropping the gradients.
   void validate(const Batch& batch);
-  // The epoch that weight averaging adds for BatchNorm: the same loop with no backward, as one window.
+  // Weight averaging adds this epoch for BatchNorm. It is the same loop with no backward pass, as one window.
   void batch_norm_epoch(torch::nn::Module& model, const std::vector<Batch>& batches);
 
   double scale() const { return scaler_ ? scaler_->get_scale() : 1; }

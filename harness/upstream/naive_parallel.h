@@ -1,4 +1,4 @@
-// Python's DataParallel: every input is cut on axis 0, and every output joined on it. Only the first replica is the
+// Python's DataParallel cuts every input on axis 0, and joins every output on it. Only the first replica is the
 // model itself, so only its buffers last.
 #pragma once
 

@@ -1,4 +1,4 @@
-// The logic of Python's GradScaler for one optimizer, on the ATen operators that it uses itself.
+// This class has the logic of Python's GradScaler for one optimizer, and uses the same ATen operators.
 #pragma once
 
 #include <torch/optim/optimizer.h>
@@ -12,11 +12,11 @@ namespace ampguard::upstream {
 struct PythonScalerOptions {
   double init_scale = 65536;
   int64_t growth_interval = 2000;
-  // The two halves of fairscale's fix for fp16 gradients.
+  // These two flags are the halves of fairscale's fix for fp16 gradients.
   bool unscale_fp16_in_place = false;
   bool check_first_tensor_only = false;
-  double min_scale = 0;           // DeepSpeed's floor
-  bool unbounded_growth = false;  // the rule before PyTorch 2.1
+  double min_scale = 0;           // DeepSpeed has such a floor.
+  bool unbounded_growth = false;  // PyTorch had no upper bound before 2.1.
 };
 
 class PythonScaler {
@@ -25,10 +25,10 @@ class PythonScaler {
 
   at::Tensor scale(const at::Tensor& loss);
   void unscale(torch::optim::Optimizer& optimizer);
-  // Records the step in the run, and returns whether it was applied.
+  // step() records the step in the Run, and returns whether it was applied.
   bool step(torch::optim::Optimizer& optimizer);
   void update();
-  // One iteration of the usual loop: zero_grad, scaled backward, step and update.
+  // iterate() runs one iteration of the usual loop: zero_grad, scaled backward, step and update.
   bool iterate(torch::optim::Optimizer& optimizer, const at::Tensor& loss);
   double get_scale() const { return scale_.item<double>(); }
 
@@ -37,7 +37,7 @@ class PythonScaler {
   PythonScalerOptions options_;
   at::Tensor scale_;
   at::Tensor growth_tracker_;
-  at::Tensor found_inf_;  // undefined until a gradient has been checked
+  at::Tensor found_inf_;  // This tensor is undefined until a gradient has been checked.
   bool unscaled_ = false;
   std::optional<double> loss_;
 };

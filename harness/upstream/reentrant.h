@@ -1,4 +1,4 @@
-// Python's reentrant activation checkpoint: a custom function of the block's inputs, whose backward runs the block
+// Python's reentrant activation checkpoint is a custom function of the block's inputs, whose backward runs the block
 // again and then a backward pass of its own. It keeps neither autocast nor random numbers.
 #pragma once
 
@@ -13,14 +13,14 @@
 namespace ampguard::upstream {
 
 using Block = std::function<Tensors(const Tensors&)>;
-// What reentrant_checkpoint() and ampguard's recompute() both are.
+// Both reentrant_checkpoint() and ampguard's recompute() have this type.
 using Checkpointer = std::function<Tensors(torch::nn::Module&, const Block&, const Tensors&)>;
 
 struct Reentrant : torch::autograd::Function<Reentrant> {
   struct Call : torch::CustomClassHolder {
     Block block;
     Tensors arguments;
-    bool by_inputs_only = false;  // the replay then leaves nothing on the weights
+    bool by_inputs_only = false;  // With this flag, the replay leaves no gradient on the weights.
   };
 
   static Tensors run(const Block& block, const Tensors& arguments, bool by_inputs_only) {
@@ -43,7 +43,7 @@ struct Reentrant : torch::autograd::Function<Reentrant> {
     const auto& call = dynamic_cast<const Call&>(*context->saved_data["call"].toCapsule());
     const at::AutoGradMode with_graph(true);
     Tensors leaves;
-    // As before 1.1, without asking whether the argument is a tensor at all.
+    // PyTorch before 1.1 did not ask whether the argument is a tensor at all.
     for (const at::Tensor& argument : call.arguments) {
       leaves.push_back(argument.detach().requires_grad_(argument.requires_grad()));
     }
@@ -51,7 +51,7 @@ struct Reentrant : torch::autograd::Function<Reentrant> {
                               call.by_inputs_only ? leaves : Tensors());
     Tensors gradients;
     for (const at::Tensor& leaf : leaves) gradients.push_back(leaf.grad());
-    gradients.emplace_back();  // for `call`
+    gradients.emplace_back();  // The argument `call` gets no gradient.
     return gradients;
   }
 };

@@ -1,4 +1,4 @@
-// Activation checkpointing as Python's first version did it: forward without a graph, and again in backward.
+// Python's first activation checkpoint runs the block without a graph, and runs it again in the backward pass.
 #pragma once
 
 #include <functional>

@@ -1,4 +1,4 @@
-// LibTorch's own autocast, entered and left as Python's context manager does it.
+// This guard enters and leaves LibTorch's own autocast as Python's context manager does.
 #pragma once
 
 #include <ATen/autocast_mode.h>
@@ -9,7 +9,7 @@ namespace ampguard::upstream {
 
 class StockAutocast {
  public:
-  // kFloat for none.
+  // With kFloat, autocast stays off.
   StockAutocast(at::Device device, at::ScalarType dtype)
       : type_(device.type()),
         was_enabled_(at::autocast::is_autocast_enabled(type_)),

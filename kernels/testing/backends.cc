@@ -1,44 +1,11 @@
 #include "kernels/testing/backends.h"
 
 #include <cstdlib>
-#include <iostream>
 #include <string_view>
 
 #include "kernels/emulator/emulator.h"
 
 namespace ampguard::testing {
-namespace {
-
-// Prints a line for each test of a back end, which tools/build/backend_summary adds up.
-class MetricAccumulator final : public ::testing::EmptyTestEventListener {
- public:
-  void OnTestEnd(const ::testing::TestInfo& test) override {
-    const char* outcome = test.result()->Failed() ? "failed" : "passed";
-    for (const BackendName name : kAllBackends) {
-      if (!std::string_view(test.name()).ends_with("/" + to_string(name))) continue;
-      if (test.result()->Skipped() && obstacle.empty()) continue;  // it does not apply to this back end
-      lines_ += "tally\t" + to_string(name) + "\t" + (obstacle.empty() ? outcome : "not run\t" + obstacle) + "\n";
-    }
-    obstacle.clear();
-  }
-  void OnTestProgramEnd(const ::testing::UnitTest& /*all*/) override {
-    if (std::getenv("BAZEL_TEST") != nullptr) std::cout << lines_;
-  }
-
-  std::string obstacle;  // of the current test
-
- private:
-  std::string lines_;
-};
-
-// NOLINTNEXTLINE(bugprone-throwing-static-initialization): as GoogleTest registers its tests
-MetricAccumulator* const kTally = [] {
-  auto* tally = new MetricAccumulator;
-  ::testing::UnitTest::GetInstance()->listeners().Append(tally);
-  return tally;
-}();
-
-}  // namespace
 
 std::string to_string(BackendName name) {
   constexpr std::array kNames = {"cpu", "emulated", "cuda", "simulated"};
@@ -51,7 +18,8 @@ kernels::Backend& backend_named(BackendName name) {
 }
 
 void report_not_run(BackendName name, const std::string& obstacle) {
-  kTally->obstacle = obstacle;
+  // tools/bazel reads this property from the XML file, for its count of the tests on each back end.
+  ::testing::Test::RecordProperty("not_run", obstacle);
   const char* required = std::getenv("AMPGUARD_REQUIRE_CUDA");
   if (name == BackendName::kCuda && required != nullptr && std::string_view(required) != "0") {
     GTEST_FAIL() << "not run, and AMPGUARD_REQUIRE_CUDA is set: " << obstacle;

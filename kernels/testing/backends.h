@@ -1,4 +1,4 @@
-// Runs a test once on each back end, under names that end in /cpu, /emulated and /cuda. The library's tests
+// This header runs a test once on each back end, under names that end in /cpu, /emulated and /cuda. The library's tests
 // also run on /simulated, which needs LibTorch.
 //
 //   class Sums : public OnEachBackend {};
@@ -27,7 +27,7 @@ inline std::ostream& operator<<(std::ostream& out, BackendName name) { return ou
 
 kernels::Backend& backend_named(BackendName name);
 
-// Skips the current test, or fails one of `cuda` if AMPGUARD_REQUIRE_CUDA says that this machine has a GPU.
+// The current test is skipped. A `cuda` test fails instead if AMPGUARD_REQUIRE_CUDA says that this machine has a GPU.
 void report_not_run(BackendName name, const std::string& obstacle);
 
 class OnEachBackend : public ::testing::TestWithParam<BackendName> {
@@ -36,7 +36,7 @@ class OnEachBackend : public ::testing::TestWithParam<BackendName> {
 
  protected:
   void SetUp() override;
-  // Empty if the back end can run here.
+  // The result says why the back end cannot run here, and is empty if it can.
   virtual std::string obstacle() const;
   static kernels::Backend& backend() { return backend_named(GetParam()); }
 };

@@ -1,4 +1,4 @@
-// PyTorch's documented update rules in plain doubles, sharing no code with the kernels.
+// This optimizer follows PyTorch's documented update rules in plain doubles, and shares no code with the kernels.
 #pragma once
 
 #include <cstdint>
@@ -21,7 +21,7 @@ class Fp64Optimizer {
 
   explicit Fp64Optimizer(Problem problem);
 
-  // Returns the gradients' norm. They must be finite.
+  // The result is the gradients' norm. The gradients must be finite.
   double step(const Gradients& gradients);
   const std::vector<Tensor>& tensors() const { return tensors_; }
 

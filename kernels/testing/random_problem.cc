@@ -8,7 +8,7 @@ namespace {
 using kernels::DType;
 
 constexpr std::array kTypes = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
-// A packet, a pack, the vector widths, a warp and a block of elements and of packs, and chunks.
+// These sizes are the kernels' edges: a packet, a pack, the vector widths, a warp, a block and a chunk.
 constexpr std::array kEdges = {1, 4, 8, 16, 32, 256, 2048, kernels::kChunkSize, 2 * kernels::kChunkSize};
 
 }  // namespace
@@ -27,7 +27,7 @@ GroupSpec RandomProblem::random_group() {
     group.amsgrad = chance(0.4);
     options.beta1 = 0.9;
     options.beta2 = group.amsgrad ? 0.5 : 0.999;
-    // Large, because where decay all but cancels a gradient, a tiny eps makes Adam's step all rounding error.
+    // eps is large, because where decay all but cancels a gradient, a tiny eps makes Adam's step all rounding error.
     options.eps = 1e-3;
   }
   return group;

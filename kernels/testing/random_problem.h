@@ -1,4 +1,4 @@
-// Seeded problems that sit on the kernels' edges.
+// This header makes seeded problems that sit on the kernels' edges.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +13,7 @@ class RandomProblem {
   explicit RandomProblem(uint64_t seed);
 
   const Problem& problem() const { return problem_; }
-  // Finite, exact in each tensor's gradient type, and missing for some tensors but never for all.
+  // The gradients are finite, exact in each tensor's gradient type, and missing for some tensors but never for all.
   Gradients next_gradients();
 
  private:

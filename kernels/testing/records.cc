@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 #include <unistd.h>
 
+#include <map>
 #include <nlohmann/json.hpp>
 #include <random>
 #include <utility>
@@ -12,36 +13,57 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr int kFormatVersion = 1;
+constexpr int kFormatVersion = 2;
+
+std::string full_name(const ::testing::TestInfo& test) {
+  return std::string(test.test_suite_name()) + "." + test.name();
+}
 
 class Recorder final : public ::testing::EmptyTestEventListener {
  public:
-  Recorder(std::string digest, std::function<Environment()> environment)
-      : digest_(std::move(digest)), environment_(std::move(environment)) {}
+  Recorder(std::string digest, std::function<Environment()> environment, MessageOf message_of)
+      : digest_(std::move(digest)), environment_(std::move(environment)), message_of_(std::move(message_of)) {}
 
-  // At the end, so that no test finds CUDA already started. A listener that was added later hears of it earlier than
-  // the one that writes the file.
+  void OnTestStart(const ::testing::TestInfo& test) override { current_test_ = full_name(test); }
+
+  // GoogleTest reports an exception that ends a test from inside its catch block, as a failure with no file.
+  void OnTestPartResult(const ::testing::TestPartResult& part) override {
+    if (!part.fatally_failed() || part.file_name() != nullptr || !std::current_exception()) return;
+    try {
+      throw;
+    } catch (const std::exception& error) {
+      exceptions_.emplace(current_test_, message_of_(error));
+    } catch (...) {
+      exceptions_.emplace(current_test_, "an exception that is no std::exception");
+    }
+  }
+
+  // The record is made at the end, so that no test finds CUDA already started. GoogleTest tells listeners of the end
+  // in reverse order, so this one comes before the one that writes the XML file.
   void OnTestIterationEnd(const ::testing::UnitTest& all, int /*iteration*/) override {
-    Json record = {{"file", ""}, {"tests", Json::array()}};
+    Json record = {{"file", ""}, {"tests", Json::array()}, {"exceptions", std::exchange(exceptions_, {})}};
     for (int index = 0; index < all.total_test_suite_count(); ++index) {
       const ::testing::TestSuite& suite = *all.GetTestSuite(index);
       for (int number = 0; number < suite.total_test_count(); ++number) {
         const ::testing::TestInfo& test = *suite.GetTestInfo(number);
         if (std::string_view(test.file()).ends_with("_test.cc")) record["file"] = test.file();
-        record["tests"].push_back(std::string(suite.name()) + "." + test.name());
+        record["tests"].push_back(full_name(test));
       }
     }
-    ::testing::Test::RecordProperty("ampguard_tests", sealed_record(record, digest_, environment_()));
+    ::testing::Test::RecordProperty("ampguard_tests", serialize_record(record, digest_, environment_()));
   }
 
  private:
   std::string digest_;
   std::function<Environment()> environment_;
+  MessageOf message_of_;
+  std::string current_test_;
+  std::map<std::string, std::string> exceptions_;
 };
 
 }  // namespace
 
-std::string sealed_record(Json record, const std::string& digest, const Environment& environment) {
+std::string serialize_record(Json record, const std::string& digest, const Environment& environment) {
   static const std::string process = std::to_string(std::random_device()()) + std::to_string(std::random_device()());
   record["format"] = kFormatVersion;
   record["sources"] = digest;
@@ -54,11 +76,16 @@ std::string sealed_record(Json record, const std::string& digest, const Environm
   return record.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
 }
 
-int run_tests(int argc, char** argv, const std::string& digest, const std::function<Environment()>& environment) {
+void init_googletest(int& argc, char** argv) {
   ::testing::InitGoogleTest(&argc, argv);
   // GoogleTest writes its file last, so after a crash an earlier run's pass would still be lying there.
   if (const std::string output = GTEST_FLAG_GET(output); output.starts_with("xml:")) unlink(output.c_str() + 4);
-  ::testing::UnitTest::GetInstance()->listeners().Append(new Recorder(digest, environment));
+}
+
+int run_tests(int argc, char** argv, const std::string& digest, const std::function<Environment()>& environment,
+              const MessageOf& message_of) {
+  init_googletest(argc, argv);
+  ::testing::UnitTest::GetInstance()->listeners().Append(new Recorder(digest, environment, message_of));
   return RUN_ALL_TESTS();
 }
 

@@ -1,4 +1,4 @@
-// A set of tensors in a back end's memory, stepped by its three phases.
+// A Rig keeps a set of tensors in a back end's memory, and steps them through the back end's three phases.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@
 
 namespace ampguard::testing {
 
-// Rounds to nearest, ties to even, from the formats' definitions rather than from their bits.
+// This function rounds to nearest, with ties to even, from the formats' definitions rather than from their bits.
 double rounded_to(kernels::DType type, double value);
 
 struct TensorSpec {
@@ -18,7 +18,7 @@ struct TensorSpec {
   kernels::DType weight_type = kernels::DType::kFloat32;
   kernels::DType gradient_type = kernels::DType::kFloat32;
   int group = 0;
-  // How many elements past an aligned address they start.
+  // The arrays start this many elements past an aligned address.
   int weight_offset = 0;
   int gradient_offset = 0;
 };
@@ -52,10 +52,10 @@ struct Problem {
   double divisor = 1;
   double max_norm = 0;
   double max_value = 0;
-  double one_minus_ema_decay = 0;  // 0 for no average
+  double one_minus_ema_decay = 0;  // With 0 there is no average.
 };
 
-// One for each tensor, still scaled. One whose size is not the tensor's stands for a missing gradient.
+// Each tensor has one gradient, which is still scaled. A gradient of another size stands for a missing one.
 using Gradients = std::vector<std::vector<double>>;
 
 struct TensorValues {
@@ -70,7 +70,7 @@ struct TensorValues {
   bool operator==(const TensorValues&) const = default;
 };
 
-// Memory of a back end. Each array is an allocation of its own, so that a sanitizer sees an overrun.
+// This class owns memory of a back end. Each array is an allocation of its own, so that a sanitizer sees an overrun.
 class DeviceMemory {
  public:
   explicit DeviceMemory(kernels::Backend& backend) : backend_(backend) {}

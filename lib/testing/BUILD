@@ -1,7 +1,7 @@
 load("//lib:folder.bzl", "headers")
 load("//tools/build:rules.bzl", "digested_sources", "if_cuda", "only_without_cuda", "torch_library")
 
-# The library's code for CUDA, as it is, against the simulator's stand-ins for CUDA's and NCCL's headers.
+# This target builds the library's CUDA code, as it is, against the simulator's stand-ins for CUDA's and NCCL's headers.
 torch_library(
     name = "on_simulator",
     testonly = True,
@@ -46,6 +46,7 @@ torch_library(
         "//kernels:testing",
         "//lib:mpi",
         "//simulator",
+        "@ampguard_libraries//:reproc",
     ] + if_cuda(
         [],
         [":on_simulator"],

@@ -1,4 +1,4 @@
-// GoogleTest expectations on tensors and on error messages.
+// This header adds GoogleTest expectations on tensors and on error messages.
 #pragma once
 
 #include <gmock/gmock.h>
@@ -7,12 +7,13 @@
 #include <functional>
 #include <string>
 
+#include "ampguard/testing/exception_message.h"
 #include "ampguard/testing/tensors.h"
 
-// EXPECT_TENSORS(actual, expected) or EXPECT_TENSORS(actual, expected, {.absolute = 1e-6})
+// A test writes EXPECT_TENSORS(actual, expected) or EXPECT_TENSORS(actual, expected, {.absolute = 1e-6}).
 #define EXPECT_TENSORS(...) EXPECT_EQ(ampguard::testing::difference(__VA_ARGS__), "")
 
-// EXPECT_ERROR("part of the message", statement)
+// A test writes EXPECT_ERROR("part of the message", statement).
 #define EXPECT_ERROR(part, ...) \
   EXPECT_THAT(ampguard::testing::error_from([&] { __VA_ARGS__; }), ::testing::HasSubstr(part))
 
@@ -21,10 +22,8 @@ namespace ampguard::testing {
 inline std::string error_from(const std::function<void()>& action) {
   try {
     action();
-  } catch (const c10::Error& error) {
-    return error.what_without_backtrace();
   } catch (const std::exception& error) {
-    return error.what();
+    return message_of(error);
   }
   return "no error";
 }

@@ -1,4 +1,4 @@
-// What the tests of a Trainer's waits and launches share.
+// The tests of a Trainer's waits and launches share this model and these counts.
 #pragma once
 
 #include <torch/nn/modules/batchnorm.h>
@@ -33,7 +33,7 @@ struct Blocks : torch::nn::Module {
   LossFunction loss_function() {
     return [this](const Batch& batch) { return loss(batch); };
   }
-  // As a convolution's weights are with channels last.
+  // This layout is that of a convolution's weights with channels last.
   void transpose_in_memory() {
     for (const at::Tensor& weight : parameters()) {
       if (weight.dim() == 2) weight.set_data(weight.detach().t().contiguous().t());
@@ -54,7 +54,7 @@ inline std::unique_ptr<torch::optim::Optimizer> optimizer_for(torch::nn::Module&
   return std::make_unique<Adam>(model.named_parameters(), AdamOptions{.lr = 0.01, .max_grad_norm = 1});
 }
 
-// One of torch::optim's whose step launches nothing, so that what is counted is the Trainer's.
+// This torch::optim optimizer launches nothing in its step, so that whatever is counted is the Trainer's.
 struct Idle : torch::optim::SGD {
   explicit Idle(const torch::nn::Module& model) : SGD(model.parameters(), 1) {}
   at::Tensor step(LossClosure /*closure*/) override { return {}; }
@@ -66,7 +66,7 @@ inline int64_t count_of(int64_t (*counter)(), const std::function<void()>& work)
   return counter() - before;
 }
 
-// Of a new Trainer with windows of two batches. The first window makes the state, and is not counted.
+// The cost is that of a new Trainer with windows of two batches. The first window makes the state, and is not counted.
 inline int64_t count_of_second_window(int64_t (*counter)(), Trainer& trainer, const Batch& batch) {
   const auto window = [&] {
     for (int index = 0; index < 2; ++index) trainer.train_batch(batch);

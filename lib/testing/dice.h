@@ -1,4 +1,4 @@
-// For the property tests, each of whose runs follows from its seed alone.
+// The property tests draw their inputs from here, so that each trial follows from its seed alone.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -18,7 +18,7 @@ class Dice {
   std::mt19937 random_;
 };
 
-// AMPGUARD_FAULT_RUNS, or 200. A test whose runs are dearer takes a share of it.
+// The count of trials is AMPGUARD_FAULT_RUNS, or 200. A test whose trials are slow takes a share of that.
 inline int runs_wanted() {
   const char* wanted = std::getenv("AMPGUARD_FAULT_RUNS");
   const int runs = wanted != nullptr ? std::stoi(wanted) : 200;

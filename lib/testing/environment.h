@@ -4,7 +4,7 @@
 
 namespace ampguard::testing {
 
-// The versions and GPUs that this program runs with.
+// The result names the versions and GPUs that this program runs with.
 Environment environment();
 
 }  // namespace ampguard::testing

@@ -1,4 +1,4 @@
-// The model of reference/lstm_mse.json.
+// This header has the model of reference/lstm_mse.json.
 #pragma once
 
 #include <torch/nn/modules/linear.h>
@@ -11,7 +11,7 @@
 
 namespace ampguard::testing {
 
-// With the weights and the batch of one entry.
+// The model takes its weights and its batch from one entry of that file.
 struct Forecaster : torch::nn::Module {
   Forecaster(const Json& entry, at::Device device) {
     namespace nn = torch::nn;

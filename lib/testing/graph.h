@@ -4,8 +4,8 @@
 
 namespace ampguard::testing {
 
-// Captures what `work` queues on the current stream, which must not be the default one, in LibTorch's CUDA graph or in
-// the simulator's. The result replays it.
+// This function captures what `work` queues on the current stream, which must not be the default one, in LibTorch's
+// CUDA graph or in the simulator's. The result replays that graph.
 std::function<void()> capture_graph(const std::function<void()>& work);
 
 }  // namespace ampguard::testing

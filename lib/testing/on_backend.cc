@@ -20,7 +20,7 @@ std::string obstacle_to(BackendName name) {
 
 BackendScope::BackendScope(BackendName name) {
   if (name == BackendName::kSimulated) simulated_devices_.emplace();
-  // Only a warning, because the models of the reports use ctc_loss.
+  // An operator that cannot repeat only warns, because the models of the reports use ctc_loss.
   if (device_of(name).is_cuda()) repeatable_.emplace(RepeatableOptions{.warn_only = true});
   at::globalContext().setAllowTF32CuBLAS(false);
   at::globalContext().setAllowTF32CuDNN(false);

@@ -1,4 +1,4 @@
-// Points the library at one back end for the length of a test.
+// This header points the library at one back end for the length of a test.
 #pragma once
 
 #include <c10/core/Device.h>
@@ -13,10 +13,11 @@
 
 namespace ampguard::testing {
 
-// Empty if it can run here.
+// The result says why the back end cannot run here, and is empty if it can.
 std::string obstacle_to(BackendName name);
 
-// Also seeds the generators and asks CUDA for full fp32 and repeatable results. It ends with fail_on_findings().
+// The scope also seeds the generators, and asks CUDA for full fp32 and repeatable results. Its destructor calls
+// fail_on_findings().
 class BackendScope {
  public:
   explicit BackendScope(BackendName name);
@@ -29,14 +30,14 @@ class BackendScope {
   std::optional<Repeatable> repeatable_;
 };
 
-// Fails the current test with each of the simulator's findings that nobody has taken.
+// The current test fails with each of the simulator's findings that nobody has taken.
 void fail_on_findings();
 
-// Makes LibTorch throw wherever it would wait for a CUDA device.
+// While waits are forbidden, LibTorch throws wherever it would wait for a CUDA device.
 void forbid_cuda_waits(bool forbid);
 
 c10::Device device_of(BackendName name);
-// The CUDA devices in turn, or the CPU each time.
+// The result has the CUDA devices in turn, or the CPU each time.
 std::vector<c10::Device> devices_in_turn(c10::Device kind, int64_t count);
 
 class LibraryTest : public OnEachBackend {
@@ -52,13 +53,13 @@ class LibraryTest : public OnEachBackend {
   BackendScope scope_{GetParam()};
 };
 
-// For what means something only with CUDA tensors.
+// This fixture is for tests that mean something only with CUDA tensors.
 class CudaTest : public LibraryTest {
  public:
   static constexpr std::array kBackends = {BackendName::kSimulated, BackendName::kCuda};
 };
 
-// For what only the simulator can show or bring about.
+// This fixture is for what only the simulator can show or bring about.
 class SimulatedTest : public LibraryTest {
  public:
   static constexpr std::array kBackends = {BackendName::kSimulated};

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <csignal>
 #include <cstdlib>
+#include <reproc++/reproc.hpp>
 #include <thread>
 
 #include "ampguard/testing/on_backend.h"
@@ -22,6 +23,9 @@ namespace fs = std::filesystem;
 constexpr const char* kCallVariable = "AMPGUARD_RANKS_CALL";
 constexpr const char* kLogsVariable = "AMPGUARD_RANKS_LOGS";
 constexpr const char* kFolderVariable = "AMPGUARD_RANKS_FOLDER";
+constexpr const char* kTestPidVariable = "AMPGUARD_RANKS_TEST_PID";
+
+constexpr std::chrono::seconds kTimeToExit(10);
 
 std::string variable(const char* name) {
   const char* value = std::getenv(name);
@@ -41,7 +45,7 @@ int failures_so_far() {
   return failures;
 }
 
-// Counted from 1 in each run of a test. A property, because GoogleTest clears those between repeats.
+// Calls are counted from 1 in each test. The count is a property, because GoogleTest clears those between repeats.
 int number_of_this_call() {
   const ::testing::TestResult& result = *::testing::UnitTest::GetInstance()->current_test_info()->result();
   int number = 1;
@@ -67,8 +71,18 @@ void send_output_to(const char* file) {
   close(log);
 }
 
-[[noreturn]] void be_a_rank(const std::function<void()>& body) {
+// A test that is killed cannot stop its job, so each rank ends when its launcher or the test's own process has gone.
+// mpiexec then follows its ranks.
+void exit_when_orphaned() {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
+  std::thread([test = std::stoi(variable(kTestPidVariable))] {
+    while (kill(test, 0) == 0) std::this_thread::sleep_for(std::chrono::milliseconds(200));
+    std::_Exit(EXIT_FAILURE);
+  }).detach();
+}
+
+[[noreturn]] void be_a_rank(const std::function<void()>& body) {
+  exit_when_orphaned();
   const std::string rank = std::getenv("PMI_RANK") != nullptr ? variable("PMI_RANK") : variable("PMIX_RANK");
   const fs::path logs = variable(kLogsVariable);
   std::ofstream(logs / ("pids" + rank)) << getpid() << ' ' << getppid();
@@ -84,41 +98,49 @@ void send_output_to(const char* file) {
   std::exit(failures_so_far() > earlier_failures ? EXIT_FAILURE : EXIT_SUCCESS);
 }
 
-pid_t start_mpiexec(int count, int call, const fs::path& logs) {
-  std::vector<std::string> words = {"/usr/bin/env"};
-  // Or each rank would take itself for the test, and write its results.
-  for (const char* name : {"XML_OUTPUT_FILE", "GTEST_OUTPUT", "TEST_PREMATURE_EXIT_FILE", "TEST_TOTAL_SHARDS",
-                           "GTEST_TOTAL_SHARDS", "TEST_SHARD_INDEX", "GTEST_SHARD_INDEX", "GTEST_REPEAT"}) {
-    words.insert(words.end(), {"-u", name});
-  }
-  words.insert(words.end(),
-               {c10::str(kCallVariable, "=", call), c10::str(kLogsVariable, "=", logs.string()),
-                c10::str(kFolderVariable, "=", folder_of_this_test_program().string()), "OMP_NUM_THREADS=1",
-                "UCX_MEM_EVENTS=no", "UCX_TLS=self,sm", "FI_PROVIDER=shm", AMPGUARD_MPIEXEC, "-launcher", "fork",
-                "-hosts", "127.0.0.1", "-iface", "lo", "-n", std::to_string(count),
-                fs::read_symlink("/proc/self/exe").string(), "--gtest_filter=" + current_test()});
-  std::vector<char*> arguments(words.size() + 1);
-  std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });
+reproc::process start_mpiexec(int count, int call, const fs::path& logs) {
+  const std::vector<std::string> command = {AMPGUARD_MPIEXEC,
+                                            "-launcher",
+                                            "fork",
+                                            "-hosts",
+                                            "127.0.0.1",
+                                            "-iface",
+                                            "lo",
+                                            "-n",
+                                            std::to_string(count),
+                                            fs::read_symlink("/proc/self/exe"),
+                                            "--gtest_filter=" + current_test()};
+  Variables variables = {{kCallVariable, std::to_string(call)},
+                         {kLogsVariable, logs},
+                         {kFolderVariable, folder_of_this_test_program()},
+                         {kTestPidVariable, std::to_string(getpid())},
+                         {"OMP_NUM_THREADS", "1"},
+                         {"UCX_MEM_EVENTS", "no"},
+                         {"UCX_TLS", "self,sm"},
+                         {"FI_PROVIDER", "shm"}};
+  variables.merge(variables_for_a_subprocess());
   const fs::path log = logs / "mpiexec.log";
-  std::fflush(nullptr);
-  const pid_t pid = fork();
-  TORCH_CHECK(pid >= 0, "cannot start mpiexec");
-  if (pid > 0) return pid;
-  prctl(PR_SET_PDEATHSIG, SIGTERM);
-  dup2(open("/dev/null", O_RDONLY), STDIN_FILENO);
-  send_output_to(log.c_str());
-  execv(arguments[0], arguments.data());
-  _exit(EXIT_FAILURE);
+  reproc::options options;
+  options.env = {.behavior = reproc::env::empty, .extra = variables};
+  options.redirect.in.type = reproc::redirect::discard;
+  options.redirect.out.path = log.c_str();
+  options.redirect.err.type = reproc::redirect::stdout_;
+  options.stop.first = {.action = reproc::stop::kill, .timeout = kTimeToExit};
+  reproc::process mpiexec;
+  const std::error_code error = mpiexec.start(command, options);
+  TORCH_CHECK(!error, "cannot start " AMPGUARD_MPIEXEC ": ", error.message());
+  return mpiexec;
 }
 
-// Kills it after `patience`. A process that is not our child, or no longer exists, is left alone.
-int wait_for_exit(pid_t pid, Seconds patience, bool& killed) {
-  int status = 0;
-  for (const auto start = std::chrono::steady_clock::now(); waitpid(pid, &status, WNOHANG) == 0;) {
-    if (std::chrono::steady_clock::now() - start > patience) killed = kill(pid, SIGKILL) == 0 || killed;
+// A process that mpiexec has left behind gets some time to exit, and is then killed. The result says whether it was.
+// A process that is not our child, or no longer exists, is left alone.
+bool kill_if_left_behind(pid_t pid) {
+  bool killed = false;
+  for (const auto start = std::chrono::steady_clock::now(); waitpid(pid, nullptr, WNOHANG) == 0;) {
+    if (std::chrono::steady_clock::now() - start > kTimeToExit) killed = kill(pid, SIGKILL) == 0 || killed;
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
   }
-  return status;
+  return killed;
 }
 
 }  // namespace
@@ -130,6 +152,20 @@ std::string Job::all_logs() const {
 }
 
 bool is_a_rank() { return !variable(kCallVariable).empty(); }
+
+Variables variables_for_a_subprocess() {
+  Variables variables;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view text = *entry;
+    const size_t equals = text.find('=');
+    variables.emplace(text.substr(0, equals), text.substr(equals + 1));
+  }
+  for (const char* name : {"XML_OUTPUT_FILE", "GTEST_OUTPUT", "TEST_PREMATURE_EXIT_FILE", "TEST_TOTAL_SHARDS",
+                           "GTEST_TOTAL_SHARDS", "TEST_SHARD_INDEX", "GTEST_SHARD_INDEX", "GTEST_REPEAT"}) {
+    variables.erase(name);
+  }
+  return variables;
+}
 
 fs::path folder_of_this_test_program() {
   return is_a_rank() ? variable(kFolderVariable) : c10::str(::testing::TempDir(), "ampguard-", getpid());
@@ -151,14 +187,20 @@ Job launch_ranks(int count, const std::function<void()>& body) {
 
   // Whatever mpiexec leaves behind becomes our child, so it can be seen and ended.
   prctl(PR_SET_CHILD_SUBREAPER, 1);
-  const Seconds deadline = std::getenv("AMPGUARD_FAULT_RUNS") != nullptr ? Seconds(INFINITY) : 4 * kRankTimeout;
-  const int status = wait_for_exit(start_mpiexec(count, call, logs), deadline, job.had_to_be_killed);
+  reproc::process mpiexec = start_mpiexec(count, call, logs);
+  // A property test whose size has been raised may take any time.
+  const bool is_enlarged = std::getenv("AMPGUARD_FAULT_RUNS") != nullptr;
+  const auto deadline = std::chrono::duration_cast<reproc::milliseconds>(4 * kRankTimeout);
+  const auto [status, timed_out] = mpiexec.wait(is_enlarged ? reproc::infinite : deadline);
+  job.had_to_be_killed = static_cast<bool>(timed_out);
+  if (timed_out)
+    mpiexec.stop({.first = {.action = reproc::stop::kill, .timeout = kTimeToExit}, .second = {}, .third = {}});
   for (int rank = 0; rank < count; ++rank) {
     const fs::path pids = logs / c10::str("pids", rank);
     pid_t pid = 0;
     pid_t parent = 0;
     if (std::ifstream(pids) >> pid >> parent) {
-      for (const pid_t each : {parent, pid}) wait_for_exit(each, std::chrono::seconds(10), job.had_to_be_killed);
+      for (const pid_t each : {parent, pid}) job.had_to_be_killed |= kill_if_left_behind(each);
     }
     fs::remove(pids);
     job.logs[rank] = contents_of(logs / c10::str("rank", rank, ".log"));

@@ -1,4 +1,4 @@
-// A training job whose options, model and source of data are all drawn at random, for train/combinations_test.cc.
+// This training job draws its options, model and source of data at random. train/combinations_test.cc runs it.
 #pragma once
 
 #include <torch/torch.h>
@@ -27,7 +27,7 @@ struct Recipe {
   int schedule = dice.below(4);
   bool plateau = dice.one_in(3);
   bool by_epoch = dice.one_in(3);
-  int swa = dice.below(4);  // It is off below 2.
+  int swa = dice.below(4);  // Weight averaging is off below 2.
   bool swa_has_a_rate = dice.one_in(2);
   bool ema = optimizer < 3 && dice.one_in(2);
   int clipping = dice.below(3);
@@ -44,7 +44,7 @@ struct Recipe {
   bool bad_batches = !dice.one_in(4);
   bool gives_back = !dice.one_in(4);
   bool anomalies = !bad_batches && dice.one_in(3);
-  int late_layer = dice.below(3);  // With 1 it is unfrozen in the run, and with 2 it also gets a group then.
+  int late_layer = dice.below(3);  // 1 unfreezes the layer in mid-run, and 2 also gives it a group then.
   bool validates = plateau || !dice.one_in(4);
   int64_t validate_every = validates && dice.one_in(2) ? 1 + dice.below(3) : 0;
   bool validates_ema = validates && ema && dice.one_in(2);
@@ -98,7 +98,7 @@ struct RandomNet : torch::nn::Module {
   at::Tensor own;
 };
 
-// It goes round the rows, from one row further on in each epoch.
+// This stream goes round the rows, from one row further on in each epoch.
 struct RowStream : Stateful {
   NamedTensors state_dict() const override { return {{"place", torch::tensor({epoch, next})}}; }
   void load_state_dict(const NamedTensors& state) override {
@@ -114,11 +114,11 @@ class RandomJob {
   static constexpr int64_t kEpochs = 3;
   enum class Place : uint8_t { kSource, kLoss, kValidation, kOnBatch, kOnStep, kOnValidation, kOnEpoch };
 
-  // What outlives a job, as a log would.
+  // These values outlive a job, as a log would.
   struct Story {
     std::vector<std::string> events;
     std::vector<std::string> validations;
-    std::vector<int64_t> rows;  // this rank's, as on_batch got them
+    std::vector<int64_t> rows;  // These are this rank's rows, as on_batch got them.
   };
 
   RandomJob(const Recipe& recipe, at::Device device, const SharedRanks& ranks, Split split, Story& story)
@@ -188,7 +188,7 @@ class RandomJob {
     });
   }
 
-  // Collective.
+  // All ranks have to call this method.
   NamedTensors ending() {
     NamedTensors all;
     for (const auto& item : trainer->weights(Weights::kLive)) all.insert("master of " + item.key(), *item);
@@ -229,7 +229,7 @@ class RandomJob {
     const int64_t kind = is_hit ? (turns_ + recipe_.seed) % 11 : -1;
     if (kind == 1) return std::nullopt;
     if (kind == 5) return mean * NAN;
-    // Its loss is finite, and its gradient overflows.
+    // This batch's loss is finite, and its gradient overflows.
     if (kind == 8) return mean + ((mean - mean.detach()) * 1e30 * 1e30);
     return mean;
   }

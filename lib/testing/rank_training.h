@@ -1,4 +1,4 @@
-// What the tests of training on several ranks share.
+// The tests of training on several ranks share these models and helpers.
 #pragma once
 
 #include <torch/nn/modules/embedding.h>
@@ -48,7 +48,7 @@ struct Tagger : torch::nn::Module {
     to(device);
   }
 
-  // Rows of 4 tokens.
+  // Each row has 4 tokens.
   static at::Tensor rows(int64_t count) { return at::randint(7, {count, 4}, at::kLong); }
 
   Loss loss(const Batch& batch) {

@@ -1,4 +1,4 @@
-// A reentrant checkpoint of `input * weight`. The weight is in no graph but the one that its backward() builds.
+// This is a reentrant checkpoint of `input * weight`. The weight is in no graph but the one that backward() builds.
 #pragma once
 
 #include <torch/csrc/autograd/custom_function.h>

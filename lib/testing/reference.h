@@ -1,4 +1,4 @@
-// Results recorded from PyTorch. reference/README.md describes the files.
+// This header reads results that were recorded from PyTorch. reference/README.md describes the files.
 #pragma once
 
 #include <torch/nn/module.h>
@@ -12,13 +12,13 @@ namespace ampguard::testing {
 
 using Json = nlohmann::ordered_json;
 
-// Relative to the root of the sources, which is where tests run.
+// The folder is relative to the root of the sources, which is where tests run.
 inline constexpr const char* kReferenceFolder = "lib/testing/reference";
 inline constexpr const char* kFromPython = "lib/testing/from_python/";
 
 Json load_reference(const std::string& file, const std::string& folder = kReferenceFolder);
 
-// The element of `list` whose "name" is `name`.
+// The result is the element of `list` whose "name" is `name`.
 Json named(const Json& list, const std::string& name);
 
 double to_number(const Json& value);

@@ -15,7 +15,7 @@ std::atomic<int64_t> rnn_repacks = 0;
 std::unique_ptr<at::ObserverContext> count_rnn_call(const at::RecordFunction& call) {
   if (std::string_view(call.name()) != "aten::_cudnn_rnn") return nullptr;
   ++rnn_calls;
-  // `weight_buf`. LibTorch passes none when the weights are scattered, and the operator then packs them itself.
+  // This input is `weight_buf`. LibTorch passes none when the weights are scattered, and the operator then packs them.
   const c10::IValue& flat_weights = call.inputs().at(3);
   if (!flat_weights.isTensor() || !flat_weights.toTensor().defined()) ++rnn_repacks;
   return nullptr;

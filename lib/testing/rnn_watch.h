@@ -1,4 +1,4 @@
-// Counts the calls of cuDNN's RNN operator, on every thread, for as long as it lives. One at a time.
+// An RnnWatch counts the calls of cuDNN's RNN operator, on every thread. Only one may be alive at a time.
 #pragma once
 
 #include <ATen/record_function.h>
@@ -16,7 +16,7 @@ class RnnWatch {
   RnnWatch& operator=(const RnnWatch&) = delete;
 
   int64_t repacks() const;
-  // Empty if the operator ran, and each time found the weights already in cuDNN's layout.
+  // The complaint is empty if the operator ran, and each time found the weights already in cuDNN's layout.
   std::string complaint() const;
 
  private:

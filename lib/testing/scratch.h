@@ -9,7 +9,7 @@
 
 namespace ampguard::testing {
 
-// A folder that is gone when this is. A test shares it with the ranks that it launches.
+// A Scratch is a folder that its destructor deletes. A test shares the folder with the ranks that it launches.
 class Scratch {
  public:
   Scratch() { std::filesystem::create_directories(folder_); }

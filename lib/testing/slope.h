@@ -1,4 +1,4 @@
-// The smallest thing that can be trained: one weight, from 0, at rate 1, whose gradient is the batch's first number.
+// This model is one weight, which starts at 0 and trains at rate 1. Its gradient is the batch's first number.
 #pragma once
 
 #include <torch/nn/module.h>

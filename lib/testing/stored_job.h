@@ -1,4 +1,4 @@
-// The job that wrote saved/job_*.safetensors. It uses only names that every release since d893cf4 has, so that each
+// This job wrote saved/job_*.safetensors. It uses only names that every release has, so that each
 // format's files come from the same program.
 #pragma once
 
@@ -8,9 +8,9 @@
 
 namespace ampguard::testing {
 
-// Three epochs of four batches in windows of two. It has dropout, BatchNorm, a source that shuffles and draws noise,
-// a bare loss, a schedule, an EMA, SWA, a validation, buffers with rules, a layer that is unfrozen and a count of its
-// own.
+// The job runs three epochs of four batches, in windows of two. It has dropout, BatchNorm, a source that shuffles and
+// draws noise, a bare loss, a schedule, an EMA, SWA, a validation, buffers with rules, a layer that is unfrozen and a
+// count of its own.
 struct StoredJob {
   explicit StoredJob(const std::shared_ptr<Ranks>& ranks = nullptr) {
     if (ranks) ranks->seed_each_rank(5);

@@ -1,5 +1,5 @@
-// Counts what LibTorch's allocators hand to this thread, and take back, for as long as it lives. Memory that is older
-// than that is not counted when it is freed on the CPU.
+// This object counts what LibTorch's allocators hand to this thread, and take back, for as long as it lives. CPU memory
+// that is older than the object is not counted when it is freed.
 #pragma once
 
 #include <c10/core/Allocator.h>
@@ -14,7 +14,7 @@ class TensorMemory {
  public:
   int64_t held() const { return count_->held; }
   int64_t handed_out() const { return count_->handed_out; }
-  // The most that was held since the last call.
+  // The result is the most that was held since the last call.
   int64_t take_peak() const { return std::exchange(count_->peak, count_->held); }
 
  private:

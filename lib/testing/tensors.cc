@@ -2,6 +2,7 @@
 
 #include <ATen/ops/zeros_like.h>
 
+#include <cmath>
 #include <iomanip>
 #include <sstream>
 
@@ -9,6 +10,19 @@ namespace ampguard::testing {
 namespace {
 
 at::Tensor as_doubles(const at::Tensor& tensor) { return tensor.detach().to_dense().to(at::kCPU, at::kDouble); }
+
+// The text says by how much an element is off, what the tolerance allows it, and how that bound is made.
+std::string against_the_bound(double actual, double expected, const Tolerance& tolerance) {
+  const double error = std::abs(actual - expected);
+  if (!std::isfinite(error)) return "";
+  if (tolerance.absolute > 0 || tolerance.relative > 0) {
+    return c10::str("; it is off by ", error, ", and may be off by ",
+                    tolerance.absolute + (tolerance.relative * std::abs(expected)), " = .absolute ", tolerance.absolute,
+                    " + .relative ", tolerance.relative, " * |", expected, "|");
+  }
+  const bool looks_like_rounding = tolerance.relative_l2_error == 0 && error < 0.01 * std::abs(expected);
+  return looks_like_rounding ? c10::str("; it is off by ", error, ", and no Tolerance was given") : "";
+}
 
 }  // namespace
 
@@ -58,13 +72,18 @@ std::string difference(const at::Tensor& actual, const at::Tensor& expected, con
   const at::Tensor close = got.isclose(wanted, tolerance.relative, tolerance.absolute, /*equal_nan=*/true);
   if (close.all().item<bool>()) return "";
   const auto error = ((got - wanted).norm() / wanted.norm()).item<double>();
-  if (error <= tolerance.norm && tolerance.norm > 0) return "";
+  if (error <= tolerance.relative_l2_error && tolerance.relative_l2_error > 0) return "";
 
   std::string text = "expected " + preview(wanted) + ", actual " + preview(got);
-  if (got.numel() == 1) return text;
   const auto first = close.flatten().logical_not().nonzero()[0].item<int64_t>();
-  return c10::str(text, "; element ", first, " is ", preview(got.flatten()[first]), " for ",
-                  preview(wanted.flatten()[first]), "; relative error in norm ", error);
+  const at::Tensor got_first = got.flatten()[first];
+  const at::Tensor wanted_first = wanted.flatten()[first];
+  if (got.numel() > 1)
+    text += c10::str("; element ", first, " is ", preview(got_first), " for ", preview(wanted_first));
+  text += against_the_bound(got_first.item<double>(), wanted_first.item<double>(), tolerance);
+  if (got.numel() > 1 || tolerance.relative_l2_error > 0) text += c10::str("; the relative L2 error is ", error);
+  if (tolerance.relative_l2_error > 0) text += c10::str(", and .relative_l2_error is ", tolerance.relative_l2_error);
+  return text;
 }
 
 std::string difference(const NamedTensors& actual, const NamedTensors& expected, const Tolerance& tolerance) {

@@ -7,7 +7,7 @@
 
 namespace ampguard::testing {
 
-// Collects this thread's warnings for as long as it lives.
+// This object collects this thread's warnings for as long as it lives.
 struct Warnings : c10::WarningHandler {
   void process(const c10::Warning& warning) override { messages.push_back(warning.msg()); }
 

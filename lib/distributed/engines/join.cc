@@ -21,14 +21,14 @@ at::Device take_device(at::Device wanted, int rank_on_machine) {
   return device;
 }
 
-// The same on all ranks, or an error on all of them.
+// All ranks get the same answer, or all of them throw.
 bool agree_on_nccl(internal::ControlPlane& control_plane, Engine engine, at::Device device, const std::string& gpu) {
-  struct Wish {
+  struct Request {
     Engine engine;
     at::DeviceType device;
   };
   for (int rank = 0;
-       const Wish& theirs : control_plane.exchange(internal::SyncPoint::kBarrier, Wish{engine, device.type()})) {
+       const Request& theirs : control_plane.exchange(internal::SyncPoint::kBarrier, Request{engine, device.type()})) {
     if (theirs.engine != engine || theirs.device != device.type()) {
       throw RankError(c10::str("ampguard: rank ", rank, " asked for another engine or kind of device than rank ",
                                control_plane.host().rank()));

@@ -52,8 +52,8 @@ void check_launcher() {
   }
 }
 
-// MPI can start only once, so this lives until exit and until the last engine is gone. A process that exits with an
-// engine alive never ends MPI, which tells the launcher that it failed.
+// MPI can start only once, so the session lives until exit and until the last engine is gone. A process that exits with
+// an engine alive never ends MPI, which tells the launcher that it failed.
 struct MpiSession {
   MpiSession() {
     int started = 0;
@@ -69,7 +69,7 @@ struct MpiSession {
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     rank_in_job = rank;
     // MPI_Finalize begins by deleting the attributes of MPI_COMM_SELF, while MPI still works.
-    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, wind_up, &attribute, nullptr);
+    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, finish_collectives, &attribute, nullptr);
     MPI_Comm_set_attr(MPI_COMM_SELF, attribute, this);
   }
   ~MpiSession() {
@@ -86,10 +86,10 @@ struct MpiSession {
     return session;
   }
 
-  // MPI may be ended only once nothing is under way. Every farewell is sent before any is waited for.
-  static int wind_up(MPI_Comm /*self*/, int /*key*/, void* value, void* /*extra*/) {
+  // MPI may be ended only once nothing is under way. All hooks run before any collective is waited for.
+  static int finish_collectives(MPI_Comm /*self*/, int /*key*/, void* value, void* /*extra*/) {
     auto& session = *static_cast<MpiSession*>(value);
-    for (const std::function<void()>& farewell : session.farewells) farewell();
+    for (const std::function<void()>& hook : session.finalize_hooks) hook();
     for (const auto& [engine, finish] : session.finishers) finish();
     return MPI_SUCCESS;
   }
@@ -97,7 +97,7 @@ struct MpiSession {
   bool ours = false;
   int attribute = MPI_KEYVAL_INVALID;
   std::mutex one_caller;
-  std::vector<std::function<void()>> farewells;
+  std::vector<std::function<void()>> finalize_hooks;
   std::map<const Collectives*, std::function<void()>> finishers;
 };
 
@@ -156,7 +156,7 @@ class MpiEngine final : public Collectives {
   }
 
  private:
-  // Once MPI has ended, wind_up() has seen to it.
+  // Once MPI has ended, finish_collectives() has completed every request.
   static bool is_complete(MPI_Request& request, const char* call) {
     int complete = 1;
     if (!mpi_has_ended()) check_mpi(MPI_Test(&request, &complete, MPI_STATUS_IGNORE), call);
@@ -251,10 +251,10 @@ int rank_on_this_machine(Seconds timeout) {
   return rank;
 }
 
-void before_mpi_ends(std::function<void()> farewell) {
+void before_mpi_ends(std::function<void()> hook) {
   const std::shared_ptr<MpiSession> session = MpiSession::shared();
   const std::scoped_lock lock(session->one_caller);
-  session->farewells.push_back(std::move(farewell));
+  session->finalize_hooks.push_back(std::move(hook));
 }
 
 void keep_mpi_moving() {
@@ -269,9 +269,9 @@ void end_mpi_job(const std::string& why) {
   const bool joined = rank_in_job >= 0;
   const std::string who = joined ? c10::str("rank ", rank_in_job.load()) : "a rank";
   std::fputs(c10::str("ampguard: ", who, " is ending the job: ", why, "\n").c_str(), stderr);
-  // Time for the launcher to pass the line on, and for the other ranks that wait to print theirs.
+  // The pause lets the launcher pass the line on, and lets the other waiting ranks print theirs.
   std::this_thread::sleep_for(200ms);
-  // Another thread may be stuck inside MPI, and MPI_Abort then behind it.
+  // Another thread may be stuck inside MPI, and MPI_Abort would then wait behind it for ever.
   std::thread([] {
     std::this_thread::sleep_for(2s);
     std::_Exit(EXIT_FAILURE);

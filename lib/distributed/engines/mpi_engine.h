@@ -1,4 +1,4 @@
-// Collectives on MPI, and what else joining ranks needs from it. No other file includes mpi.h.
+// This header offers collectives on MPI, and what else joining ranks needs from MPI. No other file includes mpi.h.
 #pragma once
 
 #include <functional>
@@ -9,19 +9,21 @@
 
 namespace ampguard::internal {
 
-// Over the processes that give the same `group`, on a communicator of its own. All processes have to call it.
+// The engine spans the processes that give the same `group`, and has a communicator of its own. All processes have to
+// call this function.
 std::unique_ptr<Collectives> make_mpi_engine(int group, Seconds timeout);
 
-// Among the job's processes on this machine. All processes have to call it. Throws if MPI cannot see the others.
+// The result is this process's index among the job's processes on this machine. All processes have to call this
+// function, which throws if MPI cannot see the others.
 int rank_on_this_machine(Seconds timeout);
 
-// Has `farewell` called if the program calls MPI_Finalize() itself. The collectives that it starts are completed.
-void before_mpi_ends(std::function<void()> farewell);
+// `hook` runs if the program calls MPI_Finalize() itself. The collectives that the hook starts are completed.
+void before_mpi_ends(std::function<void()> hook);
 
-// For a thread that waits for something else. A peer may need this process to call into MPI before it can go on.
+// A thread that waits for something else calls this, because a peer may be stuck until this process calls into MPI.
 void keep_mpi_moving();
 
-// Prints `why`, and has the launcher end every process of the job.
+// This function prints `why`, and has the launcher end every process of the job.
 [[noreturn]] void end_mpi_job(const std::string& why);
 
 }  // namespace ampguard::internal

@@ -69,7 +69,7 @@ class NcclEngine final : public Collectives {
   void end_job(const std::string& why) override { end_mpi_job(why); }
 
  private:
-  // A collective that has failed never ends, so this is the watchdog's to do: the caller may be stuck inside CUDA.
+  // The watchdog makes this check, because a failed collective never ends and its caller may be stuck inside CUDA.
   void check_network() const {
     if (communicator_ == nullptr) return;
     ncclResult_t state = ncclSuccess;
@@ -98,7 +98,7 @@ class NcclEngine final : public Collectives {
     const at::Device device = stream_.device();
     TORCH_CHECK_VALUE(input.device() == device, "ampguard: NCCL's ", name_of(kind), " takes tensors on ", device,
                       ", but was given one on ", input.device());
-    // From here on, not only while waiting: behind a kernel that never ends, any call into CUDA may block.
+    // The timing starts before the wait does, because any call into CUDA may block behind a kernel that never ends.
     std::shared_ptr<void> watched = watchdog_.watch(name_of(kind));
     const c10::DeviceGuard on_device(device);
     c10::Event ready(at::kCUDA);
@@ -138,11 +138,11 @@ class NcclEngine final : public Collectives {
   int size_;
   c10::Stream stream_;
   std::atomic<ncclComm_t> communicator_ = nullptr;
-  Watchdog watchdog_;  // after what its thread reads
+  Watchdog watchdog_;  // The watchdog is declared after the members that its thread reads.
   struct {
     std::function<bool()> is_over;
     std::shared_ptr<void> watched;
-  } unseen_;  // the last collective that only a stream has waited for
+  } unseen_;  // This is the last collective that only a stream has waited for.
 };
 
 }  // namespace
@@ -166,7 +166,7 @@ std::unique_ptr<Collectives> make_nccl_engine(Collectives& host, at::Device devi
 
 namespace ampguard::internal {
 
-// Weak, as in kernels/cuda/without_cuda.cc.
+// These definitions are weak, like those in kernels/cuda/without_cuda.cc.
 [[gnu::weak]] std::string identity_of_gpu(at::Device device) {
   TORCH_CHECK(false, "ampguard: cannot join ranks on ", device, ": built without CUDA");
 }

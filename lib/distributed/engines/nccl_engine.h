@@ -1,4 +1,4 @@
-// Collectives on NCCL, for ranks that each have a GPU of their own. Only in a build with CUDA.
+// This header offers collectives on NCCL, for ranks that each have a GPU of their own. They need a build with CUDA.
 #pragma once
 
 #include <memory>
@@ -7,10 +7,10 @@
 
 namespace ampguard::internal {
 
-// The machine and the bus, which is how NCCL tells GPUs apart. So MIG slices of one card count as one GPU.
+// The identity is the machine and the bus, by which NCCL tells GPUs apart. So MIG slices of one card count as one GPU.
 std::string identity_of_gpu(at::Device device);
 
-// Over the ranks of `host`, through which they find each other. All of them have to call it.
+// The engine spans the ranks of `host`, through which they find each other. All of them have to call this function.
 std::unique_ptr<Collectives> make_nccl_engine(Collectives& host, at::Device device, Seconds timeout);
 
 }  // namespace ampguard::internal

@@ -1,9 +1,10 @@
-#include "harness/perform.h"
+#include "harness/arm.h"
 
 #include <torch/csrc/jit/serialization/pickle.h>
 
 #include <fstream>
 
+#include "ampguard/distributed/engines/watchdog.h"
 #include "ampguard/testing/on_ranks.h"
 #include "ampguard/testing/scratch.h"
 
@@ -12,18 +13,18 @@ namespace {
 
 using c10::ivalue::Tuple;
 
-void perform_here(const Arm& arm, testing::BackendName name, Run& run, Performance& result) {
+void run_in_this_process(const Arm& arm, testing::BackendName name, Run& run, ArmOutcome& result) {
   const testing::BackendScope scope(name);
   const kernels::Backend& backend = testing::backend_named(name);
   const kernels::Counters before = backend.counters();
   try {
     arm(run);
   } catch (const std::exception& error) {
-    result.error = message_of(error);
+    result.error = result.exception = message_of(error);
   }
-  // A rank's are left to fail its job.
+  // On a rank, the simulator's findings stay where they are, and fail the job when the rank ends.
   for (const std::string& finding : run.ranks() ? std::vector<std::string>() : simulator::take_findings()) {
-    result.fault += "\n  " + finding;
+    result.trouble += "\n  " + finding;
   }
   const kernels::Counters after = backend.counters();
   result.launches = {.measure_launches = after.measure_launches - before.measure_launches,
@@ -32,7 +33,7 @@ void perform_here(const Arm& arm, testing::BackendName name, Run& run, Performan
 }
 
 // A rank writes all that it has after every change, because it may be killed at any time.
-void write_rank(const std::filesystem::path& path, const Run& run, const Performance& result) {
+void write_rank(const std::filesystem::path& path, const Run& run, const ArmOutcome& result) {
   std::vector<c10::IValue> observations;
   for (const auto& [name, observation] : run.observations()) {
     c10::Dict<std::string, at::Tensor> values;
@@ -42,7 +43,7 @@ void write_rank(const std::filesystem::path& path, const Run& run, const Perform
   std::vector<c10::IValue> steps;
   steps.reserve(run.steps().size());
   for (const StepRecord& step : run.steps())
-    steps.emplace_back(Tuple::create(step.loss, step.scale, step.applied, step.grad_norm));
+    steps.emplace_back(Tuple::create({step.loss, step.scale, step.applied, step.grad_norm, step.stock_optimizer}));
   const kernels::Counters& launches = result.launches;
   const std::vector<char> bytes = torch::jit::pickle_save(
       Tuple::create({Tuple::create(observations), Tuple::create(steps), result.error, launches.measure_launches,
@@ -52,7 +53,7 @@ void write_rank(const std::filesystem::path& path, const Run& run, const Perform
   std::filesystem::rename(partial, path);
 }
 
-void read_rank(const std::filesystem::path& path, at::Device device, Performance& result) {
+void read_rank(const std::filesystem::path& path, at::Device device, ArmOutcome& result) {
   const std::string bytes = testing::contents_of(path);
   if (bytes.empty()) {
     result.runs.emplace_back(device);
@@ -74,9 +75,11 @@ void read_rank(const std::filesystem::path& path, at::Device device, Performance
     steps.push_back({.loss = fields[0].toOptional<double>(),
                      .scale = fields[1].toDouble(),
                      .applied = fields[2].toBool(),
-                     .grad_norm = fields[3].toOptional<double>()});
+                     .grad_norm = fields[3].toOptional<double>(),
+                     .stock_optimizer = fields[4].toBool()});
   }
   if (saved[2].isString()) {
+    if (!result.exception) result.exception = saved[2].toStringRef();
     result.error = c10::str(result.error.value_or(""), result.error ? "; " : "", "on rank ", result.runs.size(), ": ",
                             saved[2].toStringRef());
   }
@@ -87,44 +90,44 @@ void read_rank(const std::filesystem::path& path, at::Device device, Performance
   result.runs.emplace_back(device, std::move(observations), std::move(steps));
 }
 
-Performance perform_on_ranks(const Arm& arm, testing::BackendName backend, int count, bool expected_to_hang) {
+ArmOutcome run_on_ranks(const Arm& arm, testing::BackendName backend, int count, bool expected_to_hang) {
   const at::Device device = testing::device_of(backend);
   const auto file_of = [&](int rank) {
     return testing::folder_of_this_test_program() / c10::str("seen-by-rank-", rank);
   };
-  Performance result;
+  const std::filesystem::path timeouts = testing::folder_of_this_test_program() / "timeouts";
+  ArmOutcome result;
   const testing::Job job = testing::launch_ranks(count, [&] {
+    // Each rank that times out appends a line to this file, before its watchdog ends the job.
+    internal::Watchdog::on_timeout = [timeouts](const char* call, Seconds timeout) {
+      std::ofstream(timeouts, std::ios::app)
+          << "a rank timed out after " << timeout.count() << " s in " << call << '\n';
+    };
     const auto write = [&](const Run& run) { write_rank(file_of(run.rank()), run, result); };
     Run run(join_ranks({.device = device.type(), .timeout = testing::kRankTimeout}), write);
     // A GPU's libraries take seconds to start, and not equally long on each rank.
     if (expected_to_hang) run.ranks()->set_timeout(Seconds(backend == testing::BackendName::kCuda ? 15 : 1.5));
-    perform_here(arm, backend, run, result);
+    run_in_this_process(arm, backend, run, result);
     write(run);
   });
 
   for (int rank = 0; rank < count; ++rank) read_rank(file_of(rank), device, result);
-  for (const std::string& log : job.logs) {
-    const size_t from = log.find("timed out after");
-    if (from == std::string::npos || result.hung) continue;
+  if (std::string first_timeout; std::getline(std::ifstream(timeouts), first_timeout)) {
     result.hung = true;
-    if (!result.error) result.error = "a rank " + log.substr(from, log.find(". ", from) - from);
+    if (!result.error) result.error = first_timeout;
   }
-  if (job.had_to_be_killed || (!job.succeeded && !result.hung)) result.fault = "\n  the job failed:\n" + job.all_logs();
+  if (job.had_to_be_killed || (!job.succeeded && !result.hung))
+    result.trouble = "\n  the job failed:\n" + job.all_logs();
   return result;
 }
 
 }  // namespace
 
-std::string message_of(const std::exception& error) {
-  const auto* libtorch = dynamic_cast<const c10::Error*>(&error);
-  return libtorch != nullptr ? libtorch->what_without_backtrace() : error.what();
-}
-
-Performance perform(const Arm& arm, testing::BackendName backend, int ranks, bool expected_to_hang) {
+ArmOutcome run_arm(const Arm& arm, testing::BackendName backend, int ranks, bool expected_to_hang) {
   const testing::Scratch for_its_files;
-  if (ranks > 0) return perform_on_ranks(arm, backend, ranks, expected_to_hang);
-  Performance result;
-  perform_here(arm, backend, result.runs.emplace_back(testing::device_of(backend)), result);
+  if (ranks > 0) return run_on_ranks(arm, backend, ranks, expected_to_hang);
+  ArmOutcome result;
+  run_in_this_process(arm, backend, result.runs.emplace_back(testing::device_of(backend)), result);
   return result;
 }
 
