@@ -140,7 +140,7 @@ ReduceOnPlateau* TrainerContext::plateau() const {
 
 void TrainerContext::check_ready_for(const char* call) const {
   refuse_capture(device, "a Trainer's work",
-                 "The host decides each batch's fate. Capture a loop of your own, with a GradScaler.");
+                 "The host decides whether each batch is used. Capture a loop of your own, with a GradScaler.");
   TORCH_CHECK(busy_with == nullptr, "ampguard: ", call, "() from ", busy_with, "; call it from on_batch instead");
   TORCH_CHECK(!adapter->step_failed_midway() && !load_failed_midway, "ampguard: ", call, "() after ",
               load_failed_midway ? "load()" : "the optimizer's step()",
