@@ -1,4 +1,4 @@
-// Each check leaves one JSON object behind for the gate. docs/library/formats.md describes that record.
+// Each check leaves one JSON object behind for the gate. docs/suite/results.md describes that record.
 #pragma once
 
 #include <string>

@@ -1,5 +1,5 @@
 // A test program tells the release gate what it ran through a record in GoogleTest's XML file.
-// docs/library/formats.md describes the record.
+// docs/suite/results.md describes the record.
 #pragma once
 
 #include <exception>

@@ -29,7 +29,7 @@ EpochLoop::EpochLoop(BatchLoop& loop, FitState& state, TrainerFiles& files, cons
                      const FitOptions& options)
     : loop_(loop), state_(state), files_(files), batches_(batches), options_(options) {
   context_.check_ready_for("fit");
-  TORCH_CHECK(!context_.is_fitting, "ampguard: fit() from forbid_reentry fit()");
+  TORCH_CHECK(!context_.is_fitting, "ampguard: fit() from inside fit()");
   const size_t hash = hash_of(options);
   if (std::ranges::count(context_.control_plane.exchange(SyncPoint::kFit, hash, error_of([&] { check_options(); })),
                          hash) != context_.control_plane.size())
@@ -74,7 +74,7 @@ void EpochLoop::check_options() const {
   const auto is_batch_norm = [](torch::nn::Module* module) { return batch_norm_options(*module) != nullptr; };
   TORCH_CHECK_VALUE(weights_to_validate(INT64_MAX) != Weights::kSwa || options_.validate_every == 0 ||
                         how.refresh_batch_norm_on || std::ranges::none_of(all_modules(context_.model), is_batch_norm),
-                    "ampguard: to validate SWA weights forbid_reentry an epoch, BatchNorm needs batches of its own in "
+                    "ampguard: to validate SWA weights inside an epoch, BatchNorm needs batches of its own in "
                     "refresh_batch_norm_on. To validate the live ones, set validate_with.weights to kLive.");
 }
 
