@@ -6,6 +6,7 @@ this run is killed. What happened is taken from Bazel's build events.
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -88,7 +89,8 @@ def _run_build(command: list[str], workspace: Path, keep: Path) -> None:
         if "testResult" in event:
             _collect(event["id"]["testResult"], event["testResult"], keep)
     if bazel.returncode not in (0, TESTS_FAILED):
-        why = one_line(_first_error(events) or last_line)
+        # With no events, Bazel has not started, and the last line is the complaint of tools/bazel.
+        why = one_line(_first_error(events) if events else last_line)
         _write_failure(keep / "build.xml", THE_BUILD, f"Bazel exited with {bazel.returncode}. {why}")
 
 
@@ -97,18 +99,15 @@ def _path_of(file: dict[str, str]) -> Path:
 
 
 def _first_error(events: list[dict[str, Any]]) -> str:
-    """Returns what the first failed command printed, or else Bazel's own account of the failure."""
+    """Returns what the first failed command printed, without its colours, or else Bazel's own account."""
     for action in (event["action"] for event in events if "action" in event):
         printed = _path_of(action.get("stderr", {}))
         if not action.get("success") and printed.is_file():
-            return decode(printed.read_bytes())
+            return re.sub("\x1b\\[[0-9;]*[mK]", "", decode(printed.read_bytes()))
     accounts = [event.get("aborted", {}).get("description") for event in events]
-    accounts += [part.get("failureDetail", {}).get("message") for event in events for part in _parts(event)]
-    return next(filter(None, accounts), "")
-
-
-def _parts(event: dict[str, Any]) -> list[dict[str, Any]]:
-    return [event[key] for key in ("action", "finished") if key in event]
+    for kind in ("action", "completed", "finished"):
+        accounts += [event.get(kind, {}).get("failureDetail", {}).get("message") for event in events]
+    return next(filter(None, accounts), "See build.log.")
 
 
 def _collect(identity: dict[str, Any], result: dict[str, Any], keep: Path) -> None:

@@ -108,7 +108,7 @@ def test_never_clears_a_folder_that_it_did_not_make(tree):
 
 def test_a_broken_build_is_one_cause(tree):
     tree.add(*(f"cases/many/case{number}.cc" for number in range(50)))
-    tree.write("stderr-1", "lib/a.cc:3:1: error: no such name\n")
+    tree.write("stderr-1", "\x1b[1mlib/a.cc:3:1: \x1b[0;1;31merror: \x1b[0mno such name\n")
     failed = {"action": {"exitCode": 1, "stderr": {"uri": (tree.root / "stderr-1").as_uri()}}}
     fake_bazel(tree, "echo 'ERROR: Compiling failed'", [failed], status=1)
     assert tree.gate("--require", "cpu,emulated,simulated") == 1

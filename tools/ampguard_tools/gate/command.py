@@ -1,5 +1,6 @@
 """Runs the gate from its options to its reports. tools/gate has already withdrawn the last verdict from --out."""
 
+import os
 import sys
 import time
 from argparse import Namespace
@@ -41,8 +42,9 @@ def main(root: Path, arguments: list[str]) -> int:
 
 
 def _read(role: str, path: Path, out: Path, parse: Callable[[str], T]) -> T:
+    is_set_aside = os.path.realpath(path) == os.path.realpath(out / "verdict.json")
     try:
-        return parse(decode(read_file(out / SET_ASIDE if path.resolve() == (out / "verdict.json").resolve() else path)))
+        return parse(decode(read_file(out / SET_ASIDE if is_set_aside else path)))
     except UNREADABLE as error:
         raise ValueError(f"the {role} {path} cannot be used: {error}") from error
 

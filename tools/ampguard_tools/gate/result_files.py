@@ -96,7 +96,6 @@ class XmlFile:
             require(backend != "cuda" or any(record.environment.gpus), "it claims a cuda run but names no GPU")
             require(backend != "simulated" or not record.environment.gpus, "it names a GPU for a simulated run")
         self.outcomes[key] = Outcome(
-            subject=name,
             kind=self.tree.subjects[name],
             backend=backend,
             check=check,

@@ -21,7 +21,6 @@ THE_BUILD = "the build"
 class Outcome:
     """How one run of one check, or of one test, ended on one back end."""
 
-    subject: str
     kind: Kind
     backend: str
     check: str

@@ -50,7 +50,7 @@ def describe_tree(root: Path, project: Path | None = None) -> Tree:
             tree.subjects[printable(file.relative_to(root).with_suffix(""))] = Kind.TEST
     _add_cases(tree, root / "cases", Kind.CASE)
     if project:
-        require(project.resolve() != root.resolve(), "--project names ampguard itself; leave it out")
+        require(not project.samefile(root), "--project names ampguard itself; leave it out")
         _add_cases(tree, project / "cases", Kind.OWN_CASE)
         tree.own_sources = _digest(root, project, "--own")
     tree.subjects = dict(sorted(tree.subjects.items()))
