@@ -95,16 +95,15 @@ ArmOutcome run_on_ranks(const Arm& arm, testing::BackendName backend, int count,
   const auto file_of = [&](int rank) {
     return testing::folder_of_this_test_program() / c10::str("seen-by-rank-", rank);
   };
-  const std::filesystem::path timeouts = testing::folder_of_this_test_program() / "timeouts";
+  const auto timeout_file_of = [&](int rank) { return file_of(rank).concat(".timeout"); };
   ArmOutcome result;
   const testing::Job job = testing::launch_ranks(count, [&] {
-    // Each rank that times out appends a line to this file, before its watchdog ends the job.
-    internal::Watchdog::on_timeout = [timeouts](const char* call, Seconds timeout) {
-      std::ofstream(timeouts, std::ios::app)
-          << "a rank timed out after " << timeout.count() << " s in " << call << '\n';
-    };
     const auto write = [&](const Run& run) { write_rank(file_of(run.rank()), run, result); };
     Run run(join_ranks({.device = device.type(), .timeout = testing::kRankTimeout}), write);
+    // The watchdog's thread writes a file of its own, because the rank's main thread may be writing the other one.
+    internal::Watchdog::on_timeout = [file = timeout_file_of(run.rank())](const char* call, Seconds timeout) {
+      std::ofstream(file) << "a rank timed out after " << timeout.count() << " s in " << call;
+    };
     // A GPU's libraries take seconds to start, and not equally long on each rank.
     if (expected_to_hang) run.ranks()->set_timeout(Seconds(backend == testing::BackendName::kCuda ? 15 : 1.5));
     run_in_this_process(arm, backend, run, result);
@@ -112,9 +111,10 @@ ArmOutcome run_on_ranks(const Arm& arm, testing::BackendName backend, int count,
   });
 
   for (int rank = 0; rank < count; ++rank) read_rank(file_of(rank), device, result);
-  if (std::string first_timeout; std::getline(std::ifstream(timeouts), first_timeout)) {
-    result.hung = true;
-    if (!result.error) result.error = first_timeout;
+  for (int rank = 0; rank < count && !result.hung; ++rank) {
+    const std::string timeout = testing::contents_of(timeout_file_of(rank));
+    result.hung = !timeout.empty();
+    if (result.hung && !result.error) result.error = timeout;
   }
   if (job.had_to_be_killed || (!job.succeeded && !result.hung))
     result.trouble = "\n  the job failed:\n" + job.all_logs();

@@ -147,10 +147,10 @@ class Console final : public ::testing::EmptyTestEventListener, private c10::War
       if (index < shown) {
         print_red_check(red_[index], in_full_ ? SIZE_MAX : kLinesForRedChecks / shown);
       } else {
-        others.push_back(red_[index].title());
+        others.push_back(red_[index].check);
       }
     }
-    if (!others.empty()) std::cout << "Also red: " << c10::Join("; ", others) << '\n';
+    if (!others.empty()) std::cout << "Also red: " << c10::Join(", ", others) << '\n';
     std::cout << rerun_line(red_.front().first_test());
   }
 

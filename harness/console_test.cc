@@ -77,14 +77,14 @@ class RedCase : public ::testing::Test {
   int status = 0;
 };
 
-// Bazel adds about 35 lines to two such logs, and the whole has to stay under 60.
+// Bazel adds about 40 lines to two such logs, and the whole has to stay under 60.
 TEST_F(RedCase, PrintsAtMostEightLinesAndKeepsTheRestInItsXml) {
   const std::string output = output_of("*.red_*:*.green/*");
   EXPECT_EQ(status, 1);
   EXPECT_LE(std::ranges::count(output, '\n'), 8) << output;
   EXPECT_THAT(output, ::testing::ContainsRegex("^[^ ]*console_test.cc:[0-9]+: red_0 on cpu, emulated.*: regressed"));
   EXPECT_THAT(output, HasSubstr("value 0: expected 1, actual 2"));
-  EXPECT_THAT(output, HasSubstr("; red_9 on cpu, emulated"));
+  EXPECT_THAT(output, HasSubstr(", red_8, red_9\n"));
   EXPECT_THAT(output, HasSubstr(": tools/bazel test //cases:family/name --test_filter='*.red_0/cpu'\n"));
   EXPECT_THAT(testing::contents_of(xml),
               ::testing::AllOf(HasSubstr("value 49: expected 1"), HasSubstr("a long warning")));

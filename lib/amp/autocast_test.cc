@@ -115,8 +115,8 @@ TEST_P(Autocasting, RunsAnLstmPackedOrNot) {
     }
     narrow.sum().backward();
     EXPECT_EQ(narrow.scalar_type(), type);
-    EXPECT_TENSORS(narrow, exact, {.norm = 2 * spacing});
-    EXPECT_TENSORS(gradients_of(*lstm), exact_gradients, {.norm = 4 * spacing});
+    EXPECT_TENSORS(narrow, exact, {.relative_l2_error = 2 * spacing});
+    EXPECT_TENSORS(gradients_of(*lstm), exact_gradients, {.relative_l2_error = 4 * spacing});
   }
 }
 

@@ -74,7 +74,7 @@ TEST_P(RankTraining, AveragesAndValidatesAsOneProcessDoesInNarrowTypes) {
     for (const auto& [type, spacing] : {std::pair(at::kHalf, 0x1p-10), std::pair(at::kBFloat16, 0x1p-7)}) {
       const NamedTensors together = train(ranks, type);
       expect_same_on_all(*ranks, together);
-      EXPECT_TENSORS(together, train(nullptr, type), {.norm = spacing});
+      EXPECT_TENSORS(together, train(nullptr, type), {.relative_l2_error = spacing});
     }
   });
 }

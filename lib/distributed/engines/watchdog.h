@@ -26,7 +26,7 @@ class Watchdog {
   void set_timeout(Seconds timeout);
 
   // Tests use this hook to tell a timeout from a job's other endings. Every watchdog of the process calls it, on its
-  // own thread, just before it ends the job. The hook has to be set before the ranks are joined.
+  // own thread, just before it ends the job. The hook has to be set before the call that times out begins.
   static inline std::function<void(const char* call, Seconds timeout)> on_timeout;
 
  private:
