@@ -39,7 +39,8 @@ std::string evidence_in(const Case& failure) {
   std::vector<std::string> kinds;
   for (const char* kind : {"stock", "witnessed", "modelled", "golden"}) {
     for (const Check& check : failure.checks) {
-      const std::string evidence = evidence_of(check);
+      const bool has_a_reason = !check.witness && !check.no_witness.empty();
+      const std::string evidence = evidence_of(check) + (has_a_reason ? ", because " + check.no_witness : "");
       if (evidence.starts_with(kind) && std::ranges::count(kinds, evidence) == 0) kinds.push_back(evidence);
     }
   }

@@ -98,7 +98,7 @@ std::string evidence_of(const Check& check) {
   if (check.recipe == Recipe::kStock) {
     return version ? c10::str("stock before ", version->first, ".", version->second) : "stock";
   }
-  if (!check.witness) return check.no_witness.empty() ? "modelled" : "modelled, because " + check.no_witness;
+  if (!check.witness) return "modelled";
   const std::string& good = check.witness->good_release;
   return "witnessed on " + check.witness->bad_release + (good.empty() ? "" : ", and mended in " + good);
 }

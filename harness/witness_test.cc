@@ -61,7 +61,8 @@ class Witnessed : public ::testing::Test {
 
 TEST_F(Witnessed, NamesItsReleasesInTheList) {
   check.no_witness = "it needs a GPU";
-  EXPECT_EQ(evidence_of(check), "modelled, because it needs a GPU");
+  EXPECT_EQ(evidence_of(check), "modelled");
+  EXPECT_THAT(row_in_list("family/name", failure), HasSubstr("| modelled, because it needs a GPU |"));
   EXPECT_EQ(judged().status, Status::kVerified);
   EXPECT_THAT(row_in_list("family/name", failure), HasSubstr("| witnessed on sums 1, and mended in sums 2 |"));
   EXPECT_THAT(flaw_in(failure), HasSubstr("has a witness, and says why it has none"));

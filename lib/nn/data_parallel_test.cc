@@ -115,7 +115,9 @@ TEST_P(Replicating, FollowsTheModelThroughStepsEditsAndUnevenBatches) {
   }
   cast_weights(*model, at::kHalf);
   const at::Tensor narrow = rows(4).to(at::kHalf);
-  expect_same(*model, [&] { return parallel.forward({narrow})[0]; }, [&] { return model(narrow); }, {.relative_l2_error = 0x1p-9});
+  expect_same(
+      *model, [&] { return parallel.forward({narrow})[0]; }, [&] { return model(narrow); },
+      {.relative_l2_error = 0x1p-9});
 }
 
 TEST_P(Replicating, PadsTimeMajorSequencesInAnyOrderOfLength) {

@@ -5,8 +5,8 @@
 #include "ampguard/core/internal/libtorch_private.h"
 #include "ampguard/testing/assertions.h"
 #include "ampguard/testing/device_cost.h"
+#include "ampguard/testing/nested_backward.h"
 #include "ampguard/testing/on_backend.h"
-#include "ampguard/testing/reentrant.h"
 
 namespace ampguard::testing {
 namespace {

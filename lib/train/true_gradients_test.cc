@@ -2,9 +2,9 @@
 #include <torch/torch.h>
 
 #include "ampguard/testing/assertions.h"
+#include "ampguard/testing/nested_backward.h"
 #include "ampguard/testing/on_backend.h"
 #include "ampguard/testing/rank_training.h"
-#include "ampguard/testing/reentrant.h"
 
 namespace ampguard::testing {
 namespace {

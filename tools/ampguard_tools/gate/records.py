@@ -65,7 +65,9 @@ class CheckRecord(Record):
     reason: str
     exception: str
     report: Report
+    is_golden_run: bool
     evidence: str
+    no_witness: str
     # For a golden run, `reported` is the curve that it was held to.
     reported: Arm
     fixed: Arm

@@ -76,7 +76,7 @@ def test_a_plot_needs_two_points_and_shows_where_curves_part(tree):
     assert tree.read("out/report.html").count("<svg") == 1
 
     curve = arm([[3, 8, True, 1], [2, 8, True, 1], [1, 8, True, 1]])
-    tree.second_is("regressed", reported=curve, fixed=curve, evidence="golden run", parts_at=2)
+    tree.second_is("regressed", reported=curve, fixed=curve, is_golden_run=True, parts_at=2)
     assert tree.judge() == 1
     assert tree.read("out/report.html").count('class="parting" d="M184 ') == 3
     assert "they part at step 2" in tree.read("out/report.html")

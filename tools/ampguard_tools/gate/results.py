@@ -74,8 +74,8 @@ class Subject:
 
     @property
     def evidence(self) -> str:
-        """Each kind of evidence that the case's checks have, without the reasons that follow it."""
-        kinds = {outcome.record.evidence.partition(", because")[0] for outcome in self.all_outcomes() if outcome.record}
+        """Each kind of evidence that the case's checks have."""
+        kinds = {outcome.record.evidence for outcome in self.all_outcomes() if outcome.record}
         return "; ".join(sorted(kinds, reverse=True))
 
 
