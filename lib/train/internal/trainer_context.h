@@ -1,5 +1,5 @@
-// The objects and options that a Trainer was built from, which all of its components share. Nothing here changes as
-// training advances, apart from the flags that refuse calls at the wrong time.
+// A Trainer's components share the objects and options that it was built from. They keep none of their own state here,
+// apart from the flags that refuse calls at the wrong time.
 #pragma once
 
 #include "ampguard/amp/internal/evaluate.h"

@@ -80,6 +80,7 @@ def test_a_plot_needs_two_points_and_shows_where_curves_part(tree):
     assert tree.judge() == 1
     assert tree.read("out/report.html").count('class="parting" d="M184 ') == 3
     assert "they part at step 2" in tree.read("out/report.html")
+    assert "1 case and 1 golden run required" in tree.output
 
 
 def test_a_plot_takes_any_finite_numbers(tree):

@@ -73,6 +73,11 @@ class Subject:
         return (outcome for outcomes in self.outcomes.values() for outcome in outcomes)
 
     @property
+    def is_golden_run(self) -> bool:
+        records = [outcome.record for outcome in self.all_outcomes() if outcome.record]
+        return bool(records) and all(record.is_golden_run for record in records)
+
+    @property
     def evidence(self) -> str:
         """Each kind of evidence that the case's checks have."""
         kinds = {outcome.record.evidence for outcome in self.all_outcomes() if outcome.record}

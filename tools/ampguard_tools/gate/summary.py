@@ -24,7 +24,10 @@ def headline(verdict: Verdict) -> str:
     """Says what the verdict rests on, and what it leaves out."""
     required = verdict.policy.required
     tests = sum(1 for row in verdict.tests.values() if row)
-    judged = counted(len(verdict.cases), "case") + (f" and {counted(tests, 'test program')}" if tests else "")
+    golden = sum(subject.is_golden_run for name, subject in verdict.results.subjects.items() if name in verdict.cases)
+    kinds = {"case": len(verdict.cases) - golden, "golden run": golden, "test program": tests}
+    *first, last = [counted(count, kind) for kind, count in kinds.items() if count] or ["0 cases"]
+    judged = f"{', '.join(first)} and {last}" if first else last
     alone = ", ".join(verdict.cases_alone)
     alone = alone and f" On {alone} it covers the cases alone, and no test of the kernels or the library."
     if not verdict.passed:
