@@ -336,8 +336,9 @@ TEST_P(OneCheckpoint, HoldsAnOptimizerThatNeedsAClosure) {
 }
 
 TEST_P(OneCheckpoint, ALoadKeepsNothingOfWhatItRead) {
-  // The file has no first step of this optimizer, so the load has to compare its options once the others are restored.
-  torch::optim::SGD optimizer({torch::zeros({2}, at::requires_grad().device(device()))}, 0.1);
+  // The file has no first step of these groups, so the load has to compare their options after everything is restored.
+  const auto group = [&] { return torch::optim::OptimizerParamGroup({torch::zeros({2}, device())}); };
+  torch::optim::SGD optimizer({group(), group()}, 0.1);
   std::string note(100000, 'x');
   Checkpoint checkpoint;
   checkpoint.add("optimizer", optimizer).add("note", note).save(scratch / "run");

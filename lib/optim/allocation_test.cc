@@ -39,11 +39,17 @@ std::atomic<size_t> bytes_allocated = 0;
 namespace ampguard {
 namespace {
 
-size_t bytes_for(const std::function<void()>& work) {
-  const testing::TensorMemory tensors;
+// The heap and the tensors are counted in separate calls of `work`. LibTorch's count of tensors keeps a table of their
+// addresses on the heap, and whether that table grows depends on which addresses are reused.
+size_t bytes_for(const std::function<void()>& work, const std::function<void()>& prepare = [] {}) {
+  prepare();
   const size_t before = bytes_allocated;
   work();
-  return bytes_allocated - before + tensors.handed_out();
+  const size_t on_heap = bytes_allocated - before;
+  prepare();
+  const testing::TensorMemory tensors;
+  work();
+  return on_heap + tensors.handed_out();
 }
 
 size_t bytes_for_a_step(int tensors, int64_t size) {
@@ -52,16 +58,17 @@ size_t bytes_for_a_step(int tensors, int64_t size) {
   AdamW optimizer(weights, {.max_grad_norm = 1});
   optimizer.enable_ema(0.9);
   GradScaler scaler(at::kCPU);
-  size_t bytes = 0;
-  for (int step = 0; step < 3; ++step) {
-    // The gradients are new and at new addresses, as after a backward pass.
+  // The gradients are new and at new addresses, as after a backward pass.
+  const auto make_gradients = [&] {
     for (const auto& weight : weights) weight->mutable_grad() = torch::ones_like(weight.value());
-    bytes = bytes_for([&] {
-      scaler.step(optimizer);
-      scaler.update();
-    });
-  }
-  return bytes;
+  };
+  const auto step = [&] {
+    scaler.step(optimizer);
+    scaler.update();
+  };
+  // The first two steps make the optimizer's state.
+  bytes_for(step, make_gradients);
+  return bytes_for(step, make_gradients);
 }
 
 TEST(SteadyState, TheCountSeesTensorsAndTables) {

@@ -98,6 +98,8 @@ LoadReport Checkpoint::load(const std::filesystem::path& path, const LoadOptions
   NamedTensors state;
   const StateReader reader(state, "it");
   LoadContext& loading = reader.context();
+  // A queued action may hold a reader, which holds the context and every tensor that was read, so none may stay queued.
+  const ScopeGuard drop_actions([&] { loading = {}; });
   loading.allowed = options;
   loading.rank = control_plane.rank();
   loading.ranks = control_plane.size();
