@@ -46,6 +46,7 @@ bool register_red_case() noexcept {
   struct Throws : ::testing::Test {
     void TestBody() override { TORCH_CHECK(false, "out of luck"); }
   };
+  // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new): Running out of memory here should end the program.
   ::testing::RegisterTest("Plain", "Throws", nullptr, nullptr, __FILE__, __LINE__, [] { return new Throws; });
   print_briefly("family/name");
   return true;

@@ -94,6 +94,7 @@ class Optimizer : public torch::optim::Optimizer {
     add_group(internal::with_positional_names(parameters, param_groups().size()), options);
   }
   // This is LibTorch's form of add_group(), for parameters that have no names.
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): LibTorch's method is not virtual.
   void add_param_group(const torch::optim::OptimizerParamGroup& group);
   // Changes the options that are set and leaves the others.
   void set_group_options(size_t group, const GroupOptions& options);

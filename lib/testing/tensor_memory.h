@@ -21,14 +21,14 @@ class TensorMemory {
   struct Count : c10::MemoryReportingInfoBase {
     void reportMemoryUsage(void* /*memory*/, int64_t size, size_t /*total*/, size_t /*reserved*/,
                            c10::Device /*device*/) override {
-      const std::scoped_lock lock(autograd_threads);
+      const std::scoped_lock lock(mutex);
       held += size;
       handed_out += std::max<int64_t>(size, 0);
       peak = std::max(peak, held);
     }
     bool memoryProfilingEnabled() const override { return true; }
 
-    std::mutex autograd_threads;
+    std::mutex mutex;
     int64_t held = 0;
     int64_t handed_out = 0;
     int64_t peak = 0;

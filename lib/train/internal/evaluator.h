@@ -26,7 +26,7 @@ class Evaluator {
 
  private:
   NamedTensors shards_of(Weights kind) const;
-  Batches in_lockstep(const Batches& batches, SyncPoint call, const std::atomic<bool>* stop);
+  Batches in_lockstep(const Batches& batches, SyncPoint point, const std::atomic<bool>* stop);
 
   TrainerContext& context_;
   BatchLoop& loop_;
