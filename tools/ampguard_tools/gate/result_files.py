@@ -146,10 +146,11 @@ class XmlFile:
             status, reason = Status.REGRESSED, failure
         elif test.get("status") == "notrun":
             status, reason = Status.NOT_RUN, "it is disabled"
-        elif (obstacle := _property(test, "not_run")) is not None:
-            status, reason = Status.NOT_RUN, printable(obstacle)
         elif (skipped := test.find("skipped")) is not None:
-            status, reason = Status.DOES_NOT_APPLY, printable(skipped.get("message", ""))
+            # A test that has run can have this property too, if it intercepts a skip in order to check it.
+            obstacle = _property(test, "not_run")
+            status = Status.DOES_NOT_APPLY if obstacle is None else Status.NOT_RUN
+            reason = printable(skipped.get("message", "") if obstacle is None else obstacle)
         self._add(name, backend, check, status, reason, record.exceptions.get(full_name, ""), record)
 
     def _read_crash(self, test: Element, message: str) -> None:
