@@ -50,7 +50,7 @@ class Results:
         """Says whether the program has recorded, for any of its tests, that something kept it from running."""
         file = self.folder / f"{name}.xml"
         text = file.read_text(encoding="utf-8", errors="replace") if file.exists() else "<testsuites/>"
-        return ElementTree.fromstring(text).find(".//property[@name='not_run']") is not None
+        return ElementTree.fromstring(text).find(".//testcase[skipped]/properties/property[@name='not_run']") is not None
 
     def has_finished(self, step: str, name: str) -> bool:
         return self._record_file(step, name).exists()

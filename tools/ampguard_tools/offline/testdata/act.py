@@ -37,7 +37,8 @@ def act(name: str, action: str) -> bool:
     if name in names("hang"):
         hang()
     lacks_gpu = action == "cuda" and Path("no-gpu").exists()
-    not_run = '<property name="not_run" value="no GPU"/>' if lacks_gpu or action == "skip" else ""
+    skipped = '<testcase><skipped/><properties><property name="not_run" value="no GPU"/></properties></testcase>'
+    not_run = skipped if lacks_gpu or action == "skip" else ""
     result.write_text(f"<testsuites>{not_run}</testsuites>\n")
     if action == "crash":
         result.unlink()
