@@ -34,6 +34,16 @@ AMPGUARD_CASE(failure) {
     scaled_step(run, scaler, optimizer, loss_of(run, table));
     run.observe("table", table.w);
   };
+  // Without a scaled backward pass, the rows are still in fp16 when they reach the step.
+  const auto with_no_scale = [=](Run& run) {
+    const Scripted table(run, {0, 0, 0, 0}, at::kHalf);
+    table.w.set_data(table.w.detach().unsqueeze(1));
+    SGD optimizer(table.named_parameters(), {.lr = 1.0 / 1024});
+    (loss_of(run, table) * 1024).backward();
+    GradScaler(run.device(), {.enabled = false}).step(optimizer);
+    run.observe("table", table.w);
+  };
+  check.also.push_back({.name = "a gradient that is this large with no scale", .arm = with_no_scale});
 }
 
 }  // namespace ampguard::harness

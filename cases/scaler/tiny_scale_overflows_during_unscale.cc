@@ -38,6 +38,16 @@ AMPGUARD_CASE(failure) {
   check.also.push_back({.name = "the report's own calls",
                         .arm = [=](Run& run) { with_our_scaler(run, {.init_scale = kScale}); },
                         .refusal = "between min_scale"});
+  // A scaler unscales as backward ends, but a Trainer leaves that to the step's own kernels.
+  const auto with_a_trainer = [](Run& run) {
+    Scripted model(run, {1});
+    SGD optimizer(model.named_parameters(), {.lr = 0.1});
+    const GradScalerOptions scaler = {.init_scale = kScale, .min_scale = kScale};
+    trainer_for(run, model, optimizer, model.loss_function(), {.scaler = scaler}).train_batch(gradient({kGradient}));
+    run.observe("weight", model.w);
+    run.observe("steps applied", run.steps_applied());
+  };
+  check.also.push_back({.name = "a Trainer", .arm = with_a_trainer});
 }
 
 }  // namespace ampguard::harness
