@@ -76,7 +76,8 @@ TEST_P(Recomputing, ChangesNoGradientOfAnAwkwardBlock) {
     nn::Sequential block(inner, side, nn::Dropout(0.5));
     nn::ModuleList all(block, foreign);
     all->to(device());
-    inner->weight.register_hook([](const at::Tensor& gradient) { return gradient.clamp(-1, 1); });
+    // The factor shows a hook that runs twice, which a clamp alone may hide.
+    inner->weight.register_hook([](const at::Tensor& gradient) { return gradient.clamp(-1, 1) * 2; });
     const at::Tensor input = foreign(torch::randn({3, 2}, device()));
     const at::Tensor captured = foreign(input.detach().clone()).tanh();
     const auto forward = [&](const Tensors& in) {
