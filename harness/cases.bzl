@@ -49,7 +49,7 @@ def ampguard_cases(deps = [], data = []):
         torch_test(
             name = name,
             srcs = [name + ".cc"] + native.glob([name + ".*.cc", family + "/*.h"], allow_empty = True),
-            data = data + native.glob([name + ".json", name + ".*.json", name + ".py"], allow_empty = True),
+            data = data + native.glob([name + ".json", name + ".*.json", name + ".py", name + ".safetensors"], allow_empty = True),
             tags = [family],
             deps = deps + digest + ([Label(":loop_main"), ":scenarios"] if is_a_loop else [Label(":main"), Label("//harness/upstream")]),
             # Each of a loop's scenarios has a time limit of its own, and on a GPU it starts CUDA anew.

@@ -21,7 +21,14 @@ def _run(ctx, *arguments):
 def _own_sources_impl(ctx):
     for name in ["."] + _run(ctx, "--own-paths").splitlines():
         path = ctx.workspace_root.get_child(name)
-        if path.is_dir:
+
+        # Bazel fails once after a folder whose listing it watches has been deleted, but not for a folder inside a watched
+        # tree. Only cases/ is watched as a tree, because that reads every file, and another folder may hold a data set.
+        if name.startswith("./cases/"):
+            continue
+        if name == "./cases":
+            ctx.watch_tree(path)
+        elif path.is_dir:
             path.readdir(watch = "yes")
         else:
             ctx.watch(path)

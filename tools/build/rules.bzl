@@ -101,10 +101,13 @@ def torch_binary(name, srcs, deps, testonly = False, **kwargs):
 
 def digested_sources(name, more = []):
     """This package's part of the source digest: the files that tools/build/source_digest finds in it."""
+
+    # A case's recording is part of the case, and the saved files of the library's tests are not.
+    recordings = ["**/*.safetensors"] if native.package_name().split("/")[0] == "cases" else []
     native.filegroup(
         name = name,
         srcs = more + native.glob(
-            ["BUILD"] + ["**/*." + extension for extension in _DIGESTED_EXTENSIONS],
+            ["BUILD"] + recordings + ["**/*." + extension for extension in _DIGESTED_EXTENSIONS],
             allow_empty = True,
         ),
         visibility = [Label("//lib:__pkg__"), Label("//tools:__subpackages__")],

@@ -5,6 +5,8 @@ import re
 import shlex
 from xml.etree import ElementTree
 
+import pytest
+
 from .fake_tree import TESTDATA, arm, environment
 
 
@@ -14,6 +16,22 @@ def test_shows_each_cases_evidence(tree):
     assert "| not run | stock |" in tree.read("out/summary.md")
     assert "| not run | witnessed on torch 1" in tree.read("out/summary.md")
     assert "witnessed on torch 1.4.0 &lt;b&gt;" in tree.read("out/report.html")
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_a_recorded_failure_needs_no_url_no_launches_and_no_reported_arm(tree, steps):
+    nothing = {"steps": [], "launches": {}, "error": "", "violations": []}
+    recorded = {"evidence": "recorded failure", "reported": nothing}
+    recorded["fixed"] = nothing | {"steps": [[1.5, 1, True, 2]] * steps}
+    recorded["report"] = {"url": "", "ticket": "", "symptom": "The gradient is NaN.", "cause": "It is a root of 0."}
+    for status, exit_status in (("verified", 0), ("regressed", 1)):
+        backends = ("cpu", "emulated", "cuda")
+        records = [tree.record(case, each, status, **recorded) for case in ("one/first", "two/second") for each in backends]
+        tree.results(*records)
+        assert tree.judge(require=",".join(backends)) == exit_status
+        assert "| recorded failure |" in tree.read("out/summary.md")
+        page = tree.read("out/report.html")
+        assert "It is a root of 0." in page and '<b class="reported">' not in page and "kernel launches" not in page
 
 
 def test_text_stays_text(tree):

@@ -17,6 +17,7 @@ def test_refuses_results_of_other_sources(tree):
     [
         *("tools/env/libtorch-cpu.yml", "lib/BUILD", "BUILD", "WORKSPACE", "tools/build/rules.bzl", ".bazelrc"),
         *("user.bazelrc", "tools/bazel", "tools/env/compiler", "CMakeLists.txt", "cmake/tests.cmake"),
+        "cases/one/first.safetensors",
     ],
 )
 def test_pins_and_build_files_are_part_of_the_sources(tree, file):
@@ -24,6 +25,22 @@ def test_pins_and_build_files_are_part_of_the_sources(tree, file):
     tree.write(file, "changed")
     assert tree.judge() == 2
     assert "it was built from other sources" in tree.output
+
+
+def test_only_a_cases_tensors_are_part_of_the_sources(tree):
+    def digests():
+        described = describe_tree(tree.root, tree.root / "team")
+        return described.sources, described.test_sources, described.own_sources
+
+    tree.write("team/cases/ours/private.cc")
+    before = digests()
+    for file in ("lib/testing/saved/job.safetensors", "team/failures/step-1.safetensors"):
+        tree.write(file, "changed")
+    assert digests() == before
+    for content in ("first", "second"):
+        tree.write("team/cases/ours/private.safetensors", content)
+        earlier, before = before, digests()
+        assert before[:2] == earlier[:2] and before[2] != earlier[2]
 
 
 @pytest.mark.parametrize("file", ["one/third.cpp", "one/third.CC", "one/deeper/third.cc", "third.cc", "shared/third.cc"])
