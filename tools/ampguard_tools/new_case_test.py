@@ -43,7 +43,9 @@ def test_writes_a_case_and_says_what_comes_next(root, call):
     assert "already has a case, cases/family/first.cc" in call("family/second", "--report", URL)
 
 
-@pytest.mark.parametrize("file", ["first.cc", "first.py", "first.json", "first.golden.json", "first.on_ranks.cc"])
+@pytest.mark.parametrize(
+    "file", ["first.cc", "first.py", "first.json", "first.golden.json", "first.on_ranks.cc", "first.safetensors"]
+)
 @pytest.mark.parametrize("case", ["family/first", "other/first"])
 def test_a_name_is_taken_by_any_file_of_any_family(root, call, file, case):
     (root / "cases/family").mkdir()
@@ -75,6 +77,7 @@ REFUSALS = [
         (["--loop", "team/name", other], "--loop goes with none of")
         for other in ("--golden", "--witness", "--ranks=2", f"--report={URL}", "--report=")
     ),
+    (["family/name", "--report", URL, "--include", "net.h"], "only with --from"),
     (["--loop", "name"], "is not FAMILY/NAME"),
     (["--loop", "team/loop_test"], "unit test"),
 ]

@@ -8,4 +8,5 @@ dependencies:
   - msgspec=0.20.0
   - python-libarchive-c=5.3
   - libarchive=3.8
+  - crcmod=1.7
   - pytest=9.1.1
