@@ -2,10 +2,11 @@ load("//tools/build:flags.bzl", "bool_flag", "list_flag")
 
 package(default_visibility = ["//visibility:public"])
 
-# tools/tests runs the examples of these pages apart from the others', and tools/consumer those of the first two.
+# tools/tests runs the examples of these pages apart from the others', and tools/consumer those of the first three.
 SPECIAL_PAGES = [
     "docs/library/first_program.md",
     "docs/suite/own_cases.md",
+    "docs/library/failures.md",
     "docs/library/cuda_graphs.md",
     "docs/suite/golden_runs.md",
     "docs/suite/new_case.md",

@@ -1,8 +1,13 @@
-"""Follows docs/suite/own_cases.md with the last commit, outside the checkout: with bzlmod, WORKSPACE and CMake."""
+"""Follows docs/suite/own_cases.md with the last commit, outside the checkout: with bzlmod, WORKSPACE and CMake.
+
+It then follows docs/library/failures.md in the same project, whose library and harness are built by then.
+"""
 
 import json
 import shlex
+import subprocess
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 from ..commands import BAZEL, ROOT, CheckFailed, exit_with, parser_for, run, scratch_folder, succeeds
@@ -11,6 +16,10 @@ from .check import last_commit
 from .offline_modules import bazelrc_for_stand_ins
 
 PAGE = ROOT / "docs/suite/own_cases.md"
+FAILURES_PAGE = ROOT / "docs/library/failures.md"
+RECORDED_CASE = "nightly/root_of_zero"
+# The comment before a block ends in this if the block's commands have to fail.
+RED = ", red"
 WAYS = ["bzlmod", "workspace", "cmake"]
 AMPGUARD = "third_party/ampguard"
 # This is the reason for which the page's loop accepts its one failure.
@@ -31,6 +40,15 @@ def script_for(way: str, blocks: list[Block], runs_our_cases: bool) -> str:
         if kind in wanted:
             script += f"printf %s {shlex.quote(block.text)} >{shlex.quote(file)}\n" if file else block.text
     return script
+
+
+def scripts_around_the_red_test(way: str, blocks: list[Block]) -> tuple[str, str, str]:
+    """Returns what comes before the test that has to fail, that test, and what comes after it."""
+    red = [index for index, block in enumerate(blocks) if block.comment.endswith(RED)]
+    unmarked = [replace(block, comment=block.comment.removesuffix(RED)) for block in blocks]
+    parts = (unmarked[: red[0]], unmarked[red[0] : red[-1] + 1], unmarked[red[-1] + 1 :])
+    before, test, after = (script_for(way, part, runs_our_cases=False) for part in parts)
+    return before, test, after
 
 
 def expect_text(file: Path, text: str) -> None:
@@ -67,6 +85,31 @@ def check_that_a_changed_recipe_blocks(way: str, project: Path) -> None:
         expect_text(project / "build-gate/report.html", "they part at step 2")
 
 
+def expect_of_the_recorded_case(way: str, project: Path, status: str, reason: str = "") -> None:
+    """Gives the gate that case's results alone, which saves building the others again. So it blocks in any case."""
+    results = f"{'build/results' if way == 'cmake' else 'bazel-testlogs/cases'}/{RECORDED_CASE}"
+    gate = [f"{AMPGUARD}/tools/gate", "--project", ".", "--require", "cpu", "--results", results, "--out", "build-gate"]
+    subprocess.run(gate, cwd=project, stdout=subprocess.DEVNULL, check=False)
+    cell = json.loads((project / "build-gate/verdict.json").read_bytes())["cases"][RECORDED_CASE]["cpu"]
+    if cell["status"] != status or reason not in cell.get("reason", "").lower():
+        raise CheckFailed(f"{RECORDED_CASE} should be {status}{reason and f', because of {reason}'}, but is {cell}")
+
+
+def follow_the_page_on_failures(way: str, project: Path) -> None:
+    before, red_test, after = scripts_around_the_red_test(way, blocks_of(FAILURES_PAGE))
+    run("bash", "-euxc", before, folder=project)
+    expect_text(project / f"cases/{RECORDED_CASE}.cc", "micro-batch 0, batch[0]: F32 [1, 4]")
+    if succeeds("bash", "-euxc", red_test, folder=project):
+        raise CheckFailed(f"{RECORDED_CASE} passes although the model has not been mended")
+    expect_of_the_recorded_case(way, project, "regressed", "sqrt")
+    run("bash", "-euxc", after, folder=project)
+    expect_of_the_recorded_case(way, project, "verified")
+    with (project / f"cases/{RECORDED_CASE}.safetensors").open("ab") as data:
+        data.write(b"\0")
+    expect_of_the_recorded_case(way, project, "missing")
+    expect_text(project / "build-gate/summary.md", "built from other sources")
+
+
 def follow(way: str, scratch: Path, our_results: Path | None) -> None:
     project = scratch / way
     (project / "build-ampguard").mkdir(parents=True)
@@ -83,6 +126,7 @@ def follow(way: str, scratch: Path, our_results: Path | None) -> None:
             expect_text(project / "build-gate/summary.md", f"\n| {case} | verified")
         check_that_the_verdict_shows_the_loop(project)
         check_that_a_changed_recipe_blocks(way, project)
+        follow_the_page_on_failures(way, project)
     finally:
         # Bazel leaves this link in each workspace in which it has built.
         for workspace in (project, project / AMPGUARD):

@@ -5,7 +5,7 @@ import pytest
 from ..commands import run
 from ..markdown import Block, blocks_of
 from .check import first_program
-from .own_cases import LOOP_ACCEPTS, PAGE, WAYS, script_for
+from .own_cases import FAILURES_PAGE, LOOP_ACCEPTS, PAGE, RECORDED_CASE, WAYS, script_for, scripts_around_the_red_test
 
 
 def test_a_script_writes_files_verbatim_and_runs_the_commands_of_its_way(tmp_path):
@@ -23,6 +23,16 @@ def test_each_way_through_the_page_on_own_cases_ends_at_the_gate(way):
     run("bash", "-nc", script)
     assert script.index("tools/new_case") < script.index("\nresults=") < script.index("tools/gate --project")
     assert script.index("--loop team/our_loop") < script.index(LOOP_ACCEPTS) < script.index("\nresults=")
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_each_way_through_the_page_on_failures_is_red_before_the_mend(way):
+    before, red_test, after = scripts = scripts_around_the_red_test(way, blocks_of(FAILURES_PAGE))
+    for script in scripts:
+        run("bash", "-nc", script)
+    assert before.index("record_failures_to") < before.index("/explain failures/") < before.index(f"{RECORDED_CASE} --from")
+    assert RECORDED_CASE in red_test and ("ctest" in red_test) == (way == "cmake") != ("bazel" in red_test)
+    assert after.startswith("sed ") and after.splitlines()[-1] == red_test.splitlines()[-1]
 
 
 def test_the_first_program_has_its_three_parts():
