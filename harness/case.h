@@ -25,6 +25,7 @@
 #include "harness/golden.h"
 #include "harness/loops.h"
 #include "harness/models.h"
+#include "harness/recorded.h"
 #include "harness/registry.h"
 
 namespace ampguard::harness {

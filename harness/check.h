@@ -56,6 +56,7 @@ struct Way {
 struct Witness;
 struct GoldenRun;
 struct LoopScenario;
+struct RecordedRun;
 
 struct Check {
   std::string name;
@@ -88,6 +89,8 @@ struct Check {
   std::shared_ptr<GoldenRun> golden = nullptr;
   // add_scenario() sets this field. Any training loop can be put through such a check.
   std::shared_ptr<const LoopScenario> scenario = nullptr;
+  // add_recorded_failure() sets this field. Such a check has no arms, and replays a window of a real run.
+  std::shared_ptr<RecordedRun> recorded = nullptr;
 };
 
 struct Case {

@@ -65,7 +65,7 @@ std::optional<Divergence> divergence_from_reference(const GoldenRun& golden, con
   return golden.reference ? first_divergence(golden.reference->curve, curve, tolerance) : std::nullopt;
 }
 
-Recording recording_from(const Json& json) { return {json.at("environment"), curve_from_json(json.at("steps"))}; }
+RecordedCurve recording_from(const Json& json) { return {json.at("environment"), curve_from_json(json.at("steps"))}; }
 
 void read_curves(Case& failure, const fs::path& file, const std::function<void(GoldenRun&, const Json&)>& take) try {
   if (!exists(file)) return;
@@ -119,10 +119,10 @@ void record_curves(const Case& failure, const fs::path& case_file, std::ostream&
   Json runs = Json::object();
   for (const Check& check : failure.checks) {
     if (!check.golden) continue;
-    std::map<std::string, Recording> recordings = check.golden->recordings;
+    std::map<std::string, RecordedCurve> recordings = check.golden->recordings;
     for (const BackendName backend : testing::kAllBackends) {
       if (!testing::obstacle_to(backend).empty()) continue;
-      const Recording recording = {check.golden->environment, curve_to_record(check, backend)};
+      const RecordedCurve recording = {check.golden->environment, curve_to_record(check, backend)};
       const auto divergence = first_divergence(recordings[to_string(backend)].curve, recording.curve, std::nullopt);
       out << check.name << " on " << to_string(backend) << ": " << recording.curve.size() << " steps, "
           << (divergence ? c10::str("new from step ", divergence->step) : "as before") << '\n';
@@ -163,7 +163,7 @@ Judgement judge_golden_run(const Check& check, BackendName backend) {
   }
 
   const auto own = golden.recordings.find(to_string(backend));
-  const Recording& recording = (own != golden.recordings.end() ? own : golden.recordings.begin())->second;
+  const RecordedCurve& recording = (own != golden.recordings.end() ? own : golden.recordings.begin())->second;
   const bool exact = own != golden.recordings.end() && recording.environment == golden.environment;
   const std::string comparison = exact ? "bit for bit" : "within the tolerance, as it was recorded elsewhere";
   const auto parted = [&](const Curve& expected, const std::string& which, const Divergence& divergence) {

@@ -20,16 +20,16 @@
 
 namespace ampguard::harness {
 
-struct Recording {
+struct RecordedCurve {
   std::string environment;
   Curve curve;
 };
 
 struct GoldenRun {
   CurveTolerance tolerance;
-  std::string environment;                            // This names the current environment.
-  std::map<std::string, Recording> recordings = {};   // Each back end has its own recording.
-  std::optional<Recording> reference = std::nullopt;  // Another program has recorded this curve.
+  std::string environment;                                // This names the current environment.
+  std::map<std::string, RecordedCurve> recordings = {};   // Each back end has its own recording.
+  std::optional<RecordedCurve> reference = std::nullopt;  // Another program has recorded this curve.
 };
 
 Check& add_golden_run(Case& failure, const std::string& name, Arm run, const CurveTolerance& tolerance = {},

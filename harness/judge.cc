@@ -8,6 +8,7 @@
 #include "ampguard/testing/rnn_watch.h"
 #include "harness/arm.h"
 #include "harness/golden.h"
+#include "harness/recorded.h"
 #include "harness/witness.h"
 
 namespace ampguard::harness {
@@ -156,6 +157,7 @@ Judgement judge(const Check& check, testing::BackendName backend) {
   // Expectations look at the arms' tensors after their own scopes have ended.
   const testing::BackendScope scope(backend);
   if (check.golden) return judge_golden_run(check, backend);
+  if (check.recorded) return judge_recorded_failure(check, backend);
 
   const ArmOutcome reference = run_arm(
       check.reference ? check.reference : [](Run& /*run*/) {}, backend, /*ranks=*/0, /*expected_to_hang=*/false);

@@ -32,7 +32,7 @@ std::string label_of(const std::string& url) {
 // The result names each kind of evidence once, with the strongest first.
 std::string evidence_in(const Case& failure) {
   std::vector<std::string> kinds;
-  for (const char* kind : {"stock", "witnessed", "modelled", "golden"}) {
+  for (const char* kind : {"stock", "witnessed", "modelled", "recorded", "golden"}) {
     for (const Check& check : failure.checks) {
       const std::string reason = reason_for_no_witness(check);
       const std::string evidence = evidence_of(check) + (reason.empty() ? "" : ", because " + reason);
@@ -51,7 +51,7 @@ std::string as_markdown_text(const std::string& text) {
 
 std::string row_in_list(const std::string& name, const Case& failure) {
   const Report& report = failure.report;
-  const bool needs_no_report = report.url.empty() && failure.checks.front().golden;
+  const bool needs_no_report = report.url.empty() && (failure.checks.front().golden || failure.checks.front().recorded);
   const std::string link = needs_no_report ? "none"
                                            : c10::str("[", as_markdown_text(label_of(report.url)), "](",
                                                       as_markdown_address(report.url), ")");

@@ -22,6 +22,7 @@ int main(int argc, char** argv) try {
   harness::Case failure = harness::describe_case(file);
   harness::attach_witness(failure, file);
   harness::attach_curves(failure, file);
+  harness::attach_recording(failure, file);
   if (const std::string flaw = harness::flaw_in(failure); !flaw.empty()) {
     std::cerr << file << ": " << flaw << '\n';
     return 1;

@@ -44,6 +44,7 @@ std::string flaw_in(const Case& failure) {
       return lead + "needs a name of small letters, digits and underscores";
     }
     if (!names.insert(check.name).second) return lead + "stands twice";
+    if (check.recorded) continue;
     if (check.golden) {
       if (!check.fixed) return lead + "needs a run";
       if (check.ranks != 0) return lead + "asks for ranks, and a golden run is one process";

@@ -6,6 +6,7 @@
 
 #include "kernels/portability.h"
 #include "kernels/scalar_lanes.h"
+#include "kernels/spikes.h"
 #include "kernels/step.h"
 
 namespace ampguard::kernels {
@@ -123,6 +124,18 @@ AMPGUARD_ANYWHERE Decision make_decision(const Step& step, const Totals& own) {
     decision.next.skip_cause = pending_cause;
     return decision;
   }
+  if (!overflowed && can_judge_spikes(step.spikes)) {
+    const double loss_limit = spike_limit(step.spikes, recent_losses(step.spikes));
+    const double norm_limit = spike_limit(step.spikes, recent_norms(step.spikes));
+    if (step.spikes.loss > loss_limit || decision.norm > norm_limit) {
+      // A spike says nothing about the scale, so the scale and its streaks stay as they are.
+      decision.next.skip_cause = pending_cause;
+      decision.outcome = Outcome::kSpike;
+      decision.loss_limit = loss_limit;
+      decision.norm_limit = norm_limit;
+      return decision;
+    }
+  }
   decision.outcome = overflowed ? Outcome::kOverflow : Outcome::kApplied;
   const SkipCause cause = decision.non_finite_loss != 0 ? SkipCause::kNonFiniteLoss : SkipCause::kOverflow;
   decision.next = next_scale(*step.scale, step.policy, overflowed && cause > pending_cause ? cause : pending_cause);
@@ -133,6 +146,9 @@ AMPGUARD_ANYWHERE Decision make_decision(const Step& step, const Totals& own) {
 // Stores the step's decision, and returns its outcome.
 AMPGUARD_ANYWHERE Outcome record_decision(const Step& step, const Totals& own) {
   Decision decision = make_decision(step, own);
+  const bool is_spike = decision.outcome == Outcome::kSpike;
+  if (step.spikes.history != nullptr && (is_spike || decision.outcome == Outcome::kApplied))
+    add_to_history(step.spikes, decision.norm, is_spike);
   if (step.latest != nullptr) {
     decision.steps = step.latest->steps + 1;
     decision.applied_steps = step.latest->applied_steps + (decision.outcome == Outcome::kApplied ? 1 : 0);

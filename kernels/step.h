@@ -105,7 +105,18 @@ struct ScaleState {
   int64_t floor_streak = 0;  // This counts the skips in a row that no lower scale could prevent.
 };
 
-enum class Outcome : int32_t { kApplied, kOverflow, kNoGradient };
+// A step is a spike if its loss or its norm is this many standard deviations above the mean of the recent ones.
+struct SpikeRule {
+  // A history is these fields, then `length` losses and then `length` norms, each with the oldest first.
+  enum Field : int32_t { kCount, kFollowsASpike, kFields };
+
+  double* history = nullptr;  // With null, no step is a spike.
+  int64_t length = 0;
+  double deviations = 0;
+  double loss = 0;  // This is the loss of the step that is being decided.
+};
+
+enum class Outcome : int32_t { kApplied, kOverflow, kNoGradient, kSpike };
 
 struct Decision {
   ScaleState next;
@@ -119,6 +130,9 @@ struct Decision {
   // The two counts include this step.
   int64_t steps = 0;
   int64_t applied_steps = 0;
+  // A spike is above one of these limits, which are 0 for any other step.
+  double loss_limit = 0;
+  double norm_limit = 0;
 };
 
 // A Step is the argument of all three phases. Its pointers are all to the back end's memory.
@@ -145,6 +159,7 @@ struct Step {
   const Decision* shard_decisions = nullptr;
   int64_t shard_count = 0;
   ScalePolicy policy;
+  SpikeRule spikes = {};
 
   double divisor = 1;   // The gradients are a sum over this many items.
   double max_norm = 0;  // For both limits, 0 turns clipping off.

@@ -8,6 +8,8 @@
 #include "ampguard/checkpoint/checkpoint.h"
 #include "ampguard/core/repeatable.h"
 #include "ampguard/diagnose/diagnoser.h"
+#include "ampguard/diagnose/failure_recorder.h"
+#include "ampguard/diagnose/recording.h"
 #include "ampguard/distributed/gathered.h"
 #include "ampguard/distributed/ranks.h"
 #include "ampguard/distributed/sampler.h"

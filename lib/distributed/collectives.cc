@@ -3,6 +3,7 @@
 #include <array>
 
 #include "ampguard/core/internal/checks.h"
+#include "ampguard/core/internal/replay_mode.h"
 
 namespace ampguard {
 
@@ -13,6 +14,9 @@ const char* Collectives::name_of(Kind kind) {
 
 Pending Collectives::checked_start(Kind kind, const at::Tensor& output, const at::Tensor& input, int root) {
   const char* name = name_of(kind);
+  const internal::ReplayMode* replay = internal::ReplayMode::current();
+  TORCH_CHECK(replay == nullptr || !replay->is_alone, "ampguard: the loss function calls ", name,
+              ", but only this rank is running it again");
   for (const at::Tensor& tensor : {output, input}) {
     TORCH_CHECK_VALUE(tensor.defined() && tensor.layout() == at::kStrided && tensor.is_contiguous(), "ampguard: ", name,
                       " takes dense, contiguous tensors");

@@ -10,6 +10,7 @@
 
 #include "ampguard/core/internal/modules.h"
 #include "ampguard/core/internal/random_state.h"
+#include "ampguard/core/internal/replay_mode.h"
 #include "ampguard/core/internal/snapshots.h"
 
 namespace ampguard {
@@ -165,7 +166,8 @@ Tensors weights_behind(const BlockPass& pass, Tensors parameters) {
 }  // namespace
 
 Tensors recompute(torch::nn::Module& module, Forward forward, const Tensors& inputs) {
-  if (!at::GradMode::is_enabled()) return forward(inputs);
+  const internal::ReplayMode* replay = internal::ReplayMode::current();
+  if (!at::GradMode::is_enabled() || (replay != nullptr && replay->keeps_activations)) return forward(inputs);
   const internal::ScopeGuard alone = internal::GeneratorLock::draw_alone();
   // Lengths or indices may be on the CPU while the block draws its random numbers on a GPU.
   const at::Device of_inputs = internal::device_among(inputs);

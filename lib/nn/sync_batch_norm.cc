@@ -2,6 +2,7 @@
 
 #include <torch/csrc/autograd/custom_function.h>
 
+#include "ampguard/core/internal/modules.h"
 #include "ampguard/core/internal/precision.h"
 #include "ampguard/core/internal/snapshots.h"
 #include "ampguard/distributed/internal/coordinator.h"
@@ -12,8 +13,38 @@ namespace {
 
 using Operation = internal::Coordinator::Operation;
 
+using GatheredRows = internal::Coordinator::GatheredRows;
+
+// A layer may have run several times, so the exchange is the one in which this rank's row was nearest to `own`. A rank
+// whose gradient was not finite has a failure of its own, and is left out so that this batch is not blamed for it.
+GatheredRows recorded_rows(const internal::ReplayMode& replay, bool in_backward, int64_t subject,
+                           const at::Tensor& own) {
+  std::optional<std::pair<double, const internal::SharedStatistics*>> nearest;
+  for (const internal::SharedStatistics& each : replay.statistics) {
+    if (each.in_backward != in_backward || each.subject != subject || each.rows.size(1) != own.numel()) continue;
+    const auto distance = (each.rows[replay.rank] - own).nan_to_num().abs().sum().item<double>();
+    if (!nearest || distance < nearest->first) nearest = {distance, &each};
+  }
+  if (!nearest) return {.round = 0, .rows = own.unsqueeze(0)};
+  const at::Tensor& recorded = nearest->second->rows;
+  const at::Tensor rows = in_backward ? recorded.nan_to_num(0, 0, 0) * replay.scale_factor : recorded.clone();
+  rows[replay.rank].copy_(own);
+  return {.round = nearest->second->round, .rows = rows};
+}
+
 struct MomentsContext : torch::CustomClassHolder {
   explicit MomentsContext(std::shared_ptr<Ranks> between) : ranks(std::move(between)) {}
+
+  GatheredRows all_gather(Operation operation, int64_t subject, const at::Tensor& own) const {
+    const internal::ReplayMode* replay = internal::ReplayMode::current();
+    return replay != nullptr ? recorded_rows(*replay, operation == Operation::kBackward, subject, own)
+                             : ranks->coordinator().all_gather_row(operation, subject, own);
+  }
+  double weight() const {
+    const internal::ReplayMode* replay = internal::ReplayMode::current();
+    return replay != nullptr ? replay->weight : ranks->coordinator().weight();
+  }
+
   std::shared_ptr<Ranks> ranks;
   int64_t round = 0;
   double count = 0;
@@ -40,8 +71,7 @@ struct AllRankMoments : torch::autograd::Function<AllRankMoments> {
   static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& input,
                             const c10::intrusive_ptr<MomentsContext>& sync, int64_t layer) {
     const at::Tensor own = own_moments(input);
-    const internal::Coordinator::GatheredRows shared =
-        sync->ranks->coordinator().all_gather_row(Operation::kForward, layer, own);
+    const GatheredRows shared = sync->all_gather(Operation::kForward, layer, own);
     // A rank with a non-finite input spoils only its own batch.
     const at::Tensor rows =
         internal::all_finite(own) ? shared.rows.index({shared.rows.isfinite().all(1)}) : own.unsqueeze(0);
@@ -64,18 +94,27 @@ struct AllRankMoments : torch::autograd::Function<AllRankMoments> {
     const auto& sync = dynamic_cast<const MomentsContext&>(*context->saved_data["sync"].toCapsule());
     const Tensors saved = context->get_saved_variables();
     const at::Tensor& input = saved[0];
-    internal::Coordinator& coordinator = sync.ranks->coordinator();
     // Each rank's loss is a mean that is weighted only afterwards. Later layers come first in backward.
-    const at::Tensor own = gradients[0].to(at::kCPU, at::kDouble).reshape(-1) * coordinator.weight();
-    const at::Tensor sum = coordinator.all_gather_row(Operation::kBackward, -sync.round, own).rows.sum(0);
-    const at::Tensor each =
-        (sum / (coordinator.weight() * std::max(sync.count, 1.0))).view({2, -1}).to(input.options());
+    const at::Tensor own = gradients[0].to(at::kCPU, at::kDouble).reshape(-1) * sync.weight();
+    const at::Tensor sum = sync.all_gather(Operation::kBackward, -sync.round, own).rows.sum(0);
+    const at::Tensor each = (sum / (sync.weight() * std::max(sync.count, 1.0))).view({2, -1}).to(input.options());
     const std::vector<int64_t> shape = shape_of_channels(input);
     return {each[0].view(shape) + (input - saved[1][0].view(shape)) * (2 * each[1].view(shape)), {}, {}};
   }
 };
 
 }  // namespace
+
+std::vector<SyncBatchNormImpl*> internal::number_sync_batch_norms(torch::nn::Module& model) {
+  std::vector<SyncBatchNormImpl*> layers;
+  for (torch::nn::Module* module : all_modules(model)) {
+    auto* layer = module->as<SyncBatchNorm>();
+    if (layer == nullptr) continue;
+    layer->set_number(std::ssize(layers));
+    layers.push_back(layer);
+  }
+  return layers;
+}
 
 SyncBatchNormImpl::SyncBatchNormImpl(const torch::nn::BatchNormOptions& given, std::shared_ptr<Ranks> ranks)
     : BatchNormImplBase(given), ranks_(std::move(ranks)) {}
@@ -95,7 +134,9 @@ void SyncBatchNormImpl::track(const at::Tensor& mean, const at::Tensor& variance
 }
 
 at::Tensor SyncBatchNormImpl::forward(const at::Tensor& input) {
-  if (!ranks_ || !is_training()) return BatchNormImplBase::forward(input);
+  const internal::ReplayMode* replay = internal::ReplayMode::current();
+  const bool has_other_ranks = replay != nullptr ? !replay->statistics.empty() : ranks_ != nullptr;
+  if (!has_other_ranks || !is_training()) return BatchNormImplBase::forward(input);
   check_shape(input);
   const at::Tensor wide = internal::widened(input);
   const auto sync = c10::make_intrusive<MomentsContext>(ranks_);

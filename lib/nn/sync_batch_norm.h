@@ -40,4 +40,9 @@ class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<1, SyncBatchNormIm
 };
 TORCH_MODULE(SyncBatchNorm);
 
+namespace internal {
+// Numbers the model's SyncBatchNorm layers in the order of its modules, and returns them.
+std::vector<SyncBatchNormImpl*> number_sync_batch_norms(torch::nn::Module& model);
+}  // namespace internal
+
 }  // namespace ampguard

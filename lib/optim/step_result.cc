@@ -10,6 +10,8 @@
 
 namespace ampguard {
 
+const internal::DeviceDecision& internal::decision_of(const StepResult& step) { return *step.decision_; }
+
 StepResult::StepResult(std::shared_ptr<const internal::DeviceDecision> decision) : decision_(std::move(decision)) {}
 
 StepResult::StepResult(const StepResult& step, StepProgress progress)
@@ -47,6 +49,7 @@ StepOutcome StepResult::outcome() const {
   throw_if_stalled();
   const kernels::Decision decision = decision_->read();
   if (decision.outcome == kernels::Outcome::kApplied) return StepOutcome::kApplied;
+  if (decision.outcome == kernels::Outcome::kSpike) return StepOutcome::kSpike;
   return decision.outcome == kernels::Outcome::kOverflow ? StepOutcome::kOverflow : StepOutcome::kNoGradient;
 }
 
@@ -67,6 +70,12 @@ std::ostream& operator<<(std::ostream& out, const StepResult& step) {
   const kernels::Outcome outcome = step.decision_->read().outcome;
   if (outcome == kernels::Outcome::kApplied) return out << "applied, gradient norm " << step.grad_norm();
   if (outcome == kernels::Outcome::kNoGradient) return out << "skipped: no parameter has a gradient";
+  if (outcome == kernels::Outcome::kSpike) {
+    const kernels::Decision decision = step.decision_->read();
+    if (decision.norm > decision.norm_limit)
+      return out << "skipped: a spike, with a gradient norm of " << decision.norm << " above " << decision.norm_limit;
+    return out << "skipped: a spike, with a loss above " << decision.loss_limit;
+  }
   if (is_finite(step.grad_norm()) && step.grad_norm() > std::sqrt(std::numeric_limits<float>::max())) {
     return out << "skipped: the gradient of '" << step.first_non_finite_parameter()
                << "' is too large to square in fp32";

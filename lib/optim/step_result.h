@@ -17,9 +17,12 @@
 
 namespace ampguard {
 
+class StepResult;
+
 namespace internal {
 class DeviceDecision;
-}
+const DeviceDecision& decision_of(const StepResult& step);
+}  // namespace internal
 
 // This error says that training has stopped making progress. Nothing is damaged, because every step in the streak was
 // skipped whole.
@@ -32,6 +35,7 @@ enum class StepOutcome {
   kApplied,
   kOverflow,    // A gradient was inf or NaN, or its square would be. Only the scale changed.
   kNoGradient,  // No parameter had a gradient, and nothing changed.
+  kSpike,       // The loss or the norm was far above the recent ones, and nothing changed.
 };
 
 // A Trainer adds these facts to the result of each of its steps.
@@ -72,6 +76,7 @@ class StepResult {
   friend std::ostream& operator<<(std::ostream& out, const StepResult& step);
 
  private:
+  friend const internal::DeviceDecision& internal::decision_of(const StepResult& step);
   std::shared_ptr<const internal::DeviceDecision> decision_;
   std::optional<StepProgress> progress_;
 };

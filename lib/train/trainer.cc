@@ -68,7 +68,6 @@ struct Trainer::Impl {
   // Whatever shapes a run is listed here, and is saved and loaded by being listed. The names are part of the format.
   void list_state() {
     using internal::borrowed;
-    using internal::GradientAccumulator;
     using internal::make_part;
     const auto add = [&](const char* name, const Entry& entry) {
       const internal::SharedEntry shared = std::make_shared<Entry>(entry);
@@ -98,16 +97,35 @@ struct Trainer::Impl {
     add_own("extra",
             std::make_shared<internal::WeightsState>(outside, [] { return NamedTensors(); }, context.adapter.get()));
     add_own("swa", borrowed(loop.swa));
-    add_own("position", borrowed(loop.progress));
+    add_own("position", make_part(&Impl::save_position, &Impl::check_position, this));
     add_own("epoch", borrowed(loop.epoch));
     add_own("data", borrowed(fit.data));
-    add_own("window",
-            make_part(&GradientAccumulator::save, &GradientAccumulator::check, &loop.window, std::ref(context)));
+    add_own("window", make_part(&Impl::save_window, &Impl::check_window, this));
     add_own("buffers", borrowed(loop.buffers));
     add_own("draws", borrowed(loop.rollback));
     add_own("pending", borrowed(loop.pending));
     checkpoint.add("best", fit.best).add("patience", fit.patience);
     add("user", {.kind = "a Checkpoint", .part_for_ranks = nested(context.options.also_saved)});
+  }
+
+  // The history of spikes is no part of its own, because a checkpoint has one only if the option was set.
+  void save_position(const internal::StateWriter& out) {
+    loop.progress.save(out);
+    loop.spikes.save(out.in("spikes"));
+  }
+  Part::Restore check_position(const internal::StateReader& in) {
+    return [progress = loop.progress.check(in), spikes = loop.spikes.check(in.in("spikes"))] {
+      progress();
+      spikes();
+    };
+  }
+
+  void save_window(const internal::StateWriter& out) { loop.window.save(context, out); }
+  Part::Restore check_window(const internal::StateReader& in) {
+    return [this, restore = loop.window.check(context, in)] {
+      restore();
+      loop.failures.forget_window(/*has_begun=*/loop.window.batches > 0);
+    };
   }
 
   static decltype(Entry::part_for_ranks) nested(const Checkpoint& inner) {
@@ -197,7 +215,10 @@ internal::SharedEntry Trainer::as_entry() {
 Diagnoser Trainer::diagnoser() const {
   const internal::TrainerContext& context = impl_->context;
   const double scale = impl_->loop.progress.overflowed_scale.value_or(context.scaler.get_scale());
-  return {context.model, context.loss_function, {.precision = context.options.precision, .scale = scale}};
+  return {context.model,
+          context.loss_function,
+          {.precision = context.options.precision, .scale = scale, .optimizer = &context.optimizer},
+          impl_->loop.failures.failed()};
 }
 
 int64_t Trainer::applied_steps() const { return impl_->loop.progress.applied_steps; }

@@ -26,6 +26,7 @@
 #include "ampguard/checkpoint/checkpoint.h"
 #include "ampguard/core/loss.h"
 #include "ampguard/diagnose/diagnoser.h"
+#include "ampguard/diagnose/recording.h"
 #include "ampguard/distributed/buffer_rules.h"
 #include "ampguard/optim/plateau.h"
 #include "ampguard/optim/weight_average.h"
@@ -89,6 +90,13 @@ enum class BadBatchPolicy {
 
 enum class ScheduleBy { kAppliedStep, kEpoch };
 
+// A step is a spike if its loss or its gradient norm is more than `deviations` standard deviations above the mean of
+// the last `history` steps. No step is one until half of that history is there.
+struct SpikeOptions {
+  double deviations = 6;
+  int64_t history = 128;
+};
+
 struct TrainerOptions {
   at::ScalarType precision = at::kFloat;  // Autocast uses kHalf or kBFloat16, and kFloat turns it off.
   int64_t accumulate = 1;                 // A window has this many micro-batches, left-out ones included.
@@ -137,6 +145,13 @@ struct TrainerOptions {
   ReduceOnPlateau* plateau = nullptr;
   // A model that is wholly in eval mode is refused without this, because it has most likely been left so by mistake.
   bool train_in_eval_mode = false;
+
+  // Each failed window is written to this folder as a Recording, which holds your weights and data. To tell a failure
+  // from a routine overflow, and to shrink it, the Trainer calls the loss function again.
+  std::filesystem::path record_failures_to = {};
+  RecordingOptions recording = {};
+  // With this option a spike is skipped like an overflow, but the scale does not move.
+  std::optional<SpikeOptions> skip_spikes = std::nullopt;
 };
 
 // Until there is an average, kEma and kSwa give the live weights. kFinal stands for the weights that fit() leaves in
@@ -221,7 +236,8 @@ class Trainer {
   void save(const std::filesystem::path& path) const;
   LoadReport load(const std::filesystem::path& path, const LoadOptions& options = {});
 
-  // The Diagnoser works at this Trainer's precision, and at the scale of the last step if that overflowed.
+  // The Diagnoser works at this Trainer's precision, and at the scale of the last step if that overflowed. It has this
+  // rank's part of the latest window, if that has failed or overflowed.
   Diagnoser diagnoser() const;
 
   int64_t applied_steps() const;

@@ -105,7 +105,9 @@ void keep_statistics_finite(const c10::OperatorHandle& op, c10::DispatchKeySet k
   pass_on(kSpareDispatchKey, op, keys, stack);
   if (!is_needed) return;
   const at::Tensor after = at::stack(statistics);
-  const at::Tensor kept = after.where(after.mul(0).sum().eq(0), before);
+  const at::Tensor are_finite = after.mul(0).sum().eq(0);
+  StatisticsWatch::note(are_finite);
+  const at::Tensor kept = after.where(are_finite, before);
   statistics[0].copy_(kept[0]);
   statistics[1].copy_(kept[1]);
 }

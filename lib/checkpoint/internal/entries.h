@@ -60,6 +60,10 @@ class Entries final : public Part {
   std::vector<KeyedPart> parts_;  // The parts are checked and restored in this order.
 };
 
+// Adds the other ranks' own keys to `state`. Their tensors are deferred, so that rank 0 can hold one at a time. All
+// ranks call this, and fetch those tensors in the same order.
+NamedTensors with_other_ranks(const NamedTensors& state, ControlPlane& control_plane);
+
 // Opens a checkpoint of any version, and gives its tensors under the keys of the current one.
 OpenCheckpoint open_state(const std::filesystem::path& path);
 

@@ -11,9 +11,7 @@
 
 namespace ampguard {
 namespace internal {
-namespace {
 
-// Adds the other ranks' own keys to `state`. Their tensors are deferred, so that rank 0 holds one at a time.
 NamedTensors with_other_ranks(const NamedTensors& state, ControlPlane& control_plane) {
   using Json = nlohmann::json;
   const std::string own = prefix_of_rank(control_plane.rank());
@@ -44,6 +42,8 @@ NamedTensors with_other_ranks(const NamedTensors& state, ControlPlane& control_p
   }
   return all;
 }
+
+namespace {
 
 // All ranks call this. Rank 0 fetches each deferred tensor as it writes it, and the others take part in the same order.
 // If rank 0 cannot write, it still fetches the rest, or the others would wait for it forever.

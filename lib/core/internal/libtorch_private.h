@@ -45,6 +45,10 @@ class WeakTensor {
   c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> weak_;
 };
 
+// WeakMemory keeps the identity_of_memory() of a tensor from being reused, but not the memory itself.
+using WeakMemory = c10::weak_intrusive_ptr<c10::StorageImpl>;
+inline WeakMemory weak_memory_of(const at::Tensor& tensor) { return tensor.storage().getWeakStorageImpl(); }
+
 // A version is autograd's count of writes. It misses our kernels' writes, and some of our copies must not count.
 inline int64_t version_of(const at::Tensor& tensor) { return tensor._version(); }
 inline void bump_version(const at::Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); }
@@ -125,7 +129,8 @@ inline constexpr c10::DispatchKey kSpareDispatchKey = c10::DispatchKey::TESTING_
 std::shared_ptr<void> with_spare_dispatch_key();
 // While the result lives, each operator of this thread that may draw random numbers runs inside `around`, which has to
 // be the same function in every call. A RecordFunction callback would slow every other operator down as well.
-using AroundOperator = void (*)(const std::function<void()>& run);
+// `given` is the operator's argument `generator`, if the caller has passed one.
+using AroundOperator = void (*)(const std::optional<at::Generator>& given, const std::function<void()>& run);
 std::shared_ptr<void> wrap_random_operators(AroundOperator around);
 // The backward of the operator that made `result` gets its gradient in fp32. A public hook may not change the type.
 void give_backward_in_fp32(const at::Tensor& result);
@@ -159,7 +164,9 @@ std::optional<bool> fixed_mode_of(const torch::jit::Module& module);
 // gradient has been accumulated.
 struct GraphNode {
   std::string name() const;
-  uint64_t number() const;  // A thread numbers its nodes in the order in which it makes them.
+  uint64_t number() const;                       // A thread numbers its nodes in the order in which it makes them.
+  uint64_t thread() const;                       // This is that thread's at::RecordFunction::currentThreadId().
+  const void* receiver_of(size_t output) const;  // The result is the `node` that gets this output, or null.
   std::optional<c10::Stream> stream() const;
   at::Tensor leaf() const;  // The result is defined only if the node accumulates a leaf's gradient.
   void before(std::function<void()> action) const;

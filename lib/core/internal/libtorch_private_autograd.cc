@@ -106,6 +106,8 @@ std::vector<GraphNode> walk_from(const std::vector<autograd::Node*>& starts, std
 
 std::string GraphNode::name() const { return node->name(); }
 uint64_t GraphNode::number() const { return node->sequence_nr(); }
+uint64_t GraphNode::thread() const { return node->thread_id(); }
+const void* GraphNode::receiver_of(size_t output) const { return node->next_edge(output).function.get(); }
 std::optional<c10::Stream> GraphNode::stream() const { return node->stream(); }
 void GraphNode::before(std::function<void()> action) const {
   node->add_pre_hook(std::make_unique<LambdaPreHook>([action = std::move(action)](const Tensors& gradients) {

@@ -3,6 +3,7 @@
 #include <torch/library.h>
 
 #include "ampguard/core/internal/libtorch_private.h"
+#include "ampguard/core/internal/libtorch_private_dispatch.h"
 
 namespace ampguard::internal {
 namespace {
@@ -12,7 +13,11 @@ constexpr c10::DispatchKey kRandomDispatchKey = c10::DispatchKey::TESTING_ONLY_G
 AroundOperator around_random_operators = nullptr;
 
 void run_random_operator(const c10::OperatorHandle& called, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  around_random_operators([&] {
+  std::optional<at::Generator> given;
+  for (const c10::IValue& argument : torch::jit::last(*stack, called.schema().arguments().size())) {
+    if (argument.isGenerator() && argument.toGenerator().defined()) given = argument.toGenerator();
+  }
+  around_random_operators(given, [&] {
     called.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kRandomDispatchKey), stack);
   });
 }
@@ -24,10 +29,7 @@ struct RandomOperators {
     c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
     for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
       const std::optional<c10::OperatorHandle> found = dispatcher.findSchema(name);
-      // An operator that is made of others, as an LSTM is, draws only through those.
-      if (!found || !name.name.starts_with("aten::") || !found->hasTag(at::Tag::nondeterministic_seeded) ||
-          found->hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd))
-        continue;
+      if (!found || !may_draw(*found)) continue;
       const std::string full = name.overload_name.empty() ? name.name : name.name + "." + name.overload_name;
       random.impl(full.c_str(), torch::CppFunction::makeFromBoxedFunction<&run_random_operator>());
     }

@@ -23,16 +23,19 @@ auto with_generator(at::Device device, const Use& use) {
   return use(generator);
 }
 
-at::Tensor generator_state(at::Device device) {
-  return with_generator(device, [](const at::Generator& generator) { return generator.get_state(); });
+at::Tensor locked_state_of(at::Generator generator) {
+  const std::scoped_lock lock(generator.mutex());
+  return generator.get_state();
 }
+
+at::Tensor generator_state(at::Device device) { return locked_state_of(at::globalContext().defaultGenerator(device)); }
 
 void set_generator_state(at::Device device, const at::Tensor& state) {
   with_generator(device, [&](at::Generator& generator) { generator.set_state(state); });
 }
 
 bool is_same_state(const at::Tensor& a, const at::Tensor& b) {
-  return std::memcmp(a.const_data_ptr(), b.const_data_ptr(), a.nbytes()) == 0;
+  return a.nbytes() == b.nbytes() && std::memcmp(a.const_data_ptr(), b.const_data_ptr(), a.nbytes()) == 0;
 }
 
 // A program seeds or restores the generator without running an operator. No other thread's draw ends in such a state.
@@ -104,7 +107,7 @@ RandomScope::RandomScope(at::Device device, RnnMasks masks)
     : start_(device, masks),
       last_seen_(start_.saved().front()),
       outer_(innermost_random_scope),
-      wrapping_(wrap_random_operators(&as_own)) {
+      wrapping_(wrap_random_operators(&around_draw)) {
   innermost_random_scope = this;
 }
 
@@ -124,8 +127,23 @@ void RandomScope::rewind() {
 }
 
 void RandomScope::as_own(const std::function<void()>& change) {
-  if (innermost_random_scope == nullptr) return change();
+  innermost_random_scope == nullptr ? change() : as_own_from(generator_state(at::kCPU), change);
+}
+
+void RandomScope::around_draw(const std::optional<at::Generator>& given, const std::function<void()>& draw) {
+  if (innermost_random_scope == nullptr) return draw();
   const at::Tensor before = generator_state(at::kCPU);
+  const at::Tensor state = given ? locked_state_of(*given) : before;
+  for (RandomScope* scope = innermost_random_scope; scope != nullptr; scope = scope->outer_) {
+    if (!scope->drawn_from_) continue;
+    // Draws on a GPU leave the CPU's generator as it is, and so can share one copy of it.
+    Tensors& states = *scope->drawn_from_;
+    states.push_back(!states.empty() && is_same_state(states.back(), state) ? states.back() : state);
+  }
+  as_own_from(before, draw);
+}
+
+void RandomScope::as_own_from(const at::Tensor& before, const std::function<void()>& change) {
   for (RandomScope* scope = innermost_random_scope; scope != nullptr; scope = scope->outer_) scope->note_state(before);
   const ScopeGuard even_on_error([&] {
     const at::Tensor after = generator_state(at::kCPU);

@@ -56,6 +56,10 @@ class RandomScope {
   // This thread is alone until another thread is seen to draw from the CPU's generator.
   bool is_alone();
   bool has_drawn_on_cpu() const { return has_drawn_on_cpu_; }
+  // From this call on, the scope lists the state from which each of this thread's random operators draws. That is the
+  // state of the generator that the operator was given, or else of the CPU's, whatever other threads drew in between.
+  void list_draws_afresh() { drawn_from_.emplace(); }
+  Tensors states_drawn_from() const { return drawn_from_.value_or(Tensors()); }
   // rewind() does nothing unless this thread is alone.
   void rewind();
 
@@ -63,10 +67,13 @@ class RandomScope {
   static void as_own(const std::function<void()>& change);
 
  private:
+  static void around_draw(const std::optional<at::Generator>& given, const std::function<void()>& draw);
+  static void as_own_from(const at::Tensor& before, const std::function<void()>& change);
   void note_state(const at::Tensor& state);
 
   RandomSnapshot start_;
   at::Tensor last_seen_;
+  std::optional<Tensors> drawn_from_;
   bool is_alone_ = true;
   bool has_drawn_on_cpu_ = false;
   RandomScope* outer_;

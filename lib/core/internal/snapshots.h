@@ -65,6 +65,31 @@ class RollbackScope {
   c10::DebugInfoGuard guard_{c10::DebugInfoKind::TEST_INFO, std::make_shared<Mark>()};
 };
 
+// Outside a RollbackScope, an Autocast itself drops BatchNorm statistics that are not finite. A StatisticsWatch learns
+// of that, for the layers that its own thread runs.
+class StatisticsWatch {
+ public:
+  StatisticsWatch() : outer_(std::exchange(current(), this)) {}
+  ~StatisticsWatch() { current() = outer_; }
+  StatisticsWatch(const StatisticsWatch&) = delete;
+  StatisticsWatch& operator=(const StatisticsWatch&) = delete;
+
+  static void note(const at::Tensor& were_finite) {
+    if (current() != nullptr) current()->were_finite_.push_back(were_finite);
+  }
+  // Each call of a layer has a scalar, on its device.
+  const Tensors& were_finite() const { return were_finite_; }
+
+ private:
+  static StatisticsWatch*& current() {
+    thread_local StatisticsWatch* watch = nullptr;
+    return watch;
+  }
+
+  StatisticsWatch* outer_;
+  Tensors were_finite_;
+};
+
 // A list of modes says whether each of all_modules() is in training mode.
 std::vector<bool> modes_of(torch::nn::Module& model);
 void set_modes(torch::nn::Module& model, const std::vector<bool>& modes);

@@ -42,7 +42,8 @@ const char* activity(SyncPoint call) {
                                       "is in load()",
                                       "has returned from a callback",
                                       "has stepped its scheduler",
-                                      "has come to the end of its data"};
+                                      "has come to the end of its data",
+                                      "is recording a failure"};
   return kActivities.at(static_cast<size_t>(call));
 }
 
@@ -52,6 +53,8 @@ Pending send(Collectives& host, const Envelope& envelope, at::Tensor& received) 
   received = at::empty({host.size() * mine.numel()}, at::kByte);
   return host.all_gather(received, mine);
 }
+
+}  // namespace
 
 std::string text_of_error(const std::exception_ptr& error) {
   if (!error) return "";
@@ -65,8 +68,6 @@ std::string text_of_error(const std::exception_ptr& error) {
     return "an exception that is not a std::exception";
   }
 }
-
-}  // namespace
 
 ControlPlane::~ControlPlane() {
   if (host_) leave("");

@@ -32,6 +32,7 @@ enum class SyncPoint : uint8_t {
   kCallback,
   kSchedule,
   kData,
+  kRecord,
 };
 
 // or_end_job() ends all ranks if `work` throws. It is for a collective in which the others would be left waiting.
@@ -39,6 +40,9 @@ void or_end_job(Collectives& collectives, const std::function<void()>& work);
 
 // error_of() runs `work` and returns what it threw, or null.
 std::exception_ptr error_of(const std::function<void()>& work);
+
+// The text leaves out LibTorch's backtrace.
+std::string text_of_error(const std::exception_ptr& error);
 
 class ControlPlane {
  public:

@@ -68,6 +68,7 @@ void Coordinator::begin_pass(ServeUnit serve, const LayerOrder& order) {
   order_ = &order;
   layers_by_rank_.assign(control_plane_.size(), {});
   layers_served_.clear();
+  shared_.clear();
   one_came_late_ = false;
   serve_ = std::move(serve);
   in_pass_ = true;
@@ -107,6 +108,12 @@ Coordinator::GatheredRows Coordinator::all_gather_row(Operation operation, int64
   while (run_round(mine, serve_, row, gathered) != mine) {
   }
   if (in_pass_ && operation == Operation::kForward) forwards_.emplace_back(mine, gathered);
+  if (in_pass_) {
+    shared_.push_back({.subject = subject,
+                       .round = gathered.round,
+                       .in_backward = operation == Operation::kBackward,
+                       .rows = gathered.rows});
+  }
   return gathered;
 }
 

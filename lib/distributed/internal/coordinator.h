@@ -8,7 +8,7 @@
 #include <mutex>
 #include <set>
 
-#include "ampguard/core/types.h"
+#include "ampguard/core/internal/replay_mode.h"
 #include "ampguard/distributed/internal/control_plane.h"
 
 namespace ampguard::internal {
@@ -52,6 +52,8 @@ class Coordinator {
   // all_gather_row() exchanges fp64 rows on the CPU with the ranks that make the same request. When recompute() runs a
   // layer again, the layer gets the rows that it got at first, whichever ranks are still there.
   GatheredRows all_gather_row(Operation operation, int64_t subject, const at::Tensor& row);
+  // Returns the rows that this rank got in the last pass, with which a replay needs no other rank.
+  const std::vector<SharedStatistics>& shared_in_last_pass() const { return shared_; }
 
  private:
   // run_round() returns this rank's request if the round served it, and otherwise a request that it did serve.
@@ -71,6 +73,7 @@ class Coordinator {
   bool in_backward_ = false;
   double weight_ = 1;
   std::vector<std::pair<Request, GatheredRows>> forwards_;
+  std::vector<SharedStatistics> shared_;
 };
 
 }  // namespace ampguard::internal

@@ -5,7 +5,6 @@
 #include <cstddef>
 #include <utility>
 
-#include "ampguard/core/internal/device_access.h"
 #include "ampguard/core/internal/graph_capture.h"
 
 namespace ampguard::internal {
@@ -69,8 +68,14 @@ kernels::Decision DeviceDecision::read() const {
   if (is_graph_output_) return download_on(current_stream(bytes_.device()));
   // The copy runs on the stream that wrote the decision, which need not be the reader's current stream.
   const std::scoped_lock lock(mutex_);
+  if (!on_host_ && prefetched_) on_host_ = *static_cast<const kernels::Decision*>(prefetched_->wait().const_data_ptr());
   if (!on_host_) on_host_ = download_on(stream_);
   return *on_host_;
+}
+
+void DeviceDecision::prefetch() const {
+  const std::scoped_lock lock(mutex_);
+  if (!on_host_ && !is_graph_output_ && bytes_.is_cuda()) prefetched_.emplace(bytes_);
 }
 
 }  // namespace ampguard::internal

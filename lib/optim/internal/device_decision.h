@@ -12,6 +12,7 @@
 #include <string>
 #include <vector>
 
+#include "ampguard/core/internal/device_access.h"
 #include "kernels/step.h"
 
 namespace ampguard::internal {
@@ -42,6 +43,8 @@ class DeviceDecision {
 
   // The first call waits for the device. For a graph output, every call waits for the current stream.
   kernels::Decision read() const;
+  // Queues a copy to the host, so that read() then waits only for the step, and not for the work behind it.
+  void prefetch() const;
 
   at::Device device() const { return bytes_.device(); }
   const SharedNames& names() const { return names_; }
@@ -58,6 +61,7 @@ class DeviceDecision {
   bool is_graph_output_ = false;
   mutable std::mutex mutex_;
   mutable std::optional<kernels::Decision> on_host_;
+  mutable std::optional<HostCopy> prefetched_;
 };
 
 using SharedDecision = std::shared_ptr<const DeviceDecision>;

@@ -45,6 +45,14 @@ struct Clipping {
   std::optional<double> max_value = std::nullopt;
 };
 
+// A StepObserver is told of the steps that a loop of your own takes, through a GradScaler or with our optimizers.
+class StepObserver {
+ public:
+  virtual ~StepObserver() = default;
+  virtual void before_step() = 0;
+  virtual void after_step(const SharedDecision& decision) = 0;
+};
+
 class OptimizerAdapter {
  public:
   explicit OptimizerAdapter(torch::optim::Optimizer& optimizer) : optimizer_(&optimizer) {}
@@ -74,6 +82,7 @@ class OptimizerAdapter {
   virtual void fill_step_lists() = 0;
   virtual const Clipping& clipping() const = 0;
   virtual void set_clipping(const Clipping& clipping) = 0;
+  std::weak_ptr<StepObserver>& step_observer() { return step_observer_; }
   // This flag is set if a step threw after it had begun to write.
   bool& step_failed_midway() { return step_failed_midway_; }
 
@@ -165,6 +174,7 @@ class OptimizerAdapter {
   Rates rates_;
   StartOptions start_options_{*this};
   StepLists step_lists_;
+  std::weak_ptr<StepObserver> step_observer_;
   bool step_failed_midway_ = false;
   Sharding sharding_;
 };

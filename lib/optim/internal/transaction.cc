@@ -143,6 +143,7 @@ SharedDecision Transaction::run(const ScaleInputs& inputs, const std::optional<U
   step.pending = inputs.pending ? &inputs.pending->address(stream)->next : nullptr;
   step.earlier = inputs.earlier ? inputs.earlier->address(stream) : nullptr;
   step.policy = inputs.policy;
+  step.spikes = inputs.spikes;
   step.divisor = inputs.divisor;
   step.already_unscaled = inputs.already_unscaled;
   step.has_gradient = std::ranges::any_of(tensors, [](const auto& tensor) { return tensor.gradient != nullptr; });
@@ -162,6 +163,7 @@ SharedDecision Transaction::run(const ScaleInputs& inputs, const std::optional<U
     kernels::Step alone = step;
     alone.progress = nullptr;
     alone.latest = nullptr;
+    alone.spikes = {};
     alone.decision = address_for<kernels::Decision>(local, stream);
     backend.decide(alone, context);
     all_decisions = update->exchange_decisions(local);

@@ -35,6 +35,7 @@ struct ScaleInputs {
   bool keeps_squares = false;
   // The list is empty, or has a buffer or a null for each tensor.
   std::span<const FoundInfBuffer* const> found_inf = {};
+  kernels::SpikeRule spikes = {};
 };
 
 // An optimizer gives these inputs to a step.

@@ -93,6 +93,8 @@ SharedDecision UnspentGradients::check(Transaction& transaction, const ScaleInpu
 
 SharedDecision UnspentGradients::step(const ScaleInputs& inputs) {
   adapter_->rates().follow_groups(adapter_->optimizer());
+  const std::shared_ptr<StepObserver> observer = adapter_->step_observer().lock();
+  if (observer) or_warn([&] { observer->before_step(); });
   // StockAdapter replaces the gradients with widened and clipped ones, so the program's are put back afterwards.
   Tensors given;
   for (size_t index = 0; index < states_.size() && !adapter_->is_fused(); ++index)
@@ -107,6 +109,7 @@ SharedDecision UnspentGradients::step(const ScaleInputs& inputs) {
   for (size_t index = 0; index < states_.size(); ++index) {
     if (states_[index] != nullptr) states_[index]->spend(parameters_[index].grad(), adapter_->id());
   }
+  if (observer) or_warn([&] { observer->after_step(decision); });
   return decision;
 }
 

@@ -63,7 +63,7 @@ void BatchLoop::run_before_step(const Tensors& holders, double total_count) {
   context.control_plane.run_on_all(SyncPoint::kCallback, [&] { context.options.callbacks.before_step(gradients); });
 }
 
-StepResult BatchLoop::step_on(const GradientAccumulator& closing) {
+StepResult BatchLoop::step_on(const GradientAccumulator& closing, double mean_loss) {
   LossScale& scale = *context.loss_scale;
   const ScopeGuard even_on_error([&] { scale.abandon(); });
   const ScopeGuard guard = context.forbid_reentry("the optimizer's step()");
@@ -71,6 +71,7 @@ StepResult BatchLoop::step_on(const GradientAccumulator& closing) {
     const double total = std::accumulate(counts.begin(), counts.end(), 0.0);
     ScaleInputs inputs = scale.step_inputs();
     inputs.divisor = total > 0 ? total : 1;
+    inputs.spikes = spikes.rule_for(mean_loss);
     inputs.already_unscaled = context.options.callbacks.before_step != nullptr;
     if (inputs.already_unscaled) run_before_step(holders, std::exchange(inputs.divisor, 1));
     buffers.prepare_merge(counts);
@@ -98,7 +99,7 @@ StepResult BatchLoop::retry(const GradientAccumulator& closing, const StepResult
     buffers.roll_back();
     const std::optional<GradientAccumulator> again = micro_batches_.run_again(closing);
     if (!again) break;
-    if (StepResult step = step_on(*again); step.non_finite_elements() == 0) {
+    if (StepResult step = step_on(*again, closing.mean_loss().value_or(0)); step.non_finite_elements() == 0) {
       one_backoff.release();
       return step;
     }
@@ -111,7 +112,7 @@ StepProgress BatchLoop::progress_after(const GradientAccumulator& closing, bool 
   const auto since = [&](std::optional<Clock::time_point> then) { return Seconds(now - then.value_or(now)).count(); };
   const std::vector<double> rates = context.rates();
   return {.number = progress.applied_steps + (applied ? 1 : 0),
-          .loss = closing.loss_count > 0 ? std::optional(closing.loss_sum / closing.loss_count) : std::nullopt,
+          .loss = closing.mean_loss(),
           .rate = rates.at(0),
           .rates = rates,
           .seconds = since(std::exchange(window_began_, std::nullopt)),
@@ -119,6 +120,17 @@ StepProgress BatchLoop::progress_after(const GradientAccumulator& closing, bool 
 }
 
 StepResult BatchLoop::close_window() {
+  const int64_t steps_before = progress.applied_steps;
+  try {
+    return step_and_tidy_up();
+  } catch (...) {
+    if (progress.applied_steps == steps_before && !context.adapter->step_failed_midway())
+      failures.on_failure(FailureKind::kException, text_of_error(std::current_exception()));
+    throw;
+  }
+}
+
+StepResult BatchLoop::step_and_tidy_up() {
   swa.before_step(epoch.number());
   if (!swa.sets_the_rates_of(epoch.number())) context.adapter->rates().follow_groups(context.optimizer);
   const GradientAccumulator closing = std::exchange(window, {});
@@ -134,7 +146,7 @@ StepResult BatchLoop::close_window() {
   });
 
   const GradScalerState scale_before = context.loss_scale->state();
-  StepResult step = step_on(closing);
+  StepResult step = step_on(closing, closing.mean_loss().value_or(0));
   if (context.options.retry_overflow && step.non_finite_elements() > 0) step = retry(closing, step);
   progress.overflowed_scale = step.non_finite_elements() > 0 ? std::optional(step.scale()) : std::nullopt;
   applied = !step.stalled() && step.applied();
@@ -201,17 +213,24 @@ void BatchLoop::track_idle_windows(const StepResult& step) {
   int64_t& idle = progress.idle_windows;
   idle = !step.stalled() && step.applied() ? 0 : idle + 1;
   if (idle == 0) return;
-  why_idle_ = step.non_finite_elements() > 0 ? c10::str("The last step was ", step, ".")
-              : left_out.empty()             ? "The loss gives none of the optimizer's parameters a gradient."
-                                             : "The last batch was left out: " + left_out + ".";
+  const bool had_gradients = step.non_finite_elements() > 0 || step.outcome() == StepOutcome::kSpike;
+  why_idle_ = had_gradients      ? c10::str("The last step was ", step, ".")
+              : left_out.empty() ? "The loss gives none of the optimizer's parameters a gradient."
+                                 : "The last batch was left out: " + left_out + ".";
   if (idle % kPatience == 0 && std::has_single_bit(static_cast<uint64_t>(idle / kPatience))) {
     TORCH_WARN("ampguard: ", idle, " windows in a row have applied no step. ", why_idle_);
+    if (idle == kPatience && !had_gradients) failures.on_failure(FailureKind::kStall, why_idle_);
   }
+}
+
+void BatchLoop::stall(const std::string& message) {
+  failures.on_failure(FailureKind::kStall, message);
+  throw StalledError("ampguard: " + message);
 }
 
 // Every rank looks at all ranks' results, because what stops one rank has to stop them all. Each warns only of its own.
 void BatchLoop::report_bad_batches(const MicroBatchResults& results, int64_t index,
-                                   const std::vector<std::string>& anomalies) const {
+                                   const std::vector<std::string>& anomalies) {
   const auto name_of = [&](MicroBatchResults::const_iterator result) {
     return c10::str("batch ", index, results.size() > 1 ? c10::str(" of rank ", result - results.begin()) : "");
   };
@@ -227,11 +246,10 @@ void BatchLoop::report_bad_batches(const MicroBatchResults& results, int64_t ind
     if (policy == BadBatchPolicy::kStop) throw BadBatchError(message_for(bad));
     if (progress.non_finite_streak >= context.options.max_non_finite_losses) {
       const bool by_loss = bad->status == BatchStatus::kNonFiniteLoss;
-      throw StalledError(c10::str("ampguard: ", progress.non_finite_streak,
-                                  by_loss ? " losses" : " losses or BatchNorm statistics",
-                                  " in a row were not finite, the last in ", name_of(bad),
-                                  ". None of them was used. Look at the data, and for an overflow in "
-                                  "the forward pass."));
+      stall(c10::str(progress.non_finite_streak, by_loss ? " losses" : " losses or BatchNorm statistics",
+                     " in a row were not finite, the last in ", name_of(bad),
+                     ". None of them was used. Look at the data, and for an overflow in "
+                     "the forward pass."));
     }
   }
   const auto mine = results.begin() + context.control_plane.rank();
@@ -272,9 +290,42 @@ void BatchLoop::count(const MicroBatchResults& results) {
 }
 
 void BatchLoop::after_step(const StepResult& step) {
-  reporter.step(step, epoch.number());
+  const std::optional<FailureKind> failure = failures.after_step(step);
+  reporter.step(step, epoch.number(), failure);
+  // A recorded failure has had its warning, and a stall is about to throw.
+  if (failure && failure != FailureKind::kStall && !context.failure_folder && context.control_plane.rank() == 0 &&
+      context.options.on_bad_batch != BadBatchPolicy::kSilent) {
+    TORCH_WARN("ampguard: step ", progress.applied_steps + 1, " was ", step);
+  }
   track_idle_windows(step);
   step_scheduler_if_pending();
+}
+
+MicroBatchRunner::Outcome BatchLoop::run_micro_batch(const Batch* batch, bool ranks_share_a_seed) {
+  if (window.batches == 0) failures.begin_window();
+  const int64_t kept_before = failures.keeper().batches_seen();
+  try {
+    return micro_batches_.run(batch, window, ranks_share_a_seed);
+  } catch (...) {
+    failures.on_failure(FailureKind::kException, text_of_error(std::current_exception()));
+    if (failures.keeper().find(kept_before + 1) != nullptr) failures.keeper().drop_latest();
+    throw;
+  }
+}
+
+// A loss that has used the scale may only have overflowed because of it, which is routine.
+void BatchLoop::note_failed_batch(const MicroBatchResults& results) {
+  for (size_t rank = 0; rank < results.size(); ++rank) {
+    const MicroBatchResult& result = results[rank];
+    if (result.spoiled_by_scale || !(result.is_non_finite() || result.is_anomalous())) continue;
+    const FailureKind kind = result.is_anomalous()                          ? FailureKind::kNonFiniteGradient
+                             : result.status == BatchStatus::kNonFiniteLoss ? FailureKind::kNonFiniteLoss
+                                                                            : FailureKind::kNonFiniteStatistics;
+    failures.on_failure(kind,
+                        c10::str("batch ", progress.batches_seen, results.size() > 1 ? c10::str(" of rank ", rank) : "",
+                                 " was left out: ", why_left_out(result.status, result.loss)));
+    return;
+  }
 }
 
 std::optional<BatchResult> BatchLoop::iterate(const Batch* batch, const std::function<void()>& on_counted) {
@@ -284,7 +335,7 @@ std::optional<BatchResult> BatchLoop::iterate(const Batch* batch, const std::fun
   if (iteration.any_has_written_counters) buffers.follow_resets();
   if (!window_began_) window_began_ = Clock::now();
   if (!first_batch_began_) first_batch_began_ = window_began_;
-  const auto [results, anomaly] = micro_batches_.run(batch, window, iteration.ranks_share_a_seed);
+  const auto [results, anomaly] = run_micro_batch(batch, iteration.ranks_share_a_seed);
   std::vector<std::string> anomalies;
   if (std::ranges::any_of(results, &MicroBatchResult::is_anomalous))
     anomalies = context.control_plane.all_gather_text(anomaly);
@@ -293,6 +344,7 @@ std::optional<BatchResult> BatchLoop::iterate(const Batch* batch, const std::fun
                      .status = mine.status,
                      .loss = mine.count > 0 ? std::optional(mine.loss) : std::nullopt,
                      .count = mine.count};
+  note_failed_batch(results);
   count(results);
   if (on_counted) on_counted();
   if (++window.batches >= context.options.accumulate) result.step = close_window();

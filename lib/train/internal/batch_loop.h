@@ -1,10 +1,12 @@
 // Takes training through its micro-batches and steps, and owns their state. epoch_loop.h takes it through epochs.
 #pragma once
 
+#include "ampguard/train/internal/failure_watch.h"
 #include "ampguard/train/internal/micro_batch.h"
 #include "ampguard/train/internal/pending.h"
 #include "ampguard/train/internal/progress.h"
 #include "ampguard/train/internal/reporter.h"
+#include "ampguard/train/internal/spike_history.h"
 #include "ampguard/train/internal/swa.h"
 
 namespace ampguard::internal {
@@ -26,6 +28,8 @@ class BatchLoop {
   // Queues a step of the scheduler, if that counts in `unit` and SWA has not taken over the rates.
   void queue_scheduler_step(ScheduleBy unit);
   void check_next_loss() { micro_batches_.check_next_loss(); }
+  // Records the latest window as a stall, and throws StalledError. All ranks have to come to this together.
+  [[noreturn]] void stall(const std::string& message);
   // The sentence says why the last window applied no step.
   const std::string& why_idle() const { return why_idle_; }
 
@@ -40,7 +44,9 @@ class BatchLoop {
   GradientAccumulator window;
   BufferTracker buffers{context, window};
   RandomRollback rollback{context.device};
+  SpikeHistory spikes{context};
 
+  FailureWatch failures{context, reporter, progress, buffers};
   RankConsistency consistency{context};
   GradientSync sync{context};  // This is built after `consistency`, which makes the ranks' weights equal.
 
@@ -49,20 +55,22 @@ class BatchLoop {
 
   void begin_call(const char* call);
   std::optional<BatchResult> iterate(const Batch* batch, const std::function<void()>& on_counted);
+  MicroBatchRunner::Outcome run_micro_batch(const Batch* batch, bool ranks_share_a_seed);
+  void note_failed_batch(const MicroBatchResults& results);
   void count(const MicroBatchResults& results);
-  void report_bad_batches(const MicroBatchResults& results, int64_t index,
-                          const std::vector<std::string>& anomalies) const;
+  void report_bad_batches(const MicroBatchResults& results, int64_t index, const std::vector<std::string>& anomalies);
 
   StepResult close_window();
+  StepResult step_and_tidy_up();
   StepProgress progress_after(const GradientAccumulator& closing, bool applied);
-  StepResult step_on(const GradientAccumulator& closing);
+  StepResult step_on(const GradientAccumulator& closing, double mean_loss);
   void run_before_step(const Tensors& holders, double total_count);
   StepResult retry(const GradientAccumulator& closing, const StepResult& overflow);
   void after_step(const StepResult& step);
   void track_idle_windows(const StepResult& step);
 
   std::function<void()> begin_training_;
-  MicroBatchRunner micro_batches_{context, sync, consistency, buffers, rollback};
+  MicroBatchRunner micro_batches_{context, sync, consistency, buffers, rollback, failures.keeper()};
   Transaction inspection_;  // This checks the gradients that before_step is about to see.
   // This is set while the scheduler has stepped on this rank but has thrown on another.
   bool scheduler_stepped_locally_ = false;

@@ -74,6 +74,14 @@ void BufferTracker::trace_data_buffers(const Tensors& batch, const std::function
   forward();
 }
 
+std::set<std::string> BufferTracker::names_of_data_buffers() const {
+  std::set<std::string> names;
+  for (const auto& item : model_.named_buffers()) {
+    if (data_buffers_.contains(identity_of(*item))) names.insert(item.key());
+  }
+  return names;
+}
+
 void BufferTracker::put_back(const BufferSnapshot& before) const {
   before.restore([&](const at::Tensor& buffer) { return data_buffers_.contains(identity_of(buffer)); });
 }

@@ -3,6 +3,7 @@
 // rank has written since is counted once. A counter is a buffer with the rule kSum.
 #pragma once
 
+#include <set>
 #include <unordered_set>
 
 #include "ampguard/distributed/internal/buffer_merge.h"
@@ -21,6 +22,7 @@ class BufferTracker final : public Part {
   // Runs `forward`, and notes which buffers store values that are computed from `batch`. If such a buffer has grown,
   // put_back() shrinks it again. Any other buffer that has only grown is a cache, and stays.
   void trace_data_buffers(const Tensors& batch, const std::function<void()>& forward);
+  std::set<std::string> names_of_data_buffers() const;
   void put_back(const BufferSnapshot& before) const;
 
   // A micro-batch that began with the buffers at `before` has joined the window.

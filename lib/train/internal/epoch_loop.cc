@@ -92,8 +92,8 @@ bool EpochLoop::is_at_a_limit_of_steps() const {
 // Overflows are not counted here, because the scaler throws for them once the scale is at its floor.
 void EpochLoop::check_progress(int64_t most_idle_windows) const {
   if (epochs_ || has_stopped_ || progress_.idle_windows < most_idle_windows || progress_.overflowed_scale) return;
-  throw StalledError(c10::str("ampguard: max_steps cannot be reached: ", progress_.idle_windows,
-                              " windows in a row have applied no step. ", loop_.why_idle()));
+  loop_.stall(c10::str("max_steps cannot be reached: ", progress_.idle_windows,
+                       " windows in a row have applied no step. ", loop_.why_idle()));
 }
 
 bool EpochLoop::is_past_a_limit() const {
@@ -294,7 +294,7 @@ void EpochLoop::save() {
 void EpochLoop::finish() {
   if (!has_stopped_ && !results_.empty() &&
       std::ranges::all_of(results_, [](const EpochResult& each) { return each.steps_applied == 0; }))
-    throw StalledError("ampguard: fit() has applied no step. " + loop_.why_idle());
+    loop_.stall("fit() has applied no step. " + loop_.why_idle());
   try {
     if (!has_stopped_ && progress_.is_validated == 0) validate(/*is_regular=*/false);
     if (!has_stopped_ && !pending_.queue.empty()) run_pending();

@@ -13,6 +13,10 @@ struct GradientAccumulator : GradientSums {
   // The restore has to run after the scaler's, because it converts the sums to the scale that was loaded.
   Part::Restore check(const TrainerContext& context, const StateReader& in);
 
+  std::optional<double> mean_loss() const {
+    return loss_count > 0 ? std::optional(loss_sum / loss_count) : std::nullopt;
+  }
+
   int64_t batches = 0;  // Micro-batches that were left out count too.
   double loss_sum = 0;  // This sum and its count are over all ranks.
   double loss_count = 0;

@@ -6,8 +6,8 @@
 #include "ampguard/amp/internal/unscaling_pass.h"
 #include "ampguard/core/internal/modules.h"
 #include "ampguard/core/internal/multi_tensor.h"
+#include "ampguard/diagnose/internal/backward_trace.h"
 #include "ampguard/diagnose/internal/model_checks.h"
-#include "ampguard/diagnose/internal/non_finite_origin.h"
 #include "kernels/ieee.h"
 
 namespace ampguard::internal {
@@ -108,10 +108,15 @@ void MicroBatchRunner::run_backward(const Loss& loss, bool keeps_graph, bool run
 
 MicroBatchResult MicroBatchRunner::attempt(const Batch& batch, Attempt& state) {
   const int64_t calls_of_scale = context_.loss_scale->losses_scaled();
+  state.random.list_draws_afresh();
+  const ScopeGuard even_on_error([&] { keeper_.note_draws(state.drawn_from, state.random); });
   const std::optional<Loss> loss = evaluate(batch, state.window);
+  keeper_.latest().loss.reset();
   if (!loss) return {};
   const ForwardCheck check = check_forward(loss->mean, context_.model, state.buffers);
   MicroBatchResult result{.loss = check.loss, .count = loss->count, .weight = loss->weight(), .is_bare = loss->is_bare};
+  keeper_.latest().loss = result.loss;
+  keeper_.latest().weight = result.weight;
   const auto& veto = context_.options.callbacks.veto;
   if (!is_finite(result.loss)) {
     result.status = BatchStatus::kNonFiniteLoss;
@@ -171,6 +176,13 @@ MicroBatchRunner::Outcome MicroBatchRunner::run_on_current_stream(const Batch* b
   Attempt state{.window = window, .buffers = BufferSnapshot(context_.model), .random = RandomScope(context_.device)};
   if (batch != nullptr && (context_.options.retry_overflow || rollback_.has_any() || context_.has_sync_batch_norm))
     state.copy = clone_batch(*batch);
+  if (batch != nullptr) keeper_.begin_batch(*batch, state.buffers);
+  const ScopeGuard keep_statistics([&] {
+    if (batch == nullptr) return;
+    keeper_.latest().rank = context_.control_plane.rank();
+    if (context_.has_sync_batch_norm && context_.options.ranks)
+      keeper_.latest().statistics = context_.options.ranks->coordinator().shared_in_last_pass();
+  });
   const auto undo = [&, rollback = rollback_] {
     sync_.abandon();
     clear_gradients(context_.parameters());
@@ -201,6 +213,7 @@ MicroBatchRunner::Outcome MicroBatchRunner::run_on_current_stream(const Batch* b
   rollback_.note_other_threads(state.random);
   if (mine.is_used()) {
     buffers_.join_window(state.buffers);
+    keeper_.latest().was_used = true;
     if (context_.options.retry_overflow) window.kept.push_back({state.copy, state.drawn_from});
     rollback_.forget();
   }

@@ -2,6 +2,7 @@
 // the open window.
 #pragma once
 
+#include "ampguard/diagnose/internal/window_keeper.h"
 #include "ampguard/optim/internal/unscaler.h"
 #include "ampguard/train/internal/buffer_tracker.h"
 #include "ampguard/train/internal/gradient_accumulator.h"
@@ -33,8 +34,13 @@ using MicroBatchResults = std::vector<MicroBatchResult>;  // There is one for ea
 class MicroBatchRunner {
  public:
   MicroBatchRunner(TrainerContext& context, GradientSync& sync, RankConsistency& consistency, BufferTracker& buffers,
-                   RandomRollback& rollback)
-      : context_(context), sync_(sync), consistency_(consistency), buffers_(buffers), rollback_(rollback) {}
+                   RandomRollback& rollback, WindowKeeper& keeper)
+      : context_(context),
+        sync_(sync),
+        consistency_(consistency),
+        buffers_(buffers),
+        rollback_(rollback),
+        keeper_(keeper) {}
 
   struct Outcome {
     MicroBatchResults results;
@@ -60,6 +66,7 @@ class MicroBatchRunner {
   RankConsistency& consistency_;
   BufferTracker& buffers_;
   RandomRollback& rollback_;
+  WindowKeeper& keeper_;
   std::shared_ptr<Unscaler> other_leaves_ = std::make_shared<Unscaler>(nullptr);
   bool has_checked_first_loss_ = false;
 };

@@ -21,6 +21,10 @@ void save_step(const StepResult& step, const StateWriter& out) {
   if (progress.loss) out.add("loss", *progress.loss);
   out.add("norm", step.grad_norm());
   out.add("scale", step.scale());
+  if (const kernels::Decision decision = decision_of(step).read(); decision.outcome == kernels::Outcome::kSpike) {
+    out.add("loss_limit", decision.loss_limit);
+    out.add("norm_limit", decision.norm_limit);
+  }
   out.add_text("first_non_finite", step.first_non_finite_parameter());
 }
 
@@ -30,6 +34,10 @@ StepResult saved_step(const StateReader& in) {
       .next = {}, .norm = in.number("norm"), .first_non_finite = 0, .scale = static_cast<float>(in.number("scale"))};
   in.read({{"outcome", &outcome}, {"non_finite", &decision.non_finite}});
   decision.outcome = static_cast<kernels::Outcome>(outcome);
+  if (decision.outcome == kernels::Outcome::kSpike) {
+    decision.loss_limit = in.number("loss_limit");
+    decision.norm_limit = in.number("norm_limit");
+  }
   const auto names = std::make_shared<const std::vector<std::string>>(1, in.text("first_non_finite"));
   StepProgress progress{.loss = in.has("loss") ? std::optional(in.number("loss")) : std::nullopt,
                         .rates = in.numbers("rates")};

@@ -97,14 +97,19 @@ void RankConsistency::compare_options() const {
     out << "rule " << static_cast<int>(rule) << " for buffer '" << name << "'\n";
   std::vector<std::pair<std::string, double>> settings;
   for (const SavedOption& option : context_.saved_options()) settings.emplace_back(option.name, option.value);
-  settings.insert(settings.end(), {{"scaler.init_scale", context_.scaler.options().init_scale},
-                                   {"scaler.max_overflows_at_floor", context_.scaler.options().max_overflows_at_floor},
-                                   {"on_bad_batch (stop)", options.on_bad_batch == BadBatchPolicy::kStop},
-                                   {"max_non_finite_losses", options.max_non_finite_losses},
-                                   {"a SyncBatchNorm", context_.has_sync_batch_norm},
-                                   {"before_step", options.callbacks.before_step != nullptr},
-                                   {"sharded", options.sharded},
-                                   {"bucket_bytes", options.bucket_bytes}});
+  settings.insert(settings.end(),
+                  {{"scaler.init_scale", context_.scaler.options().init_scale},
+                   {"scaler.max_overflows_at_floor", context_.scaler.options().max_overflows_at_floor},
+                   {"on_bad_batch (stop)", options.on_bad_batch == BadBatchPolicy::kStop},
+                   {"max_non_finite_losses", options.max_non_finite_losses},
+                   {"a SyncBatchNorm", context_.has_sync_batch_norm},
+                   {"before_step", options.callbacks.before_step != nullptr},
+                   {"record_failures_to", !options.record_failures_to.empty()},
+                   {"recording.max_bytes", options.recording.max_bytes},
+                   {"skip_spikes.deviations", options.skip_spikes ? options.skip_spikes->deviations : 0},
+                   {"skip_spikes.history", options.skip_spikes ? options.skip_spikes->history : 0},
+                   {"sharded", options.sharded},
+                   {"bucket_bytes", options.bucket_bytes}});
   for (const auto& [name, value] : settings) out << name << " = " << value << '\n';
   const auto submodules = model.named_modules("", /*include_self=*/false);
   for (const torch::nn::Module* wrapped : options.wrapped) {

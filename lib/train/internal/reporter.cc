@@ -87,12 +87,14 @@ void Reporter::batch(const BatchResult& result, const EpochResult& so_far) {
                {"count", result.count}}));
 }
 
-void Reporter::step(const StepResult& step, int64_t epoch) {
+void Reporter::step(const StepResult& step, int64_t epoch, std::optional<FailureKind> failure) {
   const StepProgress& progress = step.progress();
   steps_ = progress.number;
   scale_ = step.scale();
   if (!log_.is_open()) return;
-  const char* outcome = step.non_finite_elements() > 0 ? "overflow" : (step.applied() ? "applied" : "no_gradient");
+  const bool is_applied = step.non_finite_elements() == 0 && step.applied();
+  const char* unfailed = step.non_finite_elements() > 0 ? "overflow" : (is_applied ? "applied" : "no_gradient");
+  const std::string outcome = failure ? to_string(*failure) : unfailed;
   log(line_of({{"event", "step"},
                {"epoch", epoch},
                {"applied_steps", progress.number},
@@ -104,6 +106,17 @@ void Reporter::step(const StepResult& step, int64_t epoch) {
                {"rate", number(progress.rate)},
                {"seconds", progress.seconds},
                {"elapsed_seconds", progress.elapsed_seconds}}));
+}
+
+void Reporter::failure(const RecordedFailure& failure) {
+  if (!log_.is_open()) return;
+  const bool has_file = !failure.file.empty();
+  log(line_of({{"event", "failure"},
+               {"kind", to_string(failure.kind)},
+               {"step", failure.step},
+               {"message", failure.message},
+               {"recording", has_file ? LogLine(failure.file.string()) : LogLine()},
+               {"not_recorded", has_file ? LogLine() : LogLine(failure.why_no_file)}}));
 }
 
 void Reporter::validation(const ValidationResult& result) {

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#include "ampguard/diagnose/internal/failure_folder.h"
 #include "ampguard/train/trainer.h"
 
 namespace ampguard::internal {
@@ -17,7 +18,9 @@ class Reporter {
 
   void begin_epoch(std::optional<int64_t> epochs, std::optional<int64_t> max_steps, std::optional<int64_t> batches);
   void batch(const BatchResult& result, const EpochResult& so_far);
-  void step(const StepResult& step, int64_t epoch);
+  // `failure` is unset for a step that was applied or has only overflowed, as far as is known.
+  void step(const StepResult& step, int64_t epoch, std::optional<FailureKind> failure);
+  void failure(const RecordedFailure& failure);
   void validation(const ValidationResult& result);
   void end_epoch(const EpochResult& result);
 

@@ -16,6 +16,13 @@ TrainerOptions checked(const TrainerOptions& options) {
                         "Half, BFloat16 or Float");
   check_at_least("accumulate", options.accumulate, 1);
   check_at_least("max_non_finite_losses", options.max_non_finite_losses, 1);
+  if (options.skip_spikes) {
+    constexpr int64_t kLongestHistory = 4096;  // One thread of the decide kernel goes through the history.
+    const int64_t history = options.skip_spikes->history;
+    check_positive("skip_spikes.deviations", options.skip_spikes->deviations);
+    AMPGUARD_CHECK_OPTION(history >= 2 && history <= kLongestHistory, "skip_spikes.history", history,
+                          c10::str("from 2 to ", kLongestHistory));
+  }
   if (options.swa) {
     check_at_least("swa.start_epoch", options.swa->start_epoch, 0);
     check_at_least("swa.anneal_epochs", options.swa->anneal_epochs, 0);
@@ -84,12 +91,13 @@ TrainerContext::TrainerContext(torch::nn::Module& trained, torch::optim::Optimiz
   }
   TORCH_CHECK_VALUE(options.plateau == nullptr || dynamic_cast<ReduceOnPlateau*>(options.scheduler) == nullptr,
                     "ampguard: a Trainer takes one ReduceOnPlateau, but has one as `plateau` and one as `scheduler`");
-  for (int64_t number = 0; torch::nn::Module* module : all_modules(model)) {
-    auto* norm = module->as<SyncBatchNorm>();
-    if (norm == nullptr) continue;
+  for (const SyncBatchNormImpl* norm : number_sync_batch_norms(model)) {
     TORCH_CHECK_VALUE(norm->ranks() == options.ranks, "ampguard: a SyncBatchNorm needs the same ranks as its Trainer");
-    norm->set_number(number++);
     has_sync_batch_norm = true;
+  }
+  if (!options.record_failures_to.empty()) {
+    failure_folder = std::make_unique<FailureFolder>(options.record_failures_to, options.recording);
+    if (control_plane.rank() == 0) failure_folder->warn_unless_writable();
   }
   const Clipping clipping = adapter->clipping();
   adapter->set_clipping({.max_norm = options.max_grad_norm ? options.max_grad_norm : clipping.max_norm,

@@ -4,6 +4,7 @@
 
 #include "ampguard/amp/internal/evaluate.h"
 #include "ampguard/core/internal/scope_guard.h"
+#include "ampguard/diagnose/internal/failure_folder.h"
 #include "ampguard/distributed/internal/buffer_rule_table.h"
 #include "ampguard/optim/internal/optimizer_adapter.h"
 #include "ampguard/train/trainer.h"
@@ -54,7 +55,8 @@ struct TrainerContext {
   BufferRuleTable buffer_rules;
   ControlPlane alone;  // One process is a group of one rank.
   ControlPlane& control_plane;
-  bool has_sync_batch_norm = false;  // This is set if the model has a SyncBatchNorm.
+  std::unique_ptr<FailureFolder> failure_folder;  // This is null without record_failures_to.
+  bool has_sync_batch_norm = false;               // This is set if the model has a SyncBatchNorm.
 
   const char* busy_with = nullptr;
   bool is_fitting = false;

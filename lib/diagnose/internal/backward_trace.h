@@ -1,5 +1,4 @@
-// The origin of an inf or a NaN is the first operator of a forward pass, or node of a backward pass, that makes
-// non-finite values of finite ones. These functions find it.
+// Observes the nodes of a backward pass, to find the one whose inf or NaN reaches a parameter's gradient.
 #pragma once
 
 #include <functional>
@@ -11,23 +10,16 @@
 
 namespace ampguard::internal {
 
-struct ForwardOrigin {
-  std::string operation;
-  Tensors inputs;
-  at::Tensor output;
-};
-
-// Observes the outermost operators that `forward` calls, here and on threads that get this one's at::ThreadLocalState.
-std::optional<ForwardOrigin> find_forward_origin(const std::function<void()>& forward);
-
 // Returns the names of those `parameters` that `tensors` were computed from, nearest first.
 std::vector<std::string> parameters_behind(const Tensors& tensors, const NamedTensors& parameters);
 
 struct BackwardOrigin {
   std::string operation;
+  GraphNode source;
   bool next_to_loss = false;
   at::ScalarType type = at::kFloat;  // This is the gradient's type.
-  std::optional<double> value;       // This is the value of one element that did not fit, if it could be read.
+  std::optional<double> value =
+      std::nullopt;  // This is the value of one element that did not fit, if it could be read.
 
   // The node, its output and the index locate that element.
   const void* node = nullptr;
@@ -35,8 +27,18 @@ struct BackwardOrigin {
   int64_t element = 0;
 };
 
-// `backward` has to keep the graph of `loss`.
-std::optional<BackwardOrigin> find_backward_origin(const at::Tensor& loss, const std::function<void()>& backward);
+// The nodes in a BackwardTrace are valid for as long as the loss lives.
+struct BackwardTrace {
+  // `backward` starts from a gradient of `scale`, and has to keep the graph of `loss`.
+  void observe(const at::Tensor& loss, const Tensors& trained, double scale, const std::function<void()>& backward);
+
+  // A value that is masked away before it reaches one of `trained` has no origin here.
+  std::optional<BackwardOrigin> origin;
+  // This node has enlarged its gradient most, by the factor `growth`.
+  std::optional<GraphNode> steepest;
+  double growth = 0;
+  std::optional<GraphNode> thrower;
+};
 
 // Returns the value of the origin's element in another backward pass over the same graph.
 double value_at_origin(const at::Tensor& loss, const BackwardOrigin& origin, const std::function<void()>& backward);

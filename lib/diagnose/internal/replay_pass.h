@@ -1,0 +1,76 @@
+// A ReplayPass runs one recorded micro-batch again. When it ends, gradients, buffers and generators are as they were.
+#pragma once
+
+#include "ampguard/core/internal/snapshots.h"
+#include "ampguard/core/loss.h"
+#include "ampguard/diagnose/internal/draws.h"
+#include "ampguard/diagnose/internal/operator_trace.h"
+
+namespace ampguard::internal {
+
+struct ReplaySubject {
+  torch::nn::Module& model;
+  const LossFunction& loss;
+  bool is_alone = false;  // ReplayMode explains this field.
+};
+
+enum class PassKind : uint8_t {
+  kAsInTraining,  // The pass takes no more memory than training does.
+  kReplay,        // The pass keeps its draws and all activations, and checks indices.
+  kTraced,        // It also has a trace.
+};
+
+// Narrow weights and buffers are fp32 for as long as the result lives.
+[[nodiscard]] ScopeGuard with_wide_weights(torch::nn::Module& model);
+
+class ReplayPass {
+ public:
+  // The constructor runs forward, and keeps what that throws. `window` and `batch` have to outlive the pass.
+  ReplayPass(const ReplaySubject& subject, const RecordedWindow& window, const RecordedBatch& batch, PassKind kind);
+
+  const std::exception_ptr& error() const { return error_; }
+  const Batch& batch() const { return placed_; }
+  // The mean is fp32 or wider.
+  const std::optional<Loss>& loss() const { return loss_; }
+  // These running variances were finite before the pass, and are not now.
+  const std::vector<std::string>& spoiled_statistics() const { return spoiled_statistics_; }
+  const OperatorTrace& trace() const { return *trace_; }
+  const std::vector<Draw>& draws() const { return draws_.played(); }
+
+  // The leaves are the tensors that the loss depends on and that require a gradient. They include the model's that
+  // the optimizer has, and then "outside.<number>" for each other tensor of the optimizer.
+  const Tensors& leaves() const { return leaves_; }
+  const NamedTensors& trained() const { return trained_; }
+  // Returns a gradient, times `scale`, for each of trained(). It is undefined where there is none. The graph is kept.
+  Tensors gradients(double scale);
+
+ private:
+  void set_state(const RecordedWindow& window, const RecordedBatch& batch);
+  void run_forward(const ReplaySubject& subject, at::ScalarType precision);
+  void find_trained(const Trained& optimizer);
+  [[nodiscard]] std::shared_ptr<void> intercepting(bool is_forward);
+
+  torch::nn::Module& model_;
+  at::Device device_;
+  PassKind kind_;
+  double recorded_scale_;
+  ScopeGuard put_gradients_back_;
+  ScopeGuard put_modes_back_ = keep_modes(model_);
+  BufferSnapshot buffers_{model_};
+  RandomScope random_{device_, RnnMasks::kAlways};
+  BatchTracker tracker_{model_};
+  std::unordered_set<const void*> data_buffers_;
+  ScopeGuard put_state_back_;
+
+  std::shared_ptr<ReplayMode> mode_ = std::make_shared<ReplayMode>();
+  DrawPlayer draws_;
+  Batch placed_;
+  std::unique_ptr<OperatorTrace> trace_;
+  std::exception_ptr error_;
+  std::optional<Loss> loss_;
+  std::vector<std::string> spoiled_statistics_;
+  Tensors leaves_;
+  NamedTensors trained_;
+};
+
+}  // namespace ampguard::internal
