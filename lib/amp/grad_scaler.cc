@@ -4,6 +4,7 @@
 
 #include "ampguard/amp/internal/scaled_backward.h"
 #include "ampguard/core/internal/precision.h"
+#include "ampguard/core/internal/replay_mode.h"
 #include "ampguard/optim/internal/unspent_gradients.h"
 
 namespace ampguard {
@@ -55,17 +56,23 @@ GradScaler::GradScaler(GradScaler&&) noexcept = default;
 GradScaler& GradScaler::operator=(GradScaler&&) noexcept = default;
 
 at::Tensor GradScaler::scale(const at::Tensor& loss) const {
+  if (const internal::ReplayMode* replay = internal::ReplayMode::current(); replay != nullptr && loss.defined()) {
+    replay->has_used_the_scale = true;
+    return internal::widened(loss).mul(replay->loss_scale);
+  }
   return impl_->backward ? impl_->backward->scale(loss) : impl_->scale->times(loss);
 }
 
 Tensors GradScaler::unscaled(const Tensors& gradients) const {
-  Tensors results;
-  for (const at::Tensor& gradient : gradients) {
-    results.push_back(gradient.defined()
-                          ? internal::widened(gradient).div(impl_->scale->current()->next_scale().to(gradient.device()))
-                          : gradient);
+  const internal::ReplayMode* replay = internal::ReplayMode::current();
+  Tensors results = gradients;
+  for (at::Tensor& gradient : results) {
+    if (!gradient.defined()) continue;
+    const at::Tensor wide = internal::widened(gradient);
+    gradient = replay != nullptr ? wide.div(replay->loss_scale)
+                                 : wide.div(impl_->scale->current()->next_scale().to(gradient.device()));
   }
-  if (impl_->backward) impl_->backward->forget_scaled_copies();
+  if (impl_->backward && replay == nullptr) impl_->backward->forget_scaled_copies();
   return results;
 }
 

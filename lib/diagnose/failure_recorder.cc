@@ -4,8 +4,8 @@
 
 #include "ampguard/amp/internal/evaluate.h"
 #include "ampguard/core/internal/graph_capture.h"
-#include "ampguard/core/internal/multi_tensor.h"
 #include "ampguard/core/internal/precision.h"
+#include "ampguard/diagnose/internal/bare_step_watch.h"
 #include "ampguard/diagnose/internal/failure_folder.h"
 #include "ampguard/diagnose/internal/lent_state.h"
 #include "ampguard/diagnose/internal/untrained.h"
@@ -27,18 +27,22 @@ struct FailureRecorder::Impl final : StepObserver, std::enable_shared_from_this<
         options(given),
         device(device_among(parameters_of(optimizer))),
         folder(path, given.recording),
-        keeper(device, given.recording.max_bytes) {}
+        keeper(device, given.recording.max_bytes) {
+    if (!adapter->is_fused()) bare_steps.emplace(optimizer, device);
+  }
 
   void begin_batch(const Batch& batch) {
     refuse_capture(device, "a FailureGuard", "A graph's replays run no guard, so record a loop that is not captured.");
-    if (is_stepped_unseen() && versions_of_weights() != versions) {
-      // The weights of a failed pass are gone after such a step, so that pass has been read as its backward ended.
+    if (bare_steps && bare_steps->mark()) {
+      has_seen_a_bare_step = true;
+      unread_passes.clear();
       ++options.applied_steps;
       end_window();
     }
     keeper.begin_batch(batch, BufferSnapshot(model));
     random.emplace(device).list_draws_afresh();
     is_in_window = true;
+    has_run_backward = false;
   }
 
   at::Tensor run_forward(const Batch& batch) {
@@ -56,11 +60,12 @@ struct FailureRecorder::Impl final : StepObserver, std::enable_shared_from_this<
     Tensors numbers = {result->mean.detach().reshape({}).to(device, at::kDouble)};
     for (const at::Tensor& flag : statistics.were_finite()) numbers.push_back(flag.to(device, at::kDouble));
     unread_passes.emplace_back(keeper.batches_seen(), at::stack(numbers));
-    if (is_stepped_unseen() && result->mean.grad_fn()) {
+    if (result->mean.grad_fn()) {
       node_of(result->mean).before([self = weak_from_this()] {
-        at_end_of_backward([self] {
-          if (const std::shared_ptr<Impl> alive = self.lock()) alive->check_gradients();
-        });
+        const std::shared_ptr<Impl> alive = self.lock();
+        if (!alive) return;
+        alive->has_run_backward = true;
+        if (alive->bare_steps) at_end_of_backward([alive] { or_warn([&] { alive->save_weights_if_failed(); }); });
       });
     }
     return result->mean;
@@ -75,14 +80,19 @@ struct FailureRecorder::Impl final : StepObserver, std::enable_shared_from_this<
       keeper.drop_latest();
     }
     error.clear();
-    // A loop that never steps, because it leaves out each batch, has its passes read here.
-    if (device.is_cpu() || has_thrown || weights_before || unread_passes.size() > 1) read_passes();
+    // A pass that has had no backward was left out by the loop, which has therefore waited for its loss already.
+    if (is_in_window && !has_run_backward && !has_thrown) keeper.latest().was_used = false;
+    if (device.is_cpu() || has_thrown || bare_steps || !has_run_backward) read_passes();
+    if (is_in_window && !has_run_backward && !has_thrown) {
+      keeper.drop_latest();
+      has_recorded = has_recorded && !keeper.window().batches.empty();
+    }
     if (device.is_cpu() || has_thrown) read_last_step();
-    if (weights_before) read_unseen_failure();
+    if (weights_before) read_bare_failure();
   }
 
   void before_step() override {
-    sees_steps = true;
+    bare_steps.reset();
     weights_before.reset();
     note_draws();
     read_last_step();
@@ -101,7 +111,6 @@ struct FailureRecorder::Impl final : StepObserver, std::enable_shared_from_this<
 
   WindowKeeper::Window end_window() {
     is_in_window = has_recorded = false;
-    versions.clear();
     return keeper.end_window();
   }
 
@@ -109,10 +118,13 @@ struct FailureRecorder::Impl final : StepObserver, std::enable_shared_from_this<
     for (const auto& [number, copy] : std::exchange(unread_passes, {})) {
       const at::Tensor numbers = copy.wait();
       const auto value = numbers[0].item<double>();
-      if (RecordedBatch* batch = keeper.find(number)) batch->loss = value;
+      const std::optional<size_t> place = keeper.place_of(number);
+      if (!place) continue;
+      keeper.at(*place).loss = value;
       if (!is_finite(value)) {
+        if (has_recorded || is_spoiled_by_the_scale(subject(), copy_of(keeper.window()), *place)) continue;
         record(keeper.window(), FailureKind::kNonFiniteLoss, c10::str("its loss is ", value));
-      } else if (!numbers.slice(0, 1).all().item<bool>()) {
+      } else if (has_failed(numbers)) {
         record(keeper.window(), FailureKind::kNonFiniteStatistics, "it overflows BatchNorm's running statistics");
       }
     }
@@ -129,52 +141,33 @@ struct FailureRecorder::Impl final : StepObserver, std::enable_shared_from_this<
       RecordedWindow window = copy_of(last->window);
       note_skipped_step(step, window);
       if (!window.failure) {
-        std::vector<OverflowFinding> finding(1);
-        error_of([&] { finding[0] = look_into_overflow(subject(), window); });
-        if (is_routine(finding)) return;
+        // The loop may have weighted its loss, so an overflow that does not recur is routine too.
+        if (!look_into_overflow(subject(), window).fails_at_scale_1) return;
         window.failure = FailureKind::kNonFiniteGradient;
       }
       write(RecordingFile::of(model, window), c10::str(step));
     }
   }
 
-  // A torch::optim optimizer's own step() cannot be seen coming, and applies whatever it is given.
-  bool is_stepped_unseen() const { return !adapter->is_fused() && !sees_steps; }
-
-  std::vector<int64_t> versions_of_weights() const {
-    std::vector<int64_t> now;
-    if (versions.empty()) return now;
-    for (const at::Tensor& parameter : parameters_of(adapter->optimizer())) now.push_back(version_of(parameter));
-    return now;
+  static bool has_failed(const at::Tensor& loss_and_flags) {
+    return !all_finite(loss_and_flags) || !loss_and_flags.slice(0, 1).all().item<bool>();
   }
 
   // This runs inside autograd's engine, so it only saves the weights, and leaves the rest to the guard's end.
-  void check_gradients() {
-    if (is_replaying()) return;
-    const Tensors parameters = parameters_of(adapter->optimizer());
-    versions.clear();
-    MultiTensorReduce multi_reduce(device);
-    for (const at::Tensor& parameter : parameters) {
-      versions.push_back(version_of(parameter));
-      multi_reduce.non_finite(parameter.grad());
-    }
-    has_bad_gradients = multi_reduce.launch().any().item<bool>();
-    const auto has_failed = [](const auto& pass) {
-      const at::Tensor numbers = pass.second.wait();
-      return !all_finite(numbers) || !numbers.slice(0, 1).all().template item<bool>();
-    };
-    if (weights_before || has_recorded || (!has_bad_gradients && std::ranges::none_of(unread_passes, has_failed)))
-      return;
-    if (!folder.obstacle_to(bytes_of(model.parameters())).empty()) return;
+  void save_weights_if_failed() {
+    if (is_replaying() || !bare_steps || weights_before || has_recorded) return;
+    has_bad_gradients = bare_steps->has_non_finite_gradient();
+    const auto is_failed = [](const auto& pass) { return has_failed(pass.second.wait()); };
+    if (!has_bad_gradients && std::ranges::none_of(unread_passes, is_failed)) return;
     NamedTensors copies = model.named_parameters();
     for (auto& item : copies) *item = item->detach().to(at::device(at::kCPU), /*non_blocking=*/false, /*copy=*/true);
     weights_before = copies;
   }
 
-  void read_unseen_failure() {
-    // With a scaler, the gradients may only have overflowed, which its step will tell.
-    const bool has_stepped = versions_of_weights() != versions;
-    if (has_bad_gradients && (has_stepped || options.precision != at::kHalf))
+  void read_bare_failure() {
+    // Until the first step, an fp16 loop may yet turn out to have a scaler, whose gradients have only overflowed.
+    if (bare_steps && has_bad_gradients &&
+        (options.precision != at::kHalf || has_seen_a_bare_step || bare_steps->has_stepped()))
       record(keeper.window(), FailureKind::kNonFiniteGradient, "its gradients are not finite");
     weights_before.reset();
   }
@@ -233,13 +226,14 @@ struct FailureRecorder::Impl final : StepObserver, std::enable_shared_from_this<
   std::optional<RandomScope> random;  // This is set while a guard is open.
   bool is_in_window = false;          // The latest guard's window has not been stepped.
   bool has_recorded = false;
+  std::atomic<bool> has_run_backward = false;
   std::string error;
   double scale = 1;
   std::vector<std::pair<int64_t, HostCopy>> unread_passes;  // Each has a batch's number, its loss and its flags.
   std::optional<Step> last_step;
 
-  bool sees_steps = false;
-  std::vector<int64_t> versions;  // The weights had these versions when the window's latest backward pass ended.
+  std::optional<BareStepWatch> bare_steps;  // A torch::optim optimizer has this until a scaler has stepped it.
+  bool has_seen_a_bare_step = false;
   bool has_bad_gradients = false;
   std::optional<NamedTensors> weights_before;
 };
@@ -254,7 +248,7 @@ FailureRecorder::FailureRecorder(ModuleRef model, torch::optim::Optimizer& optim
   TORCH_CHECK_VALUE(impl_->adapter->step_observer().expired(),
                     "ampguard: this optimizer already has a FailureRecorder");
   impl_->adapter->step_observer() = impl_;
-  impl_->folder.warn_unless_writable();
+  impl_->folder.warn_unless_writable(*model);
 }
 
 FailureRecorder::~FailureRecorder() {

@@ -126,6 +126,19 @@ TEST_P(OwnLoop, RecordsABatchThatTheLoopLeavesOutOrThrowsOn) {
   EXPECT_ERROR("already has a FailureRecorder", FailureRecorder(model, optimizer, model.loss_function(), folder));
 }
 
+TEST_P(OwnLoop, RecordsNoOverflowOfALossThatTheLoopHasWeighted) {
+  AdamW optimizer(model.named_parameters());
+  GradScaler scaler(device(), {.init_scale = 2});
+  FailureRecorder recorder(model, optimizer, model.loss_function(), folder, {.precision = at::kHalf});
+  const Batch batch = RootModel::batch(device());
+  {
+    FailureGuard guard(recorder, batch);
+    scaler.scale(guard.loss() * 1e8).backward();
+    EXPECT_EQ(scaler.step(optimizer, 1e8).outcome(), StepOutcome::kOverflow);
+  }
+  EXPECT_THAT(recorder.files(), ::testing::IsEmpty());
+}
+
 TEST_P(OwnLoop, RecordsAStatisticThatOverflows) {
   Blocks blocks(1, device());
   AdamW optimizer(blocks.named_parameters());
@@ -146,7 +159,7 @@ TEST_P(OwnLoop, RecordsAStatisticThatOverflows) {
 class OwnLoopCost : public SimulatedTest {};
 AMPGUARD_RUN_ON_EACH_BACKEND(OwnLoopCost);
 
-TEST_P(OwnLoopCost, AHealthyLoopNeverWaits) {
+TEST_P(OwnLoopCost, AHealthyLoopWaitsOnlyForTheForwardPassOfEachStep) {
   const Scratch scratch;
   RootModel model(device());
   AdamW optimizer(model.named_parameters());
@@ -163,7 +176,7 @@ TEST_P(OwnLoopCost, AHealthyLoopNeverWaits) {
       optimizer.zero_grad();
     });
     if (index > 1) {
-      EXPECT_EQ(waits, 0) << index;
+      EXPECT_EQ(waits, index % 4 == 0 ? 0 : 1) << index;
     }
   }
 }

@@ -22,10 +22,12 @@ RecordedWindow with_options(RecordedWindow window, const LossFunction& loss, con
   const auto is_changed = [&](const std::string& name) { return is_under(name, options.changed); };
   std::erase_if(window.trained.not_in_optimizer, is_changed);
   std::erase_if(window.trained.at_zero_rate, is_changed);
-  for (RecordedBatch& batch : window.batches) {
-    if (!batch.buffers) continue;
-    for (const std::string& name : batch.buffers->keys()) {
-      if (is_changed(name)) batch.buffers->erase(name);
+  for (std::vector<RecordedBatch>* batches : {&window.batches, &window.spare}) {
+    for (RecordedBatch& batch : *batches) {
+      if (!batch.buffers) continue;
+      for (const std::string& name : batch.buffers->keys()) {
+        if (is_changed(name)) batch.buffers->erase(name);
+      }
     }
   }
   return window;
@@ -33,9 +35,14 @@ RecordedWindow with_options(RecordedWindow window, const LossFunction& loss, con
 
 Examination examine_file(const RecordingFile& file, torch::nn::Module& model, const LossFunction& loss,
                          const ReplayOptions& options, Scrutiny scrutiny) {
-  const RecordedWindow window = with_options(file.window, loss, options);
+  RecordedWindow window = with_options(file.window, loss, options);
   const LentState lent(model, file, options.changed);
-  return examine({.model = model, .loss = loss}, window, scrutiny);
+  const ReplaySubject subject{.model = model, .loss = loss};
+  Examination found = examine(subject, window, scrutiny);
+  if (window.spare.empty()) return found;
+  window.batches = window.spare;
+  Examination of_spare = examine(subject, window, scrutiny);
+  return of_spare.result.failure.has_value() == found.result.failure.has_value() ? found : of_spare;
 }
 
 }  // namespace
@@ -79,7 +86,7 @@ Recording Recording::shrink(ModuleRef model, const LossFunction& loss, const Rep
   TORCH_CHECK(failed.result.failure, "ampguard: shrink() needs a window that fails. ", failed.diagnosis.text);
 
   const auto file = std::make_shared<RecordingFile>(*file_);
-  file->window = shrink_window(subject, window, failed, Deadline::max());
+  file->window = shrink_window(subject, window, failed);
   file->explanation = failed.diagnosis.text;
   file->shrunk.reset();
   Recording shrunk = *this;

@@ -169,7 +169,7 @@ TEST_P(Recordings, AreCappedInNumberAndSize) {
     }
   }
   EXPECT_THAT(files_in(folder), IsEmpty());
-  EXPECT_THAT(warnings.messages.back(), HasSubstr("recording.max_bytes is 100"));
+  EXPECT_THAT(warnings.messages, Contains(HasSubstr("recording.max_bytes is 100")).Times(2)) << "at the start, too";
   EXPECT_ERROR("recording.max_files must be at least 1",
                Trainer(model, optimizer, model.loss_function(), recording({.recording = {.max_files = 0}})));
 }
@@ -299,6 +299,64 @@ TEST_P(Recordings, TakeTheRunsTypesModesAndRecomputedBlocks) {
   EXPECT_TRUE(model.norm->is_training() && model.layer->weight.requires_grad());
 }
 
+TEST_P(Recordings, PutBackAWeightThatTheForwardPassWrites) {
+  const at::Tensor teacher = model.register_parameter("teacher", torch::ones({2}, device()), /*requires_grad=*/false);
+  const at::Tensor other = model.register_parameter("other", torch::ones({2}, device()), /*requires_grad=*/false);
+  const auto loss = [&](const Batch& batch) {
+    teacher.data().mul_(2);
+    other.set_data(other * 2);
+    return model.loss(batch);
+  };
+  Trainer(model, optimizer, loss, recording()).train_batch(root_of_zero());
+  EXPECT_THAT(files_in(folder), ElementsAre("step-1.safetensors"));
+  EXPECT_TENSORS(torch::cat({teacher, other}), torch::full({4}, 2.0));
+}
+
+TEST_P(Recordings, TellAGradientPenaltysOverflowFromItsNan) {
+  const GradScaler* scaler = nullptr;
+  const auto loss = [&](const Batch& batch) {
+    const at::Tensor rows = batch[0].detach().requires_grad_();
+    const Tensors slope = torch::autograd::grad({scaler->scale(model.layer(rows).sum())}, {rows}, {}, true, true);
+    return scaler->unscaled(slope)[0].square().mean() * batch[1].sqrt().mean();
+  };
+  Trainer trainer(model, optimizer, loss, recording({.precision = at::kHalf, .scaler = {{.init_scale = 0x1p20}}}));
+  scaler = &trainer.scaler();
+  EXPECT_EQ(trainer.train_batch(good()).status, BatchStatus::kNonFiniteLoss);
+  EXPECT_EQ(trainer.diagnoser().explain().cause, Cause::kScaleTooHigh);
+  EXPECT_THAT(files_in(folder), IsEmpty());
+  trainer.train_batch(nan_loss());
+  EXPECT_EQ(Recording(folder / "step-1.safetensors").explain(model, loss).operation, "aten::sqrt");
+}
+
+TEST_P(Recordings, AreGreenAfterAMendThatIgnoresTheBadRowOrNarrowsADraw) {
+  bool is_mended = false;
+  const LossFunction ignores = [&](const Batch& batch) {
+    const at::Tensor losses = model.layer(batch[0]).mean(1);
+    return is_mended ? losses.masked_select(batch[1] > 0).mean() : (losses * batch[1].log()).mean();
+  };
+  const LossFunction draws = [&](const Batch& batch) {
+    return (model.layer(batch[0]).mean(1) / torch::randint_like(batch[1], is_mended ? 1 : 0, is_mended ? 3 : 1)).mean();
+  };
+  for (const LossFunction& loss : {ignores, draws}) {
+    fs::remove_all(folder);
+    is_mended = false;
+    Trainer(model, optimizer, loss, recording()).train_batch(nan_loss());
+    const Recording shrunk = Recording(folder / "step-1.safetensors").shrink(model, loss);
+    EXPECT_EQ(shrunk.batches().at(0).at(0).size(0), 1);
+    EXPECT_EQ(shrunk.replay(model, loss).failure, FailureKind::kNonFiniteLoss);
+    is_mended = true;
+    EXPECT_EQ(shrunk.replay(model, loss).failure, std::nullopt);
+  }
+}
+
+TEST_P(Recordings, AnOverflowHidesNoFailureOfTheSameWindow) {
+  Trainer trainer(model, optimizer, model.loss_function(),
+                  {.precision = at::kHalf, .accumulate = 2, .scaler = {{.init_scale = 0x1p24}}});
+  trainer.train_batch(good());
+  trainer.train_batch(root_of_zero());
+  EXPECT_EQ(trainer.diagnoser().explain().operation, "SqrtBackward0");
+}
+
 // The ranks are processes of their own, so this process has seen nothing of the run.
 TEST_P(Recordings, OfSeveralRanksAreOneFileThatOneProcessReplays) {
   const auto folder_of = [&](Split split) { return folder / std::to_string(static_cast<int>(split)); };
@@ -317,7 +375,7 @@ TEST_P(Recordings, OfSeveralRanksAreOneFileThatOneProcessReplays) {
       Trainer trainer(own, adam, loss,
                       with_ranks({.precision = at::kHalf,
                                   .accumulate = 2,
-                                  .scaler = {{.init_scale = 8}},
+                                  .scaler = {{.init_scale = 0x1p22, .backoff_factor = 0x1p-10}},
                                   .callbacks = {.before_step = save},
                                   .record_failures_to = folder_of(split),
                                   .skip_spikes = {{.history = 16}}},
@@ -330,7 +388,7 @@ TEST_P(Recordings, OfSeveralRanksAreOneFileThatOneProcessReplays) {
             .train_batch(RootModel::batch(ranks->device(), is_bad ? under_the_root : 1, is_bad ? on_the_loss : 1))
             .step->outcome();
       };
-      EXPECT_EQ(window(1, 1e6), StepOutcome::kOverflow);
+      EXPECT_EQ(window(1, 1), StepOutcome::kOverflow);
       EXPECT_EQ(window(0, 1), StepOutcome::kOverflow);
       for (int index = 0; index < 9; ++index) EXPECT_EQ(window(1, 1), StepOutcome::kApplied);
       EXPECT_ERROR("is not positive", window(1, -1));

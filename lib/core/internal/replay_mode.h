@@ -3,6 +3,8 @@
 
 #include <c10/util/ThreadLocalDebugInfo.h>
 
+#include <atomic>
+
 #include "ampguard/core/types.h"
 
 namespace ampguard::internal {
@@ -24,6 +26,10 @@ struct ReplayMode final : c10::DebugInfoBase {
 
   bool keeps_activations = false;  // recompute() then runs its block once, so that the block's graph can be seen.
   bool is_alone = false;           // The other ranks are not running this pass, and so would never answer a collective.
+
+  // A GradScaler that the loss function calls has this scale, and changes nothing of its own.
+  double loss_scale = 1;
+  mutable std::atomic<bool> has_used_the_scale = false;
 
   // The other ranks' rows of `statistics` stand in for those ranks.
   std::vector<SharedStatistics> statistics;

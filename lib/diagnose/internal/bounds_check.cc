@@ -1,5 +1,6 @@
 #include "ampguard/diagnose/internal/bounds_check.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <c10/core/GradMode.h>
 
 #include <array>
@@ -7,11 +8,30 @@
 namespace ampguard::internal {
 namespace {
 
-constexpr std::array kAssertingOperators = {
-    "aten::index",     "aten::scatter", "aten::gather",   "aten::take",           "aten::put",
-    "aten::embedding", "aten::one_hot", "aten::nll_loss", "aten::_embedding_bag", "aten::binary_cross_entropy"};
+constexpr std::array kAssertingOperators = {"aten::index",
+                                            "aten::scatter",
+                                            "aten::gather",
+                                            "aten::take",
+                                            "aten::put",
+                                            "aten::embedding",
+                                            "aten::one_hot",
+                                            "aten::masked_scatter",
+                                            "aten::multinomial",
+                                            "aten::repeat_interleave",
+                                            "aten::nll_loss",
+                                            "aten::_embedding_bag",
+                                            "aten::binary_cross_entropy"};
 // The CPU may also refuse a type that the GPU takes, which is no reason to stop.
-constexpr std::array kBoundsErrors = {"out of", "between", "smaller than", "non-negative", "to be in"};
+constexpr std::array kBoundsErrors = {"out of",
+                                      "between",
+                                      "smaller than",
+                                      "non-negative",
+                                      "to be in",
+                                      "Number of elements of source",
+                                      "probability tensor",
+                                      "invalid multinomial",
+                                      "repeats can not",
+                                      "allocated size"};
 
 c10::IValue copy_on_cpu(const c10::IValue& value) {
   if (value.isTensor() && value.toTensor().defined())
@@ -40,6 +60,9 @@ void check_bounds(const OperatorCall& call) {
   const at::NoGradGuard no_grad;
   OperatorCall::Values stack;
   std::ranges::transform(call.arguments(), std::back_inserter(stack), copy_on_cpu);
+  // The trial must not draw from a generator that anything else uses.
+  if (const std::optional<int> index = call.op().schema().argumentIndexWithName("generator"))
+    stack[*index] = at::make_generator<at::CPUGeneratorImpl>();
   try {
     call.op().callBoxed(stack);
   } catch (const std::exception& error) {

@@ -20,6 +20,17 @@ bool is_on_a_gpu(const OperatorCall& call) {
   return std::ranges::any_of(tensors_among(call.arguments()), &at::Tensor::is_cuda);
 }
 
+// A mend may change the range of a draw, and the kept one must not undo that. Each device has its own operator for a
+// mask, so a mask's probability does not count.
+std::string owner_of(const OperatorCall& call) {
+  std::string owner = call.outermost_name();
+  for (const char* name : {"from", "to", "low", "high", "mean", "std", "lambd", "median", "sigma"}) {
+    const c10::IValue* value = call.argument(name);
+    if (value != nullptr && value->isScalar()) owner += c10::str(" ", name, "=", *value);
+  }
+  return owner;
+}
+
 // An axis of a draw may be the batch's own, or that one merged with others behind it, such as the heads. Any other is
 // only shortened. A wrong guess does no harm, because the shrinker keeps a cut only if the failure is still there.
 at::Tensor cut_like_the_batch(at::Tensor values, at::IntArrayRef sizes, const std::optional<Cut>& cut) {
@@ -115,11 +126,11 @@ void DrawPlayer::run_from_state(OperatorCall& call) {
   call.run();
 }
 
-at::Tensor DrawPlayer::next_kept(const OperatorCall& call, const at::Tensor& drawn) {
+at::Tensor DrawPlayer::next_kept(const OperatorCall& call, const std::string& owner, const at::Tensor& drawn) {
   // A mended model may have lost a draw, or gained one.
   for (size_t index = next_draw_; index < batch_.draws.size(); ++index) {
     const Draw& kept = batch_.draws[index];
-    if (kept.owner != call.outermost_name()) continue;
+    if (kept.owner != owner) continue;
     const at::Tensor values = cut_like_the_batch(kept.values, drawn.sizes(), batch_.cut);
     if (!values.defined()) continue;
     next_draw_ = index + 1;
@@ -130,6 +141,7 @@ at::Tensor DrawPlayer::next_kept(const OperatorCall& call, const at::Tensor& dra
 }
 
 void DrawPlayer::run_random(OperatorCall& call) {
+  const std::string owner = owner_of(call);
   const bool is_dropout = call.name() == "aten::native_dropout";
   const at::Tensor input = is_dropout ? call.arguments()[0].toTensor() : at::Tensor();
   const double kept_share = is_dropout ? 1 - call.arguments()[1].toDouble() : 1;
@@ -147,7 +159,7 @@ void DrawPlayer::run_random(OperatorCall& call) {
   if (!call.results().back().isTensor() || !call.results().back().toTensor().defined()) return;
 
   const at::Tensor drawn = call.results().back().toTensor();
-  if (const at::Tensor kept = next_kept(call, drawn); kept.defined()) {
+  if (const at::Tensor kept = next_kept(call, owner, drawn); kept.defined()) {
     const at::Tensor here = kept.to(drawn.device(), drawn.scalar_type());
     if (!is_dropout) {
       unversioned(drawn).copy_(here);
@@ -160,8 +172,7 @@ void DrawPlayer::run_random(OperatorCall& call) {
   if (!keeps_) return;
   const at::Tensor played = call.results().back().toTensor().detach();
   const at::ScalarType type = call.name().starts_with("aten::bernoulli") ? at::kBool : played.scalar_type();
-  played_.push_back(
-      {.owner = call.outermost_name(), .values = played.to(at::kCPU, type, /*non_blocking=*/false, /*copy=*/true)});
+  played_.push_back({.owner = owner, .values = played.to(at::kCPU, type, /*non_blocking=*/false, /*copy=*/true)});
 }
 
 }  // namespace ampguard::internal

@@ -26,7 +26,7 @@ class DrawPlayer {
  private:
   void run_random(OperatorCall& call);
   void run_from_state(OperatorCall& call);
-  at::Tensor next_kept(const OperatorCall& call, const at::Tensor& drawn);
+  at::Tensor next_kept(const OperatorCall& call, const std::string& owner, const at::Tensor& drawn);
   bool run_with_visible_dropout(OperatorCall& call) const;
 
   const RecordedBatch& batch_;

@@ -41,6 +41,16 @@ bool is_lack_of_memory(const std::exception_ptr& error) {
   }
 }
 
+bool has_a_finite_loss(const ReplayPass& pass) {
+  const std::optional<Loss>& loss = pass.loss();
+  return loss && all_finite(loss->mean);
+}
+
+RecordedWindow at_scale_1(RecordedWindow window) {
+  window.scale = 1;
+  return window;
+}
+
 struct BatchFinding {
   std::optional<FailureKind> failure = std::nullopt;
   bool has_overflowed = false;
@@ -64,15 +74,26 @@ class Examiner {
     for (RecordedBatch batch : window_.batches) {
       if (batch.buffers) buffers = batch.buffers;
       batch.buffers = buffers;
-      ReplayPass pass(subject_, window_, batch, kind_of_pass());
+      TORCH_CHECK(std::chrono::steady_clock::now() < subject_.deadline, "ampguard: the time for a replay is over");
+      std::optional<ReplayPass> running(std::in_place, subject_, window_, batch, kind_of_pass());
+      const bool tries_scale_1 = window_.scale > 1 && running->has_used_the_scale() && !has_a_finite_loss(*running);
+      if (tries_scale_1) running.emplace(subject_, at_scale_1(window_), batch, kind_of_pass());
+      ReplayPass& pass = *running;
       if (batch.was_used && window_.batches.size() > 1) buffers = copies_of_buffers(subject_.model);
       findings_.push_back(look_at(pass, batch));
+      if (tries_scale_1 && !findings_.back().failure) {
+        findings_.back().has_overflowed = true;
+        findings_.back().blame = {
+            {.cause = Cause::kScaleTooHigh,
+             .text = "The loss function uses the loss scale, and is finite only at a lower one."}};
+      }
       if (scrutiny_ == Scrutiny::kExplain) untrained_.add(pass);
       found_.played.push_back(batch);
       found_.played.back().draws = pass.draws();
       found_.played.back().cut.reset();
     }
     take_the_mean();
+    found_.mean_loss = mean_loss();
     const std::optional<size_t> blamed = judge();
     if (blamed) blame_.diagnosis.batch = static_cast<int64_t>(*blamed);
     if (scrutiny_ == Scrutiny::kExplain) finish_the_text(blamed);
@@ -197,8 +218,9 @@ class Examiner {
     };
     const auto overflow = std::ranges::find_if(findings_, &BatchFinding::has_overflowed);
     found_.has_overflowed = overflow != findings_.end();
-    auto failed =
-        window_.failure ? std::ranges::find(findings_, window_.failure, &BatchFinding::failure) : findings_.end();
+    // A window that has no failure yet may have been skipped for its gradients.
+    const std::optional<FailureKind> expected = window_.failure.value_or(FailureKind::kNonFiniteGradient);
+    auto failed = std::ranges::find(findings_, expected, &BatchFinding::failure);
     if (failed == findings_.end()) {
       // A batch that was left out had no part in the step, and so is no cause of a spike or an overflow.
       if (found_.has_overflowed && !window_.failure) return conclude(std::nullopt, overflow, &BatchFinding::blame);
@@ -333,6 +355,11 @@ OverflowFinding look_into_overflow(const ReplaySubject& subject, RecordedWindow 
   return {.fails_at_scale_1 = found.result.failure == FailureKind::kNonFiniteGradient,
           .overflows_again = found.has_overflowed,
           .is_exact = is_whole && found.result.same_losses && !found.result.failure};
+}
+
+bool is_spoiled_by_the_scale(const ReplaySubject& subject, const RecordedWindow& window, size_t batch) {
+  const ReplayPass pass(subject, at_scale_1(window), window.batches.at(batch), PassKind::kAsInTraining);
+  return pass.has_used_the_scale() && has_a_finite_loss(pass);
 }
 
 // If the passes are exactly those of the run and still nothing overflows, the scale was not the cause either.

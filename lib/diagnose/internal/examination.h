@@ -22,10 +22,14 @@ struct Examination {
   // Each batch has the buffers that it began with and the draws that it got, and so can run without the others.
   std::vector<RecordedBatch> played = {};
   double total_weight = 0;
+  double mean_loss = 0;
 };
 
 // The model has to have the window's weights.
 Examination examine(const ReplaySubject& subject, const RecordedWindow& window, Scrutiny scrutiny);
+
+// Tells whether a batch's loss, which was not finite, has used the loss scale and is finite at scale 1.
+bool is_spoiled_by_the_scale(const ReplaySubject& subject, const RecordedWindow& window, size_t batch);
 
 // This is what a rank finds of a window that has overflowed at a scale above 1. All ranks' findings go to is_routine().
 struct OverflowFinding {

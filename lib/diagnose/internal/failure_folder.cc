@@ -31,12 +31,13 @@ FailureFolder::FailureFolder(const fs::path& folder, const RecordingOptions& opt
   folder_ = fs::absolute(folder);
 }
 
-void FailureFolder::warn_unless_writable() const {
+void FailureFolder::warn_unless_writable(const torch::nn::Module& model) const {
   std::error_code ignored;
   fs::path nearest = folder_;
   while (!fs::exists(nearest, ignored) && nearest.has_relative_path()) nearest = nearest.parent_path();
   const bool is_writable = fs::is_directory(nearest, ignored) && access(nearest.c_str(), W_OK) == 0;
-  const std::string obstacle = is_writable ? obstacle_to(0) : nearest.string() + " is not a folder that can be written";
+  const std::string obstacle = is_writable ? obstacle_to(bytes_of(model.parameters()))
+                                           : nearest.string() + " is not a folder that can be written";
   if (!obstacle.empty()) TORCH_WARN("ampguard: no failure can be recorded now, because ", obstacle);
 }
 
@@ -60,10 +61,17 @@ fs::path FailureFolder::new_path(int64_t step) const {
 }
 
 bool FailureFolder::add_replay(const ReplaySubject& subject, RecordingFile& file) const {
-  // A day is as good as no limit, and cannot overflow the clock.
-  const std::chrono::duration<double> allowed(std::min(options_.shrink_seconds, 86400.0));
-  const Deadline deadline = std::chrono::steady_clock::now() + std::chrono::duration_cast<Deadline::duration>(allowed);
-  const Examination explained = examine(subject, file.window, Scrutiny::kExplain);
+  const auto within = [&, now = std::chrono::steady_clock::now()](double seconds) {
+    // A day is as good as no limit, and cannot overflow the clock.
+    const std::chrono::duration<double> allowed(std::min(seconds, 86400.0));
+    ReplaySubject limited = subject;
+    limited.deadline = now + std::chrono::duration_cast<Deadline::duration>(allowed);
+    return limited;
+  };
+  // The run and its other ranks are waiting, so even the first replay has a limit.
+  constexpr double kLeastSecondsToExplain = 60;
+  const Examination explained =
+      examine(within(std::max(options_.shrink_seconds, kLeastSecondsToExplain)), file.window, Scrutiny::kExplain);
   if (!explained.result.failure || explained.is_out_of_memory) return false;
   // An exception that the run has not had comes from the replay itself, as when the loss function needs another rank.
   if (explained.result.failure == FailureKind::kException && file.window.failure != FailureKind::kException)
@@ -72,7 +80,7 @@ bool FailureFolder::add_replay(const ReplaySubject& subject, RecordingFile& file
   const RecordedWindow without_draws = file.window;
   for (size_t index = 0; index < explained.played.size(); ++index)
     file.window.batches[index].draws = explained.played[index].draws;
-  if (options_.shrink_seconds > 0) file.shrunk = shrink_window(subject, file.window, explained, deadline);
+  if (options_.shrink_seconds > 0) file.shrunk = shrink_window(within(options_.shrink_seconds), file.window, explained);
   if (file.bytes() > options_.max_bytes) file.window = without_draws;
   return file.bytes() <= options_.max_bytes;
 }

@@ -21,8 +21,8 @@ class FailureFolder {
   // The constructor throws for options that are out of range. It creates nothing.
   FailureFolder(const std::filesystem::path& folder, const RecordingOptions& options);
 
-  // A folder that cannot be written should be known before the night.
-  void warn_unless_writable() const;
+  // A folder that cannot be written, or a model that is too large, should be known before the night.
+  void warn_unless_writable(const torch::nn::Module& model) const;
   // Returns why a recording of at least this size would not be written, or "".
   std::string obstacle_to(int64_t bytes) const;
 

@@ -12,7 +12,8 @@ namespace ampguard::internal {
 
 // A Draw is the result of one random operator, on the CPU. A mask is kept as bool.
 struct Draw {
-  std::string owner;  // The program called this operator, of which the random one may be a part.
+  // The program called this operator, of which the random one may be a part. A distribution's parameters follow.
+  std::string owner;
   at::Tensor values;
 };
 
@@ -65,6 +66,10 @@ struct RecordedWindow {
 
   std::vector<RecordedBatch> batches = {};
   bool is_whole = true;  // This is false if a batch has been dropped, or was written to before it was copied.
+  // A shrunken window may be too small for the mended model: if that ignores the one bad row, its mean is 0 / 0. These
+  // batches are from just before the first cut to one entry. They fail alike, and decide whether the window still
+  // fails.
+  std::vector<RecordedBatch> spare = {};
   // A shrunken window's mean is still over the weight of the recorded one, which this then holds.
   std::optional<double> weight_before_shrinking = std::nullopt;
 };

@@ -133,12 +133,14 @@ void write_window(const RecordedWindow& window, const NamedTensors& base_buffers
   add_count(out, "is_shrunk", window.weight_before_shrinking ? 1 : 0);
   if (window.weight_before_shrinking) out.add("weight_before_shrinking", *window.weight_before_shrinking);
   write_batches(window.batches, base_buffers, out);
+  write_batches(window.spare, base_buffers, out.in("spare"));
 }
 
 RecordedWindow read_window(RecordedWindow window, const NamedTensors& base_buffers, const StateReader& in) {
   window.weight_before_shrinking.reset();
   if (count_in(in, "is_shrunk") != 0) window.weight_before_shrinking = in.number("weight_before_shrinking");
   window.batches = read_batches(base_buffers, in);
+  window.spare = read_batches(base_buffers, in.in("spare"));
   return window;
 }
 

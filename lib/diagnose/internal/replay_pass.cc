@@ -83,6 +83,7 @@ ReplayPass::ReplayPass(const ReplaySubject& subject, const RecordedWindow& windo
   mode_->keeps_activations = kind != PassKind::kAsInTraining;
   mode_->is_alone = subject.is_alone;
   mode_->statistics = batch.statistics;
+  mode_->loss_scale = window.scale;
   mode_->rank = batch.rank;
   mode_->weight = batch.weight > 0 ? batch.weight : 1;
   set_state(window, batch);
@@ -117,6 +118,7 @@ std::shared_ptr<void> ReplayPass::intercepting(bool is_forward) {
   return intercept_operators([this, is_forward](OperatorCall& call) {
     const auto run = [&] {
       if (is_forward && kind_ != PassKind::kAsInTraining) check_bounds(call);
+      weights_.before(call);
       if (!draws_.run(call)) call.run();
     };
     trace_ && is_forward && call.is_outermost() ? trace_->observe(call, run) : run();

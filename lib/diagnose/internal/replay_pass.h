@@ -1,17 +1,24 @@
-// A ReplayPass runs one recorded micro-batch again. When it ends, gradients, buffers and generators are as they were.
+// A ReplayPass runs one recorded micro-batch again. When it ends, weights, gradients, buffers and generators are as
+// they were.
 #pragma once
+
+#include <chrono>
 
 #include "ampguard/core/internal/snapshots.h"
 #include "ampguard/core/loss.h"
 #include "ampguard/diagnose/internal/draws.h"
 #include "ampguard/diagnose/internal/operator_trace.h"
+#include "ampguard/diagnose/internal/weight_guard.h"
 
 namespace ampguard::internal {
+
+using Deadline = std::chrono::steady_clock::time_point;
 
 struct ReplaySubject {
   torch::nn::Module& model;
   const LossFunction& loss;
-  bool is_alone = false;  // ReplayMode explains this field.
+  bool is_alone = false;                // ReplayMode explains this field.
+  Deadline deadline = Deadline::max();  // examine() throws instead of beginning a pass after this.
 };
 
 enum class PassKind : uint8_t {
@@ -25,13 +32,15 @@ enum class PassKind : uint8_t {
 
 class ReplayPass {
  public:
-  // The constructor runs forward, and keeps what that throws. `window` and `batch` have to outlive the pass.
+  // The constructor runs forward, and keeps what that throws. `batch` has to outlive the pass.
   ReplayPass(const ReplaySubject& subject, const RecordedWindow& window, const RecordedBatch& batch, PassKind kind);
 
   const std::exception_ptr& error() const { return error_; }
   const Batch& batch() const { return placed_; }
   // The mean is fp32 or wider.
   const std::optional<Loss>& loss() const { return loss_; }
+  // The loss function has called a GradScaler, as a gradient penalty does, and has got the window's scale from it.
+  bool has_used_the_scale() const { return mode_->has_used_the_scale; }
   // These running variances were finite before the pass, and are not now.
   const std::vector<std::string>& spoiled_statistics() const { return spoiled_statistics_; }
   const OperatorTrace& trace() const { return *trace_; }
@@ -56,6 +65,7 @@ class ReplayPass {
   double recorded_scale_;
   ScopeGuard put_gradients_back_;
   ScopeGuard put_modes_back_ = keep_modes(model_);
+  WeightGuard weights_{model_.parameters()};
   BufferSnapshot buffers_{model_};
   RandomScope random_{device_, RnnMasks::kAlways};
   BatchTracker tracker_{model_};

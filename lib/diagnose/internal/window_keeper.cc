@@ -86,9 +86,9 @@ void WindowKeeper::note_draws(const RandomSnapshot& drawn_from, const RandomScop
   });
 }
 
-RecordedBatch* WindowKeeper::find(int64_t number) {
+std::optional<size_t> WindowKeeper::place_of(int64_t number) const {
   const auto found = std::ranges::find(open_.batches, number, &Window::Kept::number);
-  return found != open_.batches.end() ? &found->recorded : nullptr;
+  return found != open_.batches.end() ? std::optional<size_t>(found - open_.batches.begin()) : std::nullopt;
 }
 
 void WindowKeeper::drop_latest() {

@@ -23,9 +23,10 @@ class WindowKeeper {
   void note_draws(const RandomSnapshot& drawn_from, const RandomScope& scope);
   // The caller fills in the batch's loss and the like.
   RecordedBatch& latest() { return open_.batches.back().recorded; }
-  // Batches are numbered from 1, so the latest has this number. find() returns null for one that is not in the window.
+  // Batches are numbered from 1, so the latest has this number. One that is not in the window has no place.
   int64_t batches_seen() const { return batches_seen_; }
-  RecordedBatch* find(int64_t number);
+  std::optional<size_t> place_of(int64_t number) const;
+  RecordedBatch& at(size_t place) { return open_.batches.at(place).recorded; }
   // The latest batch has left no trace, so it is no part of the window.
   void drop_latest();
 

@@ -308,23 +308,27 @@ MicroBatchRunner::Outcome BatchLoop::run_micro_batch(const Batch* batch, bool ra
     return micro_batches_.run(batch, window, ranks_share_a_seed);
   } catch (...) {
     failures.on_failure(FailureKind::kException, text_of_error(std::current_exception()));
-    if (failures.keeper().find(kept_before + 1) != nullptr) failures.keeper().drop_latest();
+    if (failures.keeper().place_of(kept_before + 1)) failures.keeper().drop_latest();
     throw;
   }
 }
 
-// A loss that has used the scale may only have overflowed because of it, which is routine.
 void BatchLoop::note_failed_batch(const MicroBatchResults& results) {
-  for (size_t rank = 0; rank < results.size(); ++rank) {
-    const MicroBatchResult& result = results[rank];
-    if (result.spoiled_by_scale || !(result.is_non_finite() || result.is_anomalous())) continue;
-    const FailureKind kind = result.is_anomalous()                          ? FailureKind::kNonFiniteGradient
-                             : result.status == BatchStatus::kNonFiniteLoss ? FailureKind::kNonFiniteLoss
-                                                                            : FailureKind::kNonFiniteStatistics;
-    failures.on_failure(kind,
-                        c10::str("batch ", progress.batches_seen, results.size() > 1 ? c10::str(" of rank ", rank) : "",
-                                 " was left out: ", why_left_out(result.status, result.loss)));
-    return;
+  const auto has_failed = [](const MicroBatchResult& each) { return each.is_non_finite() || each.is_anomalous(); };
+  auto bad =
+      std::ranges::find_if(results, [&](const auto& each) { return has_failed(each) && !each.spoiled_by_scale; });
+  if (bad == results.end()) bad = std::ranges::find_if(results, has_failed);
+  if (bad == results.end()) return;
+  const std::string message =
+      c10::str("batch ", progress.batches_seen, results.size() > 1 ? c10::str(" of rank ", bad - results.begin()) : "",
+               " was left out: ", why_left_out(bad->status, bad->loss));
+  if (bad->spoiled_by_scale) {
+    failures.on_loss_with_a_scale(results[context.control_plane.rank()].spoiled_by_scale, message);
+  } else if (bad->is_anomalous()) {
+    failures.on_failure(FailureKind::kNonFiniteGradient, message);
+  } else {
+    const bool by_loss = bad->status == BatchStatus::kNonFiniteLoss;
+    failures.on_failure(by_loss ? FailureKind::kNonFiniteLoss : FailureKind::kNonFiniteStatistics, message);
   }
 }
 

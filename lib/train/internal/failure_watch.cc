@@ -63,18 +63,36 @@ std::optional<FailureKind> FailureWatch::after_step(const StepResult& step) {
   return window.failure;
 }
 
-bool FailureWatch::overflow_is_routine(const RecordedWindow& window) {
+// A replay that cannot be made finds nothing, so that its overflow counts as routine.
+void FailureWatch::replay_on_each_rank(const std::function<void()>& replay) {
   // A model that is split because it is too large for one GPU could not be recorded either.
   const bool is_wrapped = !context_.options.wrapped.empty();
-  if (is_wrapped && bytes_of(context_.model.parameters()) > context_.options.recording.max_bytes) return true;
-  OverflowFinding finding;
-  {
-    const Gathered whole(context_.model);
-    const ScopeGuard guard = context_.forbid_reentry("a replay of the loss function");
-    error_of([&] { finding = look_into_overflow(subject(), window); });
-  }
+  if (is_wrapped && bytes_of(context_.model.parameters()) > context_.options.recording.max_bytes) return;
+  error_of([&] {
+    context_.control_plane.run_on_all(SyncPoint::kRecord, [&] {
+      const Gathered whole(context_.model);
+      const ScopeGuard guard = context_.forbid_reentry("a replay of the loss function");
+      error_of(replay);
+    });
+  });
   buffers_.end_batch();
+}
+
+bool FailureWatch::overflow_is_routine(const RecordedWindow& window) {
+  OverflowFinding finding;
+  replay_on_each_rank([&] { finding = look_into_overflow(subject(), window); });
   return is_routine(context_.control_plane.exchange(SyncPoint::kRecord, finding));
+}
+
+void FailureWatch::on_loss_with_a_scale(bool is_this_ranks, const std::string& message) {
+  RecordedWindow window{.is_whole = false};
+  error_of([&] { window = copy_of_window(); });
+  failed_ = std::make_shared<const RecordedWindow>(window);
+  if (!context_.failure_folder) return;
+  bool fails = false;
+  replay_on_each_rank(
+      [&] { fails = is_this_ranks && !is_spoiled_by_the_scale(subject(), window, window.batches.size() - 1); });
+  if (context_.control_plane.on_any_rank(SyncPoint::kRecord, fails)) on_failure(FailureKind::kNonFiniteLoss, message);
 }
 
 std::vector<RecordedBatch> FailureWatch::batches_of_all_ranks(const std::vector<RecordedBatch>& own) {
@@ -120,9 +138,9 @@ void FailureWatch::write(const RecordedWindow& window, RecordedFailure& failure)
   RecordedWindow of_all = window;
   of_all.is_whole = std::ranges::all_of(sizes, &Size::is_whole);
   control_plane.run_on_all(SyncPoint::kRecord, [&] { of_all.batches = batches_of_all_ranks(window.batches); });
-  const Gathered whole(context_.model);
-  const ScopeGuard guard = context_.forbid_reentry("a replay of the loss function");
   control_plane.run_on_all(SyncPoint::kRecord, [&] {
+    const Gathered whole(context_.model);
+    const ScopeGuard guard = context_.forbid_reentry("a replay of the loss function");
     if (!writes) return;
     RecordingFile file = RecordingFile::of(context_.model, of_all);
     file.settings = settings_of(*context_.adapter);

@@ -20,6 +20,8 @@ class FailureWatch {
 
   // The weights have to be those of the window still.
   void on_failure(FailureKind kind, const std::string& message);
+  // The latest loss of a rank has used the loss scale and was not finite, which may be a routine overflow.
+  void on_loss_with_a_scale(bool is_this_ranks, const std::string& message);
   // Returns the step's failure. There is none for a routine overflow, or for one that only a replay could have judged.
   std::optional<FailureKind> after_step(const StepResult& step);
 
@@ -28,6 +30,7 @@ class FailureWatch {
 
  private:
   RecordedWindow copy_of_window() const;
+  void replay_on_each_rank(const std::function<void()>& replay);
   bool overflow_is_routine(const RecordedWindow& window);
   void record(const RecordedWindow& window, const std::string& message);
   void write(const RecordedWindow& window, RecordedFailure& failure);

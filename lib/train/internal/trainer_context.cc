@@ -97,7 +97,7 @@ TrainerContext::TrainerContext(torch::nn::Module& trained, torch::optim::Optimiz
   }
   if (!options.record_failures_to.empty()) {
     failure_folder = std::make_unique<FailureFolder>(options.record_failures_to, options.recording);
-    if (control_plane.rank() == 0) failure_folder->warn_unless_writable();
+    if (control_plane.rank() == 0) failure_folder->warn_unless_writable(model);
   }
   const Clipping clipping = adapter->clipping();
   adapter->set_clipping({.max_norm = options.max_grad_norm ? options.max_grad_norm : clipping.max_norm,
