@@ -33,9 +33,10 @@ struct FailureRecorder::Impl final : StepObserver, std::enable_shared_from_this<
 
   void begin_batch(const Batch& batch) {
     refuse_capture(device, "a FailureGuard", "A graph's replays run no guard, so record a loop that is not captured.");
+    drop_latest_if_left_out();
+    read_what_is_due();
     if (bare_steps && bare_steps->mark()) {
       has_seen_a_bare_step = true;
-      unread_passes.clear();
       ++options.applied_steps;
       end_window();
     }
@@ -78,23 +79,35 @@ struct FailureRecorder::Impl final : StepObserver, std::enable_shared_from_this<
       read_passes();
       record(keeper.window(), FailureKind::kException, error.empty() ? "an exception has ended the guard" : error);
       keeper.drop_latest();
+      has_recorded = has_recorded && !keeper.window().batches.empty();
+      is_in_window = false;
     }
     error.clear();
-    // A pass that has had no backward was left out by the loop, which has therefore waited for its loss already.
-    if (is_in_window && !has_run_backward && !has_thrown) keeper.latest().was_used = false;
-    if (device.is_cpu() || has_thrown || bare_steps || !has_run_backward) read_passes();
-    if (is_in_window && !has_run_backward && !has_thrown) {
-      keeper.drop_latest();
-      has_recorded = has_recorded && !keeper.window().batches.empty();
-    }
-    if (device.is_cpu() || has_thrown) read_last_step();
+    // Backward may yet follow the guard, and a replay must not come between a forward pass and its backward.
+    if (has_run_backward || has_thrown) read_what_is_due();
+  }
+
+  void read_what_is_due() {
+    if (device.is_cpu() || bare_steps) read_passes();
+    if (device.is_cpu()) read_last_step();
     if (weights_before) read_bare_failure();
+  }
+
+  // A pass that has had no backward was left out by the loop, which has therefore waited for its loss already.
+  void drop_latest_if_left_out() {
+    if (!is_in_window || has_run_backward) return;
+    keeper.latest().was_used = false;
+    read_passes();
+    keeper.drop_latest();
+    has_recorded = has_recorded && !keeper.window().batches.empty();
+    is_in_window = false;
   }
 
   void before_step() override {
     bare_steps.reset();
     weights_before.reset();
     note_draws();
+    drop_latest_if_left_out();
     read_last_step();
     read_passes();
   }
@@ -224,7 +237,7 @@ struct FailureRecorder::Impl final : StepObserver, std::enable_shared_from_this<
   std::vector<std::filesystem::path> files;
 
   std::optional<RandomScope> random;  // This is set while a guard is open.
-  bool is_in_window = false;          // The latest guard's window has not been stepped.
+  bool is_in_window = false;          // The latest guard's batch is in the open window.
   bool has_recorded = false;
   std::atomic<bool> has_run_backward = false;
   std::string error;
@@ -258,6 +271,7 @@ FailureRecorder::~FailureRecorder() {
 const std::vector<std::filesystem::path>& FailureRecorder::files() {
   impl_->read_last_step();
   impl_->read_passes();
+  impl_->read_what_is_due();
   return impl_->files;
 }
 

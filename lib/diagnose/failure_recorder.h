@@ -43,8 +43,8 @@ class FailureRecorder {
   std::shared_ptr<Impl> impl_;
 };
 
-// A FailureGuard surrounds one micro-batch's forward and backward pass, and the step if one follows. An exception that
-// ends its scope before the step is recorded.
+// A FailureGuard surrounds the work on one micro-batch, whose backward pass has to come before the next guard. An
+// exception that ends its scope before the step is recorded.
 class FailureGuard {
  public:
   // `batch` must outlive the guard.

@@ -126,6 +126,23 @@ TEST_P(OwnLoop, RecordsABatchThatTheLoopLeavesOutOrThrowsOn) {
   EXPECT_ERROR("already has a FailureRecorder", FailureRecorder(model, optimizer, model.loss_function(), folder));
 }
 
+TEST_P(OwnLoop, RecordsWithAGuardAroundOnlyTheForwardPass) {
+  for (const bool stock : {false, true}) {
+    fs::remove_all(folder);
+    RootModel trained(device());
+    const auto optimizer = optimizer_for(trained, stock);
+    FailureRecorder recorder(trained, *optimizer, trained.loss_function(), folder);
+    for (const Batch& batch : {RootModel::batch(device()), RootModel::batch(device(), 0)}) {
+      optimizer->zero_grad();
+      const at::Tensor loss = FailureGuard(recorder, batch).loss();
+      loss.backward();
+      optimizer->step();
+    }
+    ASSERT_EQ(recorder.files().size(), 1);
+    expect_recording("step-2.safetensors", FailureKind::kNonFiniteGradient, "SqrtBackward0");
+  }
+}
+
 TEST_P(OwnLoop, RecordsNoOverflowOfALossThatTheLoopHasWeighted) {
   AdamW optimizer(model.named_parameters());
   GradScaler scaler(device(), {.init_scale = 2});
