@@ -203,11 +203,9 @@ struct FailureRecorder::Impl final : StepObserver, std::enable_shared_from_this<
     RecordedWindow window = copy_of(kept);
     window.failure = kind;
     RecordingFile file = RecordingFile::of(model, window);
-    std::optional<LentState> lent;
-    if (weights_before) {
-      file.parameters = *weights_before;
-      lent.emplace(model, file, std::vector<std::string>());
-    }
+    if (!weights_before) return write(file, message);
+    file.parameters = *weights_before;
+    const LentState lent(model, file, /*changed=*/{});
     write(file, message);
   }
 

@@ -53,6 +53,8 @@ struct Recipe {
   std::optional<int64_t> max_steps = dice.one_in(3) ? std::optional<int64_t>(3 + dice.below(6)) : std::nullopt;
   int64_t save_every = dice.below(3);
   int64_t bucket_bytes = dice.one_in(2) ? 64 : 1 << 20;
+  bool skips_spikes = !neutral && dice.one_in(2);
+  bool records = dice.one_in(2);
 };
 
 struct RandomNet : torch::nn::Module {
@@ -118,7 +120,8 @@ class RandomJob {
   struct Story {
     std::vector<std::string> events;
     std::vector<std::string> validations;
-    std::vector<int64_t> rows;  // These are this rank's rows, as on_batch got them.
+    std::vector<int64_t> rows;       // These are this rank's rows, as on_batch got them.
+    std::filesystem::path failures;  // A job whose recipe records writes to this folder, unless it is empty.
   };
 
   RandomJob(const Recipe& recipe, at::Device device, const SharedRanks& ranks, Split split, Story& story)
@@ -223,7 +226,7 @@ class RandomJob {
     at::Tensor mean = (net_.forward(rows, batch[1].to(device_)) - (rows * 3).cos()).square().mean();
     if (!at::GradMode::is_enabled()) reach(Place::kValidation);
     // An exception from a retry would skip its window.
-    if (at::GradMode::is_enabled() && !recipe_.retry) reach(Place::kLoss);
+    if (at::GradMode::is_enabled() && !recipe_.retry && !is_replaying()) reach(Place::kLoss);
     const bool is_hit =
         recipe_.bad_batches && at::GradMode::is_enabled() && (recipe_.neutral || !ranks_ || ranks_->rank() == 1);
     const int64_t kind = is_hit ? (turns_ + recipe_.seed) % 11 : -1;
@@ -314,6 +317,9 @@ class RandomJob {
       options.swa = {.start_epoch = recipe_.swa - 2,
                      .lr = recipe_.swa_has_a_rate ? std::optional(0.01) : std::nullopt,
                      .anneal_epochs = 2};
+    if (recipe_.skips_spikes) options.skip_spikes = {.deviations = 2, .history = 4};
+    if (recipe_.records) options.record_failures_to = story_.failures;
+    options.recording = {.max_files = 3, .shrink_seconds = 0.02};
     if (recipe_.clipping == 1) options.max_grad_norm = 0.5;
     if (recipe_.clipping == 2) options.max_grad_value = 0.1;
     options.also_saved.add("turns", turns_).add("told", told_at_last_step_);

@@ -1,6 +1,6 @@
 // Bugs lie where two features meet. So a job with options drawn at random is stopped, paused, broken off, killed and
 // resumed at random points, also on other ranks. The job has to end as the unbroken one does, and to have had each row
-// once.
+// once. Only the broken job records its failures, which must make no difference either.
 #include "ampguard/distributed/internal/control_plane.h"
 #include "ampguard/testing/random_job.h"
 #include "ampguard/testing/scratch.h"
@@ -94,6 +94,7 @@ void expect_the_unbroken_run(int seed, at::Device device, const SharedRanks& ran
   const Split split = Leg(dice).split;
   Story unbroken;
   Story story;
+  story.failures = file.parent_path() / c10::str("failures of ", seed);
   std::optional<RandomJob> job;
   clear(file, ranks);
   const NamedTensors expected = finish(job.emplace(recipe, device, ranks, split, unbroken), file);
@@ -121,6 +122,7 @@ void expect_the_run_of_one_process(int seed, const std::array<SharedRanks, 3>& t
   Dice dice(seed + 1);
   Story unbroken;
   Story story;
+  story.failures = file.parent_path() / c10::str("failures of ", seed);
   std::optional<RandomJob> job;
   NamedTensors expected;
   clear(file, all);
@@ -162,6 +164,7 @@ AMPGUARD_RUN_ON_EACH_BACKEND(Combinations);
 TEST_P(Combinations, EndAsTheUnbrokenRunBitForBit) {
   for (int seed = 0; seed < runs(10) && !HasFailure(); ++seed)
     expect_the_unbroken_run(seed, device(), nullptr, scratch / "run");
+  EXPECT_GT(scratch.file_count(), 1) << "no job has recorded a failure";
 }
 
 TEST_P(Combinations, EndSoOnTwoRanks) {

@@ -69,28 +69,15 @@ class Examiner {
       : subject_(subject), window_(window), scrutiny_(scrutiny), untrained_(subject.model, window.trained) {}
 
   Examination run() {
-    std::optional<NamedTensors> buffers;
     found_.result.same_losses = true;
     for (RecordedBatch batch : window_.batches) {
-      if (batch.buffers) buffers = batch.buffers;
-      batch.buffers = buffers;
       TORCH_CHECK(std::chrono::steady_clock::now() < subject_.deadline, "ampguard: the time for a replay is over");
-      std::optional<ReplayPass> running(std::in_place, subject_, window_, batch, kind_of_pass());
-      const bool tries_scale_1 = window_.scale > 1 && running->has_used_the_scale() && !has_a_finite_loss(*running);
-      if (tries_scale_1) running.emplace(subject_, at_scale_1(window_), batch, kind_of_pass());
-      ReplayPass& pass = *running;
-      if (batch.was_used && window_.batches.size() > 1) buffers = copies_of_buffers(subject_.model);
-      findings_.push_back(look_at(pass, batch));
-      if (tries_scale_1 && !findings_.back().failure) {
-        findings_.back().has_overflowed = true;
-        findings_.back().blame = {
-            {.cause = Cause::kScaleTooHigh,
-             .text = "The loss function uses the loss scale, and is finite only at a lower one."}};
-      }
-      if (scrutiny_ == Scrutiny::kExplain) untrained_.add(pass);
-      found_.played.push_back(batch);
-      found_.played.back().draws = pass.draws();
-      found_.played.back().cut.reset();
+      if (batch.buffers) buffers_ = batch.buffers;
+      batch.buffers = buffers_;
+      if (run_pass(batch, window_) || !run_pass(batch, at_scale_1(window_)) || findings_.back().failure) continue;
+      findings_.back().has_overflowed = true;
+      findings_.back().blame = {{.cause = Cause::kScaleTooHigh,
+                                 .text = "The loss function uses the loss scale, and is finite only at a lower one."}};
     }
     take_the_mean();
     found_.mean_loss = mean_loss();
@@ -106,6 +93,19 @@ class Examiner {
   PassKind kind_of_pass() const {
     if (is_traced()) return PassKind::kTraced;
     return scrutiny_ == Scrutiny::kReplay ? PassKind::kReplay : PassKind::kAsInTraining;
+  }
+
+  // Returns false, and finds nothing, if the loss has used a scale above 1 and is not finite.
+  bool run_pass(const RecordedBatch& batch, const RecordedWindow& window) {
+    ReplayPass pass(subject_, window, batch, kind_of_pass());
+    if (window.scale > 1 && pass.has_used_the_scale() && !has_a_finite_loss(pass)) return false;
+    if (batch.was_used && window.batches.size() > 1) buffers_ = copies_of_buffers(subject_.model);
+    findings_.push_back(look_at(pass, batch));
+    if (scrutiny_ == Scrutiny::kExplain) untrained_.add(pass);
+    RecordedBatch& played = found_.played.emplace_back(batch);
+    played.draws = pass.draws();
+    played.cut.reset();
+    return true;
   }
 
   BatchFinding thrown(ReplayPass& pass, const std::exception_ptr& error, const std::optional<GraphNode>& thrower) {
@@ -323,6 +323,7 @@ class Examiner {
   const RecordedWindow& window_;
   Scrutiny scrutiny_;
   UntrainedSearch untrained_;
+  std::optional<NamedTensors> buffers_;  // The next batch starts from these, unless it has its own.
   std::vector<BatchFinding> findings_;
   std::vector<std::string> names_;
   std::map<int64_t, GradientSums> sums_;  // Each rank has its own sums.
