@@ -15,6 +15,33 @@ namespace ampguard {
 
 using namespace internal;
 
+namespace internal {
+
+// The results of a forward pass are on their way to the host, and reading one waits only for that pass.
+class UnreadPass {
+ public:
+  UnreadPass(int64_t batch, const at::Tensor& loss, const Tensors& were_finite)
+      : batch_(batch),
+        were_finite_(copy_of_flags(were_finite)),
+        loss_(loss.is_cpu() ? loss.detach().clone() : loss.detach()) {}
+
+  int64_t batch() const { return batch_; }
+  double loss() const { return loss_.wait().item<double>(); }
+  bool has_failed() const { return !is_finite(loss()) || (were_finite_ && !were_finite_->wait().all().item<bool>()); }
+
+ private:
+  static std::optional<HostCopy> copy_of_flags(Tensors flags) {
+    for (at::Tensor& flag : flags) flag = flag.to(flags.front().device());
+    return flags.empty() ? std::nullopt : std::optional<HostCopy>(at::stack(flags));
+  }
+
+  int64_t batch_;
+  std::optional<HostCopy> were_finite_;  // Each BatchNorm has a flag for its statistics, which arrives before the loss.
+  HostCopy loss_;  // The loop may go on to divide its loss in place, so this is a copy on the CPU too.
+};
+
+}  // namespace internal
+
 // A failed pass has to be read before its window's step, and a failed step before the next one, because a step that is
 // applied overwrites the weights. By then backward or the next pass has been queued, so the GPU has work while the host
 // reads.
@@ -58,9 +85,7 @@ struct FailureRecorder::Impl final : StepObserver, std::enable_shared_from_this<
     if (!result) return {};
     keeper.latest().weight = result->weight();
     keeper.latest().was_used = true;
-    Tensors numbers = {result->mean.detach().reshape({}).to(device, at::kDouble)};
-    for (const at::Tensor& flag : statistics.were_finite()) numbers.push_back(flag.to(device, at::kDouble));
-    unread_passes.emplace_back(keeper.batches_seen(), at::stack(numbers));
+    unread_passes.emplace_back(keeper.batches_seen(), result->mean, statistics.were_finite());
     if (result->mean.grad_fn()) {
       node_of(result->mean).before([self = weak_from_this()] {
         const std::shared_ptr<Impl> alive = self.lock();
@@ -128,16 +153,15 @@ struct FailureRecorder::Impl final : StepObserver, std::enable_shared_from_this<
   }
 
   void read_passes() {
-    for (const auto& [number, copy] : std::exchange(unread_passes, {})) {
-      const at::Tensor numbers = copy.wait();
-      const auto value = numbers[0].item<double>();
-      const std::optional<size_t> place = keeper.place_of(number);
+    for (const UnreadPass& pass : std::exchange(unread_passes, {})) {
+      const double value = pass.loss();
+      const std::optional<size_t> place = keeper.place_of(pass.batch());
       if (!place) continue;
       keeper.at(*place).loss = value;
       if (!is_finite(value)) {
         if (has_recorded || is_spoiled_by_the_scale(subject(), copy_of(keeper.window()), *place)) continue;
         record(keeper.window(), FailureKind::kNonFiniteLoss, c10::str("its loss is ", value));
-      } else if (has_failed(numbers)) {
+      } else if (pass.has_failed()) {
         record(keeper.window(), FailureKind::kNonFiniteStatistics, "it overflows BatchNorm's running statistics");
       }
     }
@@ -162,16 +186,11 @@ struct FailureRecorder::Impl final : StepObserver, std::enable_shared_from_this<
     }
   }
 
-  static bool has_failed(const at::Tensor& loss_and_flags) {
-    return !all_finite(loss_and_flags) || !loss_and_flags.slice(0, 1).all().item<bool>();
-  }
-
   // This runs inside autograd's engine, so it only saves the weights, and leaves the rest to the guard's end.
   void save_weights_if_failed() {
     if (is_replaying() || !bare_steps || weights_before || has_recorded) return;
     has_bad_gradients = bare_steps->has_non_finite_gradient();
-    const auto is_failed = [](const auto& pass) { return has_failed(pass.second.wait()); };
-    if (!has_bad_gradients && std::ranges::none_of(unread_passes, is_failed)) return;
+    if (!has_bad_gradients && std::ranges::none_of(unread_passes, &UnreadPass::has_failed)) return;
     NamedTensors copies = model.named_parameters();
     for (auto& item : copies) *item = item->detach().to(at::device(at::kCPU), /*non_blocking=*/false, /*copy=*/true);
     weights_before = copies;
@@ -240,7 +259,7 @@ struct FailureRecorder::Impl final : StepObserver, std::enable_shared_from_this<
   std::atomic<bool> has_run_backward = false;
   std::string error;
   double scale = 1;
-  std::vector<std::pair<int64_t, HostCopy>> unread_passes;  // Each has a batch's number, its loss and its flags.
+  std::vector<UnreadPass> unread_passes;
   std::optional<Step> last_step;
 
   std::optional<BareStepWatch> bare_steps;  // A torch::optim optimizer has this until a scaler has stepped it.

@@ -52,7 +52,12 @@ class Planted : public LibraryTest {
   static void expect_the_blame(const PlantedFailure& planted, const Diagnosis& found) {
     EXPECT_EQ(found.cause, planted.cause) << found.text;
     EXPECT_EQ(found.operation, planted.operation) << found.text;
+#ifdef __OPTIMIZE__
+    // A forward() that has been inlined is on no call stack, and then a module further out is named.
+    EXPECT_THAT(planted.module, ::testing::StartsWith(found.module)) << found.text;
+#else
     EXPECT_EQ(found.module, planted.module) << found.text;
+#endif
   }
 
   void follow(const PlantedFailure& planted) {

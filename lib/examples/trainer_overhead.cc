@@ -25,7 +25,7 @@ double median_ratio(const char_lstm::Text& text, const Step& timed, const Step& 
     const double twice = seconds_of(timed) + seconds_of(timed);
     ratios.push_back(twice / (before + seconds_of(base)));
   };
-  while (ratios.size() < 100) text.training().for_each(both);
+  while (ratios.size() < 400) text.training().for_each(both);
   std::ranges::sort(ratios);
   return ratios[ratios.size() / 2];
 }
