@@ -90,7 +90,7 @@ TEST_P(Recordings, AreWrittenOnlyIfAskedForAndLeaveTheRunAsItWas) {
 TEST_P(Recordings, ASpikeReplaysWithTheGradientsThatTheRunHad) {
   for (const int64_t accumulate : {1, 3}) {
     NamedTensors seen;
-    std::vector<std::optional<double>> losses;
+    std::vector<std::optional<double>> losses(accumulate);
     fs::remove_all(folder);
     Trainer trainer(model, optimizer, model.loss_function(),
                     recording({.precision = at::kHalf,
@@ -100,7 +100,7 @@ TEST_P(Recordings, ASpikeReplaysWithTheGradientsThatTheRunHad) {
                                .skip_spikes = {{.history = 16}}}));
     for (int index = 0; index < 10 * accumulate; ++index) trainer.train_batch(good());
     for (int index = 0; index < accumulate; ++index)
-      losses.push_back(trainer.train_batch(RootModel::batch(device(), 1, index == 0 ? 3000 : 1)).loss);
+      losses[index] = trainer.train_batch(RootModel::batch(device(), 1, index == 0 ? 3000 : 1)).loss;
 
     RootModel fresh(device());
     const NamedTensors before = state_of(fresh);

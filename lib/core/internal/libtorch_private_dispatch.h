@@ -13,6 +13,10 @@
 
 namespace ampguard::internal {
 
+// LibTorch's public pack_padded_sequence() and embedding_bag() call these operators.
+inline constexpr const char* kPackSequence = "aten::_pack_padded_sequence";
+inline constexpr const char* kEmbeddingBag = "aten::_embedding_bag";
+
 // An operator that is made of others, as an LSTM is, draws only through those, so this is false for it.
 bool may_draw(const c10::OperatorHandle& op);
 

@@ -19,7 +19,7 @@ constexpr std::array kAssertingOperators = {"aten::index",
                                             "aten::multinomial",
                                             "aten::repeat_interleave",
                                             "aten::nll_loss",
-                                            "aten::_embedding_bag",
+                                            kEmbeddingBag,
                                             "aten::binary_cross_entropy"};
 // The CPU may also refuse a type that the GPU takes, which is no reason to stop.
 constexpr std::array kBoundsErrors = {"out of",
@@ -53,7 +53,7 @@ void check_lengths(const OperatorCall& call) {
 }  // namespace
 
 void check_bounds(const OperatorCall& call) {
-  if (call.name() == "aten::_pack_padded_sequence") return check_lengths(call);
+  if (call.name() == kPackSequence) return check_lengths(call);
   if (std::ranges::none_of(kAssertingOperators, [&](const char* start) { return call.name().starts_with(start); }) ||
       std::ranges::none_of(tensors_among(call.arguments()), &at::Tensor::is_cuda))
     return;

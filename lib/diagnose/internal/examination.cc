@@ -156,6 +156,7 @@ class Examiner {
     Tensors gradients = gradients_at(window_.scale);
     double factor = 1;
     if (!std::ranges::all_of(gradients, all_finite)) {
+      // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): gradients_at() overwrites `backward`
       const BackwardTrace at_scale = backward;
       const Tensors unscaled = window_.scale > 1 ? gradients_at(1) : gradients;
       finding.has_overflowed = std::ranges::all_of(unscaled, all_finite);

@@ -38,7 +38,8 @@ void FailureFolder::warn_unless_writable(const torch::nn::Module& model) const {
   const bool is_writable = fs::is_directory(nearest, ignored) && access(nearest.c_str(), W_OK) == 0;
   const std::string obstacle = is_writable ? obstacle_to(bytes_of(model.parameters()))
                                            : nearest.string() + " is not a folder that can be written";
-  if (!obstacle.empty()) TORCH_WARN("ampguard: no failure can be recorded now, because ", obstacle);
+  if (obstacle.empty()) return;
+  TORCH_WARN("ampguard: no failure can be recorded now, because ", obstacle);
 }
 
 std::string FailureFolder::obstacle_to(int64_t bytes) const {

@@ -26,9 +26,9 @@ bool takes_a_mask(const std::string& name) {
 }
 
 bool only_moves_values(const std::string& name) {
-  return is_any_of(name, {"aten::to", "aten::type_as", "aten::clone", "aten::contiguous", "aten::reshape",
-                          "aten::flatten", "aten::copy_", "aten::cat", "aten::stack", "aten::index_select",
-                          "aten::index", "aten::_pack_padded_sequence"});
+  return is_any_of(name,
+                   {"aten::to", "aten::type_as", "aten::clone", "aten::contiguous", "aten::reshape", "aten::flatten",
+                    "aten::copy_", "aten::cat", "aten::stack", "aten::index_select", "aten::index", kPackSequence});
 }
 
 // The argument that such an operator overwrites may hold anything.
