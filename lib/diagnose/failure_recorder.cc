@@ -13,8 +13,6 @@
 
 namespace ampguard {
 
-using namespace internal;
-
 namespace internal {
 
 // The results of a forward pass are on their way to the host, and reading one waits only for that pass.
@@ -40,14 +38,12 @@ class UnreadPass {
   HostCopy loss_;  // The loop may go on to divide its loss in place, so this is a copy on the CPU too.
 };
 
-}  // namespace internal
-
 // A failed pass has to be read before its window's step, and a failed step before the next one, because a step that is
 // applied overwrites the weights. By then backward or the next pass has been queued, so the GPU has work while the host
 // reads.
-struct FailureRecorder::Impl final : StepObserver, std::enable_shared_from_this<Impl> {
-  Impl(torch::nn::Module& trained, torch::optim::Optimizer& optimizer, LossFunction function,
-       const std::filesystem::path& path, const FailureRecorderOptions& given)
+struct LoopRecorder : StepObserver, std::enable_shared_from_this<LoopRecorder> {
+  LoopRecorder(torch::nn::Module& trained, torch::optim::Optimizer& optimizer, LossFunction function,
+               const std::filesystem::path& path, const FailureRecorderOptions& given)
       : model(trained),
         adapter(adapter_of(optimizer)),
         loss(std::move(function)),
@@ -88,7 +84,7 @@ struct FailureRecorder::Impl final : StepObserver, std::enable_shared_from_this<
     unread_passes.emplace_back(keeper.batches_seen(), result->mean, statistics.were_finite());
     if (result->mean.grad_fn()) {
       node_of(result->mean).before([self = weak_from_this()] {
-        const std::shared_ptr<Impl> alive = self.lock();
+        const std::shared_ptr<LoopRecorder> alive = self.lock();
         if (!alive) return;
         alive->has_run_backward = true;
         if (alive->bare_steps) at_end_of_backward([alive] { or_warn([&] { alive->save_weights_if_failed(); }); });
@@ -268,13 +264,19 @@ struct FailureRecorder::Impl final : StepObserver, std::enable_shared_from_this<
   std::optional<NamedTensors> weights_before;
 };
 
+}  // namespace internal
+
+struct FailureRecorder::Impl final : internal::LoopRecorder {
+  using LoopRecorder::LoopRecorder;
+};
+
 FailureRecorder::FailureRecorder(ModuleRef model, torch::optim::Optimizer& optimizer, LossFunction loss,
                                  const std::filesystem::path& folder, const FailureRecorderOptions& options)
     : impl_(std::make_shared<Impl>(*model, optimizer, std::move(loss), folder, options)) {
   TORCH_CHECK_VALUE(impl_->loss, "ampguard: the FailureRecorder's loss function is empty");
-  AMPGUARD_CHECK_OPTION(options.precision == at::kFloat || is_narrow(options.precision), "precision", options.precision,
-                        "Half, BFloat16 or Float");
-  check_at_least("applied_steps", options.applied_steps, 0);
+  AMPGUARD_CHECK_OPTION(options.precision == at::kFloat || internal::is_narrow(options.precision), "precision",
+                        options.precision, "Half, BFloat16 or Float");
+  internal::check_at_least("applied_steps", options.applied_steps, 0);
   TORCH_CHECK_VALUE(impl_->adapter->step_observer().expired(),
                     "ampguard: this optimizer already has a FailureRecorder");
   impl_->adapter->step_observer() = impl_;
@@ -282,7 +284,7 @@ FailureRecorder::FailureRecorder(ModuleRef model, torch::optim::Optimizer& optim
 }
 
 FailureRecorder::~FailureRecorder() {
-  or_warn([this] { files(); });
+  internal::or_warn([this] { files(); });
 }
 
 const std::vector<std::filesystem::path>& FailureRecorder::files() {
@@ -298,7 +300,7 @@ FailureGuard::FailureGuard(FailureRecorder& recorder, const Batch& batch) : reco
 }
 
 FailureGuard::~FailureGuard() {
-  or_warn([this] { recorder_.end_batch(std::uncaught_exceptions() > exceptions_at_start_); });
+  internal::or_warn([this] { recorder_.end_batch(std::uncaught_exceptions() > exceptions_at_start_); });
   recorder_.random.reset();
 }
 

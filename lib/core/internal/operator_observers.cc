@@ -7,6 +7,11 @@
 #include "ampguard/core/internal/libtorch_private.h"
 #include "ampguard/core/internal/modules.h"
 
+// RecordFunction::inputs() checks a field that only a LibTorch built without NDEBUG sets, and no release is.
+#ifndef NDEBUG
+#error "compile ampguard with NDEBUG, as LibTorch is"
+#endif
+
 namespace ampguard::internal {
 namespace {
 
