@@ -135,8 +135,9 @@ Blame Blamer::non_finite_statistics() const {
 
 Blame Blamer::non_finite_gradient(const BackwardTrace& backward, const Tensors& gradients) const {
   const std::optional<GraphNode> node = backward.origin ? std::optional(backward.origin->source) : std::nullopt;
-  const std::optional<size_t> op = node ? trace_.operator_of(*node) : std::nullopt;
-  std::optional<Origin> origin = op ? trace_.operators()[*op].origin : std::nullopt;
+  const std::vector<TracedOperator>& all = trace_.operators();
+  const size_t op = node ? trace_.operator_of(*node).value_or(all.size()) : all.size();
+  std::optional<Origin> origin = op < all.size() ? all[op].origin : std::nullopt;
   if (origin && !is_a_fault(*origin)) origin.reset();
   const std::string spoils = sentence_listing("It spoils the gradients of", spoiled(gradients));
   const std::string hidden = " The loss does not show them, but backward multiplies them by 0, which gives NaN.";
@@ -151,8 +152,7 @@ Blame Blamer::non_finite_gradient(const BackwardTrace& backward, const Tensors& 
   blame.diagnosis.text = "In the backward pass, " + place_of(blame.diagnosis) +
                          " gives a non-finite gradient even at scale 1, so no loss scale can help.";
   if (origin) {
-    blame.diagnosis.text +=
-        " Its forward operator, " + trace_.operators()[*op].name + ", has made non-finite values." + hidden;
+    blame.diagnosis.text += " Its forward operator, " + all[op].name + ", has made non-finite values." + hidden;
     blame.is_forward_accident = true;
     blame.is_narrow_overflow = origin->is_narrow_overflow;
   }
