@@ -1,8 +1,13 @@
-// This file has the Autocast guard and the rules that LibTorch lacks: CUDA's rules for the CPU, and bf16 RNNs for CUDA.
+// This file has the Autocast guard and the rules that LibTorch lacks: CUDA's rules for the CPU, bf16 RNNs for CUDA, and
+// rules for masks and indexed copies on both.
 #include "ampguard/amp/autocast.h"
 
 #include <ATen/autocast_mode.h>
 #include <ATen/record_function.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
 
 #include "ampguard/amp/internal/operator_rules.h"
 #include "ampguard/core/internal/checks.h"
@@ -28,13 +33,21 @@ constexpr std::array kAlsoInFp32 = {"rms_norm", "_sparse_softmax.int", "_sparse_
 
 // These operators also need all arguments in one type. They run under LibTorch's CPU autocast, which widens less, so
 // they have to run under an Autocast too.
-constexpr std::array kAlsoInWidest = {
-    "index_add",   "index_copy",         "index_reduce", "lerp.Scalar", "lerp.Tensor", "masked_scatter", "put",
-    "scatter.src", "scatter_reduce.two", "inner",        "heaviside",   "isclose",     "allclose"};
-constexpr std::array kInTheirTargetsType = {"index_add_",   "index_copy_",  "index_put_",          "index_reduce_",
-                                            "lerp_.Scalar", "lerp_.Tensor", "masked_scatter_",     "put_",
-                                            "scatter_.src", "scatter_add_", "scatter_reduce_.two", "addmm_",
-                                            "addmv_",       "baddbmm_"};
+constexpr std::array kAlsoInWidest = {"index_add",          "index_reduce", "lerp.Scalar", "lerp.Tensor", "put",
+                                      "scatter_reduce.two", "inner",        "heaviside",   "isclose",     "allclose"};
+constexpr std::array kInTheirTargetsType = {"index_add_", "index_reduce_", "lerp_.Scalar",        "lerp_.Tensor",
+                                            "put_",       "scatter_add_",  "scatter_reduce_.two", "addmm_",
+                                            "addmv_",     "baddbmm_"};
+
+// These operators copy chosen elements, as into a KV cache. They refuse mixed types on any device, though copy_ does
+// not, and it is autocast that chooses the type of their source.
+constexpr std::array kIndexedCopies = {"index_copy", "masked_scatter", "scatter.src"};
+constexpr std::array kIndexedCopiesInPlace = {"index_copy_", "index_put_", "masked_scatter_", "scatter_.src"};
+
+// These operators put a constant, such as attention's -1e9, where a mask says. The result has their one floating
+// tensor's type.
+constexpr std::array kMaskedFills = {"masked_fill.Scalar", "masked_fill_.Scalar", "where.ScalarSelf",
+                                     "where.ScalarOther"};
 
 // The open guards are kept as debug info and not in a thread_local, because at::ThreadLocalState carries that to other
 // threads together with the rest of the autocast state. LibTorch itself never reads this kind of debug info.
@@ -77,6 +90,38 @@ void rule(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::S
   }
 }
 
+c10::Scalar saturated(const c10::Scalar& constant, at::ScalarType type) {
+  if (constant.isSymbolic() || constant.isComplex()) return constant;
+  const double largest = type == at::kHalf ? static_cast<float>(std::numeric_limits<at::Half>::max())
+                                           : static_cast<float>(std::numeric_limits<at::BFloat16>::max());
+  const double value = constant.toDouble();
+  return std::isfinite(value) && std::abs(value) > largest ? std::copysign(largest, value) : constant;
+}
+
+// A constant that was chosen for fp32 may not fit the type that autocast has given the tensor. LibTorch refuses it or
+// makes it infinite, and the softmax of a row of -inf is NaN. The type's largest value masks as well, and stays finite.
+template <DispatchKey kKey>
+void saturating_rule(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  const std::span<c10::IValue> arguments = top_of(*stack, op.schema().arguments().size());
+  const auto filled = std::ranges::find_if(arguments, [](const c10::IValue& argument) {
+    return argument.isTensor() && is_narrow(argument.toTensor().scalar_type());
+  });
+  if (filled != arguments.end() && guarded_keys().has(kKey)) {
+    for (c10::IValue& argument : arguments) {
+      if (argument.isScalar()) argument = saturated(argument.toScalar(), filled->toTensor().scalar_type());
+    }
+  }
+  pass_on(kKey, op, keys, stack);
+}
+
+template <DispatchKey kKey>
+void add_rules_for_any_device(torch::Library& library) {
+  add_rule<rule<kKey, fp32>>(library, kKey, kAlsoInFp32);
+  add_rule<rule<kKey, widest>>(library, kKey, kIndexedCopies);
+  add_rule<rule<kKey, of_target>>(library, kKey, kIndexedCopiesInPlace);
+  add_rule<saturating_rule<kKey>>(library, kKey, kMaskedFills);
+}
+
 // LibTorch runs cuDNN's RNNs in fp16 even under bf16 autocast, where no loss scale keeps their gradients from
 // vanishing. They run in their weights' own type instead, which also keeps the weights in cuDNN's layout.
 void cuda_rnn_rule(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
@@ -100,15 +145,15 @@ TORCH_LIBRARY_IMPL(aten, AutocastCPU, library) {
   add_rule<rule<kCpu, narrow>>(library, kCpu, kRnns);
   add_rule<rule<kCpu, narrow>>(library, kCpu, kInNarrow);
   add_rule<rule<kCpu, fp32>>(library, kCpu, kInFp32);
-  add_rule<rule<kCpu, fp32>>(library, kCpu, kAlsoInFp32);
   add_rule<rule<kCpu, widest>>(library, kCpu, kInWidest);
   add_rule<rule<kCpu, widest>>(library, kCpu, kAlsoInWidest);
   add_rule<rule<kCpu, of_target>>(library, kCpu, kInTheirTargetsType);
+  add_rules_for_any_device<kCpu>(library);
 }
 
 TORCH_LIBRARY_IMPL(aten, AutocastCUDA, library) {
   add_rule<cuda_rnn_rule>(library, DispatchKey::AutocastCUDA, kRnns);
-  add_rule<rule<DispatchKey::AutocastCUDA, fp32>>(library, DispatchKey::AutocastCUDA, kAlsoInFp32);
+  add_rules_for_any_device<DispatchKey::AutocastCUDA>(library);
 }
 
 }  // namespace ampguard::internal

@@ -5,6 +5,7 @@
 #include <torch/torch.h>
 
 #include <future>
+#include <limits>
 
 #include "ampguard/amp/cast_weights.h"
 #include "ampguard/testing/assertions.h"
@@ -162,6 +163,53 @@ TEST_P(Autocasting, MixesWidenedResultsWithNarrowOnes) {
   if (device().is_cuda()) return;  // On CUDA, LibTorch refuses these too.
   EXPECT_TENSORS(scores.new_zeros({2}).index_add(0, group, scores.exp()), sums, {.relative = 1e-6});
   EXPECT_TENSORS(scores.new_zeros({2}).scatter_add_(0, group, scores.exp()), sums, {.relative = 0x1p-10});
+}
+
+TEST_P(Autocasting, CopiesByIndexBetweenTypes) {
+  const at::Tensor target = torch::tensor({1, 2}).to(device(), at::kBFloat16);
+  const at::Tensor source = torch::tensor({257}).to(device(), at::kFloat);
+  const at::Tensor index = torch::tensor({1}).to(device());
+  const at::Tensor mask = torch::tensor({false, true}).to(device());
+  const Autocast bf16(device(), at::kBFloat16);
+  for (const at::Tensor& copy :
+       {target.index_copy(0, index, source), target.scatter(0, index, source), target.masked_scatter(mask, source)}) {
+    EXPECT_TENSORS(copy, torch::tensor({1.0, 257.0}));
+  }
+  Tensors places = {target.clone(), target.clone(), target.clone(), target.clone()};
+  places[0].index_copy_(0, index, source);
+  places[1].scatter_(0, index, source);
+  places[2].masked_scatter_(mask, source);
+  places[3].index_put_({index}, source);
+  EXPECT_TENSORS(torch::stack(places), torch::tensor({1.0, 256.0}).expand({4, 2}));
+}
+
+TEST_P(Autocasting, SaturatesAMasksConstant) {
+  const at::Tensor mask = torch::tensor({false, true}).to(device());
+  const double lowest = std::numeric_limits<float>::lowest();
+  const std::vector<std::tuple<at::ScalarType, c10::Scalar, double>> fills = {
+      {at::kHalf, -1e9, -65504},         {at::kHalf, 1e9, 65504},           {at::kHalf, -1000000000, -65504},
+      {at::kHalf, -1e4, -1e4},           {at::kHalf, -INFINITY, -INFINITY}, {at::kBFloat16, lowest, -0x1.fep127},
+      {at::kBFloat16, -0x1p30, -0x1p30}, {at::kFloat, lowest, lowest}};
+  for (const auto& [type, constant, expected] : fills) {
+    const Autocast autocast(device(), type == at::kFloat ? at::kHalf : type);
+    SCOPED_TRACE(c10::str(constant.toDouble(), " in ", type));
+    const at::Tensor scores = torch::ones({2}, torch::device(device()).dtype(type)).requires_grad_();
+    const at::Tensor filled =
+        torch::stack({scores.masked_fill(mask, constant), scores.clone().masked_fill_(mask, constant),
+                      torch::where(mask, constant, scores), torch::where(~mask, scores, constant)});
+    EXPECT_EQ(filled.scalar_type(), type);
+    EXPECT_TENSORS(filled, torch::tensor({1.0, expected}, at::kDouble).expand({4, 2}));
+    filled.backward(torch::ones_like(filled));
+    EXPECT_TENSORS(scores.grad(), torch::tensor({4.0, 0.0}));
+  }
+}
+
+TEST_P(Autocasting, LeavesMasksAndCopiesAloneUnderStockAutocast) {
+  const at::Tensor scores = torch::ones({1}, torch::device(device()).dtype(at::kHalf));
+  at::autocast::set_autocast_enabled(device().type(), true);
+  EXPECT_ERROR("without overflow", scores.masked_fill(scores > 0, -1e9));
+  EXPECT_ERROR("same dtype", scores.index_copy_(0, torch::tensor({0}).to(device()), scores.to(at::kFloat)));
+  at::autocast::set_autocast_enabled(device().type(), false);
 }
 
 TEST(AutocastOptions, AreChecked) {
