@@ -1,6 +1,6 @@
-// These rules hold in an Autocast of any type, fp32 included: gradients that sum over rows are summed in fp32, and
-// BatchNorm keeps no statistics that are not finite. The rules see an operator's arguments after autocast has cast
-// them.
+// These rules hold in an Autocast of any type, fp32 included: sums over rows are taken in fp32, in results and in
+// gradients, some operators with no narrow kernel run in fp32, a clamp keeps its epsilon, and BatchNorm keeps no
+// statistics that are not finite. The rules see an operator's arguments after autocast has cast them.
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/stack.h>
 
@@ -12,14 +12,36 @@ namespace {
 
 // The backward of each of these operators takes nothing but the gradient, and sums in that gradient's type.
 constexpr std::array kLookups = {"embedding", "index_select", "gather", "unfold", "im2col"};
-// The operators below run in fp32 as a whole, where their narrow kernels would sum in the narrow type.
-constexpr std::array kOnAnyDevice = {"take", "grid_sampler_2d", "grid_sampler_3d", "index_reduce"};
-constexpr std::array kOnTheCpu = {"native_layer_norm",    "_trilinear",          "replication_pad1d",
-                                  "replication_pad2d",    "replication_pad3d",   "_adaptive_avg_pool2d",
-                                  "_adaptive_avg_pool3d", "adaptive_max_pool2d", "adaptive_max_pool3d"};
+// The operators below run in fp32 as a whole if they take part in a gradient, which their kernels would sum narrow.
+constexpr std::array kGradientsOnAnyDevice = {"take", "_adaptive_avg_pool2d", "adaptive_max_pool2d",
+                                              "adaptive_max_pool3d"};
+constexpr std::array kGradientsOnTheCpu = {"native_layer_norm", "_trilinear", "replication_pad1d", "replication_pad2d",
+                                           "replication_pad3d"};
+// These operators keep a sum, a count or a coordinate in the narrow type, which spoils the result itself.
+constexpr std::array kResultsOnAnyDevice = {
+    "index_add",      "index_add_",           "index_reduce",       "index_reduce_",
+    "scatter_add",    "scatter_add_",         "scatter_reduce.two", "scatter_reduce_.two",
+    "segment_reduce", "_adaptive_avg_pool3d", "grid_sampler_2d",    "grid_sampler_3d",
+    "logsumexp"};
+constexpr std::array kPuts = {"index_put", "index_put_", "put", "put_"};
+// On the CPU, col2im sums narrow and the others have no narrow kernel.
+constexpr std::array kResultsOnTheCpu = {"col2im", "avg_pool3d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"};
+constexpr std::array kFourierTransforms = {"fft_fft",    "fft_fft2",   "fft_fftn",  "fft_ifft",  "fft_ifft2",
+                                           "fft_ifftn",  "fft_rfft",   "fft_rfft2", "fft_rfftn", "fft_irfft",
+                                           "fft_irfft2", "fft_irfftn", "fft_hfft",  "fft_hfft2", "fft_hfftn",
+                                           "fft_ihfft",  "fft_ihfft2", "fft_ihfftn"};
 
 bool always(Arguments /*arguments*/) { return true; }
 bool on_the_cpu(Arguments arguments) { return arguments[0].toTensor().is_cpu(); }
+bool accumulates(Arguments arguments) { return arguments[3].toBool(); }
+// Operands of two types already meet in fp32, and so does their result.
+bool are_of_one_type(Arguments arguments) {
+  return arguments[0].toTensor().scalar_type() == arguments[1].toTensor().scalar_type();
+}
+// A transform of fp16 on CUDA is left alone, because the code after it expects its narrow complex result.
+bool on_the_cpu_or_in_bf16(Arguments arguments) {
+  return on_the_cpu(arguments) || arguments[0].toTensor().scalar_type() == at::kBFloat16;
+}
 bool outside_onednn(Arguments arguments) {
   return on_the_cpu(arguments) && !convolves_in_onednn(c10::ArrayRef(arguments.data(), arguments.size()));
 }
@@ -46,35 +68,49 @@ bool has_many_queries(Arguments arguments) {
   return query.size(1) * ((query.size(2) + kBlock - 1) / kBlock) > kHarmlessAdditions * arguments[1].toTensor().size(1);
 }
 
+bool is_differentiated(Arguments arguments) {
+  const auto is_tracked = [](const c10::IValue& value) { return value.isTensor() && value.toTensor().requires_grad(); };
+  return at::GradMode::is_enabled() && std::ranges::any_of(arguments, is_tracked);
+}
+
+template <bool (*kIsNeeded)(Arguments)>
+bool for_gradients(Arguments arguments) {
+  return is_differentiated(arguments) && kIsNeeded(arguments);
+}
+
 // The result is also false if autocast has yet to see the call, because autocast then makes the call again.
-bool gives_narrow_gradients(const c10::OperatorHandle& op, Arguments arguments) {
+bool runs_narrow(const c10::OperatorHandle& op, Arguments arguments) {
   const at::Tensor& first = arguments[0].toTensor();
-  if (!at::GradMode::is_enabled() || !first.defined() || first.layout() != at::kStrided || first.is_nested())
-    return false;
+  if (!first.defined() || first.layout() != at::kStrided || first.is_nested()) return false;
   const c10::DeviceType device = first.device().type();
   if (!(first.is_cpu() || first.is_cuda()) ||
       (at::autocast::is_autocast_enabled(device) &&
        op.hasKernelForDispatchKey(at::autocast::get_autocast_dispatch_key_from_device_type(device)))) {
     return false;
   }
-  const auto is_tracked = [](const c10::IValue& value) { return value.isTensor() && value.toTensor().requires_grad(); };
-  return is_narrow(first.scalar_type()) && std::ranges::any_of(arguments, is_tracked);
+  return is_narrow(first.scalar_type());
 }
 
 template <bool (*kIsNeeded)(Arguments)>
 void run_in_fp32(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const Arguments arguments = top_of(*stack, op.schema().arguments().size());
-  if (!gives_narrow_gradients(op, arguments) || !kIsNeeded(arguments)) {
+  if (!runs_narrow(op, arguments) || !kIsNeeded(arguments)) {
     pass_on(kSpareDispatchKey, op, keys, stack);
     return;
   }
-  const at::ScalarType type = arguments[0].toTensor().scalar_type();
+  const at::Tensor first = arguments[0].toTensor();
   call_in(at::kFloat, kSpareDispatchKey, op, stack);
-  cast_all(top_of(*stack, op.schema().returns().size()).first(1), type);
+  const std::span<c10::IValue> result = top_of(*stack, op.schema().returns().size()).first(1);
+  if (op.schema().is_mutable()) {
+    result[0] = first.copy_(result[0].toTensor());
+  } else {
+    cast_all(result, first.scalar_type());
+  }
 }
 
 void run_backward_in_fp32(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  const bool is_needed = gives_narrow_gradients(op, top_of(*stack, op.schema().arguments().size()));
+  const Arguments arguments = top_of(*stack, op.schema().arguments().size());
+  const bool is_needed = runs_narrow(op, arguments) && is_differentiated(arguments);
   pass_on(kSpareDispatchKey, op, keys, stack);
   if (is_needed && stack->back().toTensor().grad_fn()) give_backward_in_fp32(stack->back().toTensor());
 }
@@ -90,6 +126,17 @@ void sum_over_time_in_fp32(const c10::OperatorHandle& op, c10::DispatchKeySet ke
     }
     given = weights;
   }
+  pass_on(kSpareDispatchKey, op, keys, stack);
+}
+
+// A clamp to an epsilon guards a division, as in normalize, but fp16 rounds the usual ones to 0.
+void keep_bound_positive(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  constexpr double kLeastInFp16 = 0x1p-24;
+  const std::span<c10::IValue> arguments = top_of(*stack, op.schema().arguments().size());
+  const at::Tensor& input = arguments[0].toTensor();
+  c10::IValue& bound = arguments[1];
+  if (input.defined() && input.scalar_type() == at::kHalf && bound.isDouble() && bound.toDouble() > 0)
+    bound = std::max(bound.toDouble(), kLeastInFp16);
   pass_on(kSpareDispatchKey, op, keys, stack);
 }
 
@@ -118,16 +165,24 @@ struct AnyPrecisionRules {
     // A process may hold two copies of this library.
     if (!c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(kKey))
       others.fallback(torch::CppFunction::makeFallthrough());
+    add_rule<run_in_fp32<always>>(aten, kKey, kResultsOnAnyDevice);
+    add_rule<run_in_fp32<accumulates>>(aten, kKey, kPuts);
+    add_rule<run_in_fp32<are_of_one_type>>(aten, kKey, std::array{"cosine_similarity"});
+    add_rule<run_in_fp32<on_the_cpu>>(aten, kKey, kResultsOnTheCpu);
+    add_rule<run_in_fp32<on_the_cpu_or_in_bf16>>(aten, kKey, kFourierTransforms);
     add_rule<run_backward_in_fp32>(aten, kKey, kLookups);
-    add_rule<run_in_fp32<always>>(aten, kKey, kOnAnyDevice);
-    add_rule<run_in_fp32<on_the_cpu>>(aten, kKey, kOnTheCpu);
-    add_rule<run_in_fp32<outside_onednn>>(aten, kKey, std::array{"convolution", "_convolution"});
-    add_rule<run_in_fp32<on_the_cpu_or_by_maximum>>(aten, kKey, std::array{"_embedding_bag"});
-    add_rule<run_in_fp32<has_many_queries>>(aten, kKey, std::array{"_scaled_dot_product_flash_attention_for_cpu"});
-    add_rule<run_in_fp32<may_repeat_rows>>(aten, kKey, std::array{"index.Tensor", "_unsafe_index.Tensor"});
-    add_rule<run_in_fp32<has_many_overlaps>>(
+    add_rule<run_in_fp32<for_gradients<always>>>(aten, kKey, kGradientsOnAnyDevice);
+    add_rule<run_in_fp32<for_gradients<on_the_cpu>>>(aten, kKey, kGradientsOnTheCpu);
+    add_rule<run_in_fp32<for_gradients<outside_onednn>>>(aten, kKey, std::array{"convolution", "_convolution"});
+    add_rule<run_in_fp32<for_gradients<on_the_cpu_or_by_maximum>>>(aten, kKey, std::array{"_embedding_bag"});
+    add_rule<run_in_fp32<for_gradients<has_many_queries>>>(aten, kKey,
+                                                           std::array{"_scaled_dot_product_flash_attention_for_cpu"});
+    add_rule<run_in_fp32<for_gradients<may_repeat_rows>>>(aten, kKey,
+                                                          std::array{"index.Tensor", "_unsafe_index.Tensor"});
+    add_rule<run_in_fp32<for_gradients<has_many_overlaps>>>(
         aten, kKey, std::array{"avg_pool2d", "max_pool2d_with_indices", "max_pool3d_with_indices"});
     add_rule<sum_over_time_in_fp32>(aten, kKey, kRnns);
+    add_rule<keep_bound_positive>(aten, kKey, std::array{"clamp", "clamp_", "clamp_min", "clamp_min_"});
     add_rule<keep_statistics_finite>(aten, kKey, std::array{"batch_norm"});
   }
 
