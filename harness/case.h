@@ -20,6 +20,7 @@
 #include "ampguard/ampguard.h"
 #include "ampguard/testing/reference.h"
 #include "ampguard/testing/tensors.h"
+#include "harness/audited.h"
 #include "harness/check.h"
 #include "harness/faults.h"
 #include "harness/golden.h"

@@ -57,6 +57,7 @@ struct Witness;
 struct GoldenRun;
 struct LoopScenario;
 struct RecordedRun;
+struct AuditedRun;
 
 struct Check {
   std::string name;
@@ -91,6 +92,8 @@ struct Check {
   std::shared_ptr<const LoopScenario> scenario = nullptr;
   // add_recorded_failure() sets this field. Such a check has no arms, and replays a window of a real run.
   std::shared_ptr<RecordedRun> recorded = nullptr;
+  // add_audit() sets this field. Such a check has no arms, and holds a model's operators to fp64.
+  std::shared_ptr<const AuditedRun> audited = nullptr;
 };
 
 struct Case {

@@ -7,6 +7,7 @@
 
 #include "ampguard/testing/rnn_watch.h"
 #include "harness/arm.h"
+#include "harness/audited.h"
 #include "harness/golden.h"
 #include "harness/recorded.h"
 #include "harness/witness.h"
@@ -158,6 +159,7 @@ Judgement judge(const Check& check, testing::BackendName backend) {
   const testing::BackendScope scope(backend);
   if (check.golden) return judge_golden_run(check, backend);
   if (check.recorded) return judge_recorded_failure(check, backend);
+  if (check.audited) return judge_audit(check, backend);
 
   const ArmOutcome reference = run_arm(
       check.reference ? check.reference : [](Run& /*run*/) {}, backend, /*ranks=*/0, /*expected_to_hang=*/false);

@@ -24,7 +24,7 @@ struct ArmRecord {
 
 struct Judgement {
   Status status = Status::kNotRun;
-  std::string reason = {};  // For kVerified, the reason only says how a golden run was compared.
+  std::string reason = {};  // For kVerified, the reason only says what a golden run or an audit has compared.
   ArmRecord reported = {};
   ArmRecord fixed = {};
   Where where = {};  // A reader should look at this line of the case.

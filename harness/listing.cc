@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <regex>
 
+#include "harness/audited.h"
 #include "harness/witness.h"
 
 namespace ampguard::harness {
@@ -29,10 +30,27 @@ std::string label_of(const std::string& url) {
   return parts[1];
 }
 
+std::string link_to(const std::string& url) {
+  return c10::str("[", as_markdown_text(label_of(url)), "](", as_markdown_address(url), ")");
+}
+
+std::string reports_of(const Case& failure) {
+  const Check& first = failure.checks.front();
+  if (!failure.report.url.empty() || !(first.golden || first.recorded || first.audited))
+    return link_to(failure.report.url);
+  std::vector<std::string> links;
+  for (const Check& check : failure.checks) {
+    for (const std::string& url : check.audited ? check.audited->shapes_of : std::vector<std::string>()) {
+      if (std::ranges::count(links, link_to(url)) == 0) links.push_back(link_to(url));
+    }
+  }
+  return links.empty() ? "none" : "the shapes of " + c10::Join(", ", links);
+}
+
 // The result names each kind of evidence once, with the strongest first.
 std::string evidence_in(const Case& failure) {
   std::vector<std::string> kinds;
-  for (const char* kind : {"stock", "witnessed", "modelled", "recorded", "golden"}) {
+  for (const char* kind : {"stock", "witnessed", "modelled", "recorded", "golden", "audit"}) {
     for (const Check& check : failure.checks) {
       const std::string reason = reason_for_no_witness(check);
       const std::string evidence = evidence_of(check) + (reason.empty() ? "" : ", because " + reason);
@@ -51,12 +69,9 @@ std::string as_markdown_text(const std::string& text) {
 
 std::string row_in_list(const std::string& name, const Case& failure) {
   const Report& report = failure.report;
-  const bool needs_no_report = report.url.empty() && (failure.checks.front().golden || failure.checks.front().recorded);
-  const std::string link = needs_no_report ? "none"
-                                           : c10::str("[", as_markdown_text(label_of(report.url)), "](",
-                                                      as_markdown_address(report.url), ")");
   return c10::str("| [`", name.substr(name.find('/') + 1), "`](../../cases/", as_markdown_address(name), ".cc) | ",
-                  link, " | ", as_markdown_text(report.symptom), " | ", as_markdown_text(evidence_in(failure)), " |");
+                  reports_of(failure), " | ", as_markdown_text(report.symptom), " | ",
+                  as_markdown_text(evidence_in(failure)), " |");
 }
 
 }  // namespace ampguard::harness

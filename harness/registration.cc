@@ -27,8 +27,8 @@ class FunctionTest final : public ::testing::Test {
 
 std::string flaw_in(const Case& failure) {
   const Report& report = failure.report;
-  const auto is_golden = [](const Check& check) { return check.golden != nullptr; };
-  if ((report.symptom.empty() || report.cause.empty()) && !std::ranges::all_of(failure.checks, is_golden)) {
+  const auto has_no_bug = [](const Check& check) { return check.golden || check.audited; };
+  if ((report.symptom.empty() || report.cause.empty()) && !std::ranges::all_of(failure.checks, has_no_bug)) {
     return "its report needs a symptom and a cause";
   }
   if (!report.url.empty() && !std::regex_search(report.url, std::regex("^https?://[^/]"))) {
@@ -44,7 +44,7 @@ std::string flaw_in(const Case& failure) {
       return lead + "needs a name of small letters, digits and underscores";
     }
     if (!names.insert(check.name).second) return lead + "stands twice";
-    if (check.recorded) continue;
+    if (check.recorded || check.audited) continue;
     if (check.golden) {
       if (!check.fixed) return lead + "needs a run";
       if (check.ranks != 0) return lead + "asks for ranks, and a golden run is one process";

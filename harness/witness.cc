@@ -101,6 +101,7 @@ std::string reason_for_no_witness(const Check& check) {
 std::string evidence_of(const Check& check) {
   if (check.golden) return evidence_of(*check.golden);
   if (check.recorded) return "recorded failure";
+  if (check.audited) return "audit, which reproduces no bug";
   const auto& version = check.fixed_upstream_in;
   if (check.recipe == Recipe::kStock) {
     return version ? c10::str("stock before ", version->first, ".", version->second) : "stock";

@@ -7,6 +7,7 @@
 #include "ampguard/core/internal/checks.h"
 #include "ampguard/core/internal/modules.h"
 #include "ampguard/core/internal/precision.h"
+#include "ampguard/diagnose/internal/audit_summary.h"
 #include "ampguard/diagnose/internal/examination.h"
 #include "ampguard/diagnose/internal/untrained.h"
 #include "ampguard/diagnose/internal/wording.h"
@@ -143,6 +144,41 @@ GradientFlow Diagnoser::gradient_flow(const Batch& batch) const {
                                 internal::sentence_listing("These get only zeros for a gradient:", flow.only_zeros);
   flow.text = sentences.empty() ? "Every parameter trains." : sentences.substr(1);
   return flow;
+}
+
+Audit Diagnoser::audit(const Batch& batch, const AuditOptions& options) const {
+  internal::check_positive("tolerance", options.tolerance);
+  internal::OperatorAuditor auditor(options.tolerance);
+  const internal::RecordedWindow window = internal::window_for(*model_, options_, batch);
+  internal::ReplayPass pass({.model = *model_, .loss = loss_, .auditor = &auditor}, window, window.batches[0],
+                            internal::PassKind::kTraced);
+  internal::rethrow_error_of(pass);
+  const std::optional<Loss>& loss = pass.loss();
+  TORCH_CHECK_VALUE(loss, "ampguard: audit() needs a batch that has a loss");
+  std::vector<internal::AuditedCall> calls = auditor.take_calls();
+  const bool has_finite_loss = internal::all_finite(loss->mean);
+  const auto fits = [&](double scale, bool is_audited) {
+    return std::ranges::all_of(pass.gradients(scale, is_audited), internal::all_finite) && has_finite_loss;
+  };
+
+  Audit audit;
+  audit.scale = options_.scale;
+  audit.is_finite = fits(audit.scale, /*is_audited=*/true);
+  std::vector<internal::AuditedCall> backward = auditor.take_calls();
+  // A routine overflow hides all that follows it, but a kernel that overflows too early would be hidden by a lower
+  // scale.
+  const auto is_wrong = [](const internal::AuditedCall& call) { return call.check.is_wrong(); };
+  const bool may_be_routine = has_finite_loss && std::ranges::none_of(backward, is_wrong);
+  for (double scale = audit.scale; may_be_routine && !audit.is_finite && scale > 1;) {
+    scale = std::max(scale / 2, 1.0);
+    if (!fits(scale, /*is_audited=*/false)) continue;
+    audit.scale = scale;
+    audit.is_finite = fits(scale, /*is_audited=*/true);
+    backward = auditor.take_calls();
+  }
+  calls.insert(calls.end(), backward.begin(), backward.end());
+  internal::summarize(calls, *model_, pass.trace(), audit);
+  return audit;
 }
 
 }  // namespace ampguard

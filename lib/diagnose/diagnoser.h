@@ -1,4 +1,5 @@
-// A Diagnoser finds where an inf or a NaN came from, by running batches again and observing each operator.
+// A Diagnoser finds where an inf, a NaN or a wrong number came from, by running batches again and observing each
+// operator.
 //
 //   const std::optional<ampguard::StepResult> step = trainer.train_batch(batch).step;  // none inside a window
 //   if (step && !step->applied()) std::cerr << trainer.diagnoser().explain().text << '\n';
@@ -10,6 +11,7 @@
 #include <memory>
 
 #include "ampguard/core/loss.h"
+#include "ampguard/diagnose/audit.h"
 #include "ampguard/diagnose/diagnosis.h"
 
 namespace torch::nn {
@@ -51,6 +53,9 @@ class Diagnoser {
   std::vector<int64_t> bad_rows(const Batch& batch, std::vector<std::optional<int64_t>> axes = {}) const;
 
   GradientFlow gradient_flow(const Batch& batch) const;
+
+  // Runs forward and backward, and each of their operators again in fp64 on the same inputs.
+  Audit audit(const Batch& batch, const AuditOptions& options = {}) const;
 
  private:
   torch::nn::Module* model_;

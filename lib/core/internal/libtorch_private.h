@@ -209,7 +209,8 @@ std::shared_ptr<void> when_gradient_arrives(const at::Tensor& parameter, std::fu
 struct ThisPass {
   static int id();
   static size_t size();
-  static std::vector<GraphNode> nodes();  // The list leaves out the root.
+  static std::optional<GraphNode> node();  // This node is running. There is none outside a backward pass.
+  static std::vector<GraphNode> nodes();   // The list leaves out the root.
   static bool has(const GraphNode& node);
   static bool runs(const GraphNode& node);  // For example, autograd::grad() runs no leaf's node.
   static bool has_fp16();

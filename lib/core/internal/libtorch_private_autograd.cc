@@ -164,6 +164,11 @@ void GraphNode::divert(const std::shared_ptr<Diversion>& diversion) const {
 int ThisPass::id() { return autograd::get_current_graph_task_id(); }
 size_t ThisPass::size() { return autograd::get_current_graph_task_nodes_in_graph()->size(); }
 
+std::optional<GraphNode> ThisPass::node() {
+  const auto running = autograd::get_current_node();
+  return running ? std::optional(GraphNode{.node = running.get()}) : std::nullopt;
+}
+
 std::vector<GraphNode> ThisPass::nodes() {
   std::vector<GraphNode> all;
   for (autograd::Node* node : *autograd::get_current_graph_task_nodes_in_graph()) all.push_back({.node = node});

@@ -7,6 +7,7 @@
 
 #include <atomic>
 
+#include "ampguard/core/internal/libtorch_private.h"
 #include "ampguard/core/internal/scope_guard.h"
 
 namespace ampguard::internal {
@@ -67,6 +68,14 @@ bool OperatorCall::is_composite() const {
   return op_.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
 }
 
+bool OperatorCall::is_made_of_others() const {
+  return is_composite() && !op_.hasKernelForDispatchKey(c10::highestPriorityBackendTypeId(keys_));
+}
+
+bool OperatorCall::has_a_rule() const {
+  return keys_.has_any(c10::autocast_dispatch_keyset) || keys_.has(kSpareDispatchKey);
+}
+
 c10::IValue* OperatorCall::argument(const char* its_name) const {
   const std::optional<int> index = op_.schema().argumentIndexWithName(its_name);
   return index ? &arguments()[*index] : nullptr;
@@ -99,6 +108,12 @@ std::shared_ptr<void> intercept_operators(std::function<void(OperatorCall&)> int
   return std::make_shared<OpenInterception>(interception);
 }
 
+void as_plain_libtorch(const std::function<void()>& work) {
+  const c10::impl::ForceDispatchKeyGuard plain(c10::default_included_set, c10::default_excluded_set);
+  const at::AutoGradMode without_grad(false);
+  work();
+}
+
 at::Tensor attention_by_formula(const OperatorCall& call) {
   const auto tensor = [&](const char* name) { return call.argument(name)->toTensor(); };
   auto mask = call.argument("attn_mask")->toOptional<at::Tensor>();
@@ -108,6 +123,14 @@ at::Tensor attention_by_formula(const OperatorCall& call) {
       tensor("query"), tensor("key"), tensor("value"), mask, call.argument("dropout_p")->toDouble(),
       call.argument("is_causal")->toBool(), /*dropout_mask=*/std::nullopt, call.argument("scale")->toOptional<double>(),
       call.argument("enable_gqa")->toBool()));
+}
+
+c10::IValue with_each_tensor(const c10::IValue& value, const std::function<at::Tensor(const at::Tensor&)>& replace) {
+  if (value.isTensor()) return value.toTensor().defined() ? replace(value.toTensor()) : value;
+  if (!value.isTensorList() && !value.isOptionalTensorList()) return value;
+  c10::impl::GenericList list(value.toList().elementType());
+  for (const c10::IValue& item : value.toListRef()) list.push_back(with_each_tensor(item, replace));
+  return list;
 }
 
 Tensors tensors_among(std::span<const c10::IValue> values) {

@@ -29,6 +29,10 @@ class OperatorCall {
   const c10::OperatorHandle& op() const { return op_; }
   const std::string& name() const { return op_.schema().name(); }
   bool is_composite() const;
+  // This is false for a composite operator that also has a kernel of its own for this call's device.
+  bool is_made_of_others() const;
+  // A rule of LibTorch's autocast or of ours will see the call first, and may make it again with other arguments.
+  bool has_a_rule() const;
   // This is the name of the operator that the program has called, of which this one may be a part.
   const std::string& outermost_name() const { return outer_ != nullptr ? outer_->outermost_name() : name(); }
   bool is_outermost() const { return outer_ == nullptr; }
@@ -57,8 +61,14 @@ class OperatorCall {
 // does not get those that it calls itself.
 std::shared_ptr<void> intercept_operators(std::function<void(OperatorCall&)> interceptor);
 
+// `work` runs with no interceptor, no autocast and no gradients, whatever operator or guard it is called from.
+void as_plain_libtorch(const std::function<void()>& work);
+
 // This runs the call of scaled_dot_product_attention by its plain formula, whose dropout is an operator of its own.
 at::Tensor attention_by_formula(const OperatorCall& call);
+
+// The result is `value` with each defined tensor replaced, including those in lists.
+c10::IValue with_each_tensor(const c10::IValue& value, const std::function<at::Tensor(const at::Tensor&)>& replace);
 
 // Returns the defined tensors among `values`, including those in lists.
 Tensors tensors_among(std::span<const c10::IValue> values);

@@ -12,6 +12,8 @@
 namespace ampguard::internal {
 namespace {
 
+thread_local std::optional<size_t> observed_operator;
+
 bool has_any_part(const std::string& name, std::initializer_list<const char*> parts) {
   return std::ranges::any_of(parts, [&](const char* part) { return name.find(part) != std::string::npos; });
 }
@@ -152,6 +154,12 @@ std::optional<size_t> OperatorTrace::operator_of(const GraphNode& node) const {
   return found != operators_.end() ? std::optional<size_t>(found - operators_.begin()) : std::nullopt;
 }
 
+std::optional<size_t> OperatorTrace::running_operator() {
+  const std::optional<GraphNode> node = ThisPass::node();
+  const std::scoped_lock lock(mutex_);
+  return node ? operator_of(*node) : observed_operator;
+}
+
 void OperatorTrace::scan(Inputs& inputs) const {
   for (const at::Tensor& tensor : inputs.tensors) {
     Extremes extremes = Extremes::of(tensor);
@@ -251,7 +259,10 @@ void OperatorTrace::observe(OperatorCall& call, const std::function<void()>& run
     const std::scoped_lock again(mutex_);
     operators_[op].has_thrown = true;
   });
-  run();
+  {
+    const ScopeGuard back([outer = std::exchange(observed_operator, op)] { observed_operator = outer; });
+    run();
+  }
   on_error.release();
 
   lock.lock();

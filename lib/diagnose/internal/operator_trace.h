@@ -67,6 +67,9 @@ class OperatorTrace {
   // `run` has to run the call, which is an outermost one. Several threads may be in here at once.
   void observe(OperatorCall& call, const std::function<void()>& run);
 
+  // The result is the operator that this thread is running, or in backward the one that made the running node.
+  std::optional<size_t> running_operator();
+
   const NamedTensors& weights() const { return weights_; }
   const std::vector<TracedOperator>& operators() const { return operators_; }
   // `tensor` is not finite.

@@ -69,6 +69,7 @@ ReplayPass::ReplayPass(const ReplaySubject& subject, const RecordedWindow& windo
     : model_(subject.model),
       device_(device_among(named_state(model_).values())),
       kind_(kind),
+      auditor_(subject.auditor),
       recorded_scale_(window.recorded_scale),
       put_gradients_back_(set_gradients_aside(distinct(model_.parameters()))),
       put_state_back_([this] {
@@ -119,6 +120,7 @@ std::shared_ptr<void> ReplayPass::intercepting(bool is_forward) {
     const auto run = [&] {
       if (is_forward && kind_ != PassKind::kAsInTraining) check_bounds(call);
       weights_.before(call);
+      if (auditor_ != nullptr) return auditor_->run(call, trace_->running_operator());
       if (!draws_.run(call)) call.run();
     };
     trace_ && is_forward && call.is_outermost() ? trace_->observe(call, run) : run();
@@ -160,7 +162,7 @@ void ReplayPass::find_trained(const Trained& optimizer) {
   }
 }
 
-Tensors ReplayPass::gradients(double scale) {
+Tensors ReplayPass::gradients(double scale, bool is_audited) {
   if (!loss_ || !loss_->mean.requires_grad() || trained_.is_empty()) return Tensors(trained_.size());
   const ScopeGuard quiet = suspend_nan_check();
   const at::Tensor seed = at::full_like(loss_->mean, scale);
@@ -168,7 +170,8 @@ Tensors ReplayPass::gradients(double scale) {
   draws_.begin_backward();
   const c10::DebugInfoGuard replaying(ReplayMode::kind(), mode_);
   // Only recompute() draws in backward.
-  const std::shared_ptr<void> seen = mode_->keeps_activations ? nullptr : intercepting(/*is_forward=*/false);
+  const bool is_seen = is_audited || !mode_->keeps_activations;
+  const std::shared_ptr<void> seen = is_seen ? intercepting(/*is_forward=*/false) : nullptr;
   return torch::autograd::grad({loss_->mean}, trained_.values(), {seed}, /*retain_graph=*/true, /*create_graph=*/false,
                                /*allow_unused=*/true);
 }

@@ -7,6 +7,7 @@
 #include "ampguard/core/internal/snapshots.h"
 #include "ampguard/core/loss.h"
 #include "ampguard/diagnose/internal/draws.h"
+#include "ampguard/diagnose/internal/operator_auditor.h"
 #include "ampguard/diagnose/internal/operator_trace.h"
 #include "ampguard/diagnose/internal/weight_guard.h"
 
@@ -19,6 +20,8 @@ struct ReplaySubject {
   const LossFunction& loss;
   bool is_alone = false;                // ReplayMode explains this field.
   Deadline deadline = Deadline::max();  // examine() throws instead of beginning a pass after this.
+  // This auditor runs the operators of a traced pass, in forward and in backward. Such a pass makes new draws.
+  OperatorAuditor* auditor = nullptr;
 };
 
 enum class PassKind : uint8_t {
@@ -51,7 +54,7 @@ class ReplayPass {
   const Tensors& leaves() const { return leaves_; }
   const NamedTensors& trained() const { return trained_; }
   // Returns a gradient, times `scale`, for each of trained(). It is undefined where there is none. The graph is kept.
-  Tensors gradients(double scale);
+  Tensors gradients(double scale, bool is_audited = false);
 
  private:
   void set_state(const RecordedWindow& window, const RecordedBatch& batch);
@@ -62,6 +65,7 @@ class ReplayPass {
   torch::nn::Module& model_;
   at::Device device_;
   PassKind kind_;
+  OperatorAuditor* auditor_;
   double recorded_scale_;
   ScopeGuard put_gradients_back_;
   ScopeGuard put_modes_back_ = keep_modes(model_);
