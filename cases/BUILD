@@ -17,4 +17,7 @@ python_binary(
     visibility = ["//tools/tests:__pkg__"],
 )
 
-digested_sources(name = "sources")
+digested_sources(
+    name = "sources",
+    exclude = [case + ".*" for case in CASES],
+)

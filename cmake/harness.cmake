@@ -5,26 +5,17 @@
 find_package(GTest 1.17 CONFIG REQUIRED GLOBAL)
 find_package(reproc++ CONFIG REQUIRED GLOBAL)
 
+include("${CMAKE_CURRENT_LIST_DIR}/provenance.cmake")
+
 ampguard_sources(sources kernels/emulator/*.cc kernels/testing/*.cc)
 list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
-add_library(ampguard_kernel_testing STATIC ${sources})
+ampguard_write_build_settings("${PROJECT_BINARY_DIR}/build_settings.cc")
+add_library(ampguard_kernel_testing STATIC ${sources} "${PROJECT_BINARY_DIR}/build_settings.cc")
 target_include_directories(ampguard_kernel_testing SYSTEM PUBLIC "${AMPGUARD_JSON_INCLUDE}")
 target_compile_options(ampguard_kernel_testing PRIVATE ${AMPGUARD_KERNEL_OPTIONS})
 target_link_libraries(ampguard_kernel_testing PUBLIC ampguard_kernels GTest::gmock)
 target_link_options(ampguard_kernel_testing PUBLIC "LINKER:--allow-shlib-undefined")
 
-# This function adds a library with a digest that tools/build/source_digest works out anew in each build.
-function(ampguard_add_digest target)
-  set(source "${CMAKE_CURRENT_BINARY_DIR}/${target}.cc")
-  add_custom_target(
-    ${target}_source
-    COMMAND "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../tools/build/source_digest" ${ARGN} "${source}"
-    BYPRODUCTS "${source}"
-    WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
-    VERBATIM)
-  add_library(${target} OBJECT "${source}")
-  add_dependencies(${target} ${target}_source)
-endfunction()
 ampguard_add_digest(ampguard_digest)
 
 # This target holds the precompiled header that everything below shares. It is not optimised, since LibTorch does the heavy work.
@@ -108,10 +99,16 @@ function(ampguard_add_scenarios target root)
   list(TRANSFORM sources REPLACE "\\.[^/]*$" ".cc" OUTPUT_VARIABLE reports)
   list(APPEND sources ${reports})
   list(REMOVE_DUPLICATES sources)
-  list(TRANSFORM sources REPLACE "(.+)" "#include \"\\1\"\n")
-  list(JOIN sources "" text)
+  list(TRANSFORM sources REPLACE "/[^/]*$" "/*.h" OUTPUT_VARIABLE headers)
+  list(REMOVE_DUPLICATES headers)
+  if(headers)
+    file(GLOB headers CONFIGURE_DEPENDS ${headers})
+  endif()
+  list(TRANSFORM sources REPLACE "(.+)" "#include \"\\1\"\n" OUTPUT_VARIABLE lines)
+  list(JOIN lines "" text)
   file(CONFIGURE OUTPUT "${CMAKE_CURRENT_BINARY_DIR}/${target}.cc" CONTENT "@text@" @ONLY)
   add_library(${target} OBJECT EXCLUDE_FROM_ALL "${CMAKE_CURRENT_BINARY_DIR}/${target}.cc")
+  ampguard_add_file_hashes(${target} ${sources} ${headers})
   target_include_directories(${target} PRIVATE "${root}")
   target_link_libraries(${target} PRIVATE ampguard_harness ${ARGN})
   ampguard_use_libtorch(${target})
@@ -140,14 +137,16 @@ endfunction()
 
 # This function makes a test of each cases/<family>/<name>.cc of the calling project, together with its <name>.<topic>.cc
 # files, and a target record.<family>.<name> that records its golden runs.
-# The arguments are libraries that the cases use besides ampguard.
+# The arguments are libraries that the cases use besides ampguard, and after DATA the files and folders that they read.
 function(ampguard_add_cases)
-  set(libraries ${ARGN})
+  cmake_parse_arguments(PARSE_ARGV 0 given "" "" DATA)
+  set(libraries ${given_UNPARSED_ARGUMENTS})
   set(of_a_loop ampguard_loop_main ampguard_scenarios)
   if(NOT PROJECT_SOURCE_DIR STREQUAL ampguard_SOURCE_DIR)
+    ampguard_add_scenarios(ampguard_own_scenarios "${PROJECT_SOURCE_DIR}" ${libraries})
     ampguard_add_digest(ampguard_own_digest --own)
+    ampguard_add_file_hashes(ampguard_own_digest ${given_DATA})
     list(APPEND libraries ampguard_own_digest)
-    ampguard_add_scenarios(ampguard_own_scenarios "${PROJECT_SOURCE_DIR}" ${ARGN})
     list(APPEND of_a_loop ampguard_own_scenarios)
   endif()
   ampguard_cases_with(loops "${PROJECT_SOURCE_DIR}" "^AMPGUARD_LOOP\\(")
@@ -167,6 +166,8 @@ function(ampguard_add_cases)
     file(GLOB more_checks CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/cases/${name}.*.cc")
     string(REPLACE "/" "." dotted "${name}")
     add_executable(case.${dotted} "${PROJECT_SOURCE_DIR}/cases/${source}" ${more_checks})
+    file(GLOB files LIST_DIRECTORIES false CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/cases/${name}.*" "${PROJECT_SOURCE_DIR}/cases/${family}/*.h")
+    ampguard_add_file_hashes(case.${dotted} ${files})
     target_include_directories(case.${dotted} PRIVATE "${PROJECT_SOURCE_DIR}")
     ampguard_use_libtorch(case.${dotted})
     if("${PROJECT_SOURCE_DIR}/cases/${source}" IN_LIST loops)

@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "ampguard/testing/on_ranks.h"
+#include "kernels/testing/records.h"
 #include "tools/build/source_digest.h"
 
 namespace ampguard::harness {
@@ -44,10 +45,6 @@ void print_note_on_fatal_signals() {
   for (const int signal : {SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTERM}) {
     sigaction(signal, &action, &earlier_actions[signal]);
   }
-}
-
-std::string quoted_for_shell(const std::string& word) {
-  return "'" + std::regex_replace(word, std::regex("'"), R"('\'')") + "'";
 }
 
 // GoogleTest begins the message of ADD_FAILURE() and SUCCEED() with a line that says nothing.
@@ -166,15 +163,15 @@ class Console final : public ::testing::EmptyTestEventListener, private c10::War
 }  // namespace
 
 std::string rerun_line(const std::string& case_name, const std::string& test) {
-  const std::string filter = quoted_for_shell("*." + test);
+  const std::string filter = testing::quoted_for_shell("*." + test);
   const char* target = std::getenv("TEST_TARGET");
   const std::string lead = "Rerun it, with every detail: ";
   if (target == nullptr || !std::string_view(target).ends_with(":" + case_name)) {
-    return c10::str(lead, quoted_for_shell(program_invocation_name), " --gtest_filter=", filter, "\n");
+    return c10::str(lead, testing::quoted_for_shell(program_invocation_name), " --gtest_filter=", filter, "\n");
   }
   // Only a project's own cases have a digest of their own, and that project has no tools/bazel at its root.
-  return c10::str(lead, own_digest != nullptr ? "bazel" : "tools/bazel", " test ", target,
-                  test.ends_with("/cuda") ? " --config=gpu" : "", " --test_filter=", filter, "\n");
+  return c10::str(lead, testing::as_it_was_built(own_digest != nullptr ? "bazel test" : "tools/bazel test"), " ",
+                  target, test.ends_with("/cuda") ? " --config=gpu" : "", " --test_filter=", filter, "\n");
 }
 
 void print_briefly(const std::string& case_name) {

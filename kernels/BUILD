@@ -73,6 +73,7 @@ cc_library(
     deps = [
         ":emulator",
         ":kernels",
+        "//tools/build:build_settings",
         "@ampguard_libraries//:gtest",
         "@ampguard_libraries//:json",
     ],

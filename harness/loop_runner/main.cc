@@ -11,7 +11,6 @@
 #include "harness/loop_runner/table.h"
 #include "harness/record.h"
 #include "harness/registration.h"
-#include "tools/build/source_digest.h"
 
 namespace ampguard::harness {
 namespace {
@@ -44,7 +43,6 @@ std::string record_of(const NamedScenario& scenario, const std::vector<NamedScen
   for (const NamedScenario& each : all) names.push_back(each.name);
   const Explanation& cause = result.cause;
   const OrderedJson record = {
-      {"own_sources", own_digest != nullptr ? own_digest() : ""},
       {"case", name_of_case(loop_file())},
       {"check", scenario.name},
       {"checks", names},
@@ -58,7 +56,7 @@ std::string record_of(const NamedScenario& scenario, const std::vector<NamedScen
         {"given", scenario.check.scenario->given},
         {"accepted", result.accepted},
         {"cause", {{"id", cause.id}, {"order", cause.order}, {"title", cause.title}, {"fix", cause.fix}}}}}};
-  return testing::serialize_record(record, source_digest(), kEnvironment);
+  return with_its_sources(record, kEnvironment);
 }
 
 void conclude_test(const LoopResult& result, testing::BackendName backend) {

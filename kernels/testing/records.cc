@@ -3,17 +3,57 @@
 #include <gtest/gtest.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <ctime>
+#include <iomanip>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <random>
+#include <regex>
+#include <sstream>
 #include <utility>
+
+#include "tools/build/build_settings.h"
 
 namespace ampguard::testing {
 namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr int kFormatVersion = 2;
+constexpr int kFormatVersion = 3;
+const std::time_t kStartOfProcess = std::time(nullptr);
+
+// A flag for warnings changes no result, so builds that differ only in those count as one.
+std::vector<std::string> entries_of(const char* list) {
+  static const std::regex kForWarnings("^(--(copt|cxxopt)=)?(-W(?![lap],)|-fcolor-diagnostics)");
+  std::vector<std::string> entries;
+  std::istringstream lines(list);
+  for (std::string line; std::getline(lines, line);) {
+    if (!line.empty() && !std::regex_search(line, kForWarnings)) entries.push_back(line);
+  }
+  return entries;
+}
+
+std::string as_a_word(const std::string& text) {
+  return std::regex_match(text, std::regex("[-\\w@%+=:,./]+")) ? text : quoted_for_shell(text);
+}
+
+// A rerun passes again the flags that a .bazelrc has too. The compiler heeds the last of a kind, so that one is kept.
+std::string flags_as_text() {
+  const std::vector<std::string> flags = entries_of(kBuildSettings.flags);
+  std::string text;
+  for (auto flag = flags.begin(); flag != flags.end(); ++flag) {
+    if (std::find(flag + 1, flags.end(), *flag) == flags.end()) text += (text.empty() ? "" : " ") + as_a_word(*flag);
+  }
+  return text;
+}
+
+std::string date_of_process() {
+  std::tm utc = {};
+  std::ostringstream text;
+  text << std::put_time(gmtime_r(&kStartOfProcess, &utc), "%FT%TZ");
+  return text.str();
+}
 
 std::string full_name(const ::testing::TestInfo& test) {
   return std::string(test.test_suite_name()) + "." + test.name();
@@ -63,16 +103,34 @@ class Recorder final : public ::testing::EmptyTestEventListener {
 
 }  // namespace
 
+std::string quoted_for_shell(const std::string& word) {
+  return "'" + std::regex_replace(word, std::regex("'"), R"('\'')") + "'";
+}
+
+std::string as_it_was_built(const std::string& command) {
+  std::string text;
+  for (const std::string& variable : entries_of(kBuildSettings.variables)) {
+    const size_t value = variable.find('=') + 1;
+    text += variable.substr(0, value) + as_a_word(variable.substr(value)) + " ";
+  }
+  text += command;
+  for (const std::string& option : entries_of(kBuildSettings.options)) text += " " + as_a_word(option);
+  return text;
+}
+
 std::string serialize_record(Json record, const std::string& digest, const Environment& environment) {
   static const std::string process = std::to_string(std::random_device()()) + std::to_string(std::random_device()());
   record["format"] = kFormatVersion;
+  record["date"] = date_of_process();
   record["sources"] = digest;
+  record["build"] = {{"system", kBuildSettings.system},
+                     {"variables", entries_of(kBuildSettings.variables)},
+                     {"options", entries_of(kBuildSettings.options)}};
   record["process"] = process;
-  record["environment"] = {{"libtorch", environment.libtorch},
-                           {"cuda", environment.cuda.runtime_version},
-                           {"cudnn", environment.cudnn},
-                           {"driver", environment.cuda.driver_version},
-                           {"gpus", environment.cuda.gpus}};
+  record["environment"] = {{"libtorch", environment.libtorch}, {"cuda", environment.cuda.runtime_version},
+                           {"cudnn", environment.cudnn},       {"driver", environment.cuda.driver_version},
+                           {"gpus", environment.cuda.gpus},    {"compiler", kBuildSettings.compiler},
+                           {"flags", flags_as_text()}};
   return record.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
 }
 

@@ -17,8 +17,13 @@ struct Environment {
   kernels::CudaEnvironment cuda;
 };
 
-// The result is `record` as text, with the fields that every record has: its format, its sources, its environment, and
-// a number that tells this process from a copy of its results. Bytes that are not UTF-8 are replaced.
+std::string quoted_for_shell(const std::string& word);
+
+// The result is `command`, such as "bazel test", between the variables and options that this program was built with.
+std::string as_it_was_built(const std::string& command);
+
+// The result is `record` as text, with the fields that every record has: its format, date, sources, build and
+// environment, and a number that tells this process from a copy of its results. Bytes that are not UTF-8 are replaced.
 std::string serialize_record(nlohmann::ordered_json record, const std::string& digest, const Environment& environment);
 
 // This function reads GoogleTest's flags, and deletes the XML file of an earlier run.

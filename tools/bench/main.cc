@@ -7,6 +7,7 @@
 
 #include <CLI/CLI.hpp>
 #include <cstdlib>
+#include <ctime>
 #include <filesystem>
 #include <fstream>
 #include <iomanip>
@@ -77,8 +78,11 @@ void run(const Request& request) {
   workloads.reserve(request.workloads.size());
   for (const std::string& name : request.workloads) workloads.push_back(workload_named(name));
 
+  const std::time_t now = std::time(nullptr);
+  std::tm utc = {};
   nlohmann::ordered_json all = {
       {"format", 1},
+      {"date", c10::str(std::put_time(gmtime_r(&now, &utc), "%FT%TZ"))},
       {"sources", source_digest()},
       {"hardware", hardware_of(request.device) + (request.device.is_cpu() ? follow_libtorchs_vectors() : "")},
       {"libtorch", TORCH_VERSION},

@@ -1,4 +1,5 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
+load(":build_settings.bzl", "build_settings_source")
 load(":precompiled_header.bzl", "precompiled_header")
 load(":rules.bzl", "TORCH_COPTS", "digested_sources", "if_cuda")
 
@@ -49,7 +50,19 @@ precompiled_header(
     ],
 )
 
-exports_files(["source_digest"])
+exports_files([
+    "build_settings.cc.in",
+    "file_hashes",
+    "source_digest",
+])
+
+build_settings_source(name = "build_settings_source")
+
+cc_library(
+    name = "build_settings",
+    srcs = [":build_settings_source"],
+    hdrs = ["build_settings.h"],
+)
 
 digested_sources(name = "sources")
 

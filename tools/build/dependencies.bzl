@@ -69,6 +69,17 @@ def _cuda_impl(ctx):
 
 _cuda_repository = repository_rule(implementation = _cuda_impl)
 
+def _variables_impl(ctx):
+    values = {name: ctx.getenv(name, "") for name in ["LIBTORCH_ROOT", "AMPGUARD_CUDA_ROOT", "AMPGUARD_MPI_ROOT"]}
+
+    # Bazel's own default is gcc, and that of tools/bazel is the pinned clang, whose path differs between machines.
+    if not ctx.getenv("AMPGUARD_PINNED_CC", ""):
+        values["CC"] = ctx.getenv("CC", "") or "gcc"
+    ctx.file("variables.bzl", "VARIABLES = %r\n" % ["%s=%s" % item for item in sorted(values.items()) if item[1]])
+    ctx.file("BUILD", "")
+
+_variables_repository = repository_rule(implementation = _variables_impl)
+
 # buildifier: disable=unnamed-macro
 def ampguard_dependencies():
     """Declares the repositories. A WORKSPACE calls it, and so does the extension below for MODULE.bazel."""
@@ -78,6 +89,7 @@ def ampguard_dependencies():
     _python_repository(name = "ampguard_python")
     _mpi_repository(name = "ampguard_mpi")
     _cuda_repository(name = "ampguard_cuda")
+    _variables_repository(name = "ampguard_variables")
     own_sources_repository(name = "ampguard_own_sources")
     case_kinds_repository(name = "ampguard_case_kinds")
 

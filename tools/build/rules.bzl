@@ -99,15 +99,13 @@ def torch_binary(name, srcs, deps, testonly = False, **kwargs):
     """A cc_binary that includes LibTorch."""
     cc_binary(name = name, deps = _main_library(name, srcs, deps, testonly), testonly = testonly, **kwargs)
 
-def digested_sources(name, more = []):
+def digested_sources(name, more = [], exclude = []):
     """This package's part of the source digest: the files that tools/build/source_digest finds in it."""
-
-    # A case's recording is part of the case, and the saved files of the library's tests are not.
-    recordings = ["**/*.safetensors"] if native.package_name().split("/")[0] == "cases" else []
     native.filegroup(
         name = name,
         srcs = more + native.glob(
-            ["BUILD"] + recordings + ["**/*." + extension for extension in _DIGESTED_EXTENSIONS],
+            ["BUILD"] + ["**/*." + extension for extension in _DIGESTED_EXTENSIONS],
+            exclude = exclude,
             allow_empty = True,
         ),
         visibility = [Label("//lib:__pkg__"), Label("//tools:__subpackages__")],
