@@ -21,7 +21,7 @@ from .options import add_shared_options, workspace_for
 from .outcomes import NO_RESULT, NOT_BUILT, NOT_RUN, Outcome
 from .releases import Release, one_release, releases_named
 from .summaries import Summaries
-from .table import first_line
+from .table import start_of
 from .workspace import Workspace
 
 # A point is a release or a commit.
@@ -36,7 +36,7 @@ def _judged(outcomes: list[Outcome]) -> tuple[str, str]:
     failed = [outcome for outcome in red if outcome.status not in (NOT_BUILT, NOT_RUN, NO_RESULT)]
     _, check, backend, status, reason = (failed or red)[0]
     account = " ".join(filter(None, [check, backend and f"on {backend}"]))
-    account = f"{account}{': ' if account else ''}{status}: {first_line(reason)}"
+    account = f"{account}{': ' if account else ''}{status}: {start_of(reason)}"
     return ("bad", f"fails ({account})") if failed else ("skip", f"is skipped ({account})")
 
 

@@ -38,7 +38,7 @@ for case in cases:
     if value == "interrupt":
         sys.exit(8)
     if value == "broken" or "broken" in library:
-        open(folder + "/stderr", "w").write("In file included from a.cc:\\nlib/a.h:3: error: no member named 'x'\\n")
+        open(folder + "/stderr", "w").write("From a.cc:\\nlib/a.h:3: \\x1b[0;1;31merror: \\x1b[0mno member named 'x'\\n")
         events.append({"action": {"label": "//lib:a", "stderr": {"uri": f"file://{folder}/stderr"}}})
         code = 1
         continue

@@ -33,7 +33,7 @@ def test_the_matrix_has_counts_and_a_row_for_each_check_that_differs_or_is_not_g
 | `b/breaks sums` | verified | regressed (cpu), verified (simulated) |
 | `b/known sums` | open | open |
 
-- `b/breaks sums`, 2.16.0: `a \\| 'b'`
+- `b/breaks sums`, 2.16.0: `a \\| 'b' more`
 """,
     )
     assert repository.run(main, "a", *TWO, "b/known")[0] == 0

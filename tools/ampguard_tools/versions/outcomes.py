@@ -5,6 +5,7 @@ Only the fields that all formats of a record share are read, because an old comm
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote_to_bytes, urlsplit
@@ -23,6 +24,8 @@ TIMED_OUT = "timed out"
 NO_RESULT = "no result"
 # The machine can cause these as well as the code, so they are never kept for a later run.
 UNFINISHED = (NOT_BUILT, CRASHED, TIMED_OUT, NO_RESULT, NOT_RUN)
+# Bazel has the compiler colour its messages, even with --color=no.
+COLOUR = "\x1b\\[[0-9;]*[mK]"
 
 
 class Outcome(NamedTuple):
@@ -47,7 +50,7 @@ def _first_error(events: list[dict[str, Any]], case: str) -> str:
     failed = [event["action"] for event in events if "action" in event and not event["action"].get("success")]
     for action in sorted(failed, key=lambda action: action.get("label", "").removesuffix(".main") != f"//cases:{case}"):
         if (printed := _path_of(action.get("stderr", {}))).is_file():
-            lines = printed.read_text("utf-8", "replace").splitlines()
+            lines = re.sub(COLOUR, "", printed.read_text("utf-8", "replace")).splitlines()
             if error := next((line for line in lines if "error" in line or "undefined" in line), ""):
                 return error
     return next(filter(None, (event.get("aborted", {}).get("description") for event in events)), "See Bazel's output.")

@@ -52,8 +52,8 @@ def _rows(matrix: dict[Release, list[Outcome]]) -> dict[str, dict[Release, list[
     return {name: row for name, row in sorted(rows.items()) if needs_a_row(row)}
 
 
-def first_line(reason: str) -> str:
-    return printable(reason.strip().partition("\n")[0][:MAX_REASON])
+def start_of(reason: str) -> str:
+    return printable(one_line(reason)[:MAX_REASON])
 
 
 def markdown_of(matrix: dict[Release, list[Outcome]]) -> str:
@@ -66,7 +66,7 @@ def markdown_of(matrix: dict[Release, list[Outcome]]) -> str:
         return "\n".join([*lines, "", "Every check is green, and has the same status on each release."])
     lines += ["", *_table("Check", releases, {name: list(map(_cell, row.values())) for name, row in rows.items()})]
     reasons = [
-        f"- {name}, {release}: {_code(first_line(red.reason) or red.status)}"
+        f"- {name}, {release}: {_code(start_of(red.reason) or red.status)}"
         for name, row in rows.items()
         for release, outcomes in row.items()
         if (red := next((each for each in outcomes if each.is_red), None))
