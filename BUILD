@@ -7,6 +7,7 @@ SPECIAL_PAGES = [
     "docs/library/first_program.md",
     "docs/suite/own_cases.md",
     "docs/library/failures.md",
+    "docs/suite/audits.md",
     "docs/library/cuda_graphs.md",
     "docs/suite/golden_runs.md",
     "docs/suite/new_case.md",

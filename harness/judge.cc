@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <set>
+#include <span>
 
 #include "ampguard/testing/rnn_watch.h"
 #include "harness/arm.h"
@@ -136,6 +137,21 @@ std::vector<Arm> fixed_arms_of(const Check& check, testing::BackendName backend)
   return arms;
 }
 
+// The result is the reported arm's outcome, followed by those of fixed_arms_of(). Starting the ranks takes longer than
+// the arms do, so they share a job. If that job fails, the reported arm gets its own, to show whose fault it was.
+std::vector<ArmOutcome> run_all_arms(const Check& check, testing::BackendName backend) {
+  const std::vector<Arm> fixed = fixed_arms_of(check, backend);
+  if (check.ranks > 0 && !check.symptom.hangs) {
+    std::vector<Arm> all = {check.reported};
+    all.insert(all.end(), fixed.begin(), fixed.end());
+    std::vector<ArmOutcome> outcomes = run_arms(all, backend, check.ranks);
+    if (outcomes.front().trouble.empty() && std::ranges::none_of(outcomes, &ArmOutcome::hung)) return outcomes;
+  }
+  std::vector<ArmOutcome> outcomes = {run_arm(check.reported, backend, check.ranks, check.symptom.hangs)};
+  std::ranges::move(run_arms(fixed, backend, check.ranks), std::back_inserter(outcomes));
+  return outcomes;
+}
+
 bool mended_in_this_libtorch(const Check& check) {
   return check.recipe == Recipe::kStock && check.fixed_upstream_in &&
          *check.fixed_upstream_in <= std::pair(TORCH_VERSION_MAJOR, TORCH_VERSION_MINOR);
@@ -169,10 +185,11 @@ Judgement judge(const Check& check, testing::BackendName backend) {
             .where = check.where,
             .exception = *reference.exception};
   }
+  const std::vector<ArmOutcome> outcomes = run_all_arms(check, backend);
   // A scenario's faulty loop has to fail even with all the leeway that a team's loop gets.
-  const ArmResult reported = judge_arm(run_arm(check.reported, backend, check.ranks, check.symptom.hangs), check,
-                                       check.symptom, reference.runs.front(), check.scenario ? kAnyLoop : Leeway{});
-  const std::vector<ArmOutcome> ways = run_arms(fixed_arms_of(check, backend), backend, check.ranks);
+  const ArmResult reported =
+      judge_arm(outcomes.front(), check, check.symptom, reference.runs.front(), check.scenario ? kAnyLoop : Leeway{});
+  const std::span<const ArmOutcome> ways = std::span(outcomes).subspan(1);
   const ArmResult fixed = judge_arm(ways.front(), check, {}, reference.runs.front(), {});
   std::optional<std::string> exception = fixed.outcome.exception;
   const auto conclude = [&](Status status, const std::string& reason) {
@@ -188,7 +205,7 @@ Judgement judge(const Check& check, testing::BackendName backend) {
 
   std::string failures = failures_of(fixed) + missing_launches(backend, fixed.record);
   for (size_t index = 1; const Way& way : check.also) {
-    const ArmResult result = judge_arm(ways.at(index++), check, {}, reference.runs.front(), way.leeway);
+    const ArmResult result = judge_arm(ways[index++], check, {}, reference.runs.front(), way.leeway);
     const std::string lines = departures_from({.error = way.refusal}, result);
     if (!lines.empty()) failures += "\n  by way of " + way.name + ":" + lines;
     if (!exception && !threw(result.outcome, way.refusal)) exception = result.outcome.exception;

@@ -8,6 +8,7 @@
 #include "harness/case.h"
 #include "harness/console.h"
 #include "harness/listing.h"
+#include "harness/quick_exit.h"
 #include "harness/registration.h"
 #include "harness/witness.h"
 

@@ -7,8 +7,10 @@
 
 #include "ampguard/testing/environment.h"
 #include "ampguard/testing/exception_message.h"
+#include "ampguard/testing/on_ranks.h"
 #include "harness/loop_runner/child_process.h"
 #include "harness/loop_runner/table.h"
+#include "harness/quick_exit.h"
 #include "harness/record.h"
 #include "harness/registration.h"
 
@@ -80,6 +82,8 @@ int run_loop_program(int argc, char** argv) {
     std::cout << (option == "--row" ? "\n" : list_of(scenarios));
     return 0;
   }
+  // The first scope registers the simulator's operators, which each scenario's process would otherwise do again.
+  if (!testing::is_a_rank()) const simulator::Scope registers_operators;
   LoopJudge judge(adapter);
   LoopTable table(name_of_case(loop_file()));
   for (const NamedScenario& scenario : scenarios) {

@@ -6,10 +6,10 @@
 //   }
 //
 // Guards nest. Casts are never cached, so a guard may stay open across optimizer steps. On the CPU, RNNs run in the
-// narrow type, and sums, softmax, norms and losses in fp32, as they do on CUDA. At any precision, gradients that sum
-// over rows are summed in fp32, and BatchNorm keeps no statistics that are not finite. Outside a guard LibTorch behaves
-// as it always does. A guard holds for its own thread, for DataParallel's, and for autograd's if backward is called
-// inside it. In a thread of yours, open another.
+// narrow type, and sums, softmax, norms and losses in fp32, as they do on CUDA. At any precision, results and
+// gradients that sum over rows are summed in fp32, and BatchNorm keeps no statistics that are not finite. Outside a
+// guard LibTorch behaves as it always does. A guard holds for its own thread, for DataParallel's, and for autograd's if
+// backward is called inside it. In a thread of yours, open another.
 #pragma once
 
 #include <c10/core/Device.h>

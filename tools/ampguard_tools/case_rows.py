@@ -30,8 +30,9 @@ def page_for(programs: list[Path]) -> str:
         if row := answer_of(program, "--row"):
             families.setdefault(program.parent.name, []).append(row)
     golden_runs = len(families.get("golden", []))
-    cases = sum(map(len, families.values())) - golden_runs
-    return render("case_list.md", families=families, cases=cases, golden_runs=golden_runs)
+    audits = len(families.get("audits", []))
+    cases = sum(map(len, families.values())) - golden_runs - audits
+    return render("case_list.md", families=families, cases=cases, audits=audits, golden_runs=golden_runs)
 
 
 def scenario_page(loop: Path = ANY_LOOP) -> str:

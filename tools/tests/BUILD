@@ -121,6 +121,7 @@ source_with_examples(
     name = "manual_case_source",
     out = "manual/new_case.cc",
     files = [
+        "//:docs/suite/audits.md",
         "//:docs/suite/new_case.md",
         "//:docs/suite/scenarios.md",
     ],

@@ -1,4 +1,4 @@
-"""Runs the case, the scenario, the golden run and the adapter that the pages of docs/suite show."""
+"""Runs the case, the scenario, the audit, the golden run and the adapter that the pages of docs/suite show."""
 
 import os
 import re
@@ -10,7 +10,7 @@ ON_CPU = ["--gtest_filter=*/cpu", "--gtest_fail_if_no_test_selected"]
 
 def test_the_case_is_verified():
     output = subprocess.check_output(["tools/tests/manual_case", *ON_CPU], text=True)
-    assert re.search(r"verified.*verified.*verified.*PASSED  ] 3 tests", output, re.DOTALL)
+    assert re.search(r"(verified.*){3}(verified: The audit held.*){2}PASSED  ] 5 tests", output, re.DOTALL)
 
 
 def test_the_adapter_runs_what_it_offers_and_accepts_one_failure():

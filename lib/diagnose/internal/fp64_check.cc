@@ -80,9 +80,28 @@ KernelCall::Change rounding_once_more(const Rounding& rounding, double direction
 
 struct Pair {
   size_t result = 0;
+  at::Tensor given;  // The kernel has returned this. It differs from `actual` only if it holds indices.
   at::Tensor actual;
   at::Tensor exact;
 };
+
+// Of equal elements a kernel may choose any, so indices are judged by the values that they pick. The result is
+// undefined if the integers are no indices into the first argument.
+at::Tensor picked_by(const at::Tensor& indices, const KernelCall& call) {
+  const at::Tensor input = call.tensor({"self"});
+  const bool is_a_pool = call.has_in_its_name({"max_pool2d", "max_pool3d"});
+  const std::vector<c10::Argument>& returns = call.op().schema().returns();
+  const bool is_along_an_axis = returns.size() == 2 && returns[1].name() == "indices" && call.argument({"dim"}).isInt();
+  if (!(is_a_pool || is_along_an_axis) || indices.scalar_type() != at::kLong || !input.defined() || input.dim() == 0)
+    return {};
+  const int64_t plane = call.has_in_its_name({"3d"}) ? -3 : -2;
+  const int64_t axis = is_a_pool ? -1 : call.argument({"dim"}).toInt();
+  const at::Tensor values = is_a_pool ? input.flatten(plane) : input;
+  at::Tensor places = is_a_pool ? indices.flatten(plane) : indices;
+  if (places.dim() < values.dim()) places = places.unsqueeze(axis);
+  const at::Tensor in_range = places.clamp(0, values.size(axis) - 1);
+  return values.gather(axis, in_range).where(in_range == places, NAN).reshape(indices.sizes());
+}
 
 std::vector<Pair> pairs_of(const KernelCall& call, const OperatorCall::Values& actual,
                            const OperatorCall::Values& exact) {
@@ -94,8 +113,13 @@ std::vector<Pair> pairs_of(const KernelCall& call, const OperatorCall::Values& a
     const Tensors theirs = tensors_among({&exact[result], 1});
     for (size_t index = 0; index < std::min(ours.size(), theirs.size()); ++index) {
       // What one kernel saves for backward, another may leave empty.
-      if (can_have_gradient(ours[index]) && ours[index].numel() > 0 && ours[index].numel() == theirs[index].numel())
-        pairs.push_back({.result = result, .actual = ours[index], .exact = theirs[index]});
+      if (ours[index].numel() == 0 || ours[index].numel() != theirs[index].numel()) continue;
+      Pair pair{.result = result, .given = ours[index], .actual = ours[index], .exact = theirs[index]};
+      if (!can_have_gradient(pair.given)) {
+        pair.actual = picked_by(ours[index], call);
+        pair.exact = picked_by(theirs[index], call);
+      }
+      if (pair.actual.defined()) pairs.push_back(pair);
     }
   }
   return pairs;
@@ -185,8 +209,9 @@ std::string result_of(const KernelCall& call, const Pair& pair) {
       pair.result < returns.size()
           ? returns[pair.result].name()
           : call.op().schema().arguments()[call.hidden_results()[pair.result - returns.size()]].name();
-  const std::string unnamed = returns.size() > 1 ? c10::str("result ", pair.result) : "result";
-  return (name.empty() ? unnamed : name) + " " + type_and_shape(pair.actual);
+  const std::string unnamed =
+      returns.size() > 1 ? c10::str("result ", pair.result + 1, " of ", returns.size()) : "result";
+  return (name.empty() ? unnamed : name) + " (" + type_and_shape(pair.given) + ")";
 }
 
 CallCheck judge_results(const KernelCall& call, const OperatorCall::Values& results, const Rounding& rounding,
