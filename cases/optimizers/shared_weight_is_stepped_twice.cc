@@ -38,6 +38,22 @@ AMPGUARD_CASE(failure) {
     step(run, model, optimizer);
   };
   check.also.push_back({.name = "named parameters", .arm = by_name});
+  const auto by_trainer = [=](Run& run) {
+    nn::Sequential model = twice_one_layer(run);
+    torch::optim::SGD optimizer(model->parameters(), 0.125);
+    const auto loss = [&](const Batch& batch) { return model->forward(batch[0]).sum(); };
+    trainer_for(run, *model, optimizer, loss).train_batch({column(run, {1})});
+    run.observe("weight", model->parameters().front());
+  };
+  check.also.push_back({.name = "a Trainer with LibTorch's optimizer", .arm = by_trainer});
+  const auto by_scaler = [=](Run& run) {
+    nn::Sequential model = twice_one_layer(run);
+    torch::optim::SGD optimizer(model->parameters(), 0.125);
+    GradScaler scaler(run.device());
+    scaled_step(run, scaler, optimizer, model->forward(column(run, {1})).sum());
+    run.observe("weight", model->parameters().front());
+  };
+  check.also.push_back({.name = "a scaler with LibTorch's optimizer", .arm = by_scaler});
 }
 
 }  // namespace ampguard::harness

@@ -137,6 +137,38 @@ TEST_P(Adapters, RefuseAStepThatWouldBeLost) {
   }
 }
 
+// With a momentum of 0.5, two steps on a gradient of 1 move a weight by 1 and by 1.5.
+TEST_P(Adapters, ATiedWeightIsSteppedOnce) {
+  for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
+    torch::nn::Linear model = one_weight(0, type);
+    model->register_parameter("tied", model->weight);
+    torch::optim::SGD optimizer(model->parameters(), torch::optim::SGDOptions(1).momentum(0.5));
+    take_step(optimizer, model->weight.sum());
+    optimizer.zero_grad();
+    Trainer(model, optimizer, [&](const Batch& /*batch*/) { return model->weight.sum(); }).train_batch({});
+    EXPECT_EQ(model->weight.item<double>(), -2.5) << type;
+    EXPECT_TRUE(optimizer.param_groups()[0].params().at(1).is_same(model->weight));
+  }
+}
+
+TEST_P(Adapters, AParameterInTwoGroupsIsRefusedUntilItLeavesOne) {
+  for (const int kind : {0, 1, 2}) {
+    torch::nn::Linear model = one_weight(0, at::kFloat);
+    const auto loss = [&](const Batch& /*batch*/) { return model->weight.sum(); };
+    const auto optimizer = sgd(kind, model->parameters(), 1);
+    optimizer->param_groups().emplace_back(model->parameters(), optimizer->defaults().clone());
+    EXPECT_ERROR("'group1.parameter0' is already in a group, as 'group0.parameter0'", take_step(*optimizer, loss({})));
+    EXPECT_ERROR("is already in a group", Trainer(model, *optimizer, loss).train_batch({}));
+    optimizer->param_groups().pop_back();
+    optimizer->zero_grad();
+    take_step(*optimizer, loss({}));
+    EXPECT_EQ(model->weight.item<double>(), -1) << kind;
+  }
+  Slope model(device());
+  EXPECT_ERROR("is already in a group", model.optimizer.add_param_group(model.parameters()));
+  EXPECT_EQ(model.optimizer.param_groups().size(), 1);
+}
+
 TEST_P(Adapters, ASkippedStepDoesNotBeginTheEma) {
   Slope model(device());
   model.optimizer.enable_ema(0.5);

@@ -53,6 +53,13 @@ void Optimizer::add_group(const NamedTensors& parameters, const GroupOptions& op
 
 void Optimizer::add_param_group(const torch::optim::OptimizerParamGroup& group) {
   fused_->refuse_while_in_graphs("a change of the parameter groups");
+  std::unordered_set<const void*> taken;
+  for (const at::Tensor& parameter : internal::parameters_of(*this)) taken.insert(internal::identity_of(parameter));
+  for (size_t index = 0; index < group.params().size(); ++index) {
+    TORCH_CHECK_VALUE(!taken.contains(internal::identity_of(group.params()[index])), "ampguard: parameter '",
+                      internal::positional_name(param_groups().size(), index),
+                      "' is already in a group; take it out of that one first");
+  }
   // LibTorch refuses a parameter that has state, but here the state follows a parameter from one group to another.
   auto entries = std::exchange(state(), {});
   const internal::ScopeGuard put_back([&] { state() = std::move(entries); });

@@ -104,8 +104,7 @@ struct Training {
            const SharedRanks& ranks, Split split)
       : net(traits, device) {
     net.hook();
-    NamedTensors weights = net.named_parameters();
-    if (stock && traits.tied) weights.erase("tied");
+    const NamedTensors weights = net.named_parameters();
     if (stock) {
       optimizer = std::make_unique<torch::optim::SGD>(weights.values(), torch::optim::SGDOptions(0.25).momentum(0.5));
     } else {

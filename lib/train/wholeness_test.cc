@@ -43,7 +43,7 @@ TEST_P(Wholeness, SparseAndExpandedTensorsComeBackAsTheyWere) {
 
 TEST_P(Wholeness, ATiedWeightKeepsItsStockState) {
   const at::Tensor plain = torch::zeros({1}, at::kDouble).requires_grad_();
-  torch::optim::Adam reference({plain, plain}, 0.25);
+  torch::optim::Adam reference(Tensors{plain}, 0.25);
   model.register_parameter("tied", model.weight);
   torch::optim::Adam optimizer(model.parameters(), 0.25);
   Trainer trainer(model, optimizer, model.loss_function());

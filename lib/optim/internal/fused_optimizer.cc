@@ -27,7 +27,7 @@ void FusedOptimizer::ParameterIndex::check_is_new(const ParameterState& paramete
   const std::string& name = parameter.name();
   const auto same = by_identity.find(identity_of(parameter.parameter()));
   TORCH_CHECK_VALUE(same == by_identity.end(), "ampguard: parameter '", name, "' is already in a group, as '",
-                    listed[same->second].name(), "'");
+                    listed[same->second].name(), "'; take it out of one of the two");
   TORCH_CHECK_VALUE(!by_name.contains(name), "ampguard: two parameters are named '", name,
                     "'; give add_group() a prefix");
   by_memory.check_apart(parameter.weight(), name);
@@ -143,12 +143,15 @@ void FusedOptimizer::follow_groups() {
     const Tensors& members = optimizer().param_groups()[group].params();
     for (size_t position = 0; position < members.size(); ++position) {
       const void* identity = listed.emplace_back(identity_of(members[position]));
-      if (new_index.by_identity.contains(identity)) continue;
+      // A tied parameter counts once in its group. In a second group it goes on to check_is_new(), which refuses it.
+      const auto earlier = new_index.by_identity.find(identity);
+      const bool is_repeated = earlier != new_index.by_identity.end();
+      if (is_repeated && std::cmp_equal(group_of[earlier->second], group)) continue;
       const auto old = index_.by_identity.find(identity);
-      const bool is_new = old == index_.by_identity.end();
+      const bool is_new = is_repeated || old == index_.by_identity.end();
       ParameterState parameter =
           is_new ? ParameterState(positional_name(group, position), members[position]) : parameters_[old->second];
-      if (is_new) parameter.shard(shards());
+      if (is_new && !is_repeated) parameter.shard(shards());
       new_index.check_is_new(parameter, parameters);
       new_index.insert(parameter, parameters.size());
       names.push_back(parameter.name());

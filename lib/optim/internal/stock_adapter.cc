@@ -71,6 +71,22 @@ void densify_state(torch::optim::Optimizer& optimizer, const Tensors& parameters
   }
 }
 
+// LibTorch steps a tied parameter once for each listing. So its later listings go to stand-ins, which have no gradient
+// and leave the other parameters at their positions.
+void step_each_once(torch::optim::Optimizer& optimizer) {
+  std::vector<std::pair<at::Tensor*, at::Tensor>> repeats;
+  const ScopeGuard put_back([&] {
+    for (auto& [listing, parameter] : repeats) *listing = std::move(parameter);
+  });
+  std::unordered_set<const void*> seen;
+  for (auto& group : optimizer.param_groups()) {
+    for (at::Tensor& listing : group.params()) {
+      if (!seen.insert(identity_of(listing)).second) listing = repeats.emplace_back(&listing, listing).second.detach();
+    }
+  }
+  optimizer.step();
+}
+
 // Calls `visit` with the name of each option but the rate, and a reference to it.
 template <class Options, class Visit>
 void visit_options_as(torch::optim::OptimizerOptions& given, const Visit& visit) {
@@ -179,11 +195,17 @@ void StockAdapter::refuse_overlapping_masters(const Tensors& parameters) {
 
 SharedNames StockAdapter::names() {
   std::vector<std::string> names;
-  std::unordered_set<const void*> seen;
+  std::unordered_map<const void*, std::pair<size_t, size_t>> first_places;
   for (size_t group = 0; group < optimizer().param_groups().size(); ++group) {
     const Tensors& parameters = optimizer().param_groups()[group].params();
     for (size_t index = 0; index < parameters.size(); ++index) {
-      if (seen.insert(identity_of(parameters[index])).second) names.push_back(positional_name(group, index));
+      const auto [first, is_first] = first_places.try_emplace(identity_of(parameters[index]), group, index);
+      const auto [first_group, first_index] = first->second;
+      // Two groups have two sets of options, and nothing says which of them is meant.
+      TORCH_CHECK_VALUE(first_group == group, "ampguard: parameter '", positional_name(group, index),
+                        "' is already in a group, as '", positional_name(first_group, first_index),
+                        "'; take it out of one of the two");
+      if (is_first) names.push_back(positional_name(group, index));
     }
   }
   return std::make_shared<const std::vector<std::string>>(std::move(names));
@@ -266,7 +288,7 @@ void StockAdapter::step_on_masters() {
   WriteWatch::Storages written;
   ScopeGuard on_error([&] { step_failed_midway() = step_failed_midway() || !written.empty(); });
   const WriteWatch watch(written);
-  optimizer().step();
+  step_each_once(optimizer());
   on_error.release();
 }
 
