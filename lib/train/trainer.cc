@@ -4,6 +4,7 @@
 
 #include "ampguard/checkpoint/internal/entries.h"
 #include "ampguard/checkpoint/internal/generators.h"
+#include "ampguard/checkpoint/internal/saved_order.h"
 #include "ampguard/distributed/ranks.h"
 #include "ampguard/train/internal/epoch_loop.h"
 
@@ -68,6 +69,7 @@ struct Trainer::Impl {
   // Whatever shapes a run is listed here, and is saved and loaded by being listed. The names are part of the format.
   void list_state() {
     using internal::borrowed;
+    using internal::keyed_by_position;
     using internal::make_part;
     const auto add = [&](const char* name, const Entry& entry) {
       const internal::SharedEntry shared = std::make_shared<Entry>(entry);
@@ -77,9 +79,17 @@ struct Trainer::Impl {
       add(name, {.kind = "a part of a Trainer", .part = part});
     };
     const auto outside = [this] {
-      NamedTensors numbered;
-      internal::StateWriter(numbered).add(internal::parameters_outside(context.model, context.optimizer));
-      return numbered;
+      NamedTensors by_number;
+      internal::StateWriter(by_number).add(internal::parameters_outside(context.model, context.optimizer));
+      return by_number;
+    };
+    const auto numbered = [this] { return internal::numbered_parameters(*context.adapter, model_parameters()); };
+    const auto unnamed = [this] { return internal::unnamed_parameters(*context.adapter, model_parameters()); };
+    const auto buffers = [this] {
+      internal::Places places;
+      for (const std::string& name : context.model.named_buffers().keys())
+        places.push_back({.position = std::to_string(places.size()), .name = "model/" + name});
+      return places;
     };
     add("options", {.kind = "a part of a Trainer",
                     .part = make_part(save_trainer_options, check_trainer_options, std::ref(context)),
@@ -96,16 +106,26 @@ struct Trainer::Impl {
     add_own("plateau", make_part(save_plateau, check_plateau_state, context.options.plateau));
     add_own("extra",
             std::make_shared<internal::WeightsState>(outside, [] { return NamedTensors(); }, context.adapter.get()));
-    add_own("swa", borrowed(loop.swa));
+    const internal::SharedPart swa =
+        keyed_by_position(borrowed(loop.swa), {.stems = {"average/", "live/"}, .places = unnamed});
+    add_own("swa", keyed_by_position(swa, {.stems = {"live_buffer/"}, .places = buffers, .order_key = "buffer_order"}));
     add_own("position", make_part(&Impl::save_position, &Impl::check_position, this));
     add_own("epoch", borrowed(loop.epoch));
     add_own("data", borrowed(fit.data));
-    add_own("window", make_part(&Impl::save_window, &Impl::check_window, this));
-    add_own("buffers", borrowed(loop.buffers));
+    add_own("window", keyed_by_position(make_part(&Impl::save_window, &Impl::check_window, this),
+                                        {.stems = {"sum/", "rows/"}, .places = numbered}));
+    add_own("buffers",
+            keyed_by_position(borrowed(loop.buffers), {.stems = {"at_start/", "merged/"}, .places = buffers}));
     add_own("draws", borrowed(loop.rollback));
     add_own("pending", borrowed(loop.pending));
     checkpoint.add("best", fit.best).add("patience", fit.patience);
     add("user", {.kind = "a Checkpoint", .part_for_ranks = nested(context.options.also_saved)});
+  }
+
+  NamedTensors model_parameters() const {
+    NamedTensors named;
+    internal::StateWriter(named).in("model").add(context.model.named_parameters());
+    return named;
   }
 
   // The history of spikes is no part of its own, because a checkpoint has one only if the option was set.

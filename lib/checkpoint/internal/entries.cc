@@ -1,5 +1,6 @@
 #include "ampguard/checkpoint/internal/entries.h"
 
+#include "ampguard/checkpoint/internal/saved_order.h"
 #include "ampguard/core/internal/modules.h"
 #include "ampguard/io/internal/parameter_registry.h"
 
@@ -62,10 +63,17 @@ void Entries::add_optimizer(const std::string& name, OptimizerAdapter& adapter) 
   const auto save_state = [this, &adapter](const StateWriter& out) {
     if (control_plane_->rank() == 0 || adapter.shards().are_split()) out.add(adapter.borrowed_state());
   };
+  const auto numbered = [&adapter, of_all_models] { return numbered_parameters(adapter, of_all_models()); };
+  const auto unnamed = [&adapter, of_all_models] { return unnamed_parameters(adapter, of_all_models()); };
+  const PositionalKeys fused_keys{.stems = {"parameter/"}, .places = unnamed};
+  const PositionalKeys stock_keys{
+      .stems = {"stock/state/", "stock/master/"}, .places = numbered, .opaque_key = "stock/archive"};
   add(".groups/", make_part(save_groups, check_groups, std::ref(adapter), of_all_models));
-  add("", make_part(save_state, std::bind_front(&OptimizerAdapter::check_state, &adapter)));
+  add("", keyed_by_position(make_part(save_state, std::bind_front(&OptimizerAdapter::check_state, &adapter)),
+                            adapter.is_fused() ? fused_keys : stock_keys));
   add(".start/", borrowed(adapter.start_options()));
-  add(".gradients/", make_part(save_gradients, check_gradients, std::ref(adapter)));
+  add(".gradients/", keyed_by_position(make_part(save_gradients, check_gradients, std::ref(adapter)),
+                                       {.stems = {""}, .places = numbered}));
 }
 
 void Entries::prepare(const char* call) const {
@@ -108,7 +116,7 @@ void Entries::compare_names(const StateReader& in) const {
     in.in(name).accept_difference(&LoadOptions::other_parts,
                                   "it has a part '" + name + "', which there is no place for here",
                                   "that is passed over");
-    for (const char* prefix : {"", ".groups/", ".start/", ".switches/"}) in.in(prefix + name).skip_all();
+    for (const char* prefix : {"", ".groups/", ".start/", ".gradients/", ".switches/"}) in.in(prefix + name).skip_all();
   }
 }
 

@@ -4,6 +4,7 @@
 #include <ATen/ops/full.h>
 #include <torch/optim.h>
 
+#include <set>
 #include <span>
 #include <sstream>
 
@@ -21,6 +22,19 @@ namespace {
 std::string without_grouping(std::string layout) {
   std::erase_if(layout, [](char letter) { return letter == ',' || letter == '.' || letter == '\''; });
   return layout;
+}
+
+// Returns the class and then each group's sizes, with no order inside a group.
+std::vector<std::multiset<std::string>> without_order(const std::string& layout) {
+  std::vector<std::multiset<std::string>> groups;
+  std::istringstream all(layout);
+  for (std::string group; std::getline(all, group, '|');) {
+    std::erase(group, ' ');
+    std::istringstream members(group);
+    groups.emplace_back();
+    for (std::string sizes; std::getline(members, sizes, ']');) groups.back().insert(sizes);
+  }
+  return groups;
 }
 
 std::string archive_of(const std::function<void(torch::serialize::OutputArchive&)>& write) {
@@ -200,8 +214,13 @@ NamedTensors StockAdapter::borrowed_state() {
 Part::Restore StockAdapter::check_state(const StateReader& outer) {
   const StateReader in = outer.in("stock");
   const std::vector<double> rates = in.has("rates") ? in.numbers("rates") : std::vector<double>();
-  TORCH_CHECK_VALUE(in.has("layout") && rates.size() <= optimizer().param_groups().size() &&
-                        without_grouping(in.text("layout")) == without_grouping(layout(rates.size())),
+  // A Checkpoint may have put the known state in another order. Each of its arrays is checked against its parameter.
+  const auto has_this_layout = [&] {
+    const std::string then = without_grouping(in.text("layout"));
+    const std::string now = without_grouping(layout(rates.size()));
+    return in.has("archive") ? then == now : without_order(then) == without_order(now);
+  };
+  TORCH_CHECK_VALUE(in.has("layout") && rates.size() <= optimizer().param_groups().size() && has_this_layout(),
                     "it was saved with another kind of optimizer, or with other parameter groups");
   accept_newer_groups(outer, rates.size());
   const size_t kept_groups = groups_that_keep_their_options(outer);
