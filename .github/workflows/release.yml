@@ -23,7 +23,10 @@ jobs:
     runs-on: [self-hosted, linux, gpu]
     timeout-minutes: 120
     steps:
+      # The report lists the commits since the last release.
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
       - uses: mamba-org/setup-micromamba@v2
       - name: Fetch the earlier verdicts
         env:
@@ -34,7 +37,10 @@ jobs:
         shell: bash -el {0}
         run: |
           mapfile -t earlier < build-earlier.txt
-          tools/gate --fleet fleet.toml --repeat 3 --out build-gate "${earlier[@]}"
+          # actions/checkout drops a tag's message, whose lines "Accept: NAME" are for the gate.
+          git fetch --force origin "$GITHUB_REF:$GITHUB_REF"
+          mapfile -t accepted < <(git for-each-ref --format='%(contents)' "$GITHUB_REF" | sed -n 's/^Accept: */--accept=/p')
+          tools/gate --fleet fleet.toml --repeat 3 --out build-gate "${earlier[@]}" "${accepted[@]}"
       - name: Show the verdict
         if: always()
         run: if [ -f build-gate/summary.md ]; then cat build-gate/summary.md >> "$GITHUB_STEP_SUMMARY"; fi

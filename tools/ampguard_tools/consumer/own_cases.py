@@ -107,7 +107,7 @@ def follow_the_page_on_failures(way: str, project: Path) -> None:
     with (project / f"cases/{RECORDED_CASE}.safetensors").open("ab") as data:
         data.write(b"\0")
     expect_of_the_recorded_case(way, project, "missing")
-    expect_text(project / "build-gate/summary.md", "built from other sources")
+    expect_text(project / "build-gate/report.html", f"cases/{RECORDED_CASE}.safetensors has changed")
 
 
 def follow(way: str, scratch: Path, our_results: Path | None) -> None:

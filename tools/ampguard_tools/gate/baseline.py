@@ -1,16 +1,21 @@
 """Reads an earlier verdict.json. Users keep these files, so every later release has to read them."""
 
 from dataclasses import dataclass, field, replace
+from datetime import date
 from pathlib import PurePosixPath
 from typing import Any
 
 from msgspec import Struct
 
 from .files import parse_json, require
+from .git import UNKNOWN, WITH_CHANGES, files_at
 from .policy import Column
 from .records import convert
 from .results import Benchmarks
+from .setups import FACTS
+from .sources import Hashes, Sources
 from .status import Status
+from .tree import Kind, Tree
 
 VERDICT_FORMAT = 1
 
@@ -26,8 +31,21 @@ class _StoredCell(Struct):
     scenarios: dict[str, _StoredScenario] = {}
 
 
-class _StoredEnvironment(Struct):
+class _StoredColumn(Struct):
     backend: str
+    gpu: str = ""
+    libtorch: str = ""
+
+
+class _StoredQuarantine(Struct):
+    case: str
+    check: str
+    since: date | None = None
+
+
+class _StoredProject(Struct):
+    commit: str = UNKNOWN
+    files: Hashes | None = None
 
 
 class _StoredChanges(Struct):
@@ -39,9 +57,18 @@ class _StoredVerdict(Struct):
     cases: dict[str, dict[str, _StoredCell]]
     benchmarks: Benchmarks
     date: str = ""
-    commit: str = "unknown"
+    verdict: str = ""
+    repeat: int = 1
+    commit: str = UNKNOWN
+    files: Hashes | None = None
+    project: _StoredProject | None = None
+    environments: list[dict[str, str | list[str]]] = []
+    quarantine: list[_StoredQuarantine] = []
+    tests: dict[str, dict[str, _StoredCell]] = {}
+    test_names: dict[str, list[str]] = {}
+    idle_checks: dict[str, dict[str, list[str]]] | None = None
     loops: dict[str, dict[str, _StoredCell]] = {}
-    fleet: dict[str, _StoredEnvironment] = {}
+    fleet: dict[str, _StoredColumn] = {}
     checks: dict[str, list[str]] = {}
     changes: _StoredChanges | None = None
 
@@ -50,16 +77,25 @@ class _StoredVerdict(Struct):
 class EarlierCell:
     backend: str
     status: Status
-    # This is None if the verdict does not say which checks were open.
+    # Each of these is None if the verdict does not say which checks were open, or were not tried.
     open_checks: list[str] | None
+    idle_checks: list[str] | None
     scenarios: dict[str, Status]
 
 
 @dataclass
-class EarlierCase:
+class EarlierSubject:
+    noun: str = "case"
     # The cells are those of the columns that were required.
     cells: dict[str, EarlierCell] = field(default_factory=dict)
     checks: set[str] = field(default_factory=set)
+    # Where this is false, `checks` has only those that the cells name.
+    lists_its_checks: bool = False
+    quarantined_since: dict[str, date] = field(default_factory=dict)
+
+    @property
+    def is_test(self) -> bool:
+        return self.noun == "test program"
 
     def cell_for(self, column: Column) -> EarlierCell | None:
         """Returns the cell of the same name, or else the best one on the same back end."""
@@ -68,46 +104,92 @@ class EarlierCase:
 
 
 @dataclass
+class EarlierSources:
+    commit: str = UNKNOWN
+    files: Hashes | None = None
+    # The files are not exact if they are those of a commit that the verdict's tree had departed from.
+    is_exact: bool = False
+
+    def completed_from_git(self, sources: Sources | None) -> "EarlierSources":
+        if self.files is not None or not sources:
+            return self
+        files = files_at(sources, self.commit)
+        return EarlierSources(self.commit, files, files is not None and not self.commit.endswith(WITH_CHANGES))
+
+
+@dataclass
 class EarlierVerdict:
     date: str
-    commit: str
-    # The loops are among the cases here, because they are added, moved and removed alike.
-    cases: dict[str, EarlierCase]
-    loops: set[str]
+    repeat: int
+    ours: EarlierSources
+    project: EarlierSources
+    columns: list[Column]
+    # Each setup has the facts that the verdict recorded, and the back ends that ran with them.
+    setups: list[tuple[dict[str, str], list[str]]]
+    subjects: dict[str, EarlierSubject]
     benchmarks: Benchmarks
     json: Any
-    # Each move maps a case's name in the file to the name under which `cases` has it.
+    # Each move maps a subject's name in the file to the name under which `subjects` has it.
     moves: dict[str, str] = field(default_factory=dict)
 
-    def following_moves(self, cases: list[str]) -> "EarlierVerdict":
-        """Renames each case that has moved: its file name has left one family, and has appeared in exactly one other."""
-        gone, new = _by_file_name(self.cases.keys() - set(cases)), _by_file_name(set(cases) - self.cases.keys())
+    def following_moves(self, tree: Tree) -> "EarlierVerdict":
+        """Renames each subject that has moved: its file name has left one folder, and has appeared in exactly one other."""
+        then = {(name, subject.is_test) for name, subject in self.subjects.items()}
+        now = {(name, kind == Kind.TEST) for name, kind in tree.subjects.items()}
+        gone, new = _by_file_name(then - now), _by_file_name(now - then)
         moves = {names[0]: new[file][0] for file, names in gone.items() if len(names) == len(new.get(file, [])) == 1}
-        return replace(self, moves=moves, cases={moves.get(name, name): case for name, case in self.cases.items()})
+        return replace(self, moves=moves, subjects={moves.get(name, name): each for name, each in self.subjects.items()})
+
+    def completed_from_git(self, tree: Tree) -> "EarlierVerdict":
+        """An older verdict lists no files, but it names its commit."""
+        return replace(self, ours=self.ours.completed_from_git(tree.ours), project=self.project.completed_from_git(tree.own))
 
 
-def _by_file_name(cases: set[str]) -> dict[str, list[str]]:
-    names: dict[str, list[str]] = {}
-    for name in sorted(cases):
-        names.setdefault(PurePosixPath(name).name, []).append(name)
+def _by_file_name(subjects: set[tuple[str, bool]]) -> dict[tuple[str, bool], list[str]]:
+    names: dict[tuple[str, bool], list[str]] = {}
+    for name, is_test in sorted(subjects):
+        names.setdefault((PurePosixPath(name).name, is_test), []).append(name)
     return names
 
 
-def _earlier_case(name: str, row: dict[str, _StoredCell], stored: _StoredVerdict) -> EarlierCase:
-    case = EarlierCase(checks=set(stored.checks.get(name, [])))
+def _earlier_subject(name: str, noun: str, row: dict[str, _StoredCell], stored: _StoredVerdict) -> EarlierSubject:
+    listed = stored.checks.get(name, stored.test_names.get(name))
+    subject = EarlierSubject(noun, checks=set(listed or []), lists_its_checks=listed is not None)
     for column in sorted(stored.required):
-        require(column in row, f"{name} has no status on {column}")
-        cell = row[column]
-        backend = stored.fleet[column].backend if column in stored.fleet else column
-        scenarios = {scenario: Status.named(each.status) for scenario, each in cell.scenarios.items()}
-        case.cells[column] = EarlierCell(backend, Status.named(cell.status), cell.open_checks, scenarios)
-        case.checks |= {cell.check, *scenarios} - {""}
-    return case
+        require(column in row or subject.is_test, f"{name} has no status on {column}")
+        if cell := row.get(column):
+            backend = stored.fleet[column].backend if column in stored.fleet else column
+            idle = None if stored.idle_checks is None else stored.idle_checks.get(name, {}).get(column, [])
+            scenarios = {scenario: Status.named(each.status) for scenario, each in cell.scenarios.items()}
+            subject.cells[column] = EarlierCell(backend, Status.named(cell.status), cell.open_checks, idle, scenarios)
+            subject.checks |= {cell.check, *scenarios} - {""}
+    for entry in (entry for entry in stored.quarantine if entry.case == name and (entry.since or stored.date)):
+        since = entry.since or date.fromisoformat(stored.date[:10])
+        subject.quarantined_since[entry.check] = min(since, subject.quarantined_since.get(entry.check, since))
+    return subject
 
 
 def _earlier_verdict(json: Any, stored: _StoredVerdict) -> EarlierVerdict:
-    cases = {name: _earlier_case(name, row, stored) for name, row in (stored.cases | stored.loops).items()}
-    return EarlierVerdict(stored.date, stored.commit, cases, set(stored.loops), stored.benchmarks, json)
+    tests = {name: stored.tests.get(name, {}) for name in stored.tests | stored.test_names}
+    kinds = {"case": stored.cases, "loop": stored.loops, "test program": tests}
+    columns = {name: stored.fleet.get(name, _StoredColumn(name)) for name in stored.required}
+    project = stored.project or _StoredProject()
+    return EarlierVerdict(
+        date=stored.date,
+        repeat=stored.repeat,
+        ours=EarlierSources(stored.commit, stored.files, stored.files is not None),
+        project=EarlierSources(project.commit, project.files, project.files is not None),
+        columns=[Column(name, each.backend, each.gpu, each.libtorch) for name, each in columns.items()],
+        setups=[
+            ({key: str(each[key]) for key in FACTS if key in each}, list(each.get("backends", [])))
+            for each in stored.environments
+        ],
+        subjects={
+            name: _earlier_subject(name, noun, row, stored) for noun, rows in kinds.items() for name, row in rows.items()
+        },
+        benchmarks=stored.benchmarks,
+        json=json,
+    )
 
 
 def parse_verdict(text: str) -> EarlierVerdict:
@@ -123,7 +205,7 @@ def parse_baseline(text: str) -> EarlierVerdict:
         json = json["baseline"]
     stored = convert(json, VERDICT_FORMAT, _StoredVerdict)
     baseline = _earlier_verdict(json, stored)
-    # A stored verdict that has no `baseline` still names the cases that it missed.
-    for name in stored.changes.removed if stored.changes else []:
-        baseline.cases.setdefault(name, EarlierCase())
+    # A stored verdict that blocked and has no `baseline` still names the cases that it missed.
+    for name in stored.changes.removed if stored.changes and stored.verdict != "pass" else []:
+        baseline.subjects.setdefault(name, EarlierSubject())
     return baseline

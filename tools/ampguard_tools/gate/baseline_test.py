@@ -4,14 +4,9 @@ import json
 
 import pytest
 
-from .fake_tree import TESTDATA
+from .fake_tree import TESTDATA, days_from_now
 
 BASELINE = ("--baseline", "baseline.json")
-
-
-def keep_baseline(tree, *more, require="cpu"):
-    assert tree.judge(*more, require=require) == 0
-    tree.write("baseline.json", tree.read("out/verdict.json"))
 
 
 def two_checks(tree, a, b, case="two/second"):
@@ -21,7 +16,7 @@ def two_checks(tree, a, b, case="two/second"):
 
 def measure(tree, ratio, hardware="this one", file="results/bench.json"):
     figures = {"format": 1, "sources": tree.described.sources, "hardware": hardware, "fp32": {"vs_chain": ratio}}
-    tree.write(file, json.dumps(figures))
+    tree.write(file, json.dumps(figures | {"date": days_from_now(0)}))
 
 
 def test_compares_with_a_stored_baseline(tree):
@@ -40,7 +35,7 @@ def test_compares_with_a_stored_baseline(tree):
 
 def test_reads_a_baseline_as_an_editor_saves_it(tree):
     tree.second_is()
-    keep_baseline(tree)
+    tree.keep_baseline()
     tree.write("baseline.json", tree.read("baseline.json").replace("\n", "\r\n").encode("utf-8-sig"))
     assert tree.judge(*BASELINE) == 0
     assert "No change." in tree.read("out/report.html")
@@ -62,7 +57,7 @@ def test_a_removed_case_blocks_however_often_the_gate_is_run(tree):
 
 def test_a_removed_check_blocks(tree):
     two_checks(tree, "verified", "verified")
-    keep_baseline(tree)
+    tree.keep_baseline()
     tree.second_is()
     assert tree.judge(*BASELINE) == 1
     assert "a check was removed\n  b of two/second" in tree.output
@@ -70,7 +65,7 @@ def test_a_removed_check_blocks(tree):
 
 def test_a_case_that_moved_to_another_family_is_compared_under_its_new_name(tree):
     two_checks(tree, "verified", "verified")
-    keep_baseline(tree)
+    tree.keep_baseline()
     tree.remove("cases/two/second.cc")
     tree.add("cases/three/second.cc")
     two_checks(tree, "verified", "verified", "three/second")
@@ -102,7 +97,7 @@ def test_a_case_that_moved_to_another_family_is_compared_under_its_new_name(tree
 def test_only_a_move_that_is_beyond_doubt_is_no_removal(tree, before, after, removed):
     tree.add(*(f"cases/{name}.cc" for name in before))
     tree.results(*tree.both(), *map(tree.record, before))
-    keep_baseline(tree)
+    tree.keep_baseline()
     tree.remove(*(f"cases/{name}.cc" for name in before))
     tree.add(*(f"cases/{name}.cc" for name in after))
     tree.results(*tree.both(), *map(tree.record, after))
@@ -117,7 +112,7 @@ def test_a_test_program_may_move_and_be_renamed(tree):
         tree.write_program(program, {"Sums/cpu": "passed"})
 
     run("kernels/survey_test")
-    keep_baseline(tree)
+    tree.keep_baseline()
     tree.remove("kernels/survey_test.cc", "results")
     run("lib/amp/reduce_test")
     assert tree.judge(*BASELINE) == 0
@@ -127,7 +122,7 @@ def test_a_test_program_may_move_and_be_renamed(tree):
 @pytest.mark.parametrize("before", ["verified", "open"])
 def test_allow_open_covers_only_what_was_not_fixed_before(tree, before):
     two_checks(tree, before, "verified")
-    keep_baseline(tree, "--allow-open")
+    tree.keep_baseline("--allow-open")
     two_checks(tree, "open", "verified")
     assert tree.judge(*BASELINE, "--allow-open") == (0 if before == "open" else 1)
     two_checks(tree, "open", "open")
@@ -136,15 +131,16 @@ def test_allow_open_covers_only_what_was_not_fixed_before(tree, before):
 
 def test_allow_open_remembers_what_passed_on_another_back_end(tree):
     tree.write_runner("results", "emulated")
-    keep_baseline(tree, require="emulated")
+    tree.keep_baseline(require="emulated")
     tree.second_is("open")
-    assert tree.judge(*BASELINE, "--allow-open") == 1
+    assert tree.judge(*BASELINE, "--allow-open", "--accept", "emulated") == 1
+    assert [each["subject"] for each in tree.verdict["blockers"]] == ["two/second on cpu"]
 
 
 def test_a_ratio_that_fell_past_the_threshold_blocks(tree):
     tree.second_is()
     measure(tree, 2)
-    keep_baseline(tree)
+    tree.keep_baseline()
     measure(tree, 1.85)
     assert tree.judge(*BASELINE) == 0
     measure(tree, 1, "another")
@@ -167,7 +163,7 @@ def test_a_ratio_that_is_no_number_is_refused(tree, ratio):
 def test_the_benchmarks_verdict_does_not_depend_on_the_order(tree, first):
     tree.second_is()
     measure(tree, 2, file="results/bench1.json")
-    keep_baseline(tree)
+    tree.keep_baseline()
     measure(tree, first, file="results/bench1.json")
     measure(tree, 3 - first, file="results/bench2.json")
     assert tree.judge(*BASELINE) == 1

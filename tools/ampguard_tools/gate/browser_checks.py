@@ -42,7 +42,7 @@ def fail_on_simulated(file: Path, reason: str, exception: str = "") -> None:
 
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory: pytest.TempPathFactory) -> Path:
-    """The folder holds the verdicts `pass`, `block` and `loop`."""
+    """The folder holds the verdicts `pass`, `block` and `loop`. The last has a baseline."""
     folder, results = tmp_path_factory.mktemp("gate") / "a page #", os.environ.get("GATE_RESULTS", ROOT / "bazel-testlogs")
     gate = [str(ROOT / "tools/gate"), "--require=cpu,emulated,simulated"]
     subprocess.run([*gate, "--results", results, "--out", folder / "pass"], check=True)
@@ -58,7 +58,9 @@ def reports(tmp_path_factory: pytest.TempPathFactory) -> Path:
     shutil.copytree(results, wrong, copy_function=shutil.copyfile)
     for file in wrong.glob("cases/loops/trainer/**/test.xml"):
         fail_on_simulated(file, f"it threw: {MARKUP}", MARKUP)
-    subprocess.run([*gate, "--results", wrong, "--out", folder / "loop"], check=False)
+    subprocess.run(
+        [*gate, "--results", wrong, "--baseline", folder / "pass/verdict.json", "--out", folder / "loop"], check=False
+    )
     return folder
 
 
@@ -101,6 +103,7 @@ def test_nothing_is_wider_than_a_phone_even_when_unfolded(browser: Any, reports:
 def test_a_loop_shows_what_is_wrong_and_folds_the_rest(browser: Any, reports: Path) -> None:
     show(browser, reports / "loop", PHONE)
     loop = browser.find_element(By.ID, "loops/trainer")
+    assert browser.find_element(By.ID, "differences").rect["y"] < 300
     assert re.search(r"simulated 0 [1-9]\d* 0 \d", loop.text)
     assert re.search(rf"(?s)Usual fix\..*Given\..*{re.escape(MARKUP)}", loop.text)
     assert not loop.find_element(By.TAG_NAME, "li").is_displayed()

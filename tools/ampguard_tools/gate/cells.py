@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from .records import Environment, ScenarioRecord
-from .results import Crash, Outcome, Subject
+from .records import ScenarioRecord
+from .results import Outcome, Subject
 from .runners import Duty, Scope
+from .setups import Setup
 from .status import HOST, Status
 from .text import printable
 
@@ -17,19 +18,30 @@ NO_RESULT = "there is no result"
 class Cell:
     status: Status
     reason: str = ""
-    exception: str = ""
     log: Path | None = None
+    # This is the run that decided the cell, or else the file that tells of its crash.
+    outcome: Outcome | None = None
+    crash_file: Path | None = None
+    # This is the most similar setup with which the failed check passes on the same back end.
+    passes_with: Setup | None = None
     # This is the check that decided the cell, if one stands out from the others.
     check: str = ""
     on_host: bool = False
     blocks: bool = False
     quarantined: bool = False
     open_checks: list[str] = field(default_factory=list)
-    # The cell of a scenario has the record of the run that decided it.
-    record: ScenarioRecord | None = None
+    has_a_pass: bool = False
+    # These checks were not tried in the column, and these others block besides the one that decided the cell.
+    idle_checks: list[str] = field(default_factory=list)
+    other_failures: list["Cell"] = field(default_factory=list)
     # The cell of a loop holds one for each scenario that was judged, and the worst of whatever else went wrong.
     scenarios: dict[str, "Cell"] = field(default_factory=dict)
     remainder: "Cell | None" = None
+
+    @property
+    def record(self) -> ScenarioRecord | None:
+        """Only the cell of one scenario has a record."""
+        return self.outcome.scenario_record if self.outcome and not self.scenarios else None
 
     @property
     def parts(self) -> list["Cell"]:
@@ -44,11 +56,21 @@ class Cell:
     def severity(self) -> tuple[bool, Status]:
         return self.blocks, self.status
 
+    def look_for_a_pass(self, subject: Subject) -> None:
+        """Adds to the reason of a failure what differs where the same check passes."""
+        if not (failed := self.outcome) or not self.status.failed or self.status == Status.FLAKY:
+            return
+        runs = subject.outcomes[failed.backend, failed.check]
+        passing = {run.setup for run in runs if run.status.as_expected and run.status.was_tried} - {failed.setup}
+        if passing:
+            self.passes_with = min(sorted(passing), key=lambda setup: len(failed.setup.differences_from(setup)))
+            self.reason = f"{failed.setup.contrast_with(self.passes_with)}: {self.reason}"
+
 
 def findings(subject: Subject, scope: Scope, repeat: int) -> Iterator[Cell]:
     """Yields a candidate for the cell from each check and each crash. The worst of them becomes the cell."""
     yield Cell(Status.DOES_NOT_APPLY) if subject.outcomes else Cell(Status.MISSING, NO_RESULT)
-    for backend in (scope.column.backend, HOST):
+    for backend in dict.fromkeys((scope.column.backend, HOST)):
         checks = {check: outcomes for (its, check), outcomes in subject.outcomes.items() if its == backend}
         for check, outcomes in checks.items():
             for cell in _judge_check([outcome for outcome in outcomes if scope.counts(outcome)], scope, repeat):
@@ -58,14 +80,13 @@ def findings(subject: Subject, scope: Scope, repeat: int) -> Iterator[Cell]:
                     cell.check = check
                 cell.on_host = backend == HOST
                 yield cell
-    for crash in subject.crashes:
-        if scope.suffers(crash) and not _repeats_a_failed_check(crash, subject):
-            yield Cell(crash.status, crash.message, log=crash.log)
+    for crash in filter(scope.suffers, subject.unexplained_crashes()):
+        yield Cell(crash.status, crash.message, crash.log, crash_file=crash.file)
 
 
 def cell_of_loop(worst: Cell, candidates: list[Cell]) -> Cell:
     others = (cell for cell in candidates if not cell.record and not cell.status.passes)
-    cell = Cell(worst.status) if worst.status.passes else replace(worst, record=None)
+    cell = Cell(worst.status) if worst.status.passes else replace(worst)
     cell.scenarios = {candidate.check: candidate for candidate in candidates if candidate.record}
     cell.remainder = max(others, key=lambda other: other.severity, default=None)
     return cell
@@ -78,7 +99,9 @@ def _judge_check(outcomes: list[Outcome], scope: Scope, repeat: int) -> Iterator
     yield _judge_outcomes(outcomes, repeat)
     unmet = scope.duties - {Duty.of(outcome) for outcome in outcomes}
     for runner in sorted(str(duty.runner) for duty in unmet if duty.kind == outcomes[0].kind):
-        yield Cell(Status.MISSING, f"the runner in {printable(runner)} did not finish")
+        is_mixed = any(str(outcome.runner) == runner for outcome in outcomes)
+        how = " with each LibTorch, compiler, set of flags and GPU that it has results of" if is_mixed else ""
+        yield Cell(Status.MISSING, f"the runner in {printable(runner)} did not finish{how}")
 
 
 def _judge_outcomes(outcomes: list[Outcome], repeat: int) -> Cell:
@@ -86,39 +109,24 @@ def _judge_outcomes(outcomes: list[Outcome], repeat: int) -> Cell:
     ran = [outcome for outcome in outcomes if outcome.status != Status.NOT_RUN]
     if not ran:
         return Cell(Status.NOT_RUN, outcomes[0].reason)
-    environments = sorted({outcome.environment for outcome in ran}, reverse=True)
-    cells = [(_judge_in_one_environment([one for one in ran if one.environment == each]), each) for each in environments]
-    cell, environment = max(cells, key=lambda pair: pair[0].status)
-    if not cell.status.as_expected and len(environments) > 1:
-        cell.reason = f"{_describe(environment)}, {cell.reason}"
+    setups = sorted({outcome.setup for outcome in ran}, reverse=True)
+    cells = (_judge_with_one_setup([one for one in ran if one.setup == setup]) for setup in setups)
+    cell = max(cells, key=lambda each: each.status)
     if cell.status.as_expected and (count := _count_runs(ran)) < repeat:
         return Cell(Status.MISSING, f"ran {count} of the {repeat} times asked for")
     return cell
 
 
-def _judge_in_one_environment(outcomes: list[Outcome]) -> Cell:
+def _judge_with_one_setup(outcomes: list[Outcome]) -> Cell:
     worst = max(outcomes, key=lambda outcome: outcome.status)
     passes = _count_runs([outcome for outcome in outcomes if outcome.status.as_expected])
     if passes and not worst.status.as_expected:
         reason = f"passed {passes} of {_count_runs(outcomes)} runs; {worst.reason}"
-        return Cell(Status.FLAKY, reason, log=worst.log, record=worst.scenario_record)
+        return Cell(Status.FLAKY, reason, worst.log, worst)
     reason = "" if worst.status in (Status.VERIFIED, Status.RIGHT) else worst.reason
-    return Cell(worst.status, reason, worst.exception, worst.log, record=worst.scenario_record)
+    return Cell(worst.status, reason, worst.log, worst)
 
 
 def _count_runs(outcomes: list[Outcome]) -> int:
     """Counts processes, because a copy of a file is not another run."""
     return len({outcome.process for outcome in outcomes})
-
-
-def _describe(environment: Environment) -> str:
-    gpus = f"on {', '.join(environment.gpus)}" if environment.gpus else "and no GPU"
-    return f"with LibTorch {environment.libtorch} {gpus}" if environment.libtorch else gpus
-
-
-def _repeats_a_failed_check(crash: Crash, subject: Subject) -> bool:
-    """CTest reports a plain "Failed" for a process in which a check failed, and that check's record already says why."""
-    return crash.message == "Failed" and any(
-        outcome.backend == (crash.backend or HOST) and outcome.status.failed and crash.file.is_relative_to(outcome.runner)
-        for outcome in subject.all_outcomes()
-    )

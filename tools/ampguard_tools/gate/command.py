@@ -13,6 +13,7 @@ from typing import TypeVar
 from .baseline import parse_baseline, parse_verdict
 from .bazel import run_suite
 from .files import UNREADABLE, decode, read_file, write_file
+from .git import checkout_of
 from .gpu import gpu_obstacle
 from .inputs import read_results
 from .judge import judge
@@ -22,7 +23,7 @@ from .page import report_html
 from .policy import parse_fleet, requiring
 from .summary import summary_markdown, terminal_text
 from .text import printable
-from .tree import Kind, commit_of, describe_tree
+from .tree import describe_tree
 from .verdict import Occasion
 from .verdict_json import verdict_json
 
@@ -53,11 +54,11 @@ def _run(root: Path, options: Namespace) -> int:
     began, start, out = datetime.now(UTC), time.monotonic(), options.out
     policy = _read("fleet", options.fleet, out, parse_fleet) if options.fleet else requiring(options.require)
     policy = replace(policy, repeat=options.repeat, allow_open=options.allow_open, max_slowdown=options.max_slowdown)
+    policy.accepted = frozenset(options.accept)
     tree = describe_tree(root, options.project)
-    cases = [name for name, kind in tree.subjects.items() if kind != Kind.TEST]
-    baseline = _read("baseline", options.baseline, out, parse_baseline).following_moves(cases) if options.baseline else None
-    history = [_read("earlier verdict", path, out, parse_verdict).following_moves(cases) for path in options.history]
-    occasion = Occasion(began, commit_of(root), commit_of(tree.project) if tree.project else "", not options.results)
+    baseline = _read("baseline", options.baseline, out, parse_baseline).following_moves(tree) if options.baseline else None
+    history = [_read("earlier verdict", path, out, parse_verdict).following_moves(tree) for path in options.history]
+    occasion = Occasion(began, ran_here=not options.results)
 
     out.mkdir(parents=True, exist_ok=True)
     places = options.results
@@ -68,8 +69,12 @@ def _run(root: Path, options: Namespace) -> int:
         run_suite(tree, policy, places[0])
     results = read_results(tree, places)
     occasion.seconds = time.monotonic() - start
+    # git is asked only now, because the results name data files that the tree alone does not.
+    occasion.checkout = checkout_of(tree.ours)
+    if tree.own:
+        occasion.project = checkout_of(tree.own)
 
-    verdict = judge(tree, policy, results, occasion, baseline)
+    verdict = judge(tree, policy, results, occasion, baseline and baseline.completed_from_git(tree))
     write_file(out / "report.html", report_html(verdict, history, out))
     write_file(out / "summary.md", summary_markdown(verdict))
     write_file(out / "junit.xml", junit_xml(verdict))

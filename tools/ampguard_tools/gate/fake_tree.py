@@ -1,24 +1,28 @@
 """A small tree with two cases, and results for it as the harness would write them, for the gate's tests."""
 
 import contextlib
+import hashlib
 import io
 import itertools
 import json
+import shlex
 import shutil
 import subprocess
 from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from string import ascii_lowercase
 from typing import Any
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from .command import main
+from .text import printable
 from .tree import describe_tree
 
 REPOSITORY = Path(__file__).resolve().parents[3]
 # The files in this folder stand for those that users have stored, so they are never written again.
 TESTDATA = Path(__file__).with_name("testdata")
-FORMAT = 2
+FORMAT = 3
 
 LOOP_SOURCE = '#include "harness/adapter.h"\nAMPGUARD_LOOP(adapter) {}\n'
 
@@ -27,7 +31,16 @@ Json = dict[str, Any]
 
 def environment(backend: str = "cpu", **changes: Any) -> Json:
     gpus = ["A made-up GPU"] if backend == "cuda" else []
-    return {"libtorch": "2.14.1", "cuda": "", "cudnn": "", "driver": "", "gpus": gpus} | changes
+    compiler = {"compiler": "clang 20.1.8", "flags": "-std=c++20 -fPIC"}
+    return {"libtorch": "2.14.1", "cuda": "", "cudnn": "", "driver": "", "gpus": gpus} | compiler | changes
+
+
+def build(*options: str, system: str = "bazel", variables: tuple[str, ...] = ()) -> Json:
+    return {"system": system, "variables": variables, "options": options}
+
+
+def days_from_now(days: float) -> str:
+    return f"{datetime.now(UTC) + timedelta(days=days):%FT%TZ}"
 
 
 def arm(steps: list[Any] | None = None) -> Json:
@@ -89,11 +102,30 @@ class FakeTree:
             self.write(source)
         self.described = describe_tree(self.root)
 
+    def files(self, *patterns: str, under: str = ".") -> dict[str, str]:
+        folder = self.root / under
+        found = (file for pattern in patterns for file in folder.glob(pattern))
+        return {printable(file.relative_to(folder)): hashlib.sha256(file.read_bytes()).hexdigest() for file in found}
+
+    def of_the_team(self, case: str) -> Json:
+        """Returns the fields that make a record one of the project in team/."""
+        own_sources = describe_tree(self.root, self.root / "team").own_sources
+        return {"own_sources": own_sources, "files": {}, "own_files": self.files(f"cases/{case}.*", under="team")}
+
+    def commit(self, subject: str = "Add all") -> None:
+        self.write(".gitignore", "/results\n/out\n/baseline.json\n/user.bazelrc\n")
+        identity = "-c user.name=a -c user.email=a@example.org -c commit.gpgsign=false"
+        self.shell(f"git init -q && git add -A && git {identity} commit -qm {shlex.quote(subject)}")
+
     def record(self, case: str, backend: str = "cpu", status: str = "verified", /, **changes: Any) -> Json:
         return {
             "format": FORMAT,
+            "date": days_from_now(0),
+            "build": build(),
             "sources": self.described.sources,
             "own_sources": "",
+            "files": self.files(f"cases/{case}.*", f"cases/{case.partition('/')[0]}/*.h"),
+            "own_files": {},
             "case": case,
             "check": "a",
             "checks": ["a"],
@@ -121,7 +153,7 @@ class FakeTree:
         reasons = {"right": "", "not offered": "needs kEma", "not run": "no GPU"}
         records = []
         for name, status in zip(names, statuses):
-            record = self.record("loops/ours", backend, status, check=name, checks=names)
+            record = self.record(changes.get("case", "loops/ours"), backend, status, check=name, checks=names)
             for key in ("is_golden_run", "evidence", "no_witness", "reported", "fixed", "parts_at"):
                 del record[key]
             record["reason"] = reasons.get(status, "expected 1\nsaw 2")
@@ -149,6 +181,8 @@ class FakeTree:
         root = Element("testsuites")
         record = {
             "format": FORMAT,
+            "date": days_from_now(0),
+            "build": build(),
             "sources": self.described.test_sources,
             "file": f"/a/checkout/{program}.cc",
             "process": next(self._processes),
@@ -200,6 +234,14 @@ class FakeTree:
 
     def judge(self, *more: object, require: str = "cpu") -> int:
         return self.gate(*more, "--require", require, "--results", "results")
+
+    def keep_baseline(self, *more: object, require: str = "cpu") -> None:
+        assert self.judge(*more, require=require) == 0
+        self.write("baseline.json", self.read("out/verdict.json"))
+
+    @property
+    def blockers(self) -> list[str]:
+        return [f"{each['subject']}: {each['reason']}" for each in self.verdict["blockers"]]
 
     @property
     def verdict(self) -> Any:

@@ -4,8 +4,9 @@ from datetime import UTC, datetime
 
 import pytest
 
-from .fake_tree import REPOSITORY, TESTDATA, environment, failed_process
+from .fake_tree import REPOSITORY, TESTDATA, days_from_now, environment, failed_process
 
+SOON = days_from_now(30)[:10]
 ENVIRONMENTS = """
 [environments.old]
 backend = 'cuda'
@@ -54,7 +55,10 @@ def test_a_failure_in_one_environment_is_not_flaky(tree):
     assert judge_fleet(tree, ENVIRONMENTS) == 1
     assert (tree.status("two/second", "old"), tree.status("two/second", "new")) == ("verified", "regressed")
     assert tree.judge(require="cuda") == 1
-    assert "regressed in a: with LibTorch 2.16.0 on NVIDIA H100" in tree.output
+    assert (
+        "regressed in a: it fails with LibTorch 2.16.0, GPU NVIDIA H100 80GB HBM3, and passes with LibTorch 2.10"
+        in tree.output
+    )
 
 
 @pytest.mark.parametrize(("folder", "on_old"), [("results/b", "verified"), ("results", "crashed")])
@@ -82,10 +86,10 @@ def test_a_test_with_no_libtorch_or_no_back_end_belongs_to_its_runner(tree, outc
 def test_a_quarantine_excuses_one_check_until_its_date(tree):
     run_both(tree, "regressed")
     tree.write("results/b/ctest.xml", failed_process("two/second/cuda", "Failed"))
-    assert judge_fleet(tree, quarantine("2999-01-01")) == 0
+    assert judge_fleet(tree, quarantine(SOON)) == 0
     assert "of which 1 failing in quarantine" in tree.output
     assert "a &lt;driver&gt; bug" in tree.read("out/report.html")
-    assert "until 2999-01-01" in tree.read("out/summary.md")
+    assert f"until {SOON}" in tree.read("out/summary.md")
     assert '<skipped message="regressed, in quarantine' in tree.read("out/junit.xml")
     assert tree.verdict["quarantine"][0]["state"] == "excuses a failure"
 
@@ -95,28 +99,28 @@ def test_a_quarantine_excuses_one_check_until_its_date(tree):
     assert "a quarantine expired" in tree.output
     assert "two/second: regressed on new" in tree.output
     for other in ("case = 'two/second'\ncheck = 'a'\nenvironment = 'old'", "case = 'one/first'\ncheck = 'a'"):
-        assert judge_fleet(tree, quarantine("2999-01-01", other)) == 1
+        assert judge_fleet(tree, quarantine(SOON, other)) == 1
 
 
 def test_a_quarantine_excuses_no_crash_and_no_missing_result(tree):
     run_both(tree, "regressed")
     tree.write("results/b/ctest.xml", failed_process("two/second/cuda", "SEGFAULT"))
-    assert judge_fleet(tree, quarantine("2999-01-01")) == 1
+    assert judge_fleet(tree, quarantine(SOON)) == 1
     tree.remove("results/b/ctest.xml", "results/b/cases/two")
-    assert judge_fleet(tree, quarantine("2999-01-01")) == 1
+    assert judge_fleet(tree, quarantine(SOON)) == 1
 
 
 def test_a_failed_check_explains_only_its_own_runners_failed_process(tree):
     run_both(tree, "regressed")
     run_on(tree, "b2", "NVIDIA H100 PCIe", "2.16.0")
     tree.write("results/b2/ctest.xml", failed_process("two/second/cuda", "Failed"))
-    assert judge_fleet(tree, quarantine("2999-01-01")) == 1
+    assert judge_fleet(tree, quarantine(SOON)) == 1
 
 
 @pytest.mark.parametrize("mistyped", ["case = 'two/second'\ncheck = 'b'", "case = 'two/secnd'\ncheck = 'a'"])
 def test_a_quarantine_that_names_no_check_blocks(tree, mistyped):
     run_both(tree)
-    assert judge_fleet(tree, quarantine("2999-01-01", mistyped)) == 1
+    assert judge_fleet(tree, quarantine(SOON, mistyped)) == 1
     assert "a quarantine names no check" in tree.output
 
 
@@ -140,8 +144,8 @@ def test_reads_its_file_as_editors_save_it(tree):
         (f"{ENVIRONMENTS}[quarantine]", "begins with [[quarantine]]"),
         (quarantine("'soon'"), "[[quarantine]] number 1: until has to be a date"),
         (quarantine("2999-01-01T10:00:00"), "until has to be a date"),
-        (quarantine("2999-01-01", "case = 'two/second'"), "check is missing"),
-        (quarantine("2999-01-01", "case = 'a'\ncheck = 'a'\nenvironment = 'c'"), "no environment named c"),
+        (quarantine(SOON, "case = 'two/second'"), "check is missing"),
+        (quarantine(SOON, "case = 'a'\ncheck = 'a'\nenvironment = 'c'"), "no environment named c"),
     ],
 )
 def test_names_each_mistake_in_its_file(tree, text, message):

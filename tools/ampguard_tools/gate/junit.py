@@ -18,8 +18,8 @@ def junit_xml(verdict: Verdict) -> str:
     suite = SubElement(root, "testsuite", name="ampguard")
     reruns = {id(blocker.cell): blocker.rerun for blocker in verdict.blockers}
     for name, row in verdict.rows.items():
-        for column in (column for column in verdict.policy.required if column in row):
-            for cell in row[column].parts:
+        for column, whole in row.items():
+            for cell in (part for part in whole.parts if column in verdict.policy.required or part.status.is_a_failure):
                 test = SubElement(
                     suite, "testcase", classname=name, name=f"{cell.check}/{column}" if cell.record else column
                 )

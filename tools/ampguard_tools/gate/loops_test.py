@@ -8,8 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from .fake_tree import LOOP_SOURCE, TESTDATA, environment, failed_process, scenario
-from .tree import describe_tree
+from .fake_tree import LOOP_SOURCE, TESTDATA, build, days_from_now, environment, failed_process, scenario
 
 BASELINE = ("--baseline", "baseline.json")
 
@@ -194,7 +193,7 @@ def test_a_fleet_judges_each_environment_and_its_quarantine_excuses_one_scenario
 
     assert judge("wrong", "right") == 1
     assert [each["subject"] for each in tree.verdict["blockers"]] == ["loops/ours on v10"]
-    entry = '[[quarantine]]\ncase = "loops/ours"\ncheck = "first.a"\nreason = "Later."\nuntil = 2999-01-01\n'
+    entry = f'[[quarantine]]\ncase = "loops/ours"\ncheck = "first.a"\nreason = "Later."\nuntil = {days_from_now(9)[:10]}\n'
     assert judge("wrong", "right", more=entry) == 0
     assert "of which 1 failing in quarantine" in tree.output
     assert cell(tree, "v10")["scenarios"]["first.a"]["quarantined"]
@@ -203,16 +202,23 @@ def test_a_fleet_judges_each_environment_and_its_quarantine_excuses_one_scenario
 
 
 @pytest.mark.parametrize(
-    ("build", "command"),
+    ("file", "command"),
     [
         ("MODULE.bazel", "../tools/bazel test --nocache_test_results //cases:team/theirs --test_filter='*.first.a/cpu'"),
-        ("CMakeLists.txt", "ctest --test-dir build --output-on-failure -R '^team/theirs/cpu$'"),
+        (
+            "CMakeLists.txt",
+            (
+                "cmake --fresh -S . -B build-rerun && cmake --build build-rerun --target case.team.theirs"
+                " && ctest --test-dir build-rerun --output-on-failure -R '^team/theirs/cpu$'"
+            ),
+        ),
     ],
 )
-def test_a_project_may_have_nothing_but_a_loop(tree, build, command):
-    tree.write(f"team/{build}")
+def test_a_project_may_have_nothing_but_a_loop(tree, file, command):
+    tree.write(f"team/{file}")
     tree.write("team/cases/team/theirs.cc", LOOP_SOURCE)
-    own = {"case": "team/theirs", "own_sources": describe_tree(tree.root, tree.root / "team").own_sources}
+    own = tree.of_the_team("team/theirs") | {"case": "team/theirs"}
+    own["build"] = build(system="cmake" if file == "CMakeLists.txt" else "bazel")
     tree.loop_is("right")
     tree.write("results/team/cases/team/theirs/cpu.xml", tree.xml(*tree.scenarios("wrong", **own)))
     assert tree.judge("--project", "team") == 1
@@ -242,7 +248,10 @@ def test_a_feature_is_withdrawn_on_any_back_end_and_a_failure_is_accepted_on_eac
     keep_baseline(tree, "right", "right", "right")
     tree.results(*tree.both("emulated"), *tree.scenarios("right", "accepted", "not offered", backend="emulated"))
     assert tree.judge(*BASELINE, require="emulated") == 1
-    assert changes(tree) == {"withdrawn": ["first.c of loops/ours is now not offered on emulated"]}
+    assert changes(tree) == {
+        "withdrawn": ["first.c of loops/ours is now not offered on emulated"],
+        "no_longer_required": ["cpu"],
+    }
 
 
 def test_other_changes_of_a_scenario_do_not_block_by_themselves(tree):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .status import BACKENDS
+from .text import printable
 
 
 class _Once(argparse.Action):
@@ -22,11 +23,15 @@ class _Once(argparse.Action):
         setattr(options, self.dest, value)
 
 
-def _path(text: str) -> Path:
+def _name(text: str) -> str:
     # A variable that was never set leaves an empty value in a script, and Path("") is the current folder.
     if not text:
         raise argparse.ArgumentTypeError("it is given an empty value")
-    return Path(text)
+    return text
+
+
+def _path(text: str) -> Path:
+    return Path(_name(text))
 
 
 def _backends(text: str) -> list[str]:
@@ -69,6 +74,15 @@ def parse_options(arguments: list[str]) -> argparse.Namespace:
     add("--project", **one_path, help="a project whose own cases are judged together with ampguard's")
     add("--results", **paths, help="judge these folders or archives of results, and run nothing")
     add("--baseline", **one_path, help="an earlier verdict.json to compare with")
+    add(
+        "--accept",
+        action="extend",
+        nargs="+",
+        type=lambda text: printable(_name(text)),
+        default=[],
+        metavar="NAME",
+        help="accept a change that the gate has named, such as a golden run that was recorded anew",
+    )
     add("--history", **paths, help="earlier verdict.json files, for each case's history in the report")
     add(
         "--repeat",

@@ -57,7 +57,9 @@ class Page:
             for label, count in sorted(counts.items(), key=lambda item: (item[0] != "passed", item[0]))
         ]
         worst = max([Cell(Status.VERIFIED), *cells], key=lambda cell: cell.severity)
-        return ", ".join(parts) or "not judged", tone(worst) if column.required and cells else "quiet"
+        return ", ".join(parts) or "not judged", tone(worst) if cells and (
+            column.required or worst.status.is_a_failure
+        ) else "quiet"
 
     def groups(self) -> list[tuple[str, dict[str, Row]]]:
         """Puts what has failed first, and the rest by family, so that the folded page does not grow with the suite."""
@@ -65,7 +67,7 @@ class Page:
         tests: dict[str, Row] = {}
         families: dict[str, dict[str, Row]] = {}
         for name, row in (self.verdict.cases | self.verdict.tests).items():
-            if any(cell.status == Status.OPEN or cell.status.failed for cell in row.values()):
+            if any(cell.status.is_a_failure for cell in row.values()):
                 failing[name] = row
             elif name in self.verdict.cases:
                 families.setdefault(name.partition("/")[0], {})[name] = row
@@ -93,9 +95,9 @@ class Page:
         """Returns the worst status that each earlier verdict gave a case, with a line that says when."""
         marks = []
         for earlier in self.history if name in self.verdict.cases else []:
-            cells = earlier.cases[name].cells.values() if name in earlier.cases else []
+            cells = earlier.subjects[name].cells.values() if name in earlier.subjects else []
             worst = max((cell.status for cell in cells), default=None)
-            marks.append((worst, f"{one_line(f'{earlier.date} {earlier.commit[:12]}')}: {worst or 'not there'}"))
+            marks.append((worst, f"{one_line(f'{earlier.date} {earlier.ours.commit[:12]}')}: {worst or 'not there'}"))
         return marks
 
 

@@ -8,8 +8,10 @@ from typing import Any
 
 from .files import require
 from .records import Environment
-from .status import BACKENDS
+from .status import BACKENDS, HOST
 from .text import one_line, printable
+
+ELSEWHERE = " elsewhere"
 
 
 def _words(text: str) -> str:
@@ -34,6 +36,11 @@ class Column:
         # The tests run on the first GPU. Its name is matched by whole words, because an A10 is not an A100.
         return not self.gpu or any(_words(self.gpu) in _words(gpu) for gpu in environment.gpus[:1])
 
+    def demands_all_of(self, other: "Column") -> bool:
+        """Says whether every result that counts here would count in the other column too."""
+        has_libtorch = not other.libtorch or f"{self.libtorch}.".startswith(f"{other.libtorch}.")
+        return self.backend == other.backend and has_libtorch and (not other.gpu or _words(other.gpu) in _words(self.gpu))
+
     @property
     def description(self) -> str:
         return self.backend + (self.gpu and f" on {self.gpu}") + (self.libtorch and f", LibTorch {self.libtorch}")
@@ -47,6 +54,9 @@ class Quarantine:
     reason: str
     until: date
 
+    def holds_in(self, column: str) -> bool:
+        return self.environment in ("", column)
+
 
 @dataclass
 class Policy:
@@ -56,6 +66,17 @@ class Policy:
     repeat: int = 1
     allow_open: bool = False
     max_slowdown: float = 0.1
+    # These are the names that --accept was given.
+    accepted: frozenset[str] = frozenset()
+
+    @property
+    def other_columns(self) -> list[Column]:
+        """These take the results that count in no required column."""
+        columns = []
+        for backend in (*BACKENDS, HOST):
+            is_taken = self.is_fleet or backend in self.required
+            columns.append(Column(f"{backend}{ELSEWHERE}" if is_taken else backend, backend, required=False))
+        return columns
 
     @property
     def required(self) -> list[str]:
@@ -104,6 +125,7 @@ def _column(name: str, table: Any) -> Column:
     gpu, libtorch = (_text(table, key, where, optional=True) for key in ("gpu", "libtorch"))
     backend = _text(table, "backend", where)
     require(name, "an environment needs a name")
+    require(not name.endswith(ELSEWHERE), f"{where}: the gate keeps such names for results outside the fleet")
     require(backend in BACKENDS, f"{where}: there is no back end named {backend}")
     require(not gpu or backend == "cuda", f"{where}: only cuda runs on a GPU")
     require(re.fullmatch("[0-9.]*", libtorch), f'{where}: libtorch is a version such as "2.14"')

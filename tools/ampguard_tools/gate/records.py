@@ -1,15 +1,19 @@
 """The fields that the gate reads from result records. docs/suite/results.md describes them."""
 
-from typing import Any, TypeVar
+from datetime import datetime
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from .files import require
 
-RECORD_FORMAT = 2
+RECORD_FORMAT = 3
 
 T = TypeVar("T")
+Date = Annotated[datetime, Meta(tz=True)]
+# A variable's name is the one part of a rerun command that cannot be quoted.
+Variable = Annotated[str, Meta(pattern="^[A-Za-z_][A-Za-z0-9_]*=")]
 
 
 class Step(Struct, array_like=True):
@@ -41,12 +45,24 @@ class Environment(Struct, frozen=True, order=True):
     driver: str
     gpus: tuple[str, ...]
     libtorch: str
+    compiler: str
+    flags: str
 
     def as_texts(self) -> dict[str, str]:
         return msgspec.structs.asdict(self) | {"gpus": ", ".join(self.gpus)}
 
 
+class Build(Struct, frozen=True, order=True):
+    """What repeats a build."""
+
+    system: Literal["bazel", "cmake"]
+    variables: tuple[Variable, ...]
+    options: tuple[str, ...]
+
+
 class Record(Struct):
+    date: Date
+    build: Build
     sources: str
     # Each process draws its own number, which tells a second run from a copy of the first.
     process: str
@@ -57,6 +73,8 @@ class HarnessRecord(Record):
     """The fields that a check and a scenario share. For a scenario, `case` names the loop."""
 
     own_sources: str
+    files: dict[str, str]
+    own_files: dict[str, str]
     case: str
     check: str
     checks: list[str]
@@ -77,6 +95,10 @@ class CheckRecord(HarnessRecord):
     reported: Arm
     fixed: Arm
     parts_at: int
+
+    @property
+    def is_audit(self) -> bool:
+        return self.evidence.startswith("audit")
 
 
 class ScenarioCause(Struct, frozen=True, order=True):

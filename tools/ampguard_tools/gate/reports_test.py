@@ -70,7 +70,7 @@ def test_bytes_that_are_not_utf8_stay_text(tree):
     assert 'href="./../results/caf%E9.log"' in tree.read("out/report.html")
 
 
-def test_failures_are_grouped_by_their_exception_or_by_where_they_show(tree):
+def test_failures_are_grouped_by_their_exception(tree):
     tree.add("kernels/step_test.cc", *(f"cases/many/case{number}.cc" for number in range(6)))
     exceptions = [f"a size of {number} is refused\nframe {'x' * number}" for number in range(4)] + ["", ""]
     failed = [
@@ -82,7 +82,8 @@ def test_failures_are_grouped_by_their_exception_or_by_where_they_show(tree):
     assert tree.judge() == 1
     assert tree.verdict["causes"] == [
         {"title": "4 cases and kernels/step_test: regressed on cpu", "detail": "a size of 9 is refused", "count": 5},
-        {"title": "2 cases: regressed on cpu", "detail": "", "count": 2},
+        {"title": "many/case4: regressed on cpu", "detail": "", "count": 1},
+        {"title": "many/case5: regressed on cpu", "detail": "", "count": 1},
     ]
 
 

@@ -1,11 +1,12 @@
 """Parses one file of results: GoogleTest's XML, the JUnit of Bazel or CTest, or the benchmark's JSON.
 
-A file that is malformed or from other sources raises an error, and adds nothing to the results.
+A file that is malformed, too old or from other sources raises an error, and adds nothing to the results.
 """
 
 import contextlib
 import os
 import re
+from datetime import UTC, datetime, timedelta
 from itertools import accumulate
 from pathlib import Path
 from xml.etree.ElementTree import Element
@@ -13,7 +14,17 @@ from xml.etree.ElementTree import Element
 import msgspec
 
 from .files import decode, parse_json, parse_xml, require
-from .records import RECORD_FORMAT, CheckRecord, HarnessRecord, ProgramRecord, Record, ScenarioCause, ScenarioRecord, convert
+from .records import (
+    RECORD_FORMAT,
+    CheckRecord,
+    Date,
+    HarnessRecord,
+    ProgramRecord,
+    Record,
+    ScenarioCause,
+    ScenarioRecord,
+    convert,
+)
 from .results import RATIOS, Crash, Outcome, Results, Trouble
 from .status import BACKENDS, CUDA_BACKENDS, HOST, SCENARIO_STATUSES, Status
 from .text import printable
@@ -24,6 +35,10 @@ BENCHMARK_FORMAT = 1
 OWN_JUNIT = "ampguard gate"
 # JUnit has no field for a timeout, so CTest and Bazel give a fixed message. Bazel ends a test with SIGALRM, or 128 + 14.
 TIMEOUT_MESSAGES = ("Timeout", "Timed out", "exited with error code 142")
+# A driver or a machine changes under results that no digest would refuse.
+OLDEST_RESULT = timedelta(days=30)
+# A runner whose clock is set to its local time is less than a day ahead.
+CLOCK_ERROR = timedelta(days=1)
 MAX_MESSAGE = 1000
 MAX_SUBJECT_DEPTH = 8
 OUTSIDE_THE_SCENARIO = ScenarioCause(0, "failed_test", "The test failed outside its scenario.", "Read the test's log.")
@@ -50,6 +65,12 @@ def _require_sources(found: str, wanted: str) -> None:
         found == wanted,
         f"it was built from other sources, pins or build files ({found[:12]}, and this tree is {wanted[:12]})",
     )
+
+
+def _require_recent(date: datetime) -> None:
+    age = datetime.now(UTC) - date
+    require(age <= OLDEST_RESULT, f"it is from {date:%F}, and a result counts for {OLDEST_RESULT.days} days")
+    require(-age <= CLOCK_ERROR, f"it is dated {date:%F}, which is in the future; set the clock of its runner")
 
 
 def _subject_at_start(parts: list[str], tree: Tree) -> str | None:
@@ -95,7 +116,7 @@ class XmlFile:
         key = (name, backend, check)
         require(key in self.outcomes, f"check {check} is not one of its case's")
         require(self.outcomes[key] is None, f"it holds {check} on {backend} twice")
-        if status.needed_its_backend and status != Status.DOES_NOT_APPLY:
+        if status.was_tried:
             require(backend != "cuda" or any(record.environment.gpus), "it claims a cuda run but names no GPU")
             require(backend != "simulated" or not record.environment.gpus, "it names a GPU for a simulated run")
         self.outcomes[key] = Outcome(
@@ -106,6 +127,7 @@ class XmlFile:
             reason=reason,
             exception=exception,
             environment=record.environment,
+            build=record.build,
             process=record.process,
             runner=self.runner,
             log=self.log,
@@ -121,6 +143,8 @@ class XmlFile:
         is_known = kind in (Kind.CASE, Kind.OWN_CASE) and is_scenario == (record.case in self.tree.loops)
         require(is_known, f"this tree has no {'loop' if is_scenario else 'case'} {record.case}")
         _require_sources(record.own_sources, self.tree.own_sources if kind == Kind.OWN_CASE else "")
+        self.tree.require_current(record.case, record.files, record.own_files)
+        _require_recent(record.date)
         require(record.backend in BACKENDS, f"there is no back end named {record.backend}")
         status, reason = Status.named(record.status), record.reason
         fits = status == Status.NOT_RUN or is_scenario == (status in SCENARIO_STATUSES)
@@ -141,6 +165,7 @@ class XmlFile:
     def _read_program(self, listing: str) -> tuple[str, ProgramRecord]:
         record = convert(parse_json(listing), RECORD_FORMAT, ProgramRecord)
         _require_sources(record.sources, self.tree.test_sources)
+        _require_recent(record.date)
         programs = (name for name, kind in self.tree.subjects.items() if kind == Kind.TEST)
         # The compiler may have been given the file by a longer path.
         name = next((name for name in programs if f"/{record.file}".endswith(f"/{name}.cc")), "")
@@ -197,6 +222,7 @@ def add_xml(results: Results, tree: Tree, file: Path, content: bytes) -> None:
 class _Benchmark(msgspec.Struct):
     sources: str
     hardware: str
+    date: Date
 
 
 def add_benchmark(results: Results, tree: Tree, content: bytes) -> None:
@@ -204,6 +230,7 @@ def add_benchmark(results: Results, tree: Tree, content: bytes) -> None:
     json = parse_json(decode(content))
     benchmark = convert(json, BENCHMARK_FORMAT, _Benchmark)
     _require_sources(benchmark.sources, tree.sources)
+    _require_recent(benchmark.date)
     figures = [
         (workload, ratio, msgspec.convert(values[ratio], float))
         for workload, values in json.items()

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from .records import CheckRecord, Environment, ScenarioRecord
-from .status import Status
+from .records import Build, CheckRecord, Environment, ScenarioRecord
+from .setups import Setup
+from .status import HOST, Status
 from .tree import Kind
 
 # Benchmarks map the hardware, then the workload, then the name of a ratio to its value.
@@ -28,12 +29,17 @@ class Outcome:
     reason: str
     exception: str
     environment: Environment
+    build: Build
     process: str
     runner: Path
     log: Path | None
     # A test has neither record.
     record: CheckRecord | None = None
     scenario_record: ScenarioRecord | None = None
+
+    @property
+    def setup(self) -> Setup:
+        return Setup(self.environment, self.build)
 
 
 @dataclass
@@ -79,6 +85,22 @@ class Subject:
         return bool(records) and all(record.is_golden_run for record in records)
 
     @property
+    def is_audit(self) -> bool:
+        records = [outcome.record for outcome in self.all_outcomes() if outcome.record]
+        return bool(records) and all(record.is_audit for record in records)
+
+    def unexplained_crashes(self) -> Iterator[Crash]:
+        """CTest reports a plain "Failed" for a process in which a check failed, and that check's record says why."""
+        for crash in self.crashes:
+            failed = (each for each in self.all_outcomes() if each.backend == (crash.backend or HOST) and each.status.failed)
+            if crash.message != "Failed" or not any(crash.file.is_relative_to(each.runner) for each in failed):
+                yield crash
+
+    def has_failed_on(self, backend: str) -> bool:
+        failed = any(outcome.backend == backend and outcome.status.is_a_failure for outcome in self.all_outcomes())
+        return failed or any((crash.backend or HOST) == backend for crash in self.crashes)
+
+    @property
     def evidence(self) -> str:
         """Each kind of evidence that the case's checks have."""
         kinds = {outcome.record.evidence for outcome in self.all_outcomes() if outcome.record}
@@ -98,10 +120,10 @@ class Results:
     def all_outcomes(self) -> Iterator[Outcome]:
         return (outcome for subject in self.subjects.values() for outcome in subject.all_outcomes())
 
-    def environments(self) -> dict[Environment, list[str]]:
-        """Returns each environment in which a case or a loop ran, with the back ends that ran there."""
-        backends: dict[Environment, set[str]] = {}
+    def setups(self) -> dict[Setup, list[str]]:
+        """Returns each setup with which a case or a loop ran, and the back ends that ran with it."""
+        backends: dict[Setup, set[str]] = {}
         for outcome in self.all_outcomes():
             if outcome.kind != Kind.TEST and outcome.status.needed_its_backend:
-                backends.setdefault(outcome.environment, set()).add(outcome.backend)
-        return {environment: sorted(backends[environment]) for environment in sorted(backends)}
+                backends.setdefault(outcome.setup, set()).add(outcome.backend)
+        return {setup: sorted(backends[setup]) for setup in sorted(backends)}

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from .policy import Column
 from .records import Environment
-from .results import Crash, Outcome, Results
+from .results import Crash, Outcome, Results, Subject
 from .status import HOST
 from .tree import Kind
 
@@ -35,7 +35,7 @@ class Scope:
 
     column: Column
     duties: set[Duty]
-    runners_of_all_columns: set[Path]
+    all_runners: set[Path]
 
     @property
     def has_tests(self) -> bool:
@@ -43,16 +43,18 @@ class Scope:
 
     def counts(self, outcome: Outcome) -> bool:
         """A test with no back end counts wherever its runner's other tests do."""
-        here = Duty.of(outcome) in self.duties if outcome.backend == HOST else outcome.backend == self.column.backend
+        here = outcome.backend == self.column.backend or (outcome.backend == HOST and Duty.of(outcome) in self.duties)
         return here and self.column.matches(outcome.environment)
 
     def suffers(self, crash: Crash) -> bool:
         """A crash names no environment, so it counts here unless it is known to have happened in another."""
+        if not self.column.required:
+            return (crash.backend or HOST) == self.column.backend
         if crash.backend not in ("", self.column.backend):
             return False
         if not self.column.gpu and not self.column.libtorch:
             return True
-        holders = [runner for runner in self.runners_of_all_columns if crash.file.is_relative_to(runner)]
+        holders = [runner for runner in self.all_runners if crash.file.is_relative_to(runner)]
         nearest = max(holders, key=lambda runner: len(runner.parts), default=None)
         return nearest is None or any(duty.runner == nearest for duty in self.duties)
 
@@ -72,6 +74,15 @@ def _duties_in(column: Column, results: Results) -> set[Duty]:
 
 
 def scopes_of(columns: list[Column], results: Results) -> list[Scope]:
-    duties = {column: _duties_in(column, results) for column in columns}
-    runners = {duty.runner for here in duties.values() for duty in here}
-    return [Scope(column, here, runners) for column, here in duties.items()]
+    runners = {outcome.runner for outcome in results.all_outcomes() if outcome.status.needed_its_backend}
+    return [Scope(column, _duties_in(column, results), runners) for column in columns]
+
+
+def rest_of(subject: Subject, scopes: list[Scope]) -> Subject:
+    """Returns the results of a subject that none of these scopes looks at."""
+    outcomes = {
+        key: [outcome for outcome in outcomes if not any(scope.counts(outcome) for scope in scopes)]
+        for key, outcomes in subject.outcomes.items()
+    }
+    crashes = [crash for crash in subject.unexplained_crashes() if not any(scope.suffers(crash) for scope in scopes)]
+    return Subject(subject.kind, outcomes, crashes)

@@ -53,6 +53,19 @@ class Status(IntEnum):
         return self >= Status.CRASHED
 
     @property
+    def proves_something(self) -> bool:
+        return self in (Status.RIGHT, Status.VERIFIED, Status.FIXED_UPSTREAM)
+
+    @property
+    def is_a_failure(self) -> bool:
+        """Whether something ran and went wrong, even if its case expects that."""
+        return self.failed or self == Status.OPEN
+
+    @property
+    def was_tried(self) -> bool:
+        return self.needed_its_backend and self not in (Status.DOES_NOT_APPLY, Status.MISSING)
+
+    @property
     def needed_its_backend(self) -> bool:
         """A loop can say that it does not offer a scenario even where the back end is absent."""
         return self not in (Status.NOT_RUN, Status.NOT_OFFERED)

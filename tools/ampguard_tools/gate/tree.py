@@ -1,13 +1,13 @@
 """The sources that are being judged: their digests, and the cases, loops and test programs that they hold."""
 
 import re
-import subprocess
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from glob import glob
 from pathlib import Path
 
 from .files import read_file, require
+from .sources import Hashes, Sources
 from .text import printable
 
 # A release needs every *_test.cc in these folders.
@@ -26,9 +26,10 @@ def is_bazel_package(folder: Path) -> bool:
 
 @dataclass
 class Tree:
-    root: Path
+    ours: Sources
     # A project that depends on ampguard may keep cases of its own.
-    project: Path | None
+    own: Sources | None
+    # These are the digests that results carry.
     sources: str
     test_sources: str
     own_sources: str = ""
@@ -38,6 +39,30 @@ class Tree:
     loops: set[str] = field(default_factory=set)
     # A stray is a file that looks like a case and that no build takes for one. Each maps to the reason.
     strays: dict[str, str] = field(default_factory=dict)
+    # A case's result has to list the files that belong to the case, and a loop's those that hold scenarios too.
+    needed_files: dict[str, set[str]] = field(default_factory=dict)
+    scenario_files: set[str] = field(default_factory=set)
+    own_scenario_files: set[str] = field(default_factory=set)
+
+    @property
+    def root(self) -> Path:
+        return self.ours.folder
+
+    @property
+    def project(self) -> Path | None:
+        return self.own.folder if self.own else None
+
+    def sources_of(self, name: str) -> Sources:
+        return self.own if self.own and self.subjects[name] == Kind.OWN_CASE else self.ours
+
+    def require_current(self, name: str, files: Hashes, own_files: Hashes) -> None:
+        """Holds the files that a result of this case or loop lists to the tree."""
+        sides = [(self.ours, files, self.scenario_files)]
+        if self.own and self.subjects[name] == Kind.OWN_CASE:
+            sides.append((self.own, own_files, self.own_scenario_files))
+        for sources, listed, of_scenarios in sides:
+            needed = self.needed_files.get(name, set()) if sources is self.sources_of(name) else set()
+            sources.require_current(listed, needed | of_scenarios if name in self.loops else needed)
 
     @property
     def project_uses_bazel(self) -> bool:
@@ -46,15 +71,18 @@ class Tree:
 
 
 def describe_tree(root: Path, project: Path | None = None) -> Tree:
-    tree = Tree(root, project, _digest(root, root), _digest(root, root, "--tests"))
+    script, ours = root.absolute() / "tools/build/source_digest", Sources(root)
+    tree = Tree(ours, Sources(project) if project else None, ours.add_digest(script), ours.add_digest(script, "--tests"))
     for folder in TESTED_FOLDERS:
         for file in (root / folder).rglob("[!.]*_test.cc"):
             tree.subjects[printable(file.relative_to(root).with_suffix(""))] = Kind.TEST
     _add_cases(tree, root / "cases", Kind.CASE)
-    if project:
+    tree.scenario_files = _add_files_of_cases(tree, ours, Kind.CASE)
+    if project and tree.own:
         require(not project.samefile(root), "--project names ampguard itself; leave it out")
         _add_cases(tree, project / "cases", Kind.OWN_CASE)
-        tree.own_sources = _digest(root, project, "--own")
+        tree.own_sources = tree.own.add_digest(script, "--own")
+        tree.own_scenario_files = _add_files_of_cases(tree, tree.own, Kind.OWN_CASE)
     tree.subjects = dict(sorted(tree.subjects.items()))
     return tree
 
@@ -81,25 +109,27 @@ def _add_cases(tree: Tree, cases: Path, kind: Kind) -> None:
             tree.strays[f"cases/{path}"] = "a file <name>.<topic>.cc is built only with a <name>.cc beside it"
 
 
+def _add_files_of_cases(tree: Tree, sources: Sources, kind: Kind) -> set[str]:
+    """Works out which files each case's result has to list, and returns those that a loop's has to list as well."""
+    of_scenarios: set[str] = set()
+    for name, files in _files_by_case(tree, sources.folder / "cases", kind).items():
+        headers = {sources.add(file) for file in files[0].parent.glob("[!.]*.h") if file.is_file()}
+        tree.needed_files[name] = headers | {sources.add(file) for file in files}
+        holders = [file for file in files if file.suffix == ".cc" and b"add_scenario(" in read_file(file)]
+        if holders and name not in tree.loops:
+            of_scenarios |= headers | {f"cases/{name}.cc", *map(sources.add, holders)}
+    return of_scenarios
+
+
+def _files_by_case(tree: Tree, cases: Path, kind: Kind) -> dict[str, list[Path]]:
+    files: dict[str, list[Path]] = {}
+    for path in glob("*/*.*", root_dir=cases):
+        family, _, file = path.partition("/")
+        name = printable(f"{family}/{file.partition('.')[0]}")
+        if tree.subjects.get(name) == kind and (cases / path).is_file():
+            files.setdefault(name, []).append(cases / path)
+    return files
+
+
 def _uses_macro(source: Path, names: bytes) -> bool:
     return source.is_file() and bool(re.search(rb"^AMPGUARD_(%b)\(" % names, read_file(source), re.MULTILINE))
-
-
-def _output(folder: Path, *command: str | Path) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
-
-
-def _digest(root: Path, folder: Path, *options: str) -> str:
-    done = _output(folder, root.absolute() / "tools/build/source_digest", *options)
-    require(done.returncode == 0, f"cannot work out the digest of the sources in {folder}: {done.stderr.strip()}")
-    return done.stdout.strip()
-
-
-def commit_of(folder: Path) -> str:
-    try:
-        head = _output(folder, "git", "rev-parse", "HEAD")
-    except FileNotFoundError:
-        return "unknown"
-    if head.returncode != 0:
-        return "unknown"
-    return head.stdout.strip() + (" with changes" if _output(folder, "git", "status", "--porcelain", "-uno").stdout else "")

@@ -28,19 +28,26 @@ def test_pins_and_build_files_are_part_of_the_sources(tree, file):
 
 
 def test_only_a_cases_tensors_are_part_of_the_sources(tree):
-    def digests():
-        described = describe_tree(tree.root, tree.root / "team")
-        return described.sources, described.test_sources, described.own_sources
-
     tree.write("team/cases/ours/private.cc")
-    before = digests()
+    tree.write("team/cases/ours/private.safetensors", "first")
+    tree.second_is()
+    tree.write("results/team/test.xml", tree.xml(tree.record("ours/private", **tree.of_the_team("ours/private"))))
     for file in ("lib/testing/saved/job.safetensors", "team/failures/step-1.safetensors"):
         tree.write(file, "changed")
-    assert digests() == before
-    for content in ("first", "second"):
-        tree.write("team/cases/ours/private.safetensors", content)
-        earlier, before = before, digests()
-        assert before[:2] == earlier[:2] and before[2] != earlier[2]
+    assert tree.judge("--project", "team") == 0
+    tree.write("team/cases/ours/private.safetensors", "second")
+    assert tree.judge("--project", "team") == 2
+    assert "cases/ours/private.safetensors has changed" in tree.output
+    assert tree.status("one/first") == "verified"
+
+
+def test_the_digests_are_those_that_the_builds_get(tree):
+    tree.add("lib/a\\b_test.cc", "team/cases/ours/private.cc", "team/model.h")
+    described = describe_tree(tree.root, tree.root / "team")
+    tree.shell("cd team && for part in '' --tests --own; do ../tools/build/source_digest $part; done > ../digests")
+    assert tree.read("digests").split() == [described.sources, described.test_sources, described.own_sources]
+    assert "lib/a\\b_test.cc" in described.ours.files
+    assert described.own.files.keys() == {"cases/ours/private.cc", "model.h"}
 
 
 @pytest.mark.parametrize("file", ["one/third.cpp", "one/third.CC", "one/deeper/third.cc", "third.cc", "shared/third.cc"])
@@ -79,9 +86,7 @@ def test_a_projects_own_cases_are_judged_with_ours(tree):
         tree.write(file)
 
     def own_results(status):
-        own = tree.record(
-            "ours/private", "cpu", status, own_sources=describe_tree(tree.root, tree.root / "team").own_sources
-        )
+        own = tree.record("ours/private", "cpu", status, **tree.of_the_team("ours/private"))
         own["report"] |= {"url": "", "ticket": "ML-412 <b>"}
         tree.write("results/team/cases/ours/private/test.xml", tree.xml(own))
 

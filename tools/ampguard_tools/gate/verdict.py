@@ -1,14 +1,17 @@
 """The judgement of a tree, as judge.py fills it in and the reports show it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import date, datetime
 from enum import StrEnum
 from pathlib import Path
+from typing import NamedTuple
 
 from .baseline import EarlierVerdict
 from .cells import Cell
-from .policy import Policy, Quarantine
-from .results import Results, Trouble
+from .git import Checkout
+from .policy import Column, Policy, Quarantine
+from .results import Results
 from .tree import Tree
 
 # A row maps the name of each column in which a subject was judged to its cell.
@@ -20,9 +23,9 @@ class Occasion:
     """When, where and how the gate ran."""
 
     began: datetime
-    commit: str
-    project_commit: str
     ran_here: bool
+    checkout: Checkout = field(default_factory=Checkout)
+    project: Checkout = field(default_factory=Checkout)
     # The obstacle says why nothing could be run, if that is so.
     obstacle: str = ""
     seconds: float = 0
@@ -41,6 +44,8 @@ class Blocker:
     log: Path | None = None
     # Blockers of one subject are one cause if they share this text, apart from its numbers.
     shared_reason: str = ""
+    # This is the name by which --accept takes the blocker, if it can be accepted.
+    accepted_as: str = ""
     # Only a blocker that is a cell has the remaining fields.
     row: str = ""
     column: str = ""
@@ -62,6 +67,7 @@ class QuarantineState(StrEnum):
     EXCUSES = "excuses a failure"
     NOT_NEEDED = "not needed in this run"
     EXPIRED = "expired"
+    ENDS_TOO_LATE = "ends too late"
     NAMES_NO_CHECK = "names no check"
 
     @property
@@ -70,22 +76,47 @@ class QuarantineState(StrEnum):
 
 
 @dataclass
-class Changes:
-    """What differs from the baseline."""
+class Standing:
+    """How an entry of the quarantine stands today."""
 
-    newly_failing: list[str] = field(default_factory=list)
-    fixed: list[str] = field(default_factory=list)
-    added: list[str] = field(default_factory=list)
-    moved: list[str] = field(default_factory=list)
-    removed: list[str] = field(default_factory=list)
-    removed_checks: list[str] = field(default_factory=list)
-    withdrawn: list[str] = field(default_factory=list)
-    slower: list[str] = field(default_factory=list)
-    not_compared: list[str] = field(default_factory=list)
+    state: QuarantineState
+    # This is the day on which its check went into quarantine, as far back as the baselines tell.
+    since: date
+    is_renewed: bool
 
-    def by_heading(self) -> dict[str, list[str]]:
-        headings = {"not_compared": "Benchmarks with no result to compare"}
-        return {headings.get(key, key.replace("_", " ").capitalize()): items for key, items in vars(self).items() if items}
+
+# Each kind of change has a key in verdict.json, and a heading in the reports.
+CHANGES = {
+    "newly_failing": "Newly failing",
+    "fixed": "Fixed",
+    "added": "Added",
+    "moved": "Moved",
+    "removed": "Removed",
+    "removed_checks": "Removed checks",
+    "withdrawn": "Withdrawn",
+    "recorded_anew": "Recorded anew",
+    "no_longer_required": "No longer required",
+    "slower": "Slower",
+    "not_compared": "Benchmarks with no result to compare",
+    "recordings_not_compared": "Cases whose recordings could not be compared",
+}
+
+
+class Change(NamedTuple):
+    """One way in which the cases, or what became of them, differ from the baseline's."""
+
+    kind: str
+    text: str
+    # A change that blocks has the subject of its blocker, and the name by which --accept takes it.
+    blocks_as: str = ""
+    accepted_as: str = ""
+
+
+class Difference(NamedTuple):
+    """One way in which what was built and run differs from the baseline's."""
+
+    text: str
+    details: Sequence[str] = ()
 
 
 @dataclass
@@ -100,11 +131,11 @@ class Verdict:
     tests: dict[str, Row] = field(default_factory=dict)
     # These are the required columns in which no test program was judged.
     cases_alone: list[str] = field(default_factory=list)
-    # These are the failures of test programs that no cell shows.
-    failures_elsewhere: list[Trouble] = field(default_factory=list)
-    quarantine: dict[Quarantine, QuarantineState] = field(default_factory=dict)
-    changes: Changes = field(default_factory=Changes)
+    quarantine: dict[Quarantine, Standing] = field(default_factory=dict)
+    differences: list[Difference] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
     blockers: list[Blocker] = field(default_factory=list)
+    accepted: list[Blocker] = field(default_factory=list)
     causes: list[Cause] = field(default_factory=list)
 
     @property
@@ -114,6 +145,19 @@ class Verdict:
     @property
     def rows(self) -> dict[str, Row]:
         return self.cases | self.loops | self.tests
+
+    @property
+    def columns(self) -> list[Column]:
+        """These are the policy's columns, and any other in which something has failed."""
+        used = {column for row in self.rows.values() for column in row}
+        others = (column for column in self.policy.other_columns if column.name in used)
+        return list(dict.fromkeys([*self.policy.columns, *others]))
+
+    def changes_of(self, kind: str) -> list[str]:
+        return [change.text for change in self.changes if change.kind == kind]
+
+    def changes_by_heading(self) -> dict[str, list[str]]:
+        return {heading: texts for kind, heading in CHANGES.items() if (texts := self.changes_of(kind))}
 
 
 def blocks(row: Row) -> bool:

@@ -6,7 +6,9 @@ from typing import Any
 from .baseline import VERDICT_FORMAT
 from .cells import Cell
 from .status import Status
-from .verdict import Row, Verdict
+from .verdict import CHANGES, Row, Verdict
+
+ALWAYS_LISTED = ("newly_failing", "fixed", "added", "removed", "slower", "not_compared")
 
 
 def _scenario(cell: Cell) -> dict[str, Any]:
@@ -27,6 +29,15 @@ def _rows(rows: dict[str, Row]) -> dict[str, Any]:
     return {name: {column: _cell(row[column]) for column in sorted(row)} for name, row in rows.items() if row}
 
 
+def _idle_checks(verdict: Verdict) -> dict[str, dict[str, list[str]]]:
+    required = verdict.policy.required
+    rows = {
+        name: {column: cell.idle_checks for column, cell in row.items() if column in required and cell.idle_checks}
+        for name, row in verdict.rows.items()
+    }
+    return {name: row for name, row in rows.items() if row}
+
+
 def verdict_json(verdict: Verdict) -> str:
     policy, results, occasion = verdict.policy, verdict.results, verdict.occasion
     file: dict[str, Any] = {
@@ -37,33 +48,40 @@ def verdict_json(verdict: Verdict) -> str:
         "repeat": policy.repeat,
         "allow_open": policy.allow_open,
         "date": occasion.date,
-        "commit": occasion.commit,
+        "commit": occasion.checkout.commit,
         "sources": verdict.tree.sources,
         "causes": [{"title": each.title, "detail": each.detail, "count": len(each.blockers)} for each in verdict.causes],
         "blockers": [{"subject": each.subject, "reason": each.reason, "rerun": each.rerun} for each in verdict.blockers],
         "quarantine": [
-            vars(entry) | {"until": str(entry.until), "state": state} for entry, state in verdict.quarantine.items()
+            vars(entry) | {"until": str(entry.until), "state": standing.state, "since": str(standing.since)}
+            for entry, standing in verdict.quarantine.items()
         ],
-        "environments": [each.as_texts() | {"backends": backends} for each, backends in results.environments().items()],
+        "environments": [each.facts | {"backends": backends} for each, backends in results.setups().items()],
         "cases": _rows(verdict.cases),
         "tests": _rows(verdict.tests),
         "checks": {name: results.subjects[name].checks for name in verdict.cases},
+        "test_names": {name: results.subjects[name].checks for name in verdict.tests},
+        "idle_checks": _idle_checks(verdict),
         "benchmarks": results.benchmarks,
+        "files": dict(sorted(verdict.tree.ours.files.items())),
     }
     if verdict.loops:
         file["loops"] = _rows(verdict.loops)
-    if verdict.tree.project:
-        file["project"] = {"commit": occasion.project_commit, "sources": verdict.tree.own_sources}
+    if verdict.tree.own:
+        files = dict(sorted(verdict.tree.own.files.items()))
+        file["project"] = {"commit": occasion.project.commit, "sources": verdict.tree.own_sources, "files": files}
     if policy.is_fleet:
         file["fleet"] = {
             column.name: {"backend": column.backend, "gpu": column.gpu, "libtorch": column.libtorch}
             for column in policy.columns
         }
+    if verdict.accepted:
+        file["accepted"] = [
+            {"name": each.accepted_as, "subject": each.subject, "reason": each.reason} for each in verdict.accepted
+        ]
     if verdict.baseline:
-        changes = vars(verdict.changes).items()
-        file["changes"] = {
-            key: items for key, items in changes if items or key not in ("moved", "removed_checks", "withdrawn")
-        }
+        file["differences"] = [each._asdict() for each in verdict.differences]
+        file["changes"] = {kind: texts for kind in CHANGES if (texts := verdict.changes_of(kind)) or kind in ALWAYS_LISTED}
         if not verdict.passed:
             file["baseline"] = verdict.baseline.json
     return json.dumps(file, indent=2, ensure_ascii=False) + "\n"
