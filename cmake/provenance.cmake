@@ -36,10 +36,12 @@ function(ampguard_add_file_hashes target)
   endforeach()
   set(stem "${CMAKE_CURRENT_BINARY_DIR}/hashes/${target}")
   file(CONFIGURE OUTPUT "${stem}.txt" CONTENT "@paths@" @ONLY)
+  # A file that is moved into a folder keeps its old date, so the names count too.
+  file(CONFIGURE OUTPUT "${stem}.names" CONTENT "@files@" @ONLY)
   add_custom_command(
     OUTPUT "${stem}.cc"
     COMMAND "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../tools/build/file_hashes" ${whose} "${PROJECT_SOURCE_DIR}" "${stem}.txt" "${stem}.cc"
-    DEPENDS "${stem}.txt" ${files}
+    DEPENDS "${stem}.txt" "${stem}.names" ${files}
     VERBATIM)
   set_source_files_properties("${stem}.cc" PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
   target_sources(${target} PRIVATE "${stem}.cc")

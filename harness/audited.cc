@@ -1,5 +1,6 @@
 #include "harness/audited.h"
 
+#include <ATen/Context.h>
 #include <torch/nn/module.h>
 
 #include "ampguard/amp/cast_weights.h"
@@ -18,6 +19,17 @@ std::string failure_in(const Audit& audit) {
   }
   if (!audit.is_finite) return "the pass is not finite, so part of it could not be audited\n" + audit.text;
   return audit.checked.empty() ? "no operator could be audited\n" + audit.text : "";
+}
+
+// The other checks have to repeat, but a training run gets these settings, under which a GPU takes other kernels. The
+// back end's scope sets them anew for the next check.
+void use_libtorchs_defaults() {
+  at::Context& context = at::globalContext();
+  context.setDeterministicAlgorithms(false, /*warn_only=*/false);
+  context.setDeterministicCuDNN(false);
+  context.setAllowTF32CuDNN(true);
+  context.setAllowFP16ReductionCuBLAS(true);
+  context.setAllowBF16ReductionCuBLAS(true);
 }
 
 }  // namespace
@@ -49,6 +61,7 @@ void add_audit(Case& failure, const std::string& name, const AuditPlan& plan,
 Judgement judge_audit(const Check& check, testing::BackendName backend) {
   std::vector<Audit> audits;
   const auto arm = [&](Run& run) {
+    use_libtorchs_defaults();
     Auditor auditor(run.device(), check.audited->precision, backend == testing::BackendName::kCuda);
     check.audited->name_the_model(auditor);
     audits = auditor.audits();

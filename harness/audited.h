@@ -33,7 +33,8 @@ class Auditor {
 
   at::Device device() const { return device_; }
   at::ScalarType precision() const { return precision_; }
-  // Only `cuda` gets the first size. Every other back end computes on the CPU, where that would take too long.
+  // Only `cuda` is a GPU. Every other back end computes on the CPU, where a GPU's sizes would take too long.
+  bool is_on_a_gpu() const { return is_on_a_gpu_; }
   int64_t size(int64_t on_a_gpu, int64_t elsewhere) const { return is_on_a_gpu_ ? on_a_gpu : elsewhere; }
 
   // Moves the model and the batch to the back end's device, and audits them under autocast in the check's type. A check

@@ -12,7 +12,7 @@ constexpr int64_t kHeadSize = 64;
 // a GPU runs the audit with each of the three in front. The CPU's choice does not follow this order.
 void audit_each_kernel(Auditor& audit, ModuleRef model, const LossFunction& loss, const Batch& batch,
                        const AuditorOptions& options = {}) {
-  if (!is_on_a_gpu(audit)) {
+  if (!audit.is_on_a_gpu()) {
     audit(model, loss, batch, options);
     return;
   }

@@ -50,6 +50,23 @@ void add_images(Case& failure, const std::string& layout, at::MemoryFormat forma
   });
 }
 
+constexpr int64_t kAuditedFrames = 4;
+
+// The kernel is one frame deep, so each part of the result depends on that part of the video alone.
+void hold_a_video_to_its_parts(const at::Tensor& weight, at::IntArrayRef shape) try {
+  const at::Tensor video = torch::randn(shape, weight.options());
+  const at::Tensor whole = torch::conv3d(video, weight);
+  const double rounding = weight.scalar_type() == at::kHalf ? 0x1p-10 : 0x1p-7;
+  for (int64_t frame = 0; frame < video.size(2); frame += kAuditedFrames) {
+    const at::Tensor part = torch::conv3d(video.narrow(2, frame, kAuditedFrames).contiguous(), weight);
+    const auto error = (whole.narrow(2, frame, kAuditedFrames) - part).abs().max().item<double>();
+    TORCH_CHECK(error <= AuditOptions().tolerance * rounding * part.abs().max().item<double>(),
+                "aten::convolution is wrong for a long video\nFrom frame ", frame, " on, it is off by ", error);
+  }
+} catch (const c10::OutOfMemoryError&) {
+  TORCH_WARN("this GPU has no room for the whole video, so only its first frames were checked");
+}
+
 void add_reports(Case& failure) {
   // The report gives all of this. Its result is right with 1,250 rows.
   add_audit(
@@ -68,16 +85,17 @@ void add_reports(Case& failure) {
                            {1, 8 * width, 58, 58});
             });
 
-  // The channels, the kernel and the size of a frame are the report's. Its 124 frames would take 15 GB in fp64, so this
-  // audit has 4. The report blames large inputs and gives no threshold, so a faulty cuDNN may well pass.
-  // LibTorch also keeps narrow 3D convolutions away from cuDNN 9.8 to 9.14.
+  // The report gives all of this. Its 124 frames would take 15 GB in fp64, so the audit has 4, and the whole video is
+  // then held to its own parts of that length.
   add_audit(failure, "large_frames_3d", {.shapes_of = {"https://github.com/pytorch/pytorch/issues/163539"}},
             [](Auditor& audit) {
               const int64_t height = audit.size(1280, 32);
               const int64_t width = audit.size(720, 18);
-              audit_layers(audit, torch::randn({1, 16, 4, height + 2, width + 2}),
-                           nn::Sequential({{"conv", nn::Conv3d(nn::Conv3dOptions(16, 16, {1, 3, 3}))}}),
-                           {1, 16, 4, height, width});
+              const nn::Conv3d conv(nn::Conv3dOptions(16, 16, {1, 3, 3}));
+              audit_layers(audit, torch::randn({1, 16, kAuditedFrames, height + 2, width + 2}),
+                           nn::Sequential({{"conv", conv}}), {1, 16, kAuditedFrames, height, width});
+              hold_a_video_to_its_parts(conv->weight.detach().to(audit.precision()),
+                                        {1, 16, audit.size(124, 8), height + 2, width + 2});
             });
 }
 

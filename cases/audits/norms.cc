@@ -116,8 +116,8 @@ AMPGUARD_CASE(failure) {
             {.shapes_of = {"https://github.com/pytorch/pytorch/issues/195701"}}, [](Auditor& audit) {
               const int64_t channels = audit.size(64, 2);
               const at::Tensor input = activations({32, channels, 56, 56});
-              OnLearnedInput model(input, is_on_a_gpu(audit) ? nn::Sequential({{"norm", SyncBatchNorm(channels)}})
-                                                             : nn::Sequential({{"norm", nn::BatchNorm2d(channels)}}));
+              OnLearnedInput model(input, audit.is_on_a_gpu() ? nn::Sequential({{"norm", SyncBatchNorm(channels)}})
+                                                              : nn::Sequential({{"norm", nn::BatchNorm2d(channels)}}));
               audit(model, model.squared_error(audit.precision()), {torch::randn_like(input) - 2},
                     {.scale = static_cast<double>(input.numel())});
             });

@@ -5,8 +5,6 @@
 
 namespace ampguard::harness::audits {
 
-inline bool is_on_a_gpu(const Auditor& audit) { return audit.size(1, 0) == 1; }
-
 // An audit judges only what a parameter's gradient passes through, so this module makes its input a parameter.
 struct OnLearnedInput : nn::Module {
   OnLearnedInput(const at::Tensor& values, const nn::Sequential& stack)

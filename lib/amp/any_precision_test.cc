@@ -192,6 +192,22 @@ TEST_P(AnyPrecision, BatchNormKeepsNoStatisticsThatAreNotFinite) {
   }
 }
 
+TEST(AnyPrecisionOnTheCpu, AQueryWhoseKeysAreAllHiddenGivesEachValueItsShare) {
+  for (const at::ScalarType precision : {at::kFloat, at::kBFloat16}) {
+    for (const bool is_causal : {false, true}) {
+      const at::Tensor zeros = torch::zeros({1, 1, 4, 8});
+      const at::Tensor values = torch::zeros_like(zeros).requires_grad_();
+      const Autocast autocast(at::kCPU, precision);
+      // Only the last query has a gradient, and it sees all four keys whether or not the attention is causal.
+      torch::scaled_dot_product_attention(zeros, zeros, values, torch::full({4, 4}, -1e30), 0, is_causal)
+          .select(2, 3)
+          .sum()
+          .backward();
+      EXPECT_TENSORS(values.grad(), torch::full_like(zeros, 0.25));
+    }
+  }
+}
+
 TEST(AnyPrecisionOnTheCpu, ASparseSoftmaxRunsInFp32) {
   const Autocast fp16(at::kCPU, at::kHalf);
   EXPECT_TENSORS(torch::_sparse_softmax(torch::ones({1, 4}, at::kHalf).to_sparse(), 1).to_dense(),

@@ -81,6 +81,49 @@ TEST_P(Auditing, ExcusesASumWhoseTermsCancel) {
   EXPECT_THAT(audit.checked, has_checked("aten::sum"));
 }
 
+TEST_P(Auditing, ExcusesAttentionWhoseGradientsAreSubnormalInFp16) {
+  nn::Module model;
+  const auto leaf = [&](const char* name, int64_t length) {
+    return model.register_parameter(name, torch::randn({1, 1, length, 64}, device()));
+  };
+  const Tensors leaves = {leaf("query", 64), leaf("key", 4096), leaf("value", 4096)};
+  const auto loss = [&](const Batch& batch) {
+    return (torch::scaled_dot_product_attention(leaves[0], leaves[1], leaves[2]) * batch[0]).sum();
+  };
+  const Audit audit = Diagnoser(model, loss, {.precision = at::kHalf}).audit({torch::randn({64, 64}, device()) * 1e-4});
+  EXPECT_TRUE(audit.passed()) << audit.text;
+}
+
+TEST(AuditOfOwnOperators, ASensitiveRowExcusesNoOtherAndAnRmsNormKeepsItsEpsilon) {
+  torch::manual_seed(0);
+  torch::Library library(torch::Library::DEF, "audit_test", std::nullopt, __FILE__, __LINE__);
+  const auto define = [&](const std::string& schema, auto kernel) {
+    library.def(schema.c_str(), torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, kernel));
+  };
+  define("softmax(Tensor values) -> Tensor", [](const at::Tensor& values) {
+    at::Tensor result = values.softmax(-1);
+    if (values.scalar_type() == at::kFloat) result[63] *= 1.1;
+    return result;
+  });
+  define("rms_norm(Tensor values, float? eps) -> Tensor",
+         [](const at::Tensor& values, std::optional<double> eps) { return at::rms_norm(values, {64}, {}, eps); });
+  nn::Module model;
+  const auto audit_of = [&](const char* name, const std::vector<c10::IValue>& arguments) {
+    const auto loss = [&](const Batch& /*batch*/) {
+      std::vector<c10::IValue> stack = arguments;
+      c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(stack);
+      return stack[0].toTensor().square().sum();
+    };
+    return Diagnoser(model, loss).audit({});
+  };
+  const at::Tensor scores = torch::randn({64, 64});
+  scores[0] = -1e9;
+  EXPECT_THAT(audit_of("audit_test::softmax", {scores}).wrong,
+              ElementsAre(Field(&WrongOperator::operation, "audit_test::softmax")));
+  const Audit norm = audit_of("audit_test::rms_norm", {torch::randn({4, 64}) * 1e-3, c10::IValue()});
+  EXPECT_TRUE(norm.passed() && norm.unchecked.empty()) << norm.text;
+}
+
 TEST_P(Auditing, BlamesNoOperatorForANanThatItWasGiven) {
   const Audit audit = audit_of([](const at::Tensor& output) { return squared(output.log()); }, 1024);
   EXPECT_TRUE(audit.passed()) << audit.text;

@@ -102,6 +102,18 @@ void softmax_backward(const c10::OperatorHandle& op, c10::DispatchKeySet keys, t
   stack->back() = stack->back().toTensor().to(wanted);
 }
 
+// On a GPU, the gradients of a token are added up in fp32.
+void embedding_bag_backward(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  const at::ScalarType type = argument(op, *stack, "grad").toTensor().scalar_type();
+  for (const char* name : {"grad", "per_sample_weights"}) {
+    c10::IValue& value = argument(op, *stack, name);
+    if (value.isTensor() && value.toTensor().defined())
+      value = value.toTensor().to(at::promote_types(type, at::kFloat));
+  }
+  run_on_twins(op, keys, stack);
+  stack->back() = stack->back().toTensor().to(type);
+}
+
 // The CPU's kernel takes no generator, and would draw from the CPU's.
 std::tuple<at::Tensor, at::Tensor> dropout(const at::Tensor& input, double share, std::optional<bool> training) {
   if (!training.value_or(true)) return {input.clone(), at::ones_like(input, at::kBool)};
@@ -147,6 +159,7 @@ void register_special_operators(torch::Library& aten) {
   add("copy_", copy);
   add("record_stream", record_tensors_stream);
   add("native_dropout", dropout);
+  add("_embedding_bag_backward", CppFunction::makeFromBoxedFunction<embedding_bag_backward>());
   for (const char* name : {"_assert_async", "_assert_async.msg"}) {
     add(name, CppFunction::makeFromBoxedFunction<assert_on_device>());
   }

@@ -1,10 +1,13 @@
 // These rules hold in an Autocast of any type, fp32 included: sums over rows are taken in fp32, in results and in
-// gradients, some operators with no narrow kernel run in fp32, a clamp keeps its epsilon, and BatchNorm keeps no
-// statistics that are not finite. The rules see an operator's arguments after autocast has cast them.
+// gradients, some operators with no narrow kernel run in fp32, attention has true gradients under any mask, a clamp
+// keeps its epsilon, and BatchNorm keeps no statistics that are not finite. The rules see an operator's arguments after
+// autocast has cast them.
 #include <ATen/autocast_mode.h>
+#include <ATen/ops/ones.h>
 #include <ATen/ops/stack.h>
 
 #include "ampguard/amp/internal/operator_rules.h"
+#include "ampguard/core/internal/libtorch_private_dispatch.h"
 #include "ampguard/core/internal/snapshots.h"
 
 namespace ampguard::internal {
@@ -129,6 +132,31 @@ void sum_over_time_in_fp32(const c10::OperatorHandle& op, c10::DispatchKeySet ke
   pass_on(kSpareDispatchKey, op, keys, stack);
 }
 
+// A mask may hide all keys from a query with a huge finite number. The CPU's flash kernel then loses the number of
+// those keys in its logsumexp, and makes that query's gradients as many times too large. The plain formula does not.
+void attend_by_formula_if_a_row_is_hidden(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                                          torch::jit::Stack* stack) {
+  constexpr double kSwampsTheLogsumexp = -1e5;
+  OperatorCall call(op, keys, *stack);
+  at::Tensor mask = call.argument("attn_mask")->toOptional<at::Tensor>().value_or(at::Tensor());
+  const auto has_a_hidden_row = [&] {
+    const at::Tensor largest = mask.detach().amax(-1).to(at::kDouble);
+    return largest.lt(kSwampsTheLogsumexp).logical_and(largest.isfinite()).any().item<bool>();
+  };
+  if (!mask.defined() || !mask.is_floating_point() || !mask.is_cpu() || mask.numel() == 0 ||
+      at::autocast::is_autocast_enabled(at::kCPU) || !is_differentiated(call.arguments()) || !has_a_hidden_row()) {
+    pass_on(kSpareDispatchKey, op, keys, stack);
+    return;
+  }
+  if (std::exchange(*call.argument("is_causal"), false).toBool()) {
+    const auto length = [&](const char* name) { return call.argument(name)->toTensor().size(-2); };
+    *call.argument("attn_mask") = mask.where(at::ones({length("query"), length("key")}, at::kBool).tril(), -INFINITY);
+  }
+  const at::Tensor result = attention_by_formula(call);
+  torch::jit::drop(*stack, op.schema().arguments().size());
+  stack->emplace_back(result);
+}
+
 // A clamp to an epsilon guards a division, as in normalize, but fp16 rounds the usual ones to 0.
 void keep_bound_positive(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   constexpr double kLeastInFp16 = 0x1p-24;
@@ -182,6 +210,7 @@ struct AnyPrecisionRules {
     add_rule<run_in_fp32<for_gradients<has_many_overlaps>>>(
         aten, kKey, std::array{"avg_pool2d", "max_pool2d_with_indices", "max_pool3d_with_indices"});
     add_rule<sum_over_time_in_fp32>(aten, kKey, kRnns);
+    add_rule<attend_by_formula_if_a_row_is_hidden>(aten, kKey, std::array{"scaled_dot_product_attention"});
     add_rule<keep_bound_positive>(aten, kKey, std::array{"clamp", "clamp_", "clamp_min", "clamp_min_"});
     add_rule<keep_statistics_finite>(aten, kKey, std::array{"batch_norm"});
   }

@@ -1,82 +1,18 @@
 #include "ampguard/diagnose/internal/fp64_check.h"
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/empty.h>
-#include <ATen/ops/stack.h>
-#include <ATen/ops/view_as_real.h>
+#include <ATen/ops/zeros_like.h>
 
 #include <algorithm>
-#include <array>
-#include <cfloat>
 
-#include "ampguard/core/internal/libtorch_private.h"
 #include "ampguard/core/internal/precision.h"
+#include "ampguard/diagnose/internal/fp64_rerun.h"
 #include "ampguard/diagnose/internal/fused_formulas.h"
 #include "ampguard/diagnose/internal/operator_trace.h"
 #include "ampguard/distributed/internal/control_plane.h"
-#include "kernels/ieee.h"
 
 namespace ampguard::internal {
 namespace {
-
-constexpr double kFp16Epsilon = 0x1p-10;
-constexpr double kBf16Epsilon = 0x1p-7;
-// A narrow kernel adds up in fp32 and rounds once, but an fp32 kernel rounds at every addition.
-constexpr double kFp32Rounding = 256 * FLT_EPSILON;
-
-struct Rounding {
-  at::ScalarType type = at::kDouble;
-  double relative = 0;
-  double smallest_normal = FLT_MIN;
-};
-
-Rounding rounding_in(const KernelCall& call, const Tensors& results) {
-  Tensors tensors = call.tensors_read();
-  tensors.insert(tensors.end(), results.begin(), results.end());
-  // On a GPU these may use TF32, which cuDNN does by default and which has as many digits as fp16.
-  const bool may_use_tf32 = results[0].is_cuda() && call.has_in_its_name({"mm", "convolution", "rnn", "attention"});
-  Rounding rounding;
-  for (const at::Tensor& tensor : tensors) {
-    const at::ScalarType type = c10::toRealValueType(tensor.scalar_type());
-    if (!has_kernel(type)) continue;
-    const bool has_ten_bits = type == at::kHalf || may_use_tf32;
-    const double relative = type == at::kBFloat16 ? kBf16Epsilon : (has_ten_bits ? kFp16Epsilon : kFp32Rounding);
-    if (type == at::kHalf) rounding.smallest_normal = 0x1p-14;
-    if (relative < rounding.relative || (relative == rounding.relative && type == at::kFloat)) continue;
-    rounding.type = type;
-    rounding.relative = relative;
-  }
-  return rounding;
-}
-
-OperatorCall::Values run_in_fp64(const KernelCall& call, const KernelCall::Change& change) {
-  if (is_fused_attention(call)) return attention_formula(call.in_fp64(std::nullopt, change));
-  if (is_fused_rnn(call)) return rnn_formula(call.in_fp64(at::kCPU, change));
-  // On a GPU, a convolution in fp64 would be left to the same cuDNN that is in question.
-  const auto device = call.has_in_its_name({"convolution"}) ? std::optional<at::Device>(at::kCPU) : std::nullopt;
-  const KernelCall wide = call.in_fp64(device, change);
-  OperatorCall::Values stack = wide.arguments();
-  call.op().callBoxed(stack);
-  // CTC's second result is a table for backward, whose unused part is never written.
-  if (call.name().ends_with("ctc_loss")) stack.resize(1);
-  for (const size_t index : call.hidden_results()) stack.push_back(wide.arguments()[index]);
-  return stack;
-}
-
-// Each input is moved by as much as rounding can move it. A seed and a `direction` of 1 and -1 try both sides.
-KernelCall::Change rounding_once_more(const Rounding& rounding, double direction) {
-  return [=, signs = at::make_generator<at::CPUGeneratorImpl>(/*seed=*/1)](const std::string& argument,
-                                                                           const at::Tensor& tensor) {
-    if (tensor.layout() != at::kStrided && !tensor.is_sparse()) return;
-    // A kernel adds a mask in fp32, and a narrow rounding of its huge values would excuse any result.
-    const bool is_a_mask = argument == "attn_mask" || argument == "attn_bias";
-    const double step = direction * (is_a_mask ? FLT_EPSILON : rounding.relative) / 2;
-    const at::Tensor values = tensor.is_sparse() ? unmerged_values(tensor) : tensor;
-    const at::Tensor coins = at::empty(values.sizes(), at::kByte).bernoulli_(0.5, signs);
-    values.mul_(coins.to(values.device(), at::kDouble) * (2 * step) + (1 - step));
-  };
-}
 
 struct Pair {
   size_t result = 0;
@@ -125,59 +61,51 @@ std::vector<Pair> pairs_of(const KernelCall& call, const OperatorCall::Values& a
   return pairs;
 }
 
-at::Tensor as_real_numbers(const at::Tensor& tensor, at::Device device) {
-  const at::Tensor dense = tensor.detach().to_dense();
-  return (dense.is_complex() ? at::view_as_real(dense.resolve_conj()) : dense).to(device, at::kDouble).reshape(-1);
-}
-
-// The L2 norm shows an error that is spread over a result, and the largest element one that is in a small part of it.
-struct Deviation {
-  std::array<double, 2> shares = {};
-  bool has_left_some_out = false;
-};
-
-// An element that `type` cannot hold is left out, because its overflow is no fault of the kernel's.
-Deviation deviation_of(const at::Tensor& tensor, const at::Tensor& reference, at::ScalarType type,
-                       const Rounding& rounding) {
-  const double limit = (type == at::kHalf ? 65504 : FLT_MAX) * (1 - (4 * rounding.relative));
-  const at::Tensor exact = as_real_numbers(reference, reference.device());
-  const at::Tensor error = as_real_numbers(tensor, reference.device()) - exact;
-  const auto norms = [](const at::Tensor& off, const at::Tensor& of) {
-    const at::Tensor all = at::stack({off.norm(), of.norm(), off.abs().max(), of.abs().max()}).cpu();
-    const double* values = all.const_data_ptr<double>();
-    return std::array{values[0], values[1], values[2], values[3]};
-  };
-  std::array found = norms(error, exact);
-  const bool all_fit = !is_nan(found[3]) && found[3] <= limit;
-  if (!all_fit) {
-    const at::Tensor fits = exact.abs() <= limit;
-    found = norms(error.where(fits, 0), exact.where(fits, 0));
-  }
-  const double floor = rounding.smallest_normal;
-  const auto share = [](double off, double of) { return is_nan(off) ? INFINITY : off / of; };
-  return {.shares = {share(found[0], found[1] + (floor * std::sqrt(static_cast<double>(exact.numel())))),
-                     share(found[2], found[3] + floor)},
-          .has_left_some_out = !all_fit};
-}
-
-// A sum whose terms cancel has a large error for its size, in any kernel. The result says, for each pair and norm, how
-// far the exact result itself moves when the inputs are rounded once more.
-std::vector<std::array<double, 2>> sensitivities(const KernelCall& call, const OperatorCall::Values& results,
-                                                 const std::vector<Pair>& pairs, const Rounding& rounding) {
-  std::vector<std::array<double, 2>> largest(pairs.size());
+// A sum whose terms cancel has a large error for its size, in any kernel. The result says, for each element of each
+// pair, how far the exact value itself moves when the inputs are rounded once more.
+Tensors sensitivities(const KernelCall& call, const OperatorCall::Values& results, const std::vector<Pair>& pairs,
+                      const Rounding& rounding) {
+  Tensors largest;
+  for (const Pair& pair : pairs) largest.push_back(at::zeros_like(as_real_numbers(pair.exact, pair.exact.device())));
   for (const double direction : {1, -1}) {
     std::vector<Pair> moved;
     // The inputs may leave the operator's domain, as a probability of 1 does, and that excuses nothing.
-    error_of([&] { moved = pairs_of(call, results, run_in_fp64(call, rounding_once_more(rounding, direction))); });
+    error_of([&] { moved = pairs_of(call, results, results_after_rounding(call, rounding, direction)); });
     for (size_t index = 0; moved.size() == pairs.size() && index < pairs.size(); ++index) {
-      const Pair& pair = pairs[index];
-      const at::Tensor values = moved[index].exact.to_dense();
-      const at::Tensor finite = values.where(values.isfinite(), pair.exact.to_dense());
-      const Deviation deviation = deviation_of(finite, pair.exact, pair.actual.scalar_type(), rounding);
-      for (const size_t norm : {0, 1}) largest[index][norm] = std::max(largest[index][norm], deviation.shares[norm]);
+      const at::Device device = largest[index].device();
+      const at::Tensor move = as_real_numbers(moved[index].exact, device) - as_real_numbers(pairs[index].exact, device);
+      largest[index] = largest[index].maximum(move.abs().nan_to_num(/*nan=*/0, /*posinf=*/0));
     }
   }
   return largest;
+}
+
+struct Measure {
+  double ratio() const { return error / allowed; }
+
+  double error = 0;
+  double allowed = 0;
+};
+
+// `sensitivity` is undefined if no result of the call is further off than its type's rounding allows.
+Measure measure_of(const Pair& pair, const Deviation& found, const at::Tensor& sensitivity, const Rounding& rounding,
+                   double tolerance) {
+  const double by_rounding = tolerance * rounding.relative;
+  if (!sensitivity.defined()) return {.error = std::ranges::max(found.shares), .allowed = by_rounding};
+  const at::Tensor exact = as_real_numbers(pair.exact, sensitivity.device());
+  const auto shares_of = [&](const at::Tensor& values) {
+    return deviation_of(values, exact, pair.actual.scalar_type(), rounding).shares;
+  };
+  const std::array moves = shares_of(exact + sensitivity);
+  const auto by_norm = [&](size_t norm) {
+    return Measure{.error = found.shares.at(norm), .allowed = std::max(by_rounding, tolerance * moves.at(norm))};
+  };
+  const Measure whole = std::ranges::max(by_norm(0), by_norm(1), {}, &Measure::ratio);
+  if (whole.ratio() > 1) return whole;
+  // One sensitive part, such as a row that a mask hides, must not excuse an error in another.
+  const at::Tensor rest = less_its_slack(as_real_numbers(pair.actual, exact.device()), exact, sensitivity * tolerance);
+  const Measure elsewhere{.error = std::ranges::max(shares_of(rest)), .allowed = by_rounding};
+  return std::ranges::max(whole, elsewhere, {}, &Measure::ratio);
 }
 
 // A mask's -inf is an ordinary input.
@@ -216,7 +144,7 @@ std::string result_of(const KernelCall& call, const Pair& pair) {
 
 CallCheck judge_results(const KernelCall& call, const OperatorCall::Values& results, const Rounding& rounding,
                         double tolerance) {
-  const std::vector<Pair> pairs = pairs_of(call, results, run_in_fp64(call, nullptr));
+  const std::vector<Pair> pairs = pairs_of(call, results, exact_results(call));
   TORCH_CHECK(!pairs.empty(), "in fp64 its results have other shapes");
   std::vector<Deviation> deviations;
   bool is_suspect = false;
@@ -229,21 +157,17 @@ CallCheck judge_results(const KernelCall& call, const OperatorCall::Values& resu
   }
   if ((is_suspect || has_left_some_out) && was_given_inf_or_nan(call)) return {.unchecked = Unchecked::kNotFinite};
 
-  const auto moves =
-      is_suspect ? sensitivities(call, results, pairs, rounding) : std::vector<std::array<double, 2>>(pairs.size());
+  const Tensors moves = is_suspect ? sensitivities(call, results, pairs, rounding) : Tensors(pairs.size());
   CallCheck check;
   WrongOperator& worst = check.worst;
   worst.type = rounding.type;
   worst.allowed = tolerance * rounding.relative;
   for (size_t index = 0; index < pairs.size(); ++index) {
-    for (const size_t norm : {0, 1}) {
-      const double error = deviations[index].shares[norm];
-      const double allowed = tolerance * std::max(rounding.relative, moves[index][norm]);
-      if (error / allowed <= worst.error / worst.allowed) continue;
-      worst.error = error;
-      worst.allowed = allowed;
-      if (error > allowed) worst.result = result_of(call, pairs[index]);
-    }
+    const Measure measure = measure_of(pairs[index], deviations[index], moves[index], rounding, tolerance);
+    if (measure.ratio() <= worst.error / worst.allowed) continue;
+    worst.error = measure.error;
+    worst.allowed = measure.allowed;
+    if (check.is_wrong()) worst.result = result_of(call, pairs[index]);
   }
   if (check.is_wrong()) worst.arguments = arguments_of(call);
   return check;

@@ -17,7 +17,8 @@ bool is_a_backward(const KernelCall& call) { return call.name().ends_with("_back
 
 // All tensors here are [heads, length, width]. The result is the output, or the gradients of query, key, value and
 // mask.
-Tensors attention_of_row(const KernelCall& call, int64_t row) {
+Tensors attention_of_row(const KernelCall& call, int64_t row, at::ScalarType inner_type) {
+  const auto rounded = [&](const at::Tensor& values) { return values.to(inner_type).to(at::kDouble); };
   const at::Tensor all_queries = call.tensor({"query"});
   const at::Tensor query = all_queries[row];
   const int64_t shared_heads = call.tensor({"key"}).size(1);
@@ -34,17 +35,17 @@ Tensors attention_of_row(const KernelCall& call, int64_t row) {
     scores.masked_fill_(at::ones(scores.sizes().slice(1), scores.options().dtype(at::kBool)).triu(1), -INFINITY);
   // LibTorch's attention gives zeros for a query that may see no key.
   const at::Tensor weights = scores.softmax(-1).masked_fill(scores.isneginf().all(-1, /*keepdim=*/true), 0);
-  if (!is_a_backward(call)) return {weights.matmul(value)};
+  if (!is_a_backward(call)) return {rounded(weights).matmul(value)};
 
   // The kernel is given the rounded output, so the formula takes that one too.
   const at::Tensor incoming = call.tensor({"grad_out", "grad_out_"})[row];
-  const at::Tensor of_scores =
-      weights * (incoming.matmul(value.mT()) - (incoming * call.tensor({"out"})[row]).sum(-1, /*keepdim=*/true));
+  const at::Tensor of_scores = rounded(
+      weights * (incoming.matmul(value.mT()) - (incoming * call.tensor({"out"})[row]).sum(-1, /*keepdim=*/true)));
   const auto over_shared_heads = [&](const at::Tensor& each) {
     return each.unflatten(0, {shared_heads, sharing}).sum(1);
   };
   Tensors gradients = {of_scores.matmul(key) * scale, over_shared_heads(of_scores.mT().matmul(query) * scale),
-                       over_shared_heads(weights.mT().matmul(incoming))};
+                       over_shared_heads(rounded(weights).mT().matmul(incoming))};
   const c10::IValue wanted = call.argument({"grad_input_mask"});
   if (wanted.isList() && wanted.toListRef().back().toBool()) gradients.push_back(of_scores);
   return gradients;
@@ -146,10 +147,10 @@ bool is_fused_attention(const KernelCall& call) {
 }
 
 // The scores of one row of the batch at a time keep the memory in bounds.
-OperatorCall::Values attention_formula(const KernelCall& call) {
+OperatorCall::Values attention_formula(const KernelCall& call, at::ScalarType inner_type) {
   std::vector<Tensors> rows;
   for (int64_t row = 0; row < call.tensor({"query"}).size(0); ++row) {
-    const Tensors results = attention_of_row(call, row);
+    const Tensors results = attention_of_row(call, row, inner_type);
     rows.resize(results.size());
     for (size_t index = 0; index < results.size(); ++index) rows[index].push_back(results[index]);
   }

@@ -8,7 +8,8 @@
 namespace ampguard::internal {
 
 bool is_fused_attention(const KernelCall& call);
-OperatorCall::Values attention_formula(const KernelCall& call);
+// Fused kernels round the weights and the scores' gradient before they multiply by them. Here those get `inner_type`.
+OperatorCall::Values attention_formula(const KernelCall& call, at::ScalarType inner_type);
 
 // This covers cuDNN's RNNs and oneDNN's LSTM. The call's tensors have to be on the CPU.
 bool is_fused_rnn(const KernelCall& call);

@@ -1,6 +1,7 @@
 #include "ampguard/diagnose/internal/kernel_call.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <set>
 
 #include "ampguard/core/internal/precision.h"
@@ -90,6 +91,8 @@ KernelCall KernelCall::in_fp64(std::optional<at::Device> device, const Change& c
     TORCH_CHECK(!value.isObject() && !value.isCapsule(), "a second call might change the object that it is given");
     if (value.isInt() && is_a_scalar_type(argument)) value = fp64_for(value.toScalarType());
     if (argument.name() == "half_to_float") value = false;
+    // With no epsilon given, the kernel takes that of the type in which it sums.
+    if (argument.name() == "eps" && value.isNone() && has_in_its_name({"rms_norm"})) value = double{FLT_EPSILON};
     value = with_each_tensor(value, [&](const at::Tensor& tensor) {
       const at::Tensor values = without_repeats(tensor.detach());
       const at::Tensor copy = values.to(device.value_or(tensor.device()), fp64_for(tensor.scalar_type()),
