@@ -1,5 +1,6 @@
 #include "harness/arm.h"
 
+#include <gtest/gtest.h>
 #include <torch/csrc/jit/serialization/pickle.h>
 
 #include <fstream>
@@ -97,6 +98,7 @@ std::vector<ArmOutcome> run_on_ranks(const std::vector<Arm>& arms, testing::Back
   const at::Device device = testing::device_of(backend);
   const auto file_of = [&](size_t arm, int rank) { return for_their_files / c10::str(arm, "-seen-by-rank-", rank); };
   const auto timeout_file_of = [&](size_t arm, int rank) { return file_of(arm, rank).concat(".timeout"); };
+  const auto end_file_of = [&](size_t arm, int rank) { return file_of(arm, rank).concat(".ended"); };
   std::vector<ArmOutcome> results(arms.size());
   const testing::Job job = testing::launch_ranks(count, [&] {
     for (size_t arm = 0; arm < arms.size(); ++arm) {
@@ -110,10 +112,12 @@ std::vector<ArmOutcome> run_on_ranks(const std::vector<Arm>& arms, testing::Back
       if (expected_to_hang) run.ranks()->set_timeout(Seconds(backend == testing::BackendName::kCuda ? 15 : 1.5));
       run_in_this_process(arms[arm], backend, run, results[arm]);
       write(run);
+      if (!::testing::Test::HasFailure()) std::ofstream(end_file_of(arm, run.rank())) << "ended";
     }
   });
 
   bool has_hung = false;
+  ArmOutcome* first_to_fail = nullptr;
   for (size_t arm = 0; arm < arms.size(); ++arm) {
     ArmOutcome& result = results[arm];
     for (int rank = 0; rank < count; ++rank) read_rank(file_of(arm, rank), device, result);
@@ -123,9 +127,12 @@ std::vector<ArmOutcome> run_on_ranks(const std::vector<Arm>& arms, testing::Back
       if (result.hung && !result.error) result.error = timeout;
     }
     has_hung = has_hung || result.hung;
+    for (int rank = 0; rank < count && first_to_fail == nullptr; ++rank) {
+      if (!exists(end_file_of(arm, rank))) first_to_fail = &result;
+    }
   }
   if (job.had_to_be_killed || (!job.succeeded && !has_hung)) {
-    results.front().trouble = "\n  the job failed:\n" + job.all_logs();
+    (first_to_fail != nullptr ? *first_to_fail : results.front()).trouble = "\n  the job failed:\n" + job.all_logs();
   }
   return results;
 }

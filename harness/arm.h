@@ -26,7 +26,7 @@ struct ArmOutcome {
 };
 
 ArmOutcome run_arm(const Arm& arm, testing::BackendName backend, int ranks, bool expected_to_hang);
-// On ranks the arms share one job, whose trouble goes to the first of them.
+// On ranks the arms share one job, whose trouble goes to the first that has not ended well on every rank.
 std::vector<ArmOutcome> run_arms(const std::vector<Arm>& arms, testing::BackendName backend, int ranks);
 
 }  // namespace ampguard::harness

@@ -353,6 +353,17 @@ TEST(Harness, JudgesEveryRank) {
   expect_red(on_two_ranks(43), Status::kRegressed, "after step 1, answer: expected 42, actual 43 (rank 1)");
 }
 
+TEST(Harness, BlamesTheArmInWhichASharedJobHasCrashed) {
+  const auto crashing_in = [](Arm Check::* arm) {
+    return judged([&](Check& check) {
+      check.ranks = 2;
+      check.*arm = [](harness::Run& /*run*/) { std::_Exit(EXIT_FAILURE); };
+    });
+  };
+  expect_red(crashing_in(&Check::reported), Status::kNotReproduced, "the job failed");
+  expect_red(crashing_in(&Check::fixed), Status::kRegressed, "the job failed");
+}
+
 TEST(Harness, TellsAHangFromOtherEndings) {
   const auto reporting = [](const Arm& arm) {
     return judged([&](Check& check) {
@@ -389,12 +400,16 @@ TEST(Harness, RecordsStepsAndEnvironment) {
   const Check check = sound_check();
   const auto record = testing::Json::parse(
       make_record("family/name", {some_report(), {check}}, check, BackendName::kCpu, judge(check, BackendName::kCpu)));
-  EXPECT_EQ(record["format"], 2);
+  EXPECT_EQ(record["format"], 3);
   EXPECT_EQ(record["status"], "verified");
   EXPECT_EQ(record["report"]["ticket"], "");
   EXPECT_EQ(record["fixed"]["steps"].dump(), R"([["nan",8.0,true,null]])");
   EXPECT_EQ(record["reported"]["violations"][0], "answer: expected 42, actual 41");
   EXPECT_THAT(record["environment"]["libtorch"].get<std::string>(), ::testing::StartsWith("2."));
+  EXPECT_THAT(record["environment"]["compiler"].get<std::string>(),
+              ::testing::MatchesRegex("(clang|gcc) [0-9]+[.][0-9]+[.][0-9]+"));
+  EXPECT_THAT(record["environment"]["flags"].get<std::string>(), ::testing::Not(HasSubstr("-Wall")));
+  EXPECT_THAT(record["date"].get<std::string>(), ::testing::MatchesRegex("20[0-9-]{8}T[0-9:]{8}Z"));
 }
 
 }  // namespace

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <set>
-#include <span>
 
 #include "ampguard/testing/rnn_watch.h"
 #include "harness/arm.h"
@@ -137,18 +136,17 @@ std::vector<Arm> fixed_arms_of(const Check& check, testing::BackendName backend)
   return arms;
 }
 
-// The result is the reported arm's outcome, followed by those of fixed_arms_of(). Starting the ranks takes longer than
-// the arms do, so they share a job. If that job fails, the reported arm gets its own, to show whose fault it was.
+// The result has the outcomes of fixed_arms_of(), and then the reported arm's. Starting the ranks takes longer than the
+// arms do, so they share a job, in which the arm that is meant to fail comes last.
 std::vector<ArmOutcome> run_all_arms(const Check& check, testing::BackendName backend) {
-  const std::vector<Arm> fixed = fixed_arms_of(check, backend);
+  std::vector<Arm> arms = fixed_arms_of(check, backend);
   if (check.ranks > 0 && !check.symptom.hangs) {
-    std::vector<Arm> all = {check.reported};
-    all.insert(all.end(), fixed.begin(), fixed.end());
-    std::vector<ArmOutcome> outcomes = run_arms(all, backend, check.ranks);
-    if (outcomes.front().trouble.empty() && std::ranges::none_of(outcomes, &ArmOutcome::hung)) return outcomes;
+    arms.push_back(check.reported);
+    return run_arms(arms, backend, check.ranks);
   }
-  std::vector<ArmOutcome> outcomes = {run_arm(check.reported, backend, check.ranks, check.symptom.hangs)};
-  std::ranges::move(run_arms(fixed, backend, check.ranks), std::back_inserter(outcomes));
+  const ArmOutcome reported = run_arm(check.reported, backend, check.ranks, check.symptom.hangs);
+  std::vector<ArmOutcome> outcomes = run_arms(arms, backend, check.ranks);
+  outcomes.push_back(reported);
   return outcomes;
 }
 
@@ -185,11 +183,10 @@ Judgement judge(const Check& check, testing::BackendName backend) {
             .where = check.where,
             .exception = *reference.exception};
   }
-  const std::vector<ArmOutcome> outcomes = run_all_arms(check, backend);
+  const std::vector<ArmOutcome> ways = run_all_arms(check, backend);
   // A scenario's faulty loop has to fail even with all the leeway that a team's loop gets.
   const ArmResult reported =
-      judge_arm(outcomes.front(), check, check.symptom, reference.runs.front(), check.scenario ? kAnyLoop : Leeway{});
-  const std::span<const ArmOutcome> ways = std::span(outcomes).subspan(1);
+      judge_arm(ways.back(), check, check.symptom, reference.runs.front(), check.scenario ? kAnyLoop : Leeway{});
   const ArmResult fixed = judge_arm(ways.front(), check, {}, reference.runs.front(), {});
   std::optional<std::string> exception = fixed.outcome.exception;
   const auto conclude = [&](Status status, const std::string& reason) {
@@ -205,7 +202,7 @@ Judgement judge(const Check& check, testing::BackendName backend) {
 
   std::string failures = failures_of(fixed) + missing_launches(backend, fixed.record);
   for (size_t index = 1; const Way& way : check.also) {
-    const ArmResult result = judge_arm(ways[index++], check, {}, reference.runs.front(), way.leeway);
+    const ArmResult result = judge_arm(ways.at(index++), check, {}, reference.runs.front(), way.leeway);
     const std::string lines = departures_from({.error = way.refusal}, result);
     if (!lines.empty()) failures += "\n  by way of " + way.name + ":" + lines;
     if (!exception && !threw(result.outcome, way.refusal)) exception = result.outcome.exception;

@@ -18,6 +18,7 @@ from .offline_modules import bazelrc_for_stand_ins
 PAGE = ROOT / "docs/suite/own_cases.md"
 FAILURES_PAGE = ROOT / "docs/library/failures.md"
 RECORDED_CASE = "nightly/root_of_zero"
+PLAIN_CASE = "bugs/small_updates_vanish"
 # The comment before a block ends in this if the block's commands have to fail.
 RED = ", red"
 WAYS = ["bzlmod", "workspace", "cmake"]
@@ -80,19 +81,23 @@ def check_that_a_changed_recipe_blocks(way: str, project: Path) -> None:
         expect_failure(project, *gate, "--results", "build/results")
         expect_text(project / "build-gate/summary.md", "built from other sources")
     else:
+        other_result = project / f"bazel-testlogs/cases/{PLAIN_CASE}/test.xml"
+        before = other_result.read_bytes()
         expect_failure(project, f"{AMPGUARD}/tools/bazel", "test", "--test_output=summary", "//cases/...")
+        if other_result.read_bytes() != before:
+            raise CheckFailed(f"a change to the golden run has rerun {PLAIN_CASE}")
         expect_failure(project, *gate, "--results", "bazel-testlogs/cases")
         expect_text(project / "build-gate/report.html", "they part at step 2")
 
 
-def expect_of_the_recorded_case(way: str, project: Path, status: str, reason: str = "") -> None:
+def expect_of(case: str, way: str, project: Path, status: str, reason: str = "") -> None:
     """Gives the gate that case's results alone, which saves building the others again. So it blocks in any case."""
-    results = f"{'build/results' if way == 'cmake' else 'bazel-testlogs/cases'}/{RECORDED_CASE}"
+    results = f"{'build/results' if way == 'cmake' else 'bazel-testlogs/cases'}/{case}"
     gate = [f"{AMPGUARD}/tools/gate", "--project", ".", "--require", "cpu", "--results", results, "--out", "build-gate"]
     subprocess.run(gate, cwd=project, stdout=subprocess.DEVNULL, check=False)
-    cell = json.loads((project / "build-gate/verdict.json").read_bytes())["cases"][RECORDED_CASE]["cpu"]
+    cell = json.loads((project / "build-gate/verdict.json").read_bytes())["cases"][case]["cpu"]
     if cell["status"] != status or reason not in cell.get("reason", "").lower():
-        raise CheckFailed(f"{RECORDED_CASE} should be {status}{reason and f', because of {reason}'}, but is {cell}")
+        raise CheckFailed(f"{case} should be {status}{reason and f', because of {reason}'}, but is {cell}")
 
 
 def follow_the_page_on_failures(way: str, project: Path) -> None:
@@ -101,13 +106,35 @@ def follow_the_page_on_failures(way: str, project: Path) -> None:
     expect_text(project / f"cases/{RECORDED_CASE}.cc", "micro-batch 0, batch[0]: F32 [1, 4]")
     if succeeds("bash", "-euxc", red_test, folder=project):
         raise CheckFailed(f"{RECORDED_CASE} passes although the model has not been mended")
-    expect_of_the_recorded_case(way, project, "regressed", "sqrt")
+    expect_of(RECORDED_CASE, way, project, "regressed", "sqrt")
     run("bash", "-euxc", after, folder=project)
-    expect_of_the_recorded_case(way, project, "verified")
+    expect_of(RECORDED_CASE, way, project, "verified")
     with (project / f"cases/{RECORDED_CASE}.safetensors").open("ab") as data:
         data.write(b"\0")
-    expect_of_the_recorded_case(way, project, "missing")
+    expect_of(RECORDED_CASE, way, project, "missing")
     expect_text(project / "build-gate/report.html", f"cases/{RECORDED_CASE}.safetensors has changed")
+
+
+def check_that_declared_data_and_flags_count(way: str, project: Path) -> None:
+    """Declares a file outside cases/, and changes it once the case has run."""
+    (project / "data").mkdir()
+    (project / "data/limits.txt").write_text("1")
+    if way == "cmake":
+        lists = project / "CMakeLists.txt"
+        lists.write_text(lists.read_text().replace("ampguard_add_cases()", "ampguard_add_cases(DATA data)"))
+        run("cmake", "--build", "build", "--target", f"case.{PLAIN_CASE.replace('/', '.')}", folder=project)
+        run("ctest", "--test-dir", "build", "-R", f"^{PLAIN_CASE}/", folder=project)
+    else:
+        (project / "data/BUILD").write_text('exports_files(["limits.txt"])\n')
+        build = project / "cases/BUILD"
+        build.write_text(build.read_text().replace("ampguard_cases(", 'ampguard_cases(data = ["//data:limits.txt"], '))
+        run(f"{AMPGUARD}/tools/bazel", "test", "--linkopt=-Wl,-O1", f"//cases:{PLAIN_CASE}", folder=project)
+    expect_of(PLAIN_CASE, way, project, "verified")
+    if way != "cmake":
+        expect_text(project / "build-gate/verdict.json", "-Wl,-O1")
+    (project / "data/limits.txt").write_text("2")
+    expect_of(PLAIN_CASE, way, project, "missing")
+    expect_text(project / "build-gate/report.html", "data/limits.txt has changed")
 
 
 def follow(way: str, scratch: Path, our_results: Path | None) -> None:
@@ -127,6 +154,7 @@ def follow(way: str, scratch: Path, our_results: Path | None) -> None:
         check_that_the_verdict_shows_the_loop(project)
         check_that_a_changed_recipe_blocks(way, project)
         follow_the_page_on_failures(way, project)
+        check_that_declared_data_and_flags_count(way, project)
     finally:
         # Bazel leaves this link in each workspace in which it has built.
         for workspace in (project, project / AMPGUARD):
