@@ -86,7 +86,7 @@ struct Trainer::Impl {
     const auto numbered = [this] { return internal::numbered_parameters(*context.adapter, model_parameters()); };
     const auto unnamed = [this] { return internal::unnamed_parameters(*context.adapter, model_parameters()); };
     const auto buffers = [this] {
-      internal::Places places;
+      internal::NamedPositions places;
       for (const std::string& name : context.model.named_buffers().keys())
         places.push_back({.position = std::to_string(places.size()), .name = "model/" + name});
       return places;

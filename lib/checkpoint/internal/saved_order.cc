@@ -13,22 +13,22 @@ namespace {
 using Moves = std::map<std::string, std::string>;
 
 // A tied parameter goes by the least of its names, because which of them comes first depends on the order.
-Places places_of(const NamedTensors& by_position, const NamedTensors& known) {
+NamedPositions places_of(const NamedTensors& by_position, const NamedTensors& known) {
   std::unordered_map<const void*, std::string> names;
   for (const auto& item : known) {
     std::string& name = names[identity_of(*item)];
     if (name.empty() || item.key() < name) name = item.key();
   }
-  Places places;
+  NamedPositions places;
   for (const auto& item : by_position) places.push_back({.position = item.key(), .name = names[identity_of(*item)]});
   return places;
 }
 
-void save_places(const Places& places, const StateWriter& out) {
-  if (std::ranges::all_of(places, &std::string::empty, &Place::name)) return;
+void save_places(const NamedPositions& places, const StateWriter& out) {
+  if (std::ranges::all_of(places, &std::string::empty, &NamedPosition::name)) return;
   std::vector<std::string> positions;
   std::vector<std::string> names;
-  for (const Place& place : places) {
+  for (const NamedPosition& place : places) {
     positions.push_back(place.position);
     names.push_back(place.name);
   }
@@ -36,12 +36,12 @@ void save_places(const Places& places, const StateWriter& out) {
   out.add_names("names", names);
 }
 
-Places read_places(const StateReader& in) {
+NamedPositions read_places(const StateReader& in) {
   if (!in.has("names")) return {};
   const std::vector<std::string> positions = in.names("positions");
   const std::vector<std::string> names = in.names("names");
   TORCH_CHECK_VALUE(positions.size() == names.size(), "its '", in.name(), "' has names and positions that disagree");
-  Places places;
+  NamedPositions places;
   for (const std::string& name : names) places.push_back({.position = positions[places.size()], .name = name});
   return places;
 }
@@ -51,19 +51,19 @@ bool are_of_one_model(const std::string& name, const std::string& other) {
 }
 
 // The result is empty if nothing has moved. Tensors that have no name on both sides are matched in their order.
-Moves moves_between(const Places& saved, const Places& now, const std::string& part) {
+Moves moves_between(const NamedPositions& saved, const NamedPositions& now, const std::string& part) {
   std::map<std::string, std::string> positions;
-  for (const Place& place : now) positions[place.name] = place.position;
+  for (const NamedPosition& place : now) positions[place.name] = place.position;
   positions.erase("");
   std::unordered_set<std::string> saved_names;
-  for (const Place& place : saved) saved_names.insert(place.name);
-  std::deque<Place> unmatched;
-  for (const Place& place : now) {
+  for (const NamedPosition& place : saved) saved_names.insert(place.name);
+  std::deque<NamedPosition> unmatched;
+  for (const NamedPosition& place : now) {
     if (place.name.empty() || !saved_names.contains(place.name)) unmatched.push_back(place);
   }
   Moves moves;
   bool any_has_moved = false;
-  for (const Place& place : saved) {
+  for (const NamedPosition& place : saved) {
     std::string& position = moves[place.position];
     if (positions.contains(place.name)) {
       position = positions[place.name];
@@ -93,10 +93,10 @@ std::string moved_key(const std::string& key, const std::vector<std::string>& st
 }
 
 Part::Restore check_in_this_order(const SharedPart& part, const PositionalKeys& keys, const StateReader& in) {
-  const Places saved = read_places(in.in(keys.order_key));
+  const NamedPositions saved = read_places(in.in(keys.order_key));
   const Moves moves = saved.empty() ? Moves() : moves_between(saved, keys.places(), in.name());
   if (moves.empty()) return part->check(in);
-  for (const Place& place : saved) {
+  for (const NamedPosition& place : saved) {
     TORCH_CHECK_VALUE(!in.has(keys.opaque_key) || moves.at(place.position) == place.position, "its '", in.name(),
                       "' is of a class whose state cannot be put in another order, and its parameter ", place.position,
                       " was '", place.name, "'. Give the optimizer its parameters in the order that they had.");
@@ -121,13 +121,13 @@ Part::Restore check_in_this_order(const SharedPart& part, const PositionalKeys& 
 
 }  // namespace
 
-Places numbered_parameters(const OptimizerAdapter& adapter, const NamedTensors& known) {
+NamedPositions numbered_parameters(const OptimizerAdapter& adapter, const NamedTensors& known) {
   NamedTensors numbered;
   StateWriter(numbered).add(parameters_of(adapter.optimizer()));
   return places_of(numbered, known);
 }
 
-Places unnamed_parameters(OptimizerAdapter& adapter, const NamedTensors& known) {
+NamedPositions unnamed_parameters(OptimizerAdapter& adapter, const NamedTensors& known) {
   if (!adapter.is_fused()) return {};
   const std::regex positional(R"(group\d+\.parameter\d+)");
   const SharedNames names = adapter.names();

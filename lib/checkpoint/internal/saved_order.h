@@ -7,20 +7,20 @@
 
 namespace ampguard::internal {
 
-struct Place {
+struct NamedPosition {
   std::string position;  // This word stands for the tensor in the part's keys.
   std::string name;      // The name is `<model>/<name>`, or empty for a tensor that is in no model.
 };
-using Places = std::vector<Place>;
+using NamedPositions = std::vector<NamedPosition>;
 
 // A parameter's position is its index in parameters_of() the optimizer. `known` holds the models' parameters.
-Places numbered_parameters(const OptimizerAdapter& adapter, const NamedTensors& known);
+NamedPositions numbered_parameters(const OptimizerAdapter& adapter, const NamedTensors& known);
 // Lists the parameters that one of our optimizers has named after their positions, with those names as the positions.
-Places unnamed_parameters(OptimizerAdapter& adapter, const NamedTensors& known);
+NamedPositions unnamed_parameters(OptimizerAdapter& adapter, const NamedTensors& known);
 
 struct PositionalKeys {
   std::vector<std::string> stems;  // A position follows one of these in a key, and reaches to the next slash.
-  std::function<Places()> places;
+  std::function<NamedPositions()> places;
   std::string order_key = "order";
   // The state under this key depends on the order in a way that is not known, so it is refused in another order.
   std::string opaque_key = {};

@@ -18,7 +18,7 @@ std::string as_percentage(double share) {
 
 std::string count_of(int64_t count, const char* noun) { return c10::str(count, " ", noun, count == 1 ? "" : "s"); }
 
-std::string sentences_on(const WrongOperator& wrong) {
+std::string describe_fault(const WrongOperator& wrong) {
   const std::string caller = wrong.called_as.empty() || wrong.called_as == wrong.operation ? "" : wrong.called_as;
   return c10::str(wrong.operation, " is wrong in ", short_name_of(wrong.type), ", in the ",
                   wrong.in_backward ? "backward" : "forward", " pass", caller.empty() ? "" : " of ", caller,
@@ -30,7 +30,7 @@ std::string sentences_on(const WrongOperator& wrong) {
                   wrong.arguments.empty() ? "" : ". It was given ", wrong.arguments, ".");
 }
 
-std::string sentences_on(const std::vector<UncheckedOperator>& unchecked) {
+std::string describe_gaps(const std::vector<UncheckedOperator>& unchecked) {
   constexpr std::array kLeads = {
       "These draw random numbers, and were not checked:", "These do not run in fp64, and were not checked:",
       "These were given an inf or a NaN, and were not checked:",
@@ -48,13 +48,13 @@ std::string sentences_on(const std::vector<UncheckedOperator>& unchecked) {
 
 std::string text_of(const Audit& audit) {
   std::string text;
-  for (const WrongOperator& wrong : audit.wrong) text += sentences_on(wrong) + "\n";
+  for (const WrongOperator& wrong : audit.wrong) text += describe_fault(wrong) + "\n";
   int64_t calls = 0;
   for (const CheckedOperator& each : audit.checked) calls += each.calls;
   text += c10::str("The audit held ", count_of(calls, "call"), " of ", count_of(std::ssize(audit.checked), "operator"),
                    " to fp64", audit.passed() && calls > 0 ? ", and all are within their rounding." : ".");
   if (!audit.is_finite) text += " The loss or a gradient is not finite, and explain() says why.";
-  return text + sentences_on(audit.unchecked);
+  return text + describe_gaps(audit.unchecked);
 }
 
 void add_to(std::vector<WrongOperator>& all, WrongOperator wrong) {
