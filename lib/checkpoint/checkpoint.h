@@ -43,9 +43,14 @@ SharedEntry entry_for(std::string& text);
 SharedEntry entry_for(std::function<at::Scalar()> get, std::function<void(const at::Scalar&)> set);
 }  // namespace internal
 
+struct CheckpointOptions {
+  bool leave_out_frozen = false;  // This acts on each model as the Trainer's option of the same name does.
+};
+
 class Checkpoint {
  public:
   Checkpoint();
+  explicit Checkpoint(const CheckpointOptions& options);
 
   // `thing` is a model, optimizer, scheduler, GradScaler, Trainer, WeightAverage, Stateful, generator, tensor, number
   // or string, and has to outlive the Checkpoint. `name` has no slash, and does not begin with a dot.
@@ -85,6 +90,7 @@ class Checkpoint {
 
   std::vector<std::pair<std::string, internal::SharedEntry>> entries_;
   std::shared_ptr<internal::Generators> generators_;
+  CheckpointOptions options_;
 };
 
 }  // namespace ampguard

@@ -45,16 +45,17 @@ std::unique_ptr<torch::optim::OptimizerOptions> adam_settings(const internal::Up
                                         .eps = options.eps,
                                         .weight_decay = options.weight_decay,
                                         .amsgrad = options.amsgrad,
-                                        .maximize = options.maximize})
+                                        .maximize = options.maximize,
+                                        .compact = options.compact})
       .to_stock();
 }
 
 }  // namespace
 
-Adam::Adam(const NamedTensors& parameters, const AdamOptions& options)
-    : Optimizer(parameters, adam_settings(kAdam, options), options.max_grad_norm, options.max_grad_value) {}
+Adam::Adam(const Parameters& parameters, const AdamOptions& options)
+    : Optimizer(parameters.groups, adam_settings(kAdam, options), options.max_grad_norm, options.max_grad_value) {}
 
-AdamW::AdamW(const NamedTensors& parameters, const AdamWOptions& options)
-    : Optimizer(parameters, adam_settings(kAdamW, options), options.max_grad_norm, options.max_grad_value) {}
+AdamW::AdamW(const Parameters& parameters, const AdamWOptions& options)
+    : Optimizer(parameters.groups, adam_settings(kAdamW, options), options.max_grad_norm, options.max_grad_value) {}
 
 }  // namespace ampguard

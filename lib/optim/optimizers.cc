@@ -37,12 +37,19 @@ NamedTensors internal::with_positional_names(const Tensors& parameters, size_t g
   return named;
 }
 
-Optimizer::Optimizer(const NamedTensors& parameters, std::unique_ptr<torch::optim::OptimizerOptions> defaults,
+Optimizer::Optimizer(const ParameterGroups& groups, std::unique_ptr<torch::optim::OptimizerOptions> defaults,
                      std::optional<double> max_grad_norm, std::optional<double> max_grad_value)
     : torch::optim::Optimizer(std::vector<torch::optim::OptimizerParamGroup>(), std::move(defaults)),
       fused_(std::make_unique<internal::FusedOptimizer>(*this)) {
   fused_->set_clipping({.max_norm = max_grad_norm, .max_value = max_grad_value});
-  add_group(parameters);
+  TORCH_CHECK_VALUE(!groups.empty(),
+                    "ampguard: an optimizer needs at least one parameter group, and the list is empty");
+  for (const ParameterGroup& group : groups) {
+    internal::check_non_negative("lr_factor", group.lr_factor);
+    GroupOptions options = group.options;
+    options.lr = options.lr.value_or(this->defaults().get_lr()) * group.lr_factor;
+    add_group(group.parameters, options);
+  }
 }
 
 Optimizer::~Optimizer() = default;

@@ -28,14 +28,15 @@ constexpr internal::UpdateRule kSgd = {
 
 }  // namespace
 
-SGD::SGD(const NamedTensors& parameters, const SGDOptions& options)
-    : Optimizer(parameters,
+SGD::SGD(const Parameters& parameters, const SGDOptions& options)
+    : Optimizer(parameters.groups,
                 internal::GroupSettings(kSgd, {.lr = options.lr,
                                                .momentum = options.momentum,
                                                .dampening = options.dampening,
                                                .weight_decay = options.weight_decay,
                                                .nesterov = options.nesterov,
-                                               .maximize = options.maximize})
+                                               .maximize = options.maximize,
+                                               .compact = options.compact})
                     .to_stock(),
                 options.max_grad_norm, options.max_grad_value) {}
 

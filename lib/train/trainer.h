@@ -152,6 +152,9 @@ struct TrainerOptions {
   RecordingOptions recording = {};
   // With this option a spike is skipped like an overflow, but the scale does not move.
   std::optional<SpikeOptions> skip_spikes = std::nullopt;
+  // Checkpoints leave out the frozen weights that this run has not changed, such as the base under an adapter, and hold
+  // their hash instead. A load refuses a model that has other values in them.
+  bool leave_out_frozen = false;
 };
 
 // Until there is an average, kEma and kSwa give the live weights. kFinal stands for the weights that fit() leaves in
@@ -186,6 +189,10 @@ struct FitOptions {
   std::filesystem::path save_to = {};  // This checkpoint is also written when fit() ends.
   int64_t save_every = 0;              // fit() saves after this many applied steps, or with 0 after each epoch.
   bool resume = false;                 // With this, fit() first loads `save_to` if it is there.
+  // This many of the latest checkpoints are kept beside `save_to`, each with its applied steps in its name.
+  int64_t keep_last = 0;
+  // While fit() runs, each of these signals, such as SIGTERM, acts as stop(). Their handlers are put back afterwards.
+  std::vector<int> stop_on_signals = {};
 };
 
 class Trainer {
