@@ -16,11 +16,11 @@ bool has_passed_a_multiple(int64_t every, int64_t then, int64_t now) { return ev
 size_t hash_of(const FitOptions& options) {
   const auto words = [](const auto&... values) { return ((c10::str(values) + " ") + ...); };
   const MonitorOptions& monitor = options.monitor;
-  return std::hash<std::string>()(
-      words(options.epochs.value_or(0), options.max_steps.value_or(0), options.validation.has_value(),
-            options.validate_every, static_cast<int>(options.validate_with.weights), monitor.metric,
-            monitor.higher_is_better, monitor.min_improvement, monitor.patience.value_or(0),
-            options.save_best_to.empty(), options.save_to.empty(), options.save_every, options.resume));
+  return std::hash<std::string>()(words(
+      options.epochs.value_or(0), options.max_steps.value_or(0), options.validation.has_value(), options.validate_every,
+      static_cast<int>(options.validate_with.weights), monitor.metric, monitor.higher_is_better,
+      monitor.min_improvement, monitor.patience.value_or(0), options.save_best_to.empty(), options.save_to.empty(),
+      options.save_every, options.resume, options.keep_last, c10::Join(",", options.stop_on_signals)));
 }
 
 }  // namespace
@@ -31,8 +31,12 @@ EpochLoop::EpochLoop(BatchLoop& loop, FitState& state, TrainerFiles& files, cons
   context_.check_ready_for("fit");
   TORCH_CHECK(!context_.is_fitting, "ampguard: fit() from inside fit()");
   const size_t hash = hash_of(options);
-  if (std::ranges::count(context_.control_plane.exchange(SyncPoint::kFit, hash, error_of([&] { check_options(); })),
-                         hash) != context_.control_plane.size())
+  const std::exception_ptr error = error_of([&] {
+    check_options();
+    if (!options.stop_on_signals.empty()) signals_.emplace(options.stop_on_signals, state.stop_requested);
+  });
+  if (std::ranges::count(context_.control_plane.exchange(SyncPoint::kFit, hash, error), hash) !=
+      context_.control_plane.size())
     throw RankError(
         "ampguard: fit() needs the same epochs on every rank, validation on all or none, and otherwise the same "
         "options");
@@ -48,6 +52,8 @@ EpochLoop::EpochLoop(BatchLoop& loop, FitState& state, TrainerFiles& files, cons
   for (BestSoFar* best : {&state.best, &state.patience}) best->set_options(options.monitor);
   refuse_to_do_nothing();
   files.check(options, state.best);
+  // The last job may have been killed after it wrote `save_to` but before it kept that.
+  files.keep(options);
 }
 
 void EpochLoop::check_options() const {
@@ -55,6 +61,7 @@ void EpochLoop::check_options() const {
   if (options_.max_steps) check_at_least("max_steps", *options_.max_steps, 1);
   check_at_least("validate_every", options_.validate_every, 0);
   check_at_least("save_every", options_.save_every, 0);
+  check_at_least("keep_last", options_.keep_last, 0);
   if (const auto& swa = context_.options.swa; swa && epochs_)
     AMPGUARD_CHECK_OPTION(swa->start_epoch < *epochs_, "swa.start_epoch", swa->start_epoch,
                           c10::str("below epochs (", *epochs_, ")"));
@@ -65,6 +72,7 @@ void EpochLoop::check_options() const {
                     "ampguard: validate_every, validate_with, patience and save_best_to need batches in `validation`");
   TORCH_CHECK_VALUE(!options_.save_to.empty() || options_.save_every == 0, "ampguard: save_every needs save_to");
   TORCH_CHECK_VALUE(!options_.save_to.empty() || !options_.resume, "ampguard: resume needs save_to");
+  TORCH_CHECK_VALUE(!options_.save_to.empty() || options_.keep_last == 0, "ampguard: keep_last needs save_to");
   const ReduceOnPlateau* plateau = context_.plateau();
   TORCH_CHECK_VALUE(plateau == nullptr || !options_.validation ||
                         plateau->options().higher_is_better == options_.monitor.higher_is_better,
@@ -258,7 +266,7 @@ void EpochLoop::save_best() {
   if (!options_.save_to.empty() && !files_.exists(options_.save_to)) {
     pending_.push_front(Action::kSaveBest);
     const ScopeGuard again([&] { pending_.pop_if_next(Action::kSaveBest); });
-    files_.save(options_.save_to);
+    files_.save_latest(options_);
   }
   // With Weights::kFinal the file's model is the SWA average, because that was scored and fit() would leave it.
   const ValidationOptions& how = options_.validate_with;
@@ -286,7 +294,7 @@ void EpochLoop::end_epoch() {
 }
 
 void EpochLoop::save() {
-  if (!options_.save_to.empty() && !is_saved_) files_.save(options_.save_to);
+  if (!options_.save_to.empty() && !is_saved_) files_.save_latest(options_);
   is_saved_ = true;
   steps_at_save_ = progress_.applied_steps;
 }
@@ -301,6 +309,8 @@ void EpochLoop::finish() {
   } catch (const Stopped&) {
     has_stopped_ = true;
   }
+  // A second signal repeats the first, so it must neither cut the save short nor stop the next fit().
+  if (has_stopped_ && signals_) signals_->mute();
   // A stop that comes later than this is for the next fit().
   state_.stop_requested = false;
   save();

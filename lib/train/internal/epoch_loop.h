@@ -3,6 +3,7 @@
 
 #include "ampguard/train/internal/data_cursor.h"
 #include "ampguard/train/internal/evaluator.h"
+#include "ampguard/train/internal/stop_signals.h"
 #include "ampguard/train/internal/trainer_files.h"
 
 namespace ampguard::internal {
@@ -59,6 +60,7 @@ class EpochLoop {
   const FitOptions& options_;
   std::optional<int64_t> epochs_ = options_.epochs || options_.max_steps ? options_.epochs : 1;
 
+  std::optional<StopSignals> signals_;
   std::vector<EpochResult> results_;
   bool has_stopped_ = false;
   bool is_saved_ = false;

@@ -4,6 +4,7 @@
 
 #include "ampguard/checkpoint/internal/entries.h"
 #include "ampguard/io/internal/safetensors_file.h"
+#include "ampguard/train/internal/kept_checkpoints.h"
 
 namespace ampguard::internal {
 namespace {
@@ -27,6 +28,21 @@ void TrainerFiles::save(const fs::path& path) {
   context_.check_ready_for("save");
   checkpoint_.save(path);
   own_.insert(real_path(path));
+}
+
+void TrainerFiles::save_latest(const FitOptions& options) {
+  save(options.save_to);
+  keep(options);
+}
+
+void TrainerFiles::keep(const FitOptions& options) {
+  if (options.keep_last == 0) return;
+  naming_the_file("keep the last checkpoints of", options.save_to, [&] {
+    context_.control_plane.run_on_all(SyncPoint::kSave, [&] {
+      if (context_.control_plane.rank() == 0)
+        KeptCheckpoints(real_path(options.save_to), progress_, own_).keep(options.keep_last);
+    });
+  });
 }
 
 LoadReport TrainerFiles::load(const fs::path& path, const LoadOptions& options) {
@@ -74,6 +90,18 @@ void TrainerFiles::check_path(const fs::path& path, const FitOptions& options, c
       "option `resume`. To start afresh, remove that file or choose another path.");
 }
 
+void TrainerFiles::check_kept_names(const FitOptions& options) {
+  const fs::path latest = real_path(options.save_to);
+  for (const fs::path& other : {options.save_best_to, context_.options.log}) {
+    TORCH_CHECK_VALUE(other.empty() || !steps_in_kept_name(latest, real_path(other)), "ampguard: ", other.string(),
+                      " has a name that keep_last uses, so it cannot be save_best_to or the log");
+  }
+  TORCH_CHECK_VALUE(!steps_in_kept_name(latest.parent_path() / options.save_to.filename(), latest),
+                    "ampguard: ", options.save_to.string(), " is a symbolic link to a kept checkpoint, which a save ",
+                    "would overwrite. To go back to that checkpoint, make a hard link or a copy.");
+  KeptCheckpoints(latest, progress_, own_).check();
+}
+
 void TrainerFiles::check(const FitOptions& options, const BestSoFar& best) {
   if (options.save_to.empty() && options.save_best_to.empty()) return;
   context_.control_plane.run_on_all(SyncPoint::kFit, [&] {
@@ -85,6 +113,7 @@ void TrainerFiles::check(const FitOptions& options, const BestSoFar& best) {
     for (const fs::path* path : {&options.save_to, &options.save_best_to}) {
       if (!path->empty()) check_path(*path, options, best);
     }
+    if (options.keep_last > 0) check_kept_names(options);
   });
   // This trial save lets a part refuse before the training that would otherwise be lost.
   NamedTensors unwritten;
