@@ -37,9 +37,11 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  // The six kernels queue their work on the context's stream and return.
+  // The kernels queue their work on the context's stream and return.
   virtual void measure(const Step& step, const Context& context) = 0;
   virtual void decide(const Step& step, const Context& context) = 0;
+  // This writes the directions of Muon's slots from a decision that has changed nothing, and changes nothing else.
+  virtual void direct(const Step& step, const Context& context) = 0;
   virtual void commit(const Step& step, const Context& context) = 0;
   virtual void unscale(const Unscale& unscale, const Context& context) = 0;
   virtual void apply(const Apply& apply, const Context& context) = 0;

@@ -37,22 +37,29 @@ AMPGUARD_ANYWHERE bool has_work(const TensorSlot& slot) { return slot.gradient !
 
 AMPGUARD_ANYWHERE float largest_weight_of(const TensorSlot& slot) {
   if (slot.narrow == nullptr) return kLargestFloat;
-  return slot.narrow_type == DType::kFloat16 ? 65504.0F : 0x1.fep127F;
+  return slot.narrow_type == DType::kFloat16 ? 65504.0F : kLargestBFloat16;
 }
 
-AMPGUARD_ANYWHERE CommitWork commit_work(const Step& step, const Chunk& chunk) {
+// The direct kernel runs before the step has coefficients, and so takes this part of the work alone.
+AMPGUARD_ANYWHERE CommitWork gradient_work(const Step& step, const Chunk& chunk) {
   const TensorSlot& slot = step.tensors[chunk.tensor];
   const GroupRule& group = step.groups[slot.group];
   return {
       .slot = slot,
       .group = group,
-      .coefficients = step.coefficients[chunk.tensor],
+      .coefficients = {},
       .span = span_of(chunk, slot.size),
       .unscale = unscale_factor(step),
       .clip = step.decision->clip * group.sign,
       .max_value = step.max_value,
       .largest_weight = largest_weight_of(slot),
   };
+}
+
+AMPGUARD_ANYWHERE CommitWork commit_work(const Step& step, const Chunk& chunk) {
+  CommitWork work = gradient_work(step, chunk);
+  work.coefficients = step.coefficients[chunk.tensor];
+  return work;
 }
 
 }  // namespace ampguard::kernels

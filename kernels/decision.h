@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "kernels/portability.h"
+#include "kernels/reduce.h"
 #include "kernels/scalar_lanes.h"
 #include "kernels/spikes.h"
 #include "kernels/step.h"
@@ -39,13 +40,18 @@ AMPGUARD_ANYWHERE FoundInf found_inf_of(const Step& step, const Chunk& chunk) {
   return chunk.index < slot.found_inf_count ? slot.found_inf[chunk.index] : FoundInf{};
 }
 
+// Adam squares the gradient for its second moment, and Muon for the norm of its direction.
+AMPGUARD_ANYWHERE bool squares_gradient(const TensorSlot& slot) {
+  return slot.second_moment != nullptr || slot.direction != nullptr;
+}
+
 AMPGUARD_ANYWHERE Totals totals_of_chunk(const Step& step, int64_t chunk) {
   const Partial partial = step.partials[chunk];
   const FoundInf found_inf = found_inf_of(step, step.chunks[chunk]);
   const int64_t non_finite = partial.non_finite > found_inf.non_finite ? partial.non_finite : found_inf.non_finite;
   const int32_t tensor = step.chunks[chunk].tensor;
   const bool too_large =
-      partial.sum_of_squares > kLargestFloat && (step.keeps_squares || step.tensors[tensor].second_moment != nullptr);
+      partial.sum_of_squares > kLargestFloat && (step.keeps_squares || squares_gradient(step.tensors[tensor]));
   const int32_t suspect = too_large ? kTooLarge + tensor : kNoTensor;
   return {
       .sum_of_squares = partial.sum_of_squares,
@@ -182,6 +188,7 @@ AMPGUARD_ANYWHERE void advance_tensor(const Step& step, int64_t tensor) {
     coefficients.step_size = static_cast<float>(
         fmin(group.lr / (1 - integer_power(group.bias_beta1, progress.steps)), static_cast<double>(kLargestFloat)));
     coefficients.second_correction = static_cast<float>(1 / sqrt(1 - integer_power(group.bias_beta2, progress.steps)));
+    coefficients.noise_counter = static_cast<uint32_t>(hash_of(slot.noise_seed, progress.steps)) + slot.first_index;
   }
   if (slot.average != nullptr) {
     ++progress.averaged;

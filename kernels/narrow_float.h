@@ -22,7 +22,13 @@ AMPGUARD_ANYWHERE float from_bf16(uint16_t bits) { return __bfloat162float(__ush
 AMPGUARD_ANYWHERE uint16_t to_fp16(float value) { return __half_as_ushort(__float2half_rn(value)); }
 AMPGUARD_ANYWHERE uint16_t to_bf16(float value) { return __bfloat16_as_ushort(__float2bfloat16_rn(value)); }
 
+AMPGUARD_ANYWHERE uint32_t bits_of(float value) { return __float_as_uint(value); }
+AMPGUARD_ANYWHERE float float_of(uint32_t bits) { return __uint_as_float(bits); }
+
 #else
+
+AMPGUARD_ANYWHERE uint32_t bits_of(float value) { return std::bit_cast<uint32_t>(value); }
+AMPGUARD_ANYWHERE float float_of(uint32_t bits) { return std::bit_cast<float>(bits); }
 
 AMPGUARD_ANYWHERE float from_fp16(uint16_t bits) {
   const uint32_t sign = (bits & 0x8000U) << 16;

@@ -13,6 +13,7 @@ namespace ampguard::kernels {
 
 struct ScalarLanes {
   using Value = float;
+  using Bits = uint32_t;
 
   static AMPGUARD_ANYWHERE Value splat(float value) { return value; }
   static AMPGUARD_ANYWHERE Value load(const float* from) { return *from; }
@@ -27,9 +28,20 @@ struct ScalarLanes {
   static AMPGUARD_ANYWHERE Value if_equal(Value a, Value b, Value then, Value otherwise) {
     return a == b ? then : otherwise;
   }
+
+  // Compact state is worked on as bits. Those of lane i of count_from() are `first` + i.
+  static AMPGUARD_ANYWHERE Bits splat_bits(uint32_t bits) { return bits; }
+  static AMPGUARD_ANYWHERE Bits count_from(uint32_t first) { return first; }
+  static AMPGUARD_ANYWHERE Bits to_bits(Value value) { return bits_of(value); }
+  static AMPGUARD_ANYWHERE Value from_bits(Bits bits) { return float_of(bits); }
+  static AMPGUARD_ANYWHERE Bits high_half(Bits bits) { return bits >> 16; }
+  static AMPGUARD_ANYWHERE Bits load_signed_half(const uint16_t* from) { return static_cast<int16_t>(*from); }
+  static AMPGUARD_ANYWHERE void store_low_half(uint16_t* to, Bits bits) { *to = static_cast<uint16_t>(bits); }
+  static AMPGUARD_ANYWHERE void store_high_half(uint16_t* to, Bits bits) { store_low_half(to, high_half(bits)); }
 };
 
 inline constexpr float kLargestFloat = 0x1.fffffep127F;
+inline constexpr float kLargestBFloat16 = 0x1.fep127F;
 
 // The comparison is false for NaN too, and it compiles for a GPU as well as for the host.
 AMPGUARD_ANYWHERE bool is_finite(float value) { return fabsf(value) <= kLargestFloat; }

@@ -21,12 +21,14 @@ struct FoundInf {
 // A TensorSlot holds one parameter. Each of its arrays has `size` elements in the same order, or is null if unused.
 struct TensorSlot {
   const void* gradient = nullptr;
-  float* master = nullptr;  // The master is the weights in fp32.
-  void* narrow = nullptr;   // The narrow array is their copy in fp16 or bf16.
-  float* first_moment = nullptr;
-  float* second_moment = nullptr;
-  float* max_second_moment = nullptr;
+  void* master = nullptr;  // The master is the weights in fp32.
+  void* narrow = nullptr;  // The narrow array is their copy in fp16 or bf16.
+  void* first_moment = nullptr;
+  void* second_moment = nullptr;
+  void* max_second_moment = nullptr;
   float* average = nullptr;
+  // Muon's weights move along this bf16 array, which the direct kernel writes and the host then has orthogonalized.
+  uint16_t* direction = nullptr;
   int64_t size = 0;
   DType gradient_type = DType::kFloat32;
   DType narrow_type = DType::kFloat16;
@@ -34,6 +36,12 @@ struct TensorSlot {
   int32_t found_inf_count = 0;
   // A gradient that is already unscaled has an entry here for each of its first `found_inf_count` chunks.
   const FoundInf* found_inf = nullptr;
+  float direction_scale = 1;
+  // In a compact slot `narrow` and the moments are bf16, and `master` holds only the low 16 bits of each fp32 weight.
+  int32_t is_compact = 0;
+  // The noise that rounds compact moments depends on this seed, the step, and the index in the whole parameter.
+  uint32_t noise_seed = 0;
+  uint32_t first_index = 0;
 };
 
 // A chunk is the unit of work for a GPU block or a CPU thread. It never spans two tensors.
@@ -44,8 +52,8 @@ struct Chunk {
   int32_t index = 0;  // The index counts chunks from the start of that tensor.
 };
 
-// A GroupRule holds a parameter group's options in the form that the kernel uses. One formula serves SGD, Adam and
-// AdamW, and each update rule of lib/optim fills in its terms.
+// A GroupRule holds a parameter group's options in the form that the kernel uses. One formula serves all optimizers,
+// and each update rule of lib/optim fills in its terms.
 struct GroupRule {
   double lr = 0;
   double bias_beta1 = 0;  // The two bias betas serve only for bias correction, which 0 turns off.
@@ -83,6 +91,7 @@ struct Coefficients {
   float second_correction = 1;
   float one_minus_beta1 = 1;
   float one_minus_ema_decay = 1;
+  uint32_t noise_counter = 0;  // This is the counter of the slot's first element.
 };
 
 struct ScalePolicy {

@@ -20,6 +20,8 @@ struct ChunkLoops {
 // The portable loops are plain C++, for any processor.
 Partial measure_portably(const TensorSlot& slot, Span span, float unscale);
 void commit_portably(const CommitWork& work);
+// Muon's matrix products take so much longer than this loop that it has no vector form.
+void direct_portably(const CommitWork& work, bool is_applied);
 int64_t unscale_portably(const UnscaleSlot& slot, Span span, float factor);
 
 // Returns the widest loops first, and none in a build without Highway or on a processor other than x86-64 with AVX2.

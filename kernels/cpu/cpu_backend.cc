@@ -61,6 +61,14 @@ class CpuBackend final : public Backend {
     for (int64_t tensor = 0; tensor < step.tensor_count; ++tensor) advance_tensor(step, tensor);
   }
 
+  void direct(const Step& step, const Context& context) override {
+    for_each_chunk(step, context, Direction::kFromTheFront, [&](int64_t index) {
+      const Chunk chunk = step.chunks[index];
+      if (step.tensors[chunk.tensor].direction != nullptr)
+        direct_portably(gradient_work(step, chunk), step.decision->outcome == Outcome::kApplied);
+    });
+  }
+
   void commit(const Step& step, const Context& context) override {
     if (step.decision->outcome != Outcome::kApplied) return;
     // Commit starts from the back, because the gradients that were measured last are still in the cache.

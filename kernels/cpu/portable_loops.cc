@@ -18,6 +18,10 @@ void commit_portably(const CommitWork& work) {
   for (int64_t at = work.span.begin; at < work.span.end; ++at) commit_elements<ScalarLanes>(work, at);
 }
 
+void direct_portably(const CommitWork& work, bool is_applied) {
+  for (int64_t at = work.span.begin; at < work.span.end; ++at) direct_elements<ScalarLanes>(work, is_applied, at);
+}
+
 int64_t unscale_portably(const UnscaleSlot& slot, Span span, float factor) {
   int64_t non_finite = 0;
   for (int64_t at = span.begin; at < span.end; ++at) {

@@ -27,24 +27,28 @@ struct VectorLanes {
   using Value = hn::Vec<Tag>;
   using Fp16 = hn::Rebind<hwy::float16_t, Tag>;
   using Bf16 = hn::Rebind<hwy::bfloat16_t, Tag>;
-  using Bits = hn::Rebind<uint16_t, Tag>;
+  using Halves = hn::Rebind<uint16_t, Tag>;
+  using Words = hn::RebindToUnsigned<Tag>;
+  using Bits = hn::Vec<Words>;
   static constexpr int64_t kWidth = hn::MaxLanes(Tag());
 
-  static HWY_INLINE Value widen(hn::Vec<Bits> bits, DType type) {
+  static HWY_INLINE Value widen(hn::Vec<Halves> bits, DType type) {
     return type == DType::kFloat16 ? hn::PromoteTo(Tag(), hn::BitCast(Fp16(), bits))
                                    : hn::PromoteTo(Tag(), hn::BitCast(Bf16(), bits));
   }
-  static HWY_INLINE hn::Vec<Bits> narrow(Value value, DType type) {
-    return type == DType::kFloat16 ? hn::BitCast(Bits(), hn::DemoteTo(Fp16(), value))
-                                   : hn::BitCast(Bits(), hn::DemoteTo(Bf16(), value));
+  static HWY_INLINE hn::Vec<Halves> narrow(Value value, DType type) {
+    return type == DType::kFloat16 ? hn::BitCast(Halves(), hn::DemoteTo(Fp16(), value))
+                                   : hn::BitCast(Halves(), hn::DemoteTo(Bf16(), value));
   }
 
   static HWY_INLINE Value splat(float value) { return hn::Set(Tag(), value); }
   static HWY_INLINE Value load(const float* from) { return hn::LoadU(Tag(), from); }
   static HWY_INLINE void store(float* to, Value value) { hn::StoreU(value, Tag(), to); }
-  static HWY_INLINE Value load_narrow(const uint16_t* from, DType type) { return widen(hn::LoadU(Bits(), from), type); }
+  static HWY_INLINE Value load_narrow(const uint16_t* from, DType type) {
+    return widen(hn::LoadU(Halves(), from), type);
+  }
   static HWY_INLINE void store_narrow(uint16_t* to, DType type, Value value) {
-    hn::StoreU(narrow(value, type), Bits(), to);
+    hn::StoreU(narrow(value, type), Halves(), to);
   }
   static HWY_INLINE Value round_to(DType type, Value value) { return widen(narrow(value, type), type); }
 
@@ -54,6 +58,20 @@ struct VectorLanes {
   static HWY_INLINE Value if_equal(Value a, Value b, Value then, Value otherwise) {
     return hn::IfThenElse(hn::Eq(a, b), then, otherwise);
   }
+
+  static HWY_INLINE Bits splat_bits(uint32_t bits) { return hn::Set(Words(), bits); }
+  static HWY_INLINE Bits count_from(uint32_t first) { return hn::Iota(Words(), 0) + splat_bits(first); }
+  static HWY_INLINE Bits to_bits(Value value) { return hn::BitCast(Words(), value); }
+  static HWY_INLINE Value from_bits(Bits bits) { return hn::BitCast(Tag(), bits); }
+  static HWY_INLINE Bits high_half(Bits bits) { return hn::ShiftRight<16>(bits); }
+  static HWY_INLINE Bits load_signed_half(const uint16_t* from) {
+    const auto halves = hn::BitCast(hn::RebindToSigned<Halves>(), hn::LoadU(Halves(), from));
+    return hn::BitCast(Words(), hn::PromoteTo(hn::RebindToSigned<Tag>(), halves));
+  }
+  static HWY_INLINE void store_low_half(uint16_t* to, Bits bits) {
+    hn::StoreU(hn::TruncateTo(Halves(), bits), Halves(), to);
+  }
+  static HWY_INLINE void store_high_half(uint16_t* to, Bits bits) { store_low_half(to, high_half(bits)); }
 };
 
 #include "kernels/update_rule.inc"
@@ -134,12 +152,16 @@ int64_t unscale(const UnscaleSlot& given, Span span, float factor) {
 }
 
 HWY_INLINE void prefetch_arrays(const TensorSlot& slot, int64_t at) {
-  if (slot.master != nullptr) prefetch_iteration<float>(slot.master, at);
+  const auto prefetch_state = [&](const void* array) HWY_ATTR {
+    if (array == nullptr) return;
+    slot.is_compact != 0 ? prefetch_iteration<uint16_t>(array, at) : prefetch_iteration<float>(array, at);
+  };
+  prefetch_state(slot.master);
   if (slot.gradient != nullptr) prefetch_gradient(slot, at);
   if (slot.narrow != nullptr) prefetch_iteration<uint16_t>(slot.narrow, at);
-  if (slot.first_moment != nullptr) prefetch_iteration<float>(slot.first_moment, at);
-  if (slot.second_moment != nullptr) prefetch_iteration<float>(slot.second_moment, at);
-  if (slot.max_second_moment != nullptr) prefetch_iteration<float>(slot.max_second_moment, at);
+  prefetch_state(slot.first_moment);
+  prefetch_state(slot.second_moment);
+  prefetch_state(slot.max_second_moment);
   if (slot.average != nullptr) prefetch_iteration<float>(slot.average, at);
 }
 
@@ -148,19 +170,21 @@ HWY_INLINE void prefetch_arrays(const TensorSlot& slot, int64_t at) {
 HWY_INLINE bool commit_if_ordinary(const CommitWork& work, int64_t at) {
   const TensorSlot& slot = work.slot;
   const VectorLanes::Tag tag;
-  auto* const narrow = static_cast<uint16_t*>(slot.narrow);
-  const auto master = VectorLanes::load(slot.master + at);
+  const auto* const narrow = static_cast<const uint16_t*>(slot.narrow);
+  const auto master = load_master<VectorLanes>(slot, at);
   const auto update = apply_rule<VectorLanes, false>(work, at, master);
   auto is_ordinary = hn::Le(hn::Abs(update.weight), VectorLanes::splat(work.largest_weight));
-  if (narrow != nullptr) {
+  if (slot.is_compact != 0) {
+    is_ordinary = hn::And(is_ordinary, hn::Le(hn::Abs(master), VectorLanes::splat(work.largest_weight)));
+  } else if (narrow != nullptr) {
     const auto visible = VectorLanes::load_narrow(narrow + at, slot.narrow_type);
     const auto rounded = VectorLanes::round_to(slot.narrow_type, master);
     // The weights are compared by their difference, so that two infinities do not match.
     is_ordinary = hn::And(is_ordinary, hn::Eq(visible - rounded, hn::Zero(tag)));
   }
   if (HWY_UNLIKELY(!hn::AllTrue(tag, is_ordinary))) return false;
-  store_state<VectorLanes>(slot, at, update);
-  if (narrow != nullptr) VectorLanes::store_narrow(narrow + at, slot.narrow_type, update.weight);
+  store_moments<VectorLanes>(work, at, update);
+  store_weight<VectorLanes>(slot, at, update.weight, update.weight);
   update_average<VectorLanes>(work, at, update.weight);
   return true;
 }
@@ -194,17 +218,20 @@ HWY_INLINE int64_t commit_vectors(const CommitWork& work, int64_t at, const Tens
 struct Variant {
   DType gradient_type;
   DType weight_type;
-  int moments;
-  bool is_plain;  // A plain step has no clipping by value, L2 penalty, Nesterov momentum or AMSGrad.
+  bool is_compact = false;
+  int moments = 0;
+  bool is_plain = false;  // A plain step has no clipping by value, L2 penalty, Nesterov momentum or AMSGrad.
 
   bool operator==(const Variant&) const = default;
 };
 
 HWY_INLINE Variant variant_of(const CommitWork& work) {
   const TensorSlot& slot = work.slot;
-  const bool is_usual = slot.gradient != nullptr && (slot.first_moment != nullptr || slot.second_moment == nullptr);
+  const bool is_usual = slot.gradient != nullptr && slot.direction == nullptr &&
+                        (slot.first_moment != nullptr || slot.second_moment == nullptr);
   return {.gradient_type = slot.gradient_type,
           .weight_type = slot.narrow != nullptr ? slot.narrow_type : DType::kFloat32,
+          .is_compact = slot.is_compact != 0,
           .moments = !is_usual                       ? -1
                      : slot.second_moment != nullptr ? 2
                      : slot.first_moment != nullptr  ? 1
@@ -226,13 +253,15 @@ HWY_NOINLINE HWY_FLATTEN int64_t commit_as(const CommitWork& given, const Tensor
   TensorSlot& slot = work.slot;
   slot.gradient_type = kVariant.gradient_type;
   slot.narrow_type = kVariant.weight_type;
+  slot.is_compact = kVariant.is_compact ? 1 : 0;
+  slot.direction = nullptr;
   assume_present(slot.gradient, true);
   assume_present(slot.master, true);
   assume_present(slot.narrow, kVariant.weight_type != DType::kFloat32);
   assume_present(slot.first_moment, kVariant.moments >= 1);
   assume_present(slot.second_moment, kVariant.moments == 2);
+  if (kVariant.is_plain || kVariant.moments < 2) slot.max_second_moment = nullptr;
   if (kVariant.is_plain) {
-    slot.max_second_moment = nullptr;
     work.max_value = work.group.weight_decay = 0;
     work.group.nesterov = 0;
   }
@@ -241,13 +270,20 @@ HWY_NOINLINE HWY_FLATTEN int64_t commit_as(const CommitWork& given, const Tensor
 
 // A narrow weight has a gradient of its own type, or an fp32 sum of several.
 constexpr Variant numbered_variant(size_t number) {
-  constexpr DType kGradientTypes[] = {DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kFloat32,
-                                      DType::kFloat32};
-  constexpr DType kWeightTypes[] = {DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kFloat16,
-                                    DType::kBFloat16};
-  return {kGradientTypes[number / 6], kWeightTypes[number / 6], 2 - static_cast<int>(number % 6 / 2), number % 2 == 0};
+  constexpr Variant kTypes[] = {
+      {.gradient_type = DType::kFloat32, .weight_type = DType::kFloat32},
+      {.gradient_type = DType::kFloat16, .weight_type = DType::kFloat16},
+      {.gradient_type = DType::kBFloat16, .weight_type = DType::kBFloat16},
+      {.gradient_type = DType::kBFloat16, .weight_type = DType::kBFloat16, .is_compact = true},
+      {.gradient_type = DType::kFloat32, .weight_type = DType::kFloat16},
+      {.gradient_type = DType::kFloat32, .weight_type = DType::kBFloat16},
+      {.gradient_type = DType::kFloat32, .weight_type = DType::kBFloat16, .is_compact = true}};
+  Variant variant = kTypes[number / 6];
+  variant.moments = 2 - static_cast<int>(number % 6 / 2);
+  variant.is_plain = number % 2 == 0;
+  return variant;
 }
-constexpr size_t kVariantCount = 30;
+constexpr size_t kVariantCount = 42;
 
 // Returns where it stopped, which is at the start for a variant that has no loop of its own.
 template <size_t... kNumbers>

@@ -1,5 +1,5 @@
-// This file has the three kernels of a step, the unscale kernel, and the launches of all kernels. nvcc compiles it for
-// a GPU, and the host's compiler for the emulator.
+// This file has the kernels of a step, the unscale kernel, and the launches of all kernels. nvcc compiles it for a
+// GPU, and the host's compiler for the emulator.
 #pragma once
 
 #include <atomic>
@@ -120,16 +120,27 @@ AMPGUARD_ONE_BLOCK_KERNEL(kDecideThreads) decide_kernel(const Step step) {
   for (int64_t tensor = thread; tensor < step.tensor_count; tensor += kDecideThreads) advance_tensor(step, tensor);
 }
 
+// This kernel goes element by element, because the matrix products that follow it take far longer.
+AMPGUARD_KERNEL(kChunkThreads) direct_kernel(const Step step) {
+  const Chunk chunk = step.chunks[device::block_index()];
+  if (step.tensors[chunk.tensor].direction == nullptr) return;
+  const CommitWork work = gradient_work(step, chunk);
+  const bool is_applied = step.decision->outcome == Outcome::kApplied;
+  for (int64_t at = work.span.begin + device::thread_index(); at < work.span.end; at += kChunkThreads) {
+    direct_elements<ScalarLanes>(work, is_applied, at);
+  }
+}
+
 AMPGUARD_KERNEL(kChunkThreads) commit_kernel(const Step step) {
   const Chunk chunk = step.chunks[device::block_index()];
   if (step.decision->outcome != Outcome::kApplied || !has_work(step.tensors[chunk.tensor])) return;
   const int64_t thread = device::thread_index();
   const CommitWork work = commit_work(step, chunk);
   const TensorSlot& slot = work.slot;
-  const int64_t packed_end =
-      end_of_packs(work.span, address_of(slot.gradient) | address_of(slot.master) | address_of(slot.narrow) |
-                                  address_of(slot.first_moment) | address_of(slot.second_moment) |
-                                  address_of(slot.max_second_moment) | address_of(slot.average));
+  const int64_t packed_end = end_of_packs(
+      work.span, address_of(slot.gradient) | address_of(slot.master) | address_of(slot.narrow) |
+                     address_of(slot.first_moment) | address_of(slot.second_moment) |
+                     address_of(slot.max_second_moment) | address_of(slot.average) | address_of(slot.direction));
 
   for (int64_t at = work.span.begin + (thread * kPackSize); at < packed_end; at += int64_t{kChunkThreads} * kPackSize) {
     commit_elements<PackedLanes>(work, at);
@@ -149,6 +160,10 @@ class GpuBackend final : public Backend {
   void decide(const Step& step, const Context& context) override {
     device::launch("decide", decide_kernel, 1, kDecideThreads, context.stream, step);
     ++decide_launches_;
+  }
+  void direct(const Step& step, const Context& context) override {
+    if (step.chunk_count == 0) return;
+    device::launch("direct", direct_kernel, step.chunk_count, kChunkThreads, context.stream, step);
   }
   void commit(const Step& step, const Context& context) override {
     if (step.chunk_count == 0) return;

@@ -41,7 +41,7 @@ Rig::Rig(kernels::Backend& backend, Problem problem)
       return wanted ? memory_.hold(std::vector<float>(tensor.weights.size())) : nullptr;
     };
     slots_.push_back({
-        .master = static_cast<float*>(hold_as(DType::kFloat32, tensor.weights, has_master ? 0 : tensor.weight_offset)),
+        .master = hold_as(DType::kFloat32, tensor.weights, has_master ? 0 : tensor.weight_offset),
         .narrow = has_master ? hold_as(tensor.weight_type, tensor.weights, tensor.weight_offset) : nullptr,
         .first_moment = zeros_if(adam || group.options.momentum != 0),
         .second_moment = zeros_if(adam),
@@ -102,8 +102,8 @@ std::vector<TensorValues> Rig::values() const {
   const std::vector<kernels::Progress> progress = memory_.read(progress_, slots_.size());
   std::vector<TensorValues> all;
   for (const kernels::TensorSlot& slot : slots_) {
-    const auto read = [&](const float* array) {
-      const std::vector<float> values = memory_.read(array, slot.size);
+    const auto read = [&](const void* array) {
+      const std::vector<float> values = memory_.read(static_cast<const float*>(array), slot.size);
       return std::vector<double>(values.begin(), values.end());
     };
     std::vector<double> narrow;

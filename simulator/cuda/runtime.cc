@@ -40,10 +40,11 @@ void check_pointers(const kernels::Step& step, int device) {
     check_on_device("a kernel's table", table, 0, device);
   }
   for (const auto& slot : std::span(static_cast<const kernels::TensorSlot*>(behind(step.tensors)), step.tensor_count)) {
-    for (const float* array :
-         {slot.master, slot.first_moment, slot.second_moment, slot.max_second_moment, slot.average}) {
-      check_on_device("a kernel's fp32 array", array, slot.size * sizeof(float), device);
+    for (const void* array : {slot.master, slot.first_moment, slot.second_moment, slot.max_second_moment}) {
+      check_on_device("a kernel's state", array, slot.size * (slot.is_compact != 0 ? 2 : 4), device);
     }
+    check_on_device("a kernel's fp32 array", slot.average, slot.size * sizeof(float), device);
+    check_on_device("a kernel's direction", slot.direction, slot.size * 2, device);
     const size_t gradient_width = slot.gradient_type == kernels::DType::kFloat32 ? 4 : 2;
     check_on_device("a kernel's gradient", slot.gradient, slot.size * gradient_width, device);
     check_on_device("a kernel's narrow weight", slot.narrow, slot.size * 2, device);
