@@ -52,6 +52,13 @@ Optimizer::Optimizer(const ParameterGroups& groups, std::unique_ptr<torch::optim
   }
 }
 
+Optimizer::Optimizer(const std::vector<Optimizer*>& members)
+    : torch::optim::Optimizer(std::vector<torch::optim::OptimizerParamGroup>(),
+                              members.at(members.size() - 1)->defaults().clone()),
+      fused_(std::make_unique<internal::FusedOptimizer>(*this)) {
+  fused_->take_over(members);
+}
+
 Optimizer::~Optimizer() = default;
 
 void Optimizer::add_group(const NamedTensors& parameters, const GroupOptions& options, const std::string& prefix) {

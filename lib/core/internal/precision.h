@@ -23,17 +23,21 @@ inline bool all_finite(const at::Tensor& tensor) {
   return (tensor.layout() == at::kStrided ? merged : merged.values()).isfinite().all().item<bool>();
 }
 
+inline double largest_of(at::ScalarType narrow_type) { return narrow_type == at::kHalf ? 65504 : 0x1.fep127; }
+
 // narrowed() casts `master` to a narrow type, and saturates at that type's largest value.
 inline at::Tensor narrowed(const at::Tensor& master, at::ScalarType type) {
-  const float largest = type == at::kHalf ? 65504 : 0x1.fep127F;
-  return master.clamp(-largest, largest).to(type);
+  return master.clamp(-largest_of(type), largest_of(type)).to(type);
 }
 
 // reconciled() returns `master`, except where the program has written to `weight` since that was rounded from `master`.
-// The commit kernel applies the same rule as it goes.
+// A tie may have been rounded either way. The commit kernel applies the same rule as it goes.
 inline at::Tensor reconciled(const at::Tensor& master, const at::Tensor& weight) {
-  const at::Tensor visible = weight.detach();
-  return master.where(narrowed(master, visible.scalar_type()).eq(visible), visible.to(master.scalar_type()));
+  const double largest = largest_of(weight.scalar_type());
+  const at::Tensor visible = weight.detach().to(master.scalar_type());
+  const at::Tensor limited = master.clamp(-largest, largest);
+  const at::Tensor rounded = limited.to(weight.scalar_type());
+  return master.where(rounded.eq(visible).logical_or_(limited.sub(rounded).add_(limited).eq(visible)), visible);
 }
 
 }  // namespace ampguard::internal

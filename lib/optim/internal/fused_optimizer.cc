@@ -2,6 +2,7 @@
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 
@@ -13,6 +14,18 @@
 #include "ampguard/optim/internal/unspent_gradients.h"
 
 namespace ampguard::internal {
+namespace {
+
+MuonDirection give_direction(kernels::TensorSlot& slot, const ParameterState& state, const Orthogonalization& how) {
+  check_is_muon_matrix(state.parameter(), state.name());
+  const at::Tensor& weight = state.weight();
+  const at::Tensor local = at::empty_strided(weight.sizes(), weight.strides(), weight.options().dtype(at::kBFloat16));
+  slot.direction = static_cast<uint16_t*>(local.mutable_data_ptr());
+  slot.direction_scale = static_cast<float>(how.lr_factor(state.parameter().sizes()));
+  return {.local = local, .sizes = state.parameter().sizes(), .how = how};
+}
+
+}  // namespace
 
 void FusedOptimizer::Settings::check() const {
   clipping.checked();
@@ -58,12 +71,15 @@ void FusedOptimizer::add_group(const NamedTensors& parameters, const GroupSettin
   std::vector<ParameterState> added;
   ParameterIndex added_index;
   Tensors members;
+  const GroupPlan plan = options.plan();
   for (const auto& item : parameters) {
     TORCH_CHECK_VALUE(item.value().defined(), "ampguard: parameter '", item.key(), "' is undefined");
     if (!can_have_gradient(*item)) continue;  // A model may list quantised codes, for example.
     // A tied parameter is listed under each of its names, and counts once, under the first.
     if (added_index.by_identity.contains(identity_of(*item))) continue;
     ParameterState parameter(prefix + item.key(), members.emplace_back(*item));
+    if (plan.orthogonalization) check_is_muon_matrix(*item, parameter.name());
+    parameter.set_compact(plan.compact);
     parameter.shard(shards());
     added_index.check_is_new(parameter, added);
     added_index.insert(parameter, added.size());
@@ -108,7 +124,7 @@ bool FusedOptimizer::matches_groups() const {
 void FusedOptimizer::add_state_entries() {
   for (; state_entry_count_ < parameters_.size(); ++state_entry_count_) {
     optimizer().state()[key_in_state(parameters_[state_entry_count_].parameter())] =
-        GroupSettings::of(optimizer(), optimizer().defaults()).rule().stock.make_state();
+        settings_of(group_of_[state_entry_count_]).rule().stock.make_state();
   }
 }
 
@@ -123,9 +139,8 @@ void FusedOptimizer::reset_erased_state() {
     }
     for (const Count count : {kSteps, kFirstMomentBegun}) progress_[static_cast<int64_t>(index)][count].zero_();
   }
-  state_entry_count_ = 0;
-  optimizer().state().clear();
-  add_state_entries();
+  // The entries are made again by follow_groups(), which knows each parameter's group.
+  has_new_groups_ = true;
 }
 
 void FusedOptimizer::follow_groups() {
@@ -224,6 +239,14 @@ at::Tensor FusedOptimizer::exchange_decisions(const at::Tensor& local) const {
   return all;
 }
 
+void FusedOptimizer::check_compact_has_an_effect(const std::vector<GroupPlan>& groups) const {
+  const auto is_bf16 = [](const ParameterState& each) { return each.parameter().scalar_type() == at::kBFloat16; };
+  TORCH_CHECK_VALUE(std::ranges::none_of(groups, &GroupPlan::compact) || parameters_.empty() ||
+                        std::ranges::any_of(parameters_, is_bf16),
+                    "ampguard: compact state is for BFloat16 weights, and this optimizer has none. Call "
+                    "cast_weights(model, torch::kBFloat16), or do not set compact.");
+}
+
 SharedDecision FusedOptimizer::step(const ScaleInputs& inputs) {
   TORCH_CHECK(!shards().are_split() || ranks_ != nullptr,
               "ampguard: a sharded optimizer is stepped only by a Trainer on its ranks");
@@ -235,7 +258,9 @@ SharedDecision FusedOptimizer::step(const ScaleInputs& inputs) {
   for (size_t group = 0; group < optimizer().param_groups().size(); ++group) {
     transaction_.groups.push_back(groups.emplace_back(settings_of(group).plan()).arithmetic);
   }
+  check_compact_has_an_effect(groups);
 
+  std::vector<MuonDirection> directions;
   ParameterState::FillContext context{.stream = current_stream(inputs.device),
                                       .averaging = settings_.ema_decay.has_value()};
   const bool is_captured = capture_on(inputs.device) != 0;
@@ -245,6 +270,8 @@ SharedDecision FusedOptimizer::step(const ScaleInputs& inputs) {
     kernels::TensorSlot& slot = transaction_.tensors[index];
     slot = {.group = static_cast<int32_t>(group_of_[index])};
     parameters_[index].fill(slot, groups[slot.group], context);
+    if (const auto& how = groups[slot.group].orthogonalization; how && slot.gradient != nullptr)
+      directions.push_back(give_direction(slot, parameters_[index], *how));
     // A frozen weight is its own average, so if it is trained later, the average goes on from there.
     if (context.averaging && slot.average == nullptr &&
         averaged_while_frozen_.insert(identity_of(parameters_[index].parameter())).second)
@@ -264,6 +291,7 @@ SharedDecision FusedOptimizer::step(const ScaleInputs& inputs) {
                       .one_minus_ema_decay = 1 - settings_.ema_decay.value_or(0)};
   if (ranks_ != nullptr)
     update.exchange_decisions = [this](const at::Tensor& local) { return exchange_decisions(local); };
+  if (!directions.empty()) update.orthogonalize = [&] { orthogonalize(directions, shards(), ranks_); };
   add_state_entries();
   return transaction_.run(inputs, update);
 }
@@ -291,8 +319,11 @@ void FusedOptimizer::watch_rate_of(size_t group) {
 }
 
 void FusedOptimizer::refuse_other_moments(size_t group, const GroupPlan& plan) const {
-  if (group < plans_in_graphs_.size() && !plan.has_same_arrays(plans_in_graphs_[group]))
+  if (group >= plans_in_graphs_.size()) return;
+  if (!plan.has_same_arrays(plans_in_graphs_[group]))
     refuse_while_in_graphs("a change of the moments that a group needs");
+  if (plan.orthogonalization != plans_in_graphs_[group].orthogonalization)
+    refuse_while_in_graphs("a change of Muon's orthogonalization");
 }
 
 void FusedOptimizer::send_options_to_graphs(size_t group) {

@@ -28,6 +28,7 @@ class FusedOptimizer final : public OptimizerAdapter {
   SharedNames names() override;
   void follow_groups() override;
   bool is_fused() const override { return true; }
+  bool is_compact(size_t group) const override { return settings_of(group).plan().compact; }
   SharedDecision step(const ScaleInputs& inputs) override;
   const SharedDecision& last_decision() const override { return transaction_.latest(); }
   void fill_step_lists() override;
@@ -50,6 +51,8 @@ class FusedOptimizer final : public OptimizerAdapter {
   void share_decisions_with(Ranks* ranks) override { ranks_ = ranks; }
 
   void add_group(const NamedTensors& parameters, const GroupSettings& options, const std::string& prefix);
+  // Moves the groups and the state of `members` into this optimizer, which has none. If it throws, they keep theirs.
+  void take_over(const std::vector<Optimizer*>& members);
   // Takes the step of Optimizer::step(), and moves the scale of the scaler that made the gradients, if there is one.
   void step_by_itself();
   void refuse_while_in_graphs(const char* change) const { transaction_.refuse_while_in_graphs(change); }
@@ -87,6 +90,7 @@ class FusedOptimizer final : public OptimizerAdapter {
   // Puts an entry for each parameter into the base class's state(), so that erasing it can be noticed.
   void add_state_entries();
   void reset_erased_state();
+  void check_compact_has_an_effect(const std::vector<GroupPlan>& groups) const;
   at::Tensor exchange_decisions(const at::Tensor& local) const;
 
   Settings settings_;

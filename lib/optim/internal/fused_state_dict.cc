@@ -150,6 +150,9 @@ Part::Restore FusedOptimizer::check_state(const StateReader& in) {
   std::vector<GroupSettings> groups;
   while (groups.size() < optimizer().param_groups().size() && in.has(group_key(groups.size()))) {
     const GroupSettings current = settings_of(groups.size());
+    // The rules differ in how many numbers they have, so the rule is compared before the size.
+    if (const std::vector<double> numbers = in.numbers(group_key(groups.size())); !numbers.empty())
+      current.check_is_same_rule(numbers.front());
     const GroupSettings saved =
         current.with_numbers(in.tensor(group_key(groups.size()), {std::ssize(current.numbers())}, at::kDouble));
     groups.push_back(groups.size() < kept_groups ? current : saved);
@@ -171,7 +174,9 @@ Part::Restore FusedOptimizer::check_state(const StateReader& in) {
     for (uint8_t which = 0; which < ParameterState::kArrayCount; ++which) {
       const std::string key = parameter_key(parameter, ParameterState::kArrayNames[which]);
       if (!in.has(key)) continue;
-      saved[which] = in.deferred_tensor(key, parameter.parameter().sizes(), at::kFloat);
+      const bool is_moment = which != ParameterState::kMaster && which != ParameterState::kAverage;
+      const bool is_compact = is_moment && in.deferred_tensor(key).scalar_type() == at::kBFloat16;
+      saved[which] = in.deferred_tensor(key, parameter.parameter().sizes(), is_compact ? at::kBFloat16 : at::kFloat);
       parameter.allocate(static_cast<ParameterState::Array>(which));
     }
     in.context().masters[identity_of(parameter.parameter())] = saved[ParameterState::kMaster];

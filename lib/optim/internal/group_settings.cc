@@ -22,26 +22,46 @@ void for_each_option(Visit visit) {
   visit("amsgrad", &GroupOptions::amsgrad, "Adam");
 }
 
-// Calls `visit` with the name of each number in `options`, and a reference to it. An unset option reads as 0.
+template <class Visit>
+void for_each_option_of_muon(Visit visit) {
+  visit("ns_coefficients", &GroupOptions::ns_coefficients, "Muon");
+  visit("ns_steps", &GroupOptions::ns_steps, "Muon");
+  visit("adjust_lr_fn", &GroupOptions::adjust_lr_fn, "Muon");
+}
+
+// Calls `visit` with the name of each number in `options`, and a reference to it. An unset option reads as 0,
+// but only Muon has numbers for its own options, because the other rules' saved states have none.
 template <class Visit>
 void for_each_number(GroupOptions& options, Visit visit) {
-  for_each_option([&]<class Value>(const char* name, std::optional<Value> GroupOptions::* member, const char* /*of*/) {
+  const auto visit_numbers = [&]<class Value>(const char* name, std::optional<Value> GroupOptions::* member,
+                                              const char* /*of*/) {
     Value unset = {};
     Value& value = options.*member ? *(options.*member) : unset;
     if constexpr (std::is_same_v<Value, Betas>) {
       visit("betas.first", value.first);
       visit("betas.second", value.second);
+    } else if constexpr (std::is_same_v<Value, std::array<double, 3>>) {
+      visit("ns_coefficients.a", value[0]);
+      visit("ns_coefficients.b", value[1]);
+      visit("ns_coefficients.c", value[2]);
     } else {
       visit(name, value);
     }
-  });
+  };
+  for_each_option(visit_numbers);
+  if (options.ns_steps) for_each_option_of_muon(visit_numbers);
 }
 
 }  // namespace
 
 GroupSettings::GroupSettings(const UpdateRule& rule, const GroupOptions& options) : rule_(&rule), options_(options) {
-  for_each_number(options_, [](const char* name, double value) {
-    (std::string_view(name).starts_with("betas") ? check_fraction : check_non_negative)(name, value);
+  for_each_number(options_, [](const char* name, auto given) {
+    const auto value = static_cast<double>(given);
+    if (std::string_view(name).starts_with("ns_coefficients")) {
+      AMPGUARD_CHECK_OPTION(is_finite(value), name, value, "finite");
+    } else {
+      (std::string_view(name).starts_with("betas") ? check_fraction : check_non_negative)(name, value);
+    }
   });
   check_combination();
 }
@@ -59,11 +79,14 @@ GroupSettings GroupSettings::of(const torch::optim::Optimizer& optimizer,
 
 GroupSettings GroupSettings::overridden(const GroupOptions& changes) const {
   GroupOptions options = options_;
-  for_each_option([&](const char* name, auto member, const char* of) {
+  const auto take = [&](const char* name, auto member, const char* of) {
     if (!(changes.*member)) return;
     TORCH_CHECK_VALUE(options.*member, "ampguard: ", name, " is one of the options of ", of, ", not of ", rule_->name);
     options.*member = changes.*member;
-  });
+  };
+  for_each_option(take);
+  for_each_option_of_muon(take);
+  if (changes.compact) options.compact = changes.compact;
   return {*rule_, options};
 }
 
@@ -72,6 +95,7 @@ GroupPlan GroupSettings::plan() const {
   plan.arithmetic.lr = options_.lr.value_or(0);
   // With an eps of 0, a gradient of 0 would give 0 / 0.
   plan.arithmetic.eps = std::max(plan.arithmetic.eps, std::numeric_limits<float>::min());
+  plan.compact = options_.compact.value_or(false);
   plan.arithmetic.rule = rule_->number;
   plan.arithmetic.sign = options_.maximize.value_or(false) ? -1 : 1;
   return plan;
@@ -80,13 +104,17 @@ GroupPlan GroupSettings::plan() const {
 std::vector<std::pair<std::string, double>> GroupSettings::numbers() const {
   std::vector<std::pair<std::string, double>> numbers = {{"rule", rule_->number}};
   GroupOptions options = options_;
-  for_each_number(options, [&](const char* name, double value) { numbers.emplace_back(name, value); });
+  for_each_number(options,
+                  [&](const char* name, auto value) { numbers.emplace_back(name, static_cast<double>(value)); });
   return numbers;
 }
 
+void GroupSettings::check_is_same_rule(double saved_number) const {
+  TORCH_CHECK_VALUE(saved_number == rule_->number, "ampguard: the saved state is that of another kind of optimizer");
+}
+
 GroupSettings GroupSettings::with_numbers(const at::Tensor& saved) const {
-  TORCH_CHECK_VALUE(saved[0].item<double>() == rule_->number,
-                    "ampguard: the saved state is that of another kind of optimizer");
+  check_is_same_rule(saved[0].item<double>());
   GroupOptions options = options_;
   int64_t index = 0;
   for_each_number(options, [&]<class Value>(const char* /*name*/, Value& value) {

@@ -7,6 +7,7 @@
 
 #include "ampguard/core/internal/checks.h"
 #include "ampguard/core/internal/scope_guard.h"
+#include "ampguard/optim/internal/orthogonalize.h"
 #include "ampguard/optim/optimizers.h"
 #include "kernels/step.h"
 
@@ -18,10 +19,12 @@ struct GroupPlan {
   bool first_moment = false;
   bool second_moment = false;
   bool max_second_moment = false;
+  bool compact = false;
+  std::optional<Orthogonalization> orthogonalization = std::nullopt;  // Only Muon has this.
 
   bool has_same_arrays(const GroupPlan& other) const {
     return first_moment == other.first_moment && second_moment == other.second_moment &&
-           max_second_moment == other.max_second_moment;
+           max_second_moment == other.max_second_moment && compact == other.compact;
   }
 };
 
@@ -60,8 +63,10 @@ class GroupSettings {
   GroupSettings overridden(const GroupOptions& changes) const;
   GroupPlan plan() const;
 
-  // Returns the rule's number and all options, as doubles. Their order is part of the saved format.
+  // Returns the rule's number and all options, as doubles. Their order is part of the saved format. `compact` is not
+  // among them, so that state loads with or without it.
   std::vector<std::pair<std::string, double>> numbers() const;
+  void check_is_same_rule(double saved_number) const;
   GroupSettings with_numbers(const at::Tensor& saved) const;
 
  private:

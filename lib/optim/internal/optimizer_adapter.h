@@ -69,6 +69,7 @@ class OptimizerAdapter {
   virtual void follow_groups() {}
   // Only a fused optimizer can unscale as it steps, and be sharded.
   virtual bool is_fused() const = 0;
+  virtual bool is_compact(size_t /*group*/) const { return false; }
   virtual SharedDecision step(const ScaleInputs& inputs) = 0;
   // The decision is null before the first step.
   virtual const SharedDecision& last_decision() const = 0;

@@ -8,11 +8,21 @@
 #include "ampguard/core/internal/libtorch_private.h"
 #include "ampguard/core/internal/precision.h"
 #include "ampguard/distributed/internal/shards.h"
+#include "ampguard/optim/internal/compact_master.h"
 
 namespace ampguard::internal {
+namespace {
+
+at::Tensor precise_values(const at::Tensor& master, const at::Tensor& weight) {
+  const at::Tensor stored = master.to(weight.device());
+  return stored.scalar_type() == at::kShort ? master_from(stored, weight) : reconciled(stored, weight);
+}
+
+}  // namespace
 
 ParameterState::ParameterState(std::string name, at::Tensor weight)
-    : name_(std::move(name)), parameter_(std::move(weight)), weight_(parameter_) {
+    : parameter_(std::move(weight)), weight_(parameter_) {
+  rename(std::move(name));
   TORCH_CHECK_VALUE(weight_.defined(), "ampguard: parameter '", name_, "' is undefined");
   TORCH_CHECK_VALUE(weight_.is_leaf(), "ampguard: parameter '", name_, "' is not a leaf, so it gets no gradient");
   check_weight();
@@ -20,8 +30,35 @@ ParameterState::ParameterState(std::string name, at::Tensor weight)
   wide_sums_ = gradient_state_->keep_sums_wide();
 }
 
+// The name is all that a parameter has in common with itself on another rank or in a resumed run.
+void ParameterState::rename(std::string name) {
+  name_ = std::move(name);
+  noise_seed_ = static_cast<uint32_t>(crc64(0, name_.data(), name_.size()));
+}
+
+void ParameterState::set_compact(bool wanted) {
+  if (std::exchange(wants_compact_, wanted) != wanted) seen_type_ = at::ScalarType::Undefined;
+}
+
+at::ScalarType ParameterState::type_of(Array which) const {
+  if (!is_compact() || which == kAverage) return at::kFloat;
+  return which == kMaster ? at::kShort : at::kBFloat16;
+}
+
+at::Tensor ParameterState::in_stored_form(Array which, const at::Tensor& values) const {
+  const at::ScalarType type = type_of(which);
+  if (type == at::kFloat || type == values.scalar_type()) return values;
+  const at::Tensor stored = at::empty_strided(weight_.sizes(), weight_.strides(), weight_.options().dtype(type));
+  for_each_slice({stored, fetched(values).detach(), weight_.detach()}, [&](const Tensors& slices) {
+    const at::Tensor wide = slices[1].to(weight_.device(), at::kFloat);
+    slices[0].copy_(which == kMaster ? low_bits_of(wide, slices[2]) : narrowed(wide, type));
+  });
+  return stored;
+}
+
 void ParameterState::shard(Shards& shards) {
   weight_ = shards.shard_of(parameter_);
+  first_index_ = shards.are_split() ? shards.ranks().rank() * weight_.numel() : 0;
   addresses_ = {};
   for (at::Tensor& array : arrays_) {
     if (array.defined()) array = shards.make_shard(array);
@@ -45,10 +82,10 @@ at::Tensor ParameterState::laid_out_like_weight(const at::Tensor& values, at::Sc
 void ParameterState::allocate(Array which) {
   at::Tensor& array = arrays_[which];
   if (array.defined() && array.device() == weight_.device() && array.sizes() == weight_.sizes() &&
-      same_order(array, weight_))
+      array.scalar_type() == type_of(which) && same_order(array, weight_))
     return;
   refuse_capture(weight_.device(), kFirstStep, kWarmUp);
-  array = at::empty_strided(weight_.sizes(), weight_.strides(), weight_.options().dtype(at::kFloat));
+  array = at::empty_strided(weight_.sizes(), weight_.strides(), weight_.options().dtype(type_of(which)));
   addresses_[which] = nullptr;
 }
 
@@ -58,39 +95,53 @@ void ParameterState::set_array(Array which, const at::Tensor& values) {
     addresses_[which] = nullptr;
     return;
   }
+  const at::Tensor stored = in_stored_form(which, values);
   allocate(which);
   record_stream(arrays_[which], current_stream(weight_.device()));
-  copy_values(unversioned(arrays_[which]), values);
+  copy_values(unversioned(arrays_[which]), stored);
 }
 
 void ParameterState::load(const at::Tensor& whole, Shards& shards) {
   const at::Tensor values = whole.detach().to(at::kFloat);
-  const at::ScalarType type = weight_.scalar_type();
-  shards.load(parameter_, is_narrow(type) ? narrowed(values, type).where(values.isfinite(), values.to(type)) : values);
-  if (is_narrow(type)) set_array(kMaster, shards.make_shard(values));
+  const at::ScalarType type = parameter_.scalar_type();
+  if (!is_narrow(type)) return shards.load(parameter_, values);
+  const at::Tensor rounded = is_compact() ? compact_weight_of(values) : narrowed(values, type);
+  shards.load(parameter_, rounded.where(values.isfinite(), values.to(type)));
+  set_array(kMaster, shards.make_shard(values));
 }
 
 void ParameterState::set_master(const at::Tensor& whole, Shards& shards) {
-  if (is_narrow(parameter_.scalar_type()) && (arrays_[kMaster].defined() || parameter_.requires_grad()))
-    set_array(kMaster, shards.make_shard(whole.to(at::kFloat)));
+  if (!is_narrow(parameter_.scalar_type()) || !(arrays_[kMaster].defined() || parameter_.requires_grad())) return;
+  // A compact weight is half of its master, and has to be rounded as a step would round it.
+  if (is_compact()) return load(whole, shards);
+  set_array(kMaster, shards.make_shard(whole.to(at::kFloat)));
+}
+
+// The program may have cast the weight since the master was made, and low bits extend only a bf16 one.
+bool ParameterState::has_master() const {
+  const at::Tensor& master = arrays_[kMaster];
+  return master.defined() && is_narrow(weight_.scalar_type()) &&
+         (master.scalar_type() == at::kFloat || weight_.scalar_type() == at::kBFloat16);
+}
+
+at::Tensor ParameterState::weight_in_fp32() const {
+  if (has_master()) return precise_values(arrays_[kMaster], weight_);
+  return weight_.detach().to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
 }
 
 at::Tensor ParameterState::precise_weight(Shards& shards) const {
   refresh_shard(shards);
-  if (arrays_[kMaster].defined() && is_narrow(weight_.scalar_type())) {
-    return reconciled(arrays_[kMaster].to(weight_.device()), weight_);
-  }
-  return weight_.detach().to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
+  return weight_in_fp32();
 }
 
 ParameterState::Master ParameterState::borrowed_master(Shards& shards) const {
   refresh_shard(shards);
   Master master{.values = arrays_[kMaster]};
-  bool agrees_with_weight = is_narrow(weight_.scalar_type());
-  if (agrees_with_weight) {
+  bool agrees_with_weight = has_master() && master.values.scalar_type() == at::kFloat;
+  if (has_master()) {
     for_each_slice({master.values, weight_.detach()}, [&](const Tensors& slices) {
       const at::Tensor stored = slices[0].to(weight_.device());
-      const at::Tensor precise = reconciled(stored, slices[1]);
+      const at::Tensor precise = precise_values(stored, slices[1]);
       agrees_with_weight = agrees_with_weight && precise.equal(stored);
       master.more_bits = master.more_bits || !precise.equal(slices[1].to(at::kFloat));
     });
@@ -109,14 +160,18 @@ void ParameterState::follow_weight() {
   }
   check_weight();
   addresses_ = {};
-  if (!is_narrow(weight_.scalar_type())) arrays_[kMaster].reset();
-  for (at::Tensor& array : arrays_) {
+  if (!has_master()) arrays_[kMaster].reset();
+  for (uint8_t index = 0; index < kArrayCount; ++index) {
+    const auto which = static_cast<Array>(index);
+    at::Tensor& array = arrays_[which];
     if (!array.defined()) continue;
     TORCH_CHECK(array.sizes() == weight_.sizes(), "ampguard: parameter '", name_, "' changed its shape from ",
                 array.sizes(), " to ", weight_.sizes(), ", which its optimizer state cannot follow");
-    if (array.device() != weight_.device() || !same_order(array, weight_)) {
+    const bool changes_type = array.scalar_type() != type_of(which);
+    if (changes_type || array.device() != weight_.device() || !same_order(array, weight_)) {
       refuse_capture(weight_.device(), kFirstStep, kWarmUp);
-      array = laid_out_like_weight(array, at::kFloat);
+      const at::Tensor values = which == kMaster && changes_type ? weight_in_fp32() : array;
+      array = laid_out_like_weight(in_stored_form(which, values), type_of(which));
     }
   }
   seen_data_ = weight_.const_data_ptr();
@@ -141,14 +196,14 @@ at::Tensor ParameterState::usable_gradient(const at::Tensor& gradient) const {
   return {};
 }
 
-float* ParameterState::address(Array which, c10::Stream stream) {
+void* ParameterState::address(Array which, c10::Stream stream) {
   at::Tensor& array = arrays_[which];
   if (!array.defined()) {
-    const bool from_weight = which == kMaster || which == kAverage;
-    set_array(which, from_weight ? weight_ : weight_.new_zeros({}));
+    const bool from_weight = (which == kMaster && !is_compact()) || which == kAverage;
+    set_array(which, from_weight ? weight_ : weight_.new_zeros({}, type_of(which)));
   }
   record_stream(array, stream);
-  if (addresses_[which] == nullptr) addresses_[which] = static_cast<float*>(array.mutable_data_ptr());
+  if (addresses_[which] == nullptr) addresses_[which] = array.mutable_data_ptr();
   return addresses_[which];
 }
 
@@ -167,6 +222,10 @@ void ParameterState::fill(kernels::TensorSlot& slot, const GroupPlan& group, Fil
   if (!gradient.defined() && !is_averaged) return;
   TORCH_CHECK(weight_.device() == stream.device(), "ampguard: parameter '", name_, "' is on ", weight_.device(),
               ", but this step runs on ", stream.device(), ". An optimizer and its scaler work on one device.");
+  TORCH_CHECK_VALUE(
+      !group.compact || weight_.scalar_type() != at::kHalf, "ampguard: parameter '", name_,
+      "' is Half, but compact state is for BFloat16 weights. Cast it, or do not set compact for its group.");
+  set_compact(group.compact);
   follow_weight();
 
   record_stream(weight_, stream);
@@ -174,10 +233,13 @@ void ParameterState::fill(kernels::TensorSlot& slot, const GroupPlan& group, Fil
     slot.narrow = weight_.mutable_data_ptr();
     slot.narrow_type = kernel_type(seen_type_);
     slot.master = address(kMaster, stream);
+    slot.is_compact = is_compact() ? 1 : 0;
+    slot.noise_seed = noise_seed_;
+    slot.first_index = static_cast<uint32_t>(first_index_);
   } else {
-    slot.master = static_cast<float*>(weight_.mutable_data_ptr());
+    slot.master = weight_.mutable_data_ptr();
   }
-  if (context.averaging) slot.average = address(kAverage, stream);
+  if (context.averaging) slot.average = static_cast<float*>(address(kAverage, stream));
   if (!gradient.defined()) return;
 
   at::Tensor converted = usable_gradient(gradient);

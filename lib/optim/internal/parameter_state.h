@@ -1,4 +1,5 @@
-// A ParameterState holds one parameter of a fused optimizer and its fp32 arrays, all in the parameter's memory order.
+// A ParameterState holds one parameter of a fused optimizer and its arrays, all in the parameter's memory order.
+// The arrays are fp32, but compact state has bf16 moments and only the low bits of the master.
 #pragma once
 
 #include <c10/core/Stream.h>
@@ -30,16 +31,19 @@ class ParameterState {
   ParameterState(std::string name, at::Tensor weight);
 
   const std::string& name() const { return name_; }
+  void rename(std::string name);
   const at::Tensor& parameter() const { return parameter_; }
   // The weight is what is stepped, and what the arrays are shaped like. It is the parameter, or after shard() this
   // rank's shard of it.
   const at::Tensor& weight() const { return weight_; }
   const std::shared_ptr<GradientState>& gradient_state() const { return gradient_state_; }
   void shard(Shards& shards);
+  // Arrays that are already there take their new form at the next step.
+  void set_compact(bool wanted);
 
   // An array is undefined until a step needs it, so a parameter that never has a gradient costs nothing.
   const at::Tensor& array(Array which) const { return arrays_[which]; }
-  // Takes a copy of `values`, in place if it can, or drops the array if they are undefined.
+  // Takes a copy of `values`, in place if it can, or drops the array if they are undefined. A master is given in fp32.
   void set_array(Array which, const at::Tensor& values);
   // Allocates the array, so that set_array() will need no memory. A new array is uninitialised.
   void allocate(Array which);
@@ -70,21 +74,29 @@ class ParameterState {
   static void prefetch_ahead(std::span<const ParameterState> coming);
 
  private:
+  bool is_compact() const { return wants_compact_ && parameter_.scalar_type() == at::kBFloat16; }
+  at::ScalarType type_of(Array which) const;
+  at::Tensor in_stored_form(Array which, const at::Tensor& values) const;
+  bool has_master() const;
+  at::Tensor weight_in_fp32() const;
   void refresh_shard(Shards& shards) const;
   void check_weight() const;
   void follow_weight();
   at::Tensor laid_out_like_weight(const at::Tensor& values, at::ScalarType type) const;
   at::Tensor usable_gradient(const at::Tensor& gradient) const;
-  float* address(Array which, c10::Stream stream);
+  void* address(Array which, c10::Stream stream);
 
   std::string name_;
   at::Tensor parameter_;
   at::Tensor weight_;
   std::array<at::Tensor, kArrayCount> arrays_;
   // Asking a tensor for its address costs two cache misses, which is much beside a small parameter's step.
-  std::array<float*, kArrayCount> addresses_ = {};
+  std::array<void*, kArrayCount> addresses_ = {};
   std::shared_ptr<GradientState> gradient_state_;
   std::shared_ptr<void> wide_sums_;
+  bool wants_compact_ = false;
+  uint32_t noise_seed_ = 0;
+  int64_t first_index_ = 0;  // The weight begins at this element of the parameter.
 
   // These describe the weight as follow_weight() last saw it. to(), set_data() and flatten_parameters() change it
   // without notice.

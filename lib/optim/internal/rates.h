@@ -29,6 +29,7 @@ class Rates {
   // Puts the groups that have been added on the schedules, and leaves the others.
   void follow_groups(torch::optim::Optimizer& optimizer);
 
+  bool has_a_schedule() const { return !live_factors().empty(); }
   // Returns whether anything else has changed a rate since it was set here.
   bool was_changed(const torch::optim::Optimizer& optimizer) const;
   // Returns the base rates of the groups that a schedule has seen, adjusted for any outside change of their rates.

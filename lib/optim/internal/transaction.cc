@@ -157,18 +157,30 @@ SharedDecision Transaction::run(const ScaleInputs& inputs, const std::optional<U
 
   const kernels::Context context = context_for(stream);
   backend.measure(step, context);
+  // A trial decision goes into `bytes`, and leaves the counts and the history of spikes as they are.
+  const auto decide_on_trial = [&](const at::Tensor& bytes) {
+    kernels::Step trial = step;
+    trial.progress = nullptr;
+    trial.latest = nullptr;
+    trial.spikes = {};
+    trial.decision = address_for<kernels::Decision>(bytes, stream);
+    backend.decide(trial, context);
+    return trial;
+  };
+  // This is allocated before the ranks meet, so that none can fail between two of their collectives.
+  const at::Tensor for_directions =
+      update && update->orthogonalize ? allocate_bytes(inputs.device, sizeof(kernels::Decision)) : at::Tensor();
   at::Tensor all_decisions;
   if (update && update->exchange_decisions) {
     const at::Tensor local = allocate_bytes(inputs.device, sizeof(kernels::Decision));
-    kernels::Step alone = step;
-    alone.progress = nullptr;
-    alone.latest = nullptr;
-    alone.spikes = {};
-    alone.decision = address_for<kernels::Decision>(local, stream);
-    backend.decide(alone, context);
+    decide_on_trial(local);
     all_decisions = update->exchange_decisions(local);
     step.shard_decisions = address_for<kernels::Decision>(all_decisions, stream);
     step.shard_count = static_cast<int64_t>(all_decisions.nbytes() / sizeof(kernels::Decision));
+  }
+  if (update && update->orthogonalize) {
+    backend.direct(decide_on_trial(for_directions), context);
+    update->orthogonalize();
   }
   backend.decide(step, context);
   if (update) backend.commit(step, context);

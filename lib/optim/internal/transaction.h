@@ -47,6 +47,9 @@ struct UpdateInputs {
   // With several ranks, this function takes the bytes of the decision on this rank's gradients, and returns those of
   // the decisions that count.
   std::function<at::Tensor(const at::Tensor&)> exchange_decisions = nullptr;
+  // If any tensor has a direction, this function is called once those are written. It may throw, and then nothing
+  // changes.
+  std::function<void()> orthogonalize = nullptr;
 };
 
 // Returns a view of the real numbers that a dense or COO gradient stores.

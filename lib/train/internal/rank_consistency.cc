@@ -41,6 +41,7 @@ std::string describe_optimizer(OptimizerAdapter& adapter) {
   for (size_t group = 0; group < adapter.optimizer().param_groups().size(); ++group) {
     for (const auto& [name, value] : adapter.options_of(group))
       out << "group " << group << " with " << name << " = " << value << '\n';
+    out << "group " << group << " with compact = " << adapter.is_compact(group) << '\n';
   }
   return out.str();
 }
@@ -58,7 +59,7 @@ void RankConsistency::check_options() const {
   check_at_least("bucket_bytes", options.bucket_bytes, 1);
   TORCH_CHECK_VALUE(options.sharded || options.wrapped.empty(), "ampguard: wrapped modules need sharded = true");
   TORCH_CHECK_VALUE(!options.sharded || context_.adapter->is_fused(),
-                    "ampguard: only ampguard's SGD, Adam and AdamW can be sharded");
+                    "ampguard: only ampguard's optimizers can be sharded");
   const std::vector<torch::nn::Module*> modules = all_modules(context_.model);
   Tensors parameters = context_.parameters();
   for (torch::nn::Module* wrapped : options.wrapped) {
