@@ -143,7 +143,10 @@ SharedEntry entry_for(std::function<at::Scalar()> get, std::function<void(const 
 
 }  // namespace internal
 
-Checkpoint::Checkpoint() : generators_(std::make_shared<internal::Generators>()) {}
+Checkpoint::Checkpoint() : Checkpoint(CheckpointOptions()) {}
+
+Checkpoint::Checkpoint(const CheckpointOptions& options)
+    : generators_(std::make_shared<internal::Generators>()), options_(options) {}
 
 Checkpoint& Checkpoint::add_entry(const std::string& name, internal::SharedEntry entry) {
   TORCH_CHECK_VALUE(!name.empty() && !name.starts_with('.') && name.find('/') == std::string::npos && name != "sparse",
@@ -151,7 +154,21 @@ Checkpoint& Checkpoint::add_entry(const std::string& name, internal::SharedEntry
                     "'. A name has no slash, does not begin with a dot, and is neither empty nor 'sparse'.");
   TORCH_CHECK_VALUE(std::ranges::none_of(entries_, [&](const auto& other) { return other.first == name; }),
                     "ampguard: the checkpoint already has a part '", name, "'");
-  entries_.emplace_back(name, std::move(entry));
+  TORCH_CHECK_VALUE(!options_.leave_out_frozen || !entry->holds_frozen, "ampguard: the Trainer '", name,
+                    "' needs leave_out_frozen too, because it records its model's base when it is built");
+  if (options_.leave_out_frozen && entry->model != nullptr) {
+    internal::Entry with_base = *entry;
+    with_base.base = std::make_shared<internal::FrozenBase>(*entry->model);
+    entry = std::make_shared<internal::Entry>(std::move(with_base));
+  }
+  entries_.emplace_back(name, entry);
+  // An optimizer that had begun before it met a model here may have trained what is now frozen in that model.
+  for (const auto& [other_name, other] : entries_) {
+    for (const auto& [model, optimizer] : {std::pair(entry, other), std::pair(other, entry)}) {
+      if (model->base && optimizer->optimizer != nullptr && internal::FrozenBase::has_begun(*optimizer->optimizer))
+        model->base->forget();
+    }
+  }
   return *this;
 }
 

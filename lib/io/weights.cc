@@ -6,6 +6,7 @@
 #include "ampguard/core/internal/checks.h"
 #include "ampguard/core/internal/modules.h"
 #include "ampguard/core/internal/snapshots.h"
+#include "ampguard/io/internal/frozen_hash.h"
 #include "ampguard/io/internal/parameter_registry.h"
 #include "ampguard/io/internal/weight_matching.h"
 
@@ -20,6 +21,32 @@ void list_names(std::ostream& out, const char* what, const std::vector<std::stri
   if (!names.empty()) out << (names.size() > kMostShown ? ", ...)" : ")");
 }
 
+// A weight that a checkpoint has left out is not missing if the model has it already, and is refused otherwise.
+void check_frozen_hashes(const torch::nn::Module& model, const NamedTensors& hashes, const LoadWeightsOptions& options,
+                         const internal::WeightMatches& matches, LoadedWeights& unmatched) {
+  using internal::identity_of;
+  const NamedTensors targets = internal::named_state(model);
+  std::unordered_set<const void*> present;
+  internal::WholeWeights whole;
+  for (const auto& item : hashes) {
+    const std::string name = options.rename ? options.rename(item.key()) : item.key();
+    if (internal::is_under(name, options.skip)) continue;
+    const at::Tensor* target = targets.find(name);
+    if (target == nullptr) {
+      unmatched.unexpected.push_back(item.key() + internal::kFrozenHash);
+      continue;
+    }
+    const auto given = matches.find(identity_of(*target));
+    const at::Tensor values = given != matches.end() ? given->second.values : whole.of(*target);
+    TORCH_CHECK_VALUE(internal::match_frozen_hashes(values, *item) != internal::HashMatch::kNone,
+                      "ampguard: the weights leave out the frozen '", name,
+                      "', and were saved on another base than the model's. Load that base first, or skip the name.");
+    present.insert(identity_of(*target));
+  }
+  std::erase_if(unmatched.missing,
+                [&](const std::string& name) { return present.contains(identity_of(targets[name])); });
+}
+
 }  // namespace
 
 std::ostream& operator<<(std::ostream& out, const LoadedWeights& loaded) {
@@ -32,7 +59,17 @@ LoadedWeights load_weights(ModuleRef model, const NamedTensors& weights, const L
   using internal::identity_of;
   internal::check_not_swapped(*model, "load_weights");
   LoadedWeights unmatched;
-  internal::WeightMatches matches = internal::match_weights(*model, weights, options, unmatched);
+  NamedTensors given;
+  NamedTensors hashes;
+  for (const auto& item : weights) {
+    if (item.key().ends_with(internal::kFrozenHash)) {
+      hashes.insert(item.key().substr(0, item.key().rfind('/')), *item);
+    } else {
+      given.insert(item.key(), *item);
+    }
+  }
+  internal::WeightMatches matches = internal::match_weights(*model, given, options, unmatched);
+  check_frozen_hashes(*model, hashes, options, matches, unmatched);
   TORCH_CHECK_VALUE(!options.strict || (unmatched.missing.empty() && unmatched.unexpected.empty()),
                     "ampguard: the weights are not the model's: ", unmatched,
                     ". Rename or skip them, or set strict = false.");

@@ -34,6 +34,7 @@ struct LoadedWeights {
 
 // Converts the weights to each tensor's type and device. An optimizer that has the parameters gets the unrounded values
 // as its masters. A tied parameter needs only one of its names. If the load throws, nothing has changed.
+// If the weights are those of a checkpoint with leave_out_frozen, the model has to have their base already.
 LoadedWeights load_weights(ModuleRef model, const NamedTensors& weights, const LoadWeightsOptions& options = {});
 
 struct ExportOptions {

@@ -62,6 +62,10 @@ struct Trainer::Impl {
   Impl(torch::nn::Module& model, torch::optim::Optimizer& optimizer, LossFunction loss, const TrainerOptions& options)
       : owned_context(made_on_all_ranks<internal::TrainerContext>(options, model, optimizer, std::move(loss))),
         reporter(made_on_all_ranks<internal::Reporter>(options)) {
+    const std::vector<int> each =
+        context.control_plane.exchange(internal::SyncPoint::kStart, int{options.leave_out_frozen});
+    TORCH_CHECK_VALUE(std::ranges::count(each, each.front()) == std::ssize(each),
+                      "ampguard: leave_out_frozen has to be the same on all ranks");
     list_state();
     internal::Entries::generators_of(checkpoint).remember_loads();
   }
@@ -173,7 +177,7 @@ struct Trainer::Impl {
   internal::FitState fit{.data = {context.device, context.control_plane}};
   std::shared_ptr<internal::ModelFlags> flags =
       std::make_shared<internal::ModelFlags>(context.model, &context.optimizer);
-  Checkpoint checkpoint;
+  Checkpoint checkpoint{CheckpointOptions{.leave_out_frozen = context.options.leave_out_frozen}};
   internal::TrainerFiles files{context, checkpoint, loop.progress};
 };
 
@@ -229,7 +233,8 @@ internal::SharedEntry Trainer::as_entry() {
   return std::make_shared<Entry>(Entry{.kind = "a Trainer",
                                        .part_for_ranks = Impl::nested(impl_->checkpoint),
                                        .control_plane = &impl_->context.control_plane,
-                                       .device = impl_->context.device});
+                                       .device = impl_->context.device,
+                                       .holds_frozen = !impl_->context.options.leave_out_frozen});
 }
 
 Diagnoser Trainer::diagnoser() const {

@@ -15,7 +15,7 @@ Entries::Entries(const Checkpoint& checkpoint, ControlPlane* outer) : checkpoint
     if (entry->control_plane != nullptr) join(*entry->control_plane);
   }
   for (const auto& [name, entry] : entries) {
-    if (entry->model != nullptr) add_model(name, *entry->model);
+    if (entry->model != nullptr) add_model(name, *entry->model, entry->base.get());
   }
   std::vector<OptimizerAdapter*> adapters;
   for (const auto& [name, adapter] : adapters_) add_optimizer(name, *adapters.emplace_back(adapter.get()));
@@ -36,7 +36,7 @@ void Entries::join(ControlPlane& control_plane) {
   control_plane_ = &control_plane;
 }
 
-void Entries::add_model(const std::string& name, torch::nn::Module& model) {
+void Entries::add_model(const std::string& name, torch::nn::Module& model, FrozenBase* base) {
   OptimizerAdapter* holder = nullptr;
   for (const auto& [owner, adapter] : adapters_) {
     const Shards& shards = adapter->shards();
@@ -46,6 +46,7 @@ void Entries::add_model(const std::string& name, torch::nn::Module& model) {
   }
   const auto weights = std::make_shared<WeightsState>([&model] { return model.named_parameters(); },
                                                       [&model] { return model.named_buffers(); }, holder);
+  if (base != nullptr) weights->leave_out([this, base] { return base->unchanged(*control_plane_); });
   parts_.push_back({.entry = name, .key = name, .part = weights});
 }
 
@@ -133,6 +134,7 @@ Part::Restore Entries::check(const StateReader& in) {
     if (report.kept.size() + report.changed.size() != lines) reported.insert(keyed.entry);
   }
   for (const auto& [name, entry] : checkpoint_.entries_) {
+    if (entry->base) restores.push_back(entry->base->check(in.in(name), in.in(".switches/" + name)));
     if (!reported.contains(name) && !in.in(name).is_empty()) report.kept.push_back(in.in(name).name());
   }
   return [restores] {

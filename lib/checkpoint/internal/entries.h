@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ampguard/checkpoint/checkpoint.h"
+#include "ampguard/checkpoint/internal/frozen_base.h"
 #include "ampguard/checkpoint/internal/model_flags.h"
 #include "ampguard/checkpoint/internal/parts.h"
 #include "ampguard/io/internal/safetensors_file.h"
@@ -24,6 +25,9 @@ struct Entry {
   std::function<void(const char* call)> prepare = nullptr;
   ControlPlane* control_plane = nullptr;
   at::Device device = at::kCPU;
+
+  std::shared_ptr<FrozenBase> base = nullptr;  // A model has this in a Checkpoint with leave_out_frozen.
+  bool holds_frozen = false;                   // This is set for a Trainer without that option.
 };
 
 // All entries of a Checkpoint form one Part, so that Checkpoints can nest. Only the outermost saves the generators.
@@ -48,7 +52,7 @@ class Entries final : public Part {
   };
 
   void join(ControlPlane& control_plane);
-  void add_model(const std::string& name, torch::nn::Module& model);
+  void add_model(const std::string& name, torch::nn::Module& model, FrozenBase* base);
   void add_optimizer(const std::string& name, OptimizerAdapter& adapter);
   void prepare(const char* call) const;
   void compare_names(const StateReader& in) const;

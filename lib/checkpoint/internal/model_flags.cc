@@ -122,4 +122,15 @@ Part::Restore ModelFlags::check(const StateReader& in) {
   };
 }
 
+std::set<std::string> frozen_all_along(const StateReader& in) {
+  if (!in.has("frozen_names")) return {};
+  const std::vector<std::string> names = in.names("frozen_names");
+  const auto* codes = in.tensor("frozen", {std::ssize(names)}, at::kChar).const_data_ptr<int8_t>();
+  std::set<std::string> frozen;
+  for (size_t index = 0; index < names.size(); ++index) {
+    if (codes[index] == kAlwaysOn) frozen.insert(names[index]);
+  }
+  return frozen;
+}
+
 }  // namespace ampguard::internal

@@ -5,6 +5,8 @@
 #include <torch/nn/module.h>
 #include <torch/optim/optimizer.h>
 
+#include <set>
+
 #include "ampguard/optim/internal/optimizer_adapter.h"
 
 namespace ampguard::internal {
@@ -43,5 +45,8 @@ class ModelFlags final : public Part {
   std::vector<OptimizerAdapter*> adapters_;
   bool has_begun_ = false;
 };
+
+// Returns the parameters that the saved flags give as frozen both at the run's start and at the save.
+std::set<std::string> frozen_all_along(const StateReader& in);
 
 }  // namespace ampguard::internal

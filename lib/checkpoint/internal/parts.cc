@@ -5,6 +5,7 @@
 #include "ampguard/core/internal/precision.h"
 #include "ampguard/core/internal/snapshots.h"
 #include "ampguard/distributed/internal/buffer_rule_table.h"
+#include "ampguard/io/internal/frozen_hash.h"
 #include "ampguard/io/internal/parameter_registry.h"
 #include "ampguard/optim/schedules.h"
 
@@ -32,13 +33,42 @@ void attempt_on(Stateful& object, LoadContext& loading, LoadContext::Action run)
   loading.attempts.push_back({.prepare_undo = prepare_undo, .run = std::move(run)});
 }
 
+// `saved_as` maps the identity_of() each tensor that the load will write to its key.
+void check_left_out(const StateReader& in, const NamedTensors& left_out,
+                    const std::unordered_map<const void*, std::string>& saved_as) {
+  std::vector<std::string> in_other_precision;
+  WholeWeights whole;
+  for (const auto& item : left_out) {
+    const at::Tensor hashes = in.tensor(item.key() + kFrozenHash);
+    if (const auto tied = saved_as.find(identity_of(*item)); tied != saved_as.end()) {
+      TORCH_CHECK_VALUE(match_frozen_hashes(fetched(in.deferred_tensor(tied->second)), hashes) == HashMatch::kExact,
+                        "its '", tied->second, "' and '", item.key(), "' differ, but here they are one tensor");
+      continue;
+    }
+    const HashMatch match = match_frozen_hashes(whole.of(*item), hashes);
+    TORCH_CHECK_VALUE(match != HashMatch::kNone, "it leaves out the frozen weight '", in.name(), "/", item.key(),
+                      "', and was saved on another base than this ", item->scalar_type(), item->sizes(),
+                      ". Give the model the weights that the saved run began with, and then load it.");
+    if (match == HashMatch::kOtherPrecision) in_other_precision.push_back(item.key());
+  }
+  if (in_other_precision.empty()) return;
+  const std::string& first = in_other_precision.front();
+  in.accept_difference(&LoadOptions::other_precision,
+                       c10::str("its frozen '", first, "' was not ", left_out[first].scalar_type()),
+                       c10::str(in_other_precision.size(), " weights that it leaves out stay as they are"));
+}
+
 }  // namespace
 
 void WeightsState::save(const StateWriter& out) {
-  for (const auto& item : parameters_())
+  const FrozenBase::Hashes left_out = unchanged_ ? unchanged_() : FrozenBase::Hashes();
+  for (const auto& [name, hashes] : left_out) out.add(name + kFrozenHash, at::tensor(hashes, at::kLong));
+  for (const auto& item : parameters_()) {
+    if (left_out.contains(item.key())) continue;
     out.add(item.key(), shards().is_resharded(*item)
                             ? shards().deferred_full_tensor(shards().shard_of(*item), item->sizes())
                             : *item);
+  }
   out.add(buffers_());
 }
 
@@ -47,11 +77,16 @@ Part::Restore WeightsState::check(const StateReader& in) {
   LiveAndSaved parameters;
   LiveAndSaved buffers;
   LiveAndSaved conversions;
+  NamedTensors left_out;
   std::vector<std::string> absent;
   std::vector<std::string> converted;
   std::unordered_map<const void*, std::string> first_names;
   for (const bool is_parameter : {true, false}) {
     for (const auto& item : is_parameter ? parameters_() : buffers_()) {
+      if (!in.has(item.key()) && in.has(item.key() + kFrozenHash)) {
+        left_out.insert(item.key(), *item);
+        continue;
+      }
       if (!in.has(item.key()) && in.allowed().other_groups) {
         absent.push_back(item.key());
         continue;
@@ -82,6 +117,7 @@ Part::Restore WeightsState::check(const StateReader& in) {
       }
     }
   }
+  check_left_out(in, left_out, first_names);
   if (!absent.empty())
     in.report_change(
         c10::str(absent.size(), " tensors, such as '", absent.front(), "', were not saved; they stay as they are"));

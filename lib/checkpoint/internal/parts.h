@@ -6,6 +6,7 @@
 
 #include <torch/optim/schedulers/lr_scheduler.h>
 
+#include "ampguard/checkpoint/internal/frozen_base.h"
 #include "ampguard/core/stateful.h"
 #include "ampguard/optim/internal/optimizer_adapter.h"
 #include "ampguard/optim/weight_average.h"
@@ -42,6 +43,9 @@ class WeightsState final : public Part {
   WeightsState(ListTensors parameters, ListTensors buffers, OptimizerAdapter* adapter)
       : parameters_(std::move(parameters)), buffers_(std::move(buffers)), adapter_(adapter) {}
 
+  // A save holds the hashes that `unchanged` gives in place of those parameters. A load takes either.
+  void leave_out(std::function<FrozenBase::Hashes()> unchanged) { unchanged_ = std::move(unchanged); }
+
   void save(const StateWriter& out) override;
   Restore check(const StateReader& in) override;
 
@@ -51,6 +55,7 @@ class WeightsState final : public Part {
   ListTensors parameters_;
   ListTensors buffers_;
   OptimizerAdapter* adapter_;
+  std::function<FrozenBase::Hashes()> unchanged_;
   Shards unsharded_;
 };
 
