@@ -2,7 +2,7 @@
 #include <torch/optim.h>
 
 #include "ampguard/optim/internal/fused_optimizer.h"
-#include "ampguard/optim/internal/stock_adapter.h"
+#include "ampguard/optim/internal/stock_combination.h"
 
 namespace ampguard::internal {
 namespace {
@@ -39,19 +39,30 @@ AdapterSlot& slot_in_first_parameter(const at::Tensor& parameter, torch::optim::
   return (*std::static_pointer_cast<Slots>(slots))[{&optimizer, defaults_of(optimizer).get()}];
 }
 
-}  // namespace
-
-std::shared_ptr<OptimizerAdapter> adapter_of(torch::optim::Optimizer& optimizer) {
+// The result is null for an optimizer that has neither LibTorch's options nor a parameter.
+AdapterSlot* slot_of(torch::optim::Optimizer& optimizer) {
   namespace optim = torch::optim;
-  if (auto* ours = dynamic_cast<Optimizer*>(&optimizer))
-    return {std::shared_ptr<void>(), &FusedOptimizer::behind(*ours)};
-  AdapterSlot temporary;
   AdapterSlot* slot = slot_in_defaults<optim::SGDOptions, optim::AdamOptions, optim::AdamWOptions,
                                        optim::AdagradOptions, optim::RMSpropOptions, optim::LBFGSOptions>(optimizer);
-  if (slot == nullptr) {
-    const Tensors parameters = parameters_of(optimizer);
-    slot = parameters.empty() ? &temporary : &slot_in_first_parameter(parameters.front(), optimizer);
-  }
+  if (slot != nullptr) return slot;
+  const Tensors parameters = parameters_of(optimizer);
+  return parameters.empty() ? nullptr : &slot_in_first_parameter(parameters.front(), optimizer);
+}
+
+}  // namespace
+
+std::shared_ptr<StockAdapter> take_adapter_of(torch::optim::Optimizer& optimizer) {
+  AdapterSlot* slot = slot_of(optimizer);
+  return slot != nullptr && slot->adapter ? std::move(slot->adapter) : std::make_shared<StockAdapter>(optimizer);
+}
+
+std::shared_ptr<OptimizerAdapter> adapter_of(torch::optim::Optimizer& optimizer) {
+  if (auto* ours = dynamic_cast<Optimizer*>(&optimizer))
+    return {std::shared_ptr<void>(), &FusedOptimizer::behind(*ours)};
+  if (auto* combined = dynamic_cast<CombinedStockOptimizer*>(&optimizer)) return CombinedAdapter::behind(*combined);
+  AdapterSlot temporary;
+  AdapterSlot* slot = slot_of(optimizer);
+  if (slot == nullptr) slot = &temporary;
   if (!slot->adapter) slot->adapter = std::make_shared<StockAdapter>(optimizer);
   slot->adapter->follow(optimizer);
   return slot->adapter;

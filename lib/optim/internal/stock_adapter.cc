@@ -230,9 +230,13 @@ SharedDecision StockAdapter::step(const ScaleInputs& inputs) {
   SharedDecision decision = gradient_check_.check(parameters, names(), unscaled);
   if (decision->read().outcome != kernels::Outcome::kApplied) return decision;
   clip(parameters, clipping(), decision->read().norm);
-  densify_state(optimizer(), parameters);
-  step_on_masters();
+  apply(inputs);
   return decision;
+}
+
+void StockAdapter::apply(const ScaleInputs& /*inputs*/) {
+  densify_state(optimizer(), parameters_of(optimizer()));
+  step_on_masters();
 }
 
 NamedTensors StockAdapter::averaged_parameters(const torch::nn::Module& model) {

@@ -10,12 +10,14 @@
 
 namespace ampguard::internal {
 
-class StockAdapter final : public OptimizerAdapter {
+class StockAdapter : public OptimizerAdapter {
  public:
   using OptimizerAdapter::OptimizerAdapter;
 
   // Catches up with an optimizer that may have been moved, or given other parameters.
-  void follow(torch::optim::Optimizer& moved);
+  virtual void follow(torch::optim::Optimizer& moved);
+  // This is the part of step() that writes. The gradients have been unscaled, checked and clipped.
+  virtual void apply(const ScaleInputs& inputs);
 
   SharedNames names() override;
   bool is_fused() const override { return false; }
@@ -67,6 +69,9 @@ class StockAdapter final : public OptimizerAdapter {
   Clipping clipping_;
   Transaction gradient_check_;
 };
+
+// Takes the adapter away from a torch::optim optimizer, so that it lives only as long as the caller keeps it.
+std::shared_ptr<StockAdapter> take_adapter_of(torch::optim::Optimizer& optimizer);
 
 // Returns the tensors in one parameter's state, in an order that is part of the saved format. The result is empty for a
 // class of state that is not LibTorch's.
