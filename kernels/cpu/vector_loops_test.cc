@@ -56,6 +56,8 @@ class Trial {
                           .one_minus_ema_decay = 0.1F};
     moments_ = below(4);
     has_average_ = below(2) == 0;
+    work_.slot.is_compact = work_.slot.narrow_type == DType::kBFloat16 && below(2) == 0 ? 1 : 0;
+    work_.coefficients.noise_counter = static_cast<uint32_t>(random_());
   }
 
   Arrays after_a_commit(const kernels::cpu::ChunkLoops& loops) const {
@@ -65,17 +67,26 @@ class Trial {
     std::vector<uint16_t> bits(kSize);
     std::ranges::transform(arrays[kVisible], bits.begin(),
                            [&](float value) { return narrow(value, slot.narrow_type); });
+    // Compact state is the low half of the master and the high halves of the moments.
+    std::array<std::vector<uint16_t>, kArrays> halves;
+    const auto state = [&](Array array) -> void* {
+      if (slot.is_compact == 0) return arrays[array].data();
+      for (const float value : arrays[array])
+        halves[array].push_back(std::bit_cast<uint32_t>(value) >> (array == kMaster ? 0 : 16));
+      return halves[array].data();
+    };
     slot.gradient = arrays[kGradient].data();
-    slot.master = arrays[kMaster].data();
+    slot.master = state(kMaster);
     if (slot.narrow_type != DType::kFloat32) slot.narrow = bits.data();
-    if (moments_ >= 1) slot.first_moment = arrays[kFirst].data();
-    if (moments_ >= 2) slot.second_moment = arrays[kSecond].data();
-    if (moments_ >= 3) slot.max_second_moment = arrays[kLargestSecond].data();
+    if (moments_ >= 1) slot.first_moment = state(kFirst);
+    if (moments_ >= 2) slot.second_moment = state(kSecond);
+    if (moments_ >= 3) slot.max_second_moment = state(kLargestSecond);
     if (has_average_) slot.average = arrays[kAverage].data();
     work.largest_weight = largest_weight_of(slot);
     loops.commit(work, slot);
     std::ranges::transform(bits, arrays[kVisible].begin(),
                            [&](uint16_t each) { return widen(each, slot.narrow_type); });
+    for (int array = 0; array < kArrays; ++array) std::ranges::copy(halves[array], arrays[array].begin());
     return arrays;
   }
 

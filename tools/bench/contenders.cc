@@ -173,6 +173,7 @@ Contender make_contender(const std::string& name, const Tensors& initial_weights
   if (name == "ours" || name == "scaler") {
     const auto optimizer = workload.sgd ? std::shared_ptr<Optimizer>(std::make_shared<SGD>(weights, kSgd))
                                         : std::make_shared<AdamW>(weights, kOptions);
+    optimizer->set_group_options(0, {.compact = workload.compact});
     if (workload.ema) optimizer->enable_ema(0.999);
     Contender contender = name == "ours" ? as_in_a_trainer(optimizer, weights.values(), workload.by_backward)
                                          : as_in_a_loop(optimizer, weights.values(), workload.by_backward);

@@ -25,7 +25,7 @@ struct Request {
   std::filesystem::path json;
   c10::Device device = c10::kCPU;
   int rounds = 31;
-  std::vector<std::string> workloads = {"fp32", "fp16", "bf16", "sgd", "small"};
+  std::vector<std::string> workloads = {"fp32", "fp16", "bf16", "compact", "sgd", "small"};
 };
 
 void add_flags(CLI::App& app, Request& request) {
@@ -43,7 +43,7 @@ void add_flags(CLI::App& app, Request& request) {
   app.add_option("--rounds", request.rounds, "Time each contender this many times")
       ->check(CLI::Range(1, 1000))
       ->capture_default_str();
-  app.add_option("--workloads", request.workloads, "Choose from fp32,fp16,bf16,sgd,small,backward,ema,large")
+  app.add_option("--workloads", request.workloads, "Choose from fp32,fp16,bf16,compact,sgd,small,backward,ema,large")
       ->delimiter(',')
       ->capture_default_str();
 }

@@ -36,7 +36,8 @@ Workload workload_named(const std::string& name) {
   Workload workload{.name = name, .sizes = resnet50_sizes()};
   if (name == "fp16") {
     workload.type = c10::kHalf;
-  } else if (name == "bf16") {
+  } else if (name == "bf16" || name == "compact") {
+    workload.compact = name == "compact";
     workload.type = c10::kBFloat16;
   } else if (name == "sgd") {
     workload.sgd = true;
@@ -54,7 +55,7 @@ Workload workload_named(const std::string& name) {
     workload.with_peers = false;
   } else if (name != "fp32") {
     throw std::invalid_argument("there is no workload named '" + name +
-                                "'; choose from fp32, fp16, bf16, sgd, small, backward, ema, large");
+                                "'; choose from fp32, fp16, bf16, compact, sgd, small, backward, ema, large");
   }
   return workload;
 }
