@@ -153,12 +153,12 @@ internal::GroupPlan plan_rmsprop(const GroupOptions& options) {
 
 struct RMSprop : Optimizer {
   static constexpr internal::UpdateRule kRule = {
-      .number = 3,
+      .number = 100,
       .name = "RMSprop",
       .plan = plan_rmsprop,
       .stock = internal::stock_types<torch::optim::RMSpropOptions, torch::optim::RMSpropParamState>()};
   explicit RMSprop(const NamedTensors& parameters)
-      : Optimizer(parameters,
+      : Optimizer({{.parameters = parameters}},
                   internal::GroupSettings(kRule, {.lr = 0.01, .betas = {{0, 0.99}}, .eps = 1e-8}).to_stock(), {}, {}) {}
 };
 

@@ -81,6 +81,7 @@ class FusedOptimizer final : public OptimizerAdapter {
   };
 
   bool matches_groups() const;
+  std::vector<double> rules_of_groups() const;
   void register_hooks_for(size_t index);
   // The next three keep the steps that CUDA graphs hold in line with the options, by the rules of
   // docs/library/cuda_graphs.md.

@@ -94,6 +94,12 @@ void FusedOptimizer::set_options_of(std::optional<size_t> group, const at::Tenso
   change_settings(settings_from(values));
 }
 
+std::vector<double> FusedOptimizer::rules_of_groups() const {
+  std::vector<double> rules(optimizer().param_groups().size());
+  for (size_t group = 0; group < rules.size(); ++group) rules[group] = settings_of(group).rule().number;
+  return rules;
+}
+
 NamedTensors FusedOptimizer::borrowed_state() {
   refuse_capture(progress_.device(), "saving an optimizer", "Save it between two replays.");
   follow_groups();
@@ -106,11 +112,14 @@ NamedTensors FusedOptimizer::borrowed_state() {
   for (size_t group = 0; group < optimizer().param_groups().size(); ++group)
     out.add_numbers(group_key(group), values_of(options_of(group)));
   save_base_rates(out);
+  const std::vector<double> rules = rules_of_groups();
+  const bool has_several_rules = std::ranges::adjacent_find(rules, std::not_equal_to()) != rules.end();
   const at::Tensor progress = progress_.cpu();
   for (int64_t index = 0; const ParameterState& parameter : parameters_) {
     const auto add_array = [&](const std::string& key, const at::Tensor& local) {
       state.insert(key, shards().deferred_full_tensor(local, parameter.parameter().sizes()));
     };
+    if (has_several_rules) out.add(parameter_key(parameter, "rule"), rules[group_of_[index]]);
     const at::Tensor counts = progress[index++];
     state.insert(parameter_key(parameter, "counts"), counts.narrow(0, 0, kSavedCounts).clone());
     for (uint8_t which = 0; which < ParameterState::kArrayCount; ++which) {
@@ -163,7 +172,12 @@ Part::Restore FusedOptimizer::check_state(const StateReader& in) {
   // The copies share their arrays with the parameters in use, so only the restore may write those arrays.
   std::vector<std::array<at::Tensor, ParameterState::kArrayCount>> arrays;
   const at::Tensor progress = at::zeros(progress_.sizes(), at::kLong);
+  const std::vector<double> rules = rules_of_groups();
   for (int64_t index = 0; ParameterState& parameter : parameters) {
+    const std::string rule_key = parameter_key(parameter, "rule");
+    TORCH_CHECK_VALUE(!in.has(rule_key) || in.number(rule_key) == rules[group_of_[index]], "ampguard: parameter '",
+                      parameter.name(), "' is stepped by ", settings_of(group_of_[index]).rule().name,
+                      " here, but its saved state is that of another kind of optimizer");
     const bool was_saved = group_of_[index] < std::ssize(groups);
     const at::Tensor counts = progress[index++];
     if (was_saved)
