@@ -46,8 +46,13 @@ def main() -> None:
     torch.manual_seed(SEED)
     start, gradients = draw(), [draw() for _ in range(3)]
     runs = [{"name": name} | run(start, gradients, options) for name, options in OPTIONS.items()]
-    document = {"source": f"PyTorch {torch.__version__} (CPU)", "seed": SEED, "start": start, "gradients": gradients,
-                "runs": runs}
+    document = {
+        "source": f"PyTorch {torch.__version__} (CPU)",
+        "seed": SEED,
+        "start": start,
+        "gradients": gradients,
+        "runs": runs,
+    }
     text = json.dumps(encode(document), allow_nan=False, separators=(",", ":")) + "\n"
     Path(__file__).with_name("muon.json").write_text(text)
 
