@@ -33,6 +33,11 @@ at::Tensor awkward_values() {
   return torch::tensor(values);
 }
 
+// A weight has to stay finite, so a compact master stops at the largest value of bf16.
+at::Tensor within_bf16(const at::Tensor& values) {
+  return values.where(values.isinf(), values.clamp(-0x1.fep127, 0x1.fep127));
+}
+
 class Compact : public LibraryTest {
  protected:
   static at::Tensor weight_of(const at::Tensor& values, at::ScalarType type = at::kBFloat16) {
@@ -66,9 +71,9 @@ TEST_P(Compact, AMasterKeepsEveryBitOfFp32) {
     const NamedTensors weights = model.named_parameters();
     SGD optimizer(weights, {.compact = true});
     by_cast ? cast_weights(model, at::kBFloat16) : optimizer.load_weights({{"w", values}});
-    EXPECT_TENSORS(bits_of(optimizer.master_weights()["w"]), bits_of(values));
+    EXPECT_TENSORS(bits_of(optimizer.master_weights()["w"]), bits_of(within_bf16(values)));
     step_with(optimizer, weights, torch::zeros_like(values));
-    EXPECT_TENSORS(optimizer.master_weights()["w"], values);
+    EXPECT_TENSORS(optimizer.master_weights()["w"], within_bf16(values));
     expect_rounded_masters(optimizer, weights);
 
     const NamedTensors other = {{"w", weight_of(weights["w"])}};
@@ -81,7 +86,7 @@ TEST_P(Compact, AMasterKeepsEveryBitOfFp32) {
 TEST_P(Compact, WithoutMomentsMastersAreThoseOfFp32Weights) {
   const at::Tensor values = awkward_values();
   const NamedTensors narrow = {{"w", weight_of(values)}};
-  const NamedTensors wide = {{"w", weight_of(values, at::kFloat)}};
+  const NamedTensors wide = {{"w", weight_of(within_bf16(values), at::kFloat)}};
   SGD compact(narrow, {.lr = 1, .compact = true});
   SGD plain(wide, {.lr = 1});
   compact.load_weights({{"w", values}});
@@ -306,7 +311,7 @@ TEST_P(Compact, ResumesBitForBitWithTheWeightsLoadedBeforeOrAfter) {
 TEST_P(Compact, RanksAndSplitsGiveTheBitsOfOneProcess) {
   const Scratch scratch;
   const auto make = [](GivenGradients& model) { return std::make_shared<AdamW>(model.named_parameters(), kCompact); };
-  for (const int count : {2, 3}) {
+  for (const int count : rank_counts(GetParam())) {
     on_ranks(count, device(), [&](const SharedRanks& ranks) {
       expect_the_bits_of_one_process(ranks, shapes_, make, scratch / c10::str("run", count));
     });
@@ -371,13 +376,34 @@ TEST_P(Compact, ACheckpointLoadsWithOrWithoutIt) {
     fresh.weights[2].requires_grad_(false);
     Trainer resumed(fresh, loaded, fresh.loss_function());
     resumed.load(scratch / "run");
-    EXPECT_TENSORS(loaded.master_weights(), saved.master_weights());
+    // A compact master gives up its last bit at a tie, so that the weight stays as it was saved.
+    EXPECT_TENSORS(state_of(fresh), state_of(model));
+    EXPECT_TENSORS(loaded.master_weights(), saved.master_weights(), {.relative = saved_compact ? 0 : 0x1p-23});
     EXPECT_TENSORS(entries_of(loaded, "counts"), entries_of(saved, "counts"));
     EXPECT_TENSORS(entries_of(loaded, "moment"), entries_of(saved, "moment"), {.relative = saved_compact ? 0 : 0x1p-7});
     for (Trainer* each : {&trainer, &resumed}) each->train_batch(model.batch(2));
     EXPECT_TENSORS(loaded.master_weights(), saved.master_weights(), kRoundedMoments);
     for (const auto& item : entries_of(loaded, "moment"))
       EXPECT_EQ(item->scalar_type(), saved_compact ? at::kFloat : at::kBFloat16) << item.key();
+  }
+}
+
+TEST_P(Compact, TiesSurviveALoadIntoTheOtherFormBeforeOrAfterTheWeights) {
+  const at::Tensor ties = torch::cat({1 + (torch::arange(20) * 0x1p-8), -1 - (torch::arange(20) * 0x1p-8)});
+  for (const bool saved_compact : {false, true}) {
+    const NamedTensors weights = {{"w", weight_of(ties)}};
+    SGD saved(weights, {.compact = saved_compact});
+    saved.load_weights({{"w", ties}});
+    step_with(saved, weights, torch::zeros_like(ties));
+    for (const bool state_first : {false, true}) {
+      SCOPED_TRACE(c10::str("saved_compact ", saved_compact, ", state_first ", state_first));
+      const NamedTensors fresh = {{"w", weight_of(state_first ? torch::zeros_like(ties) : weights["w"])}};
+      SGD loaded(fresh, {.compact = !saved_compact});
+      loaded.load_state_dict(saved.state_dict());
+      if (state_first) fresh["w"].detach().copy_(weights["w"].detach());
+      step_with(loaded, fresh, torch::zeros_like(ties));
+      EXPECT_TENSORS(loaded.master_weights()["w"], ties, {.relative = saved_compact ? 0 : 0x1p-23});
+    }
   }
 }
 

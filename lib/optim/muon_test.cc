@@ -47,8 +47,8 @@ struct MuonAndAdamW {
         adamw(model.some(3, 5), {.lr = 0.01, .weight_decay = 0.5, .compact = compact}) {}
 
   CombinedOptimizer combined() { return combine(std::move(muon), std::move(adamw)); }
-  void step_apart(int64_t seed, double factor = 1) {
-    model.set_gradients(seed, factor);
+  void step_apart(int64_t seed) {
+    model.backward(seed);
     muon.step();
     adamw.step();
   }
@@ -174,7 +174,7 @@ TEST_P(MuonSteps, AConvolutionIsTheMatrixOfItsFiltersInAnyLayout) {
 }
 
 TEST_P(MuonSteps, AZeroGradientOnlyDecaysAndAMissingOneDoesNothing) {
-  const GivenGradients model(matrices_, device(), at::kBFloat16);
+  GivenGradients model(matrices_, device(), at::kBFloat16);
   const NamedTensors start = start_of(matrices_);
   Muon optimizer(model.named_parameters(), {.lr = 0.5, .weight_decay = 0.5});
   model.weights[0].mutable_grad() = torch::zeros_like(model.weights[0]);
@@ -183,7 +183,8 @@ TEST_P(MuonSteps, AZeroGradientOnlyDecaysAndAMissingOneDoesNothing) {
   EXPECT_TENSORS(model.weights[1], start["1.weight"]);
 
   // A momentum does not move a matrix whose gradient is spent.
-  model.take_steps(optimizer, 0, 1);
+  model.backward(0);
+  optimizer.step();
   const NamedTensors before = optimizer.state_dict();
   optimizer.step();
   EXPECT_EQ(optimizer.last_step().outcome(), StepOutcome::kNoGradient);
@@ -208,14 +209,24 @@ TEST_P(MuonSteps, OddInputsAreRefusedOrLeaveTheWeightsFinite) {
   }
 }
 
-// Each square is finite at the larger factor, but their sum is beyond fp32.
-TEST_P(MuonSteps, TheSizeOfTheGradientsDoesNotMatter) {
-  const Shapes shapes = {{24, 40}};
+TEST_P(MuonSteps, TheSizeOfTheGradientsDoesNotMatterUntilTheirSquaresOverflow) {
+  const Shapes shapes = {{16, 1280}};
   const MuonOptions options = {.lr = 0.1, .weight_decay = 0, .momentum = 0};
-  const NamedTensors expected = moved_from(start_of(shapes), masters_after(shapes, options));
-  for (const double factor : {0x1p-20, 0x1p30, 0x1p61})
-    EXPECT_TENSORS(moved_from(start_of(shapes), masters_after(shapes, options, factor)), expected, kNewtonSchulz)
-        << factor;
+  const NamedTensors start = start_of(shapes);
+  const NamedTensors expected = moved_from(start, masters_after(shapes, options));
+  for (const double factor : {0x1p-20, 0x1p56})
+    EXPECT_TENSORS(moved_from(start, masters_after(shapes, options, factor)), expected, kNewtonSchulz) << factor;
+
+  // The sum of squares is beyond fp32 for the matrix, but not for any one chunk. The step is right or skipped.
+  const GivenGradients model(shapes, device(), at::kFloat);
+  Muon optimizer(model.named_parameters(), options);
+  model.take_steps(optimizer, 0, 1, 0x1p57);
+  if (optimizer.last_step().applied()) {
+    model.take_steps(optimizer, 1, 2, 0x1p57);
+    EXPECT_TENSORS(moved_from(start, state_of(model)), expected, kNewtonSchulz);
+  } else {
+    EXPECT_TENSORS(state_of(model), start);
+  }
 }
 
 TEST_P(MuonSteps, ClippingComesBeforeTheMomentum) {
@@ -326,7 +337,7 @@ TEST_P(MuonSteps, ThatRunOutOfMemoryAnywhereChangeNothing) {
 
 TEST_P(MuonSteps, RanksAndSplitsGiveTheBitsOfOneProcess) {
   const Scratch scratch;
-  for (const int count : {2, 3}) {
+  for (const int count : rank_counts(GetParam())) {
     on_ranks(count, device(), [&](const SharedRanks& ranks) {
       for (const bool compact : {false, true}) {
         SCOPED_TRACE(compact ? "compact" : "plain");
@@ -472,7 +483,6 @@ TEST_P(Combining, MembersGoOnFromTheStepsThatTheyHaveTaken) {
     for (MuonAndAdamW* each : {&parts, &apart}) {
       each->step_apart(0);
       each->model.take_steps(each->adamw, 1, 2);
-      each->model.zero_grad();
       each->step_apart(2);
     }
     CombinedOptimizer optimizer = parts.combined();

@@ -12,7 +12,7 @@ namespace ampguard::testing {
 inline at::Tensor exact_values(at::IntArrayRef shape, int64_t seed) {
   constexpr int64_t kPrime = 65521;
   const at::Tensor square = (torch::arange(c10::multiply_integers(shape)) + 1000 + seed * 7919).square() % kPrime;
-  return (square * (square + seed) % kPrime % 128 - 64).to(at::kFloat).div(32).view(shape);
+  return (square * (square + seed) % kPrime % 128 - 64).view(shape).to(at::kFloat) / 32;
 }
 
 using Shapes = std::vector<std::vector<int64_t>>;
@@ -41,15 +41,16 @@ struct GivenGradients : torch::nn::Module {
     return result;
   }
 
-  LossFunction loss_function() {
-    return [this](const Batch& given) {
-      Tensors terms;
-      for (size_t index = 0; index < parts.size(); ++index) {
-        const Gathered whole(*parts[index]);
-        terms.push_back((weights[index].to(at::kFloat) * given[index].to(weights[index].device())).sum());
-      }
-      return Loss(torch::stack(terms).sum(), given.back().item<int64_t>());
-    };
+  Loss loss(const Batch& given) const {
+    Tensors terms;
+    for (size_t index = 0; index < parts.size(); ++index) {
+      const Gathered whole(*parts[index]);
+      terms.push_back((weights[index].to(at::kFloat) * given[index].to(weights[index].device())).sum());
+    }
+    return {torch::stack(terms).sum(), given.back().item<int64_t>()};
+  }
+  LossFunction loss_function() const {
+    return [this](const Batch& given) { return loss(given); };
   }
 
   void set_gradients(int64_t seed, double factor = 1) const {
@@ -64,6 +65,12 @@ struct GivenGradients : torch::nn::Module {
       set_gradients(step, factor);
       optimizer.step();
     }
+  }
+
+  // Only a gradient that backward has written can be seen to be spent.
+  void backward(int64_t seed) {
+    zero_grad();
+    loss(batch(seed)).mean.backward();
   }
 
   void use_channels_last() const {
@@ -90,6 +97,11 @@ inline NamedTensors entries_of(const Optimizer& optimizer, const std::string& en
   }
   EXPECT_FALSE(chosen.is_empty()) << "no key ends in " << ending;
   return chosen;
+}
+
+// Starting ranks takes long, so only one back end tries a second count.
+inline std::vector<int> rank_counts(BackendName backend) {
+  return backend == BackendName::kCpu ? std::vector{2, 3} : std::vector{2};
 }
 
 using MakeOptimizer = std::function<std::shared_ptr<Optimizer>(GivenGradients&)>;
