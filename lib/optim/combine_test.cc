@@ -129,7 +129,7 @@ TEST_P(Combinations, StepAsTheirMembersDoByHandOrNotAtAll) {
         EXPECT_FALSE(is_applied(step, step));
         EXPECT_TRUE(is_applied(step, -1));
       }
-      if (how.starts_with("scale")) EXPECT_EQ(scaler.state().scale, 1024 / 8);
+      EXPECT_EQ(scaler.state().scale, how.starts_with("scale") ? 1024 / 8 : 1024);
       EXPECT_EQ(model->all[1].scalar_type(), type);
       cast_weights(*model, at::kFloat);
       EXPECT_TENSORS(model->values(), by_hand(3), {.absolute = 1e-6});
