@@ -2,10 +2,17 @@ load("//tools/build:python.bzl", "python_test")
 load("//tools/build:rules.bzl", "digested_sources", "torch_binary", "torch_library", "torch_test")
 
 torch_library(
+    name = "text",
+    srcs = ["text.cc"],
+    hdrs = ["text.h"],
+    deps = ["//lib:ampguard"],
+)
+
+torch_library(
     name = "char_model",
     srcs = ["char_model.cc"],
     hdrs = ["char_model.h"],
-    deps = ["//lib:ampguard"],
+    deps = [":text"],
 )
 
 [
@@ -38,6 +45,32 @@ python_test(
     ],
     env = {
         "CHAR_LSTM": "$(rootpath :char_lstm)",
+        "MPIEXEC": "$(rootpath @ampguard_mpi//:mpiexec)",
+    },
+)
+
+torch_binary(
+    name = "gpt",
+    srcs = [
+        "flags.h",
+        "gpt.cc",
+    ],
+    deps = [
+        ":text",
+        "//lib:mpi",
+        "@ampguard_libraries//:cli11",
+    ],
+)
+
+python_test(
+    name = "gpt_test",
+    src = "gpt_test.py",
+    data = [
+        ":gpt",
+        "@ampguard_mpi//:mpiexec",
+    ],
+    env = {
+        "GPT": "$(rootpath :gpt)",
         "MPIEXEC": "$(rootpath @ampguard_mpi//:mpiexec)",
     },
 )

@@ -24,7 +24,7 @@ void train(const Flags& flags) {
   TORCH_CHECK(!flags.resume || !flags.checkpoint.empty(), "--resume needs --checkpoint");
   const std::shared_ptr<ampguard::Ranks> ranks = ampguard::join_ranks({.device = flags.device});
   torch::manual_seed(1);
-  const char_lstm::Text text(flags.text);
+  const examples::Text text(flags.text);
   char_lstm::Model model(flags.hidden);
   model.to(ranks->device());
   ampguard::AdamW optimizer(model.named_parameters(), {.lr = 1e-2, .max_grad_norm = 1.0});

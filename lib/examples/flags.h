@@ -29,14 +29,18 @@ void add_count(CLI::App& app, const std::string& name, Count& count, const std::
   app.add_option(name, count, help)->transform(whole_number())->capture_default_str();
 }
 
-inline void add_precision(CLI::App& app, c10::ScalarType& precision) {
-  const auto set = [&precision](const std::string& name) {
-    const std::map<std::string, c10::ScalarType> types = {
-        {"fp32", c10::kFloat}, {"fp16", c10::kHalf}, {"bf16", c10::kBFloat16}};
+inline void add_precision(CLI::App& app, c10::ScalarType& precision,
+                          const std::string& help = "Autocast to fp32, fp16 or bf16") {
+  const std::map<std::string, c10::ScalarType> types = {
+      {"fp32", c10::kFloat}, {"fp16", c10::kHalf}, {"bf16", c10::kBFloat16}};
+  const auto set = [&precision, types](const std::string& name) {
     TORCH_CHECK(types.contains(name), "--precision must be fp32, fp16 or bf16, but is ", name);
     precision = types.at(name);
   };
-  app.add_option_function<std::string>("--precision", set, "Autocast to fp32, fp16 or bf16")->default_str("fp32");
+  CLI::Option* option = app.add_option_function<std::string>("--precision", set, help);
+  for (const auto& [name, type] : types) {
+    if (type == precision) option->default_str(name);
+  }
 }
 
 inline void add_device(CLI::App& app, c10::Device& device) {

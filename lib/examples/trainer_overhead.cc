@@ -17,7 +17,7 @@ double seconds_for(const std::function<void()>& work) {
 
 using Step = std::function<void(const ampguard::Batch&)>;
 
-double median_ratio(const char_lstm::Text& text, const Step& timed, const Step& base) {
+double median_ratio(const examples::Text& text, const Step& timed, const Step& base) {
   std::vector<double> ratios;
   const auto both = [&](const ampguard::Batch& batch) {
     const auto seconds_of = [&](const Step& step) { return seconds_for([&] { step(batch); }); };
@@ -30,7 +30,7 @@ double median_ratio(const char_lstm::Text& text, const Step& timed, const Step& 
   return ratios[ratios.size() / 2];
 }
 
-void compare(const char_lstm::Text& text, torch::ScalarType precision) {
+void compare(const examples::Text& text, torch::ScalarType precision) {
   // All loops train one model, so that they meet the same values and the same memory.
   char_lstm::Model model(128);
   ampguard::AdamW optimizer(model.named_parameters(), {.max_grad_norm = 1.0});
@@ -78,7 +78,7 @@ int main(int argc, char** argv) {
   CLI::App app("Times the Trainer and the recording of failures against a hand-written loop.", "trainer_overhead");
   app.add_option("TEXT_FILE", file, "Any file, in any encoding")->required();
   return examples::run(app, argc, argv, [&] {
-    const char_lstm::Text text(file);
+    const examples::Text text(file);
     for (const torch::ScalarType precision : {torch::kFloat, torch::kBFloat16}) compare(text, precision);
   });
 }
