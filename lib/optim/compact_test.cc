@@ -313,7 +313,22 @@ TEST_P(Compact, RanksAndSplitsGiveTheBitsOfOneProcess) {
   const auto make = [](GivenGradients& model) { return std::make_shared<AdamW>(model.named_parameters(), kCompact); };
   for (const int count : rank_counts(GetParam())) {
     on_ranks(count, device(), [&](const SharedRanks& ranks) {
-      expect_the_bits_of_one_process(ranks, shapes_, make, scratch / c10::str("run", count));
+      expect_the_bits_of_one_process(ranks, {shapes_, make}, scratch / c10::str("run", count));
+
+      // A weight that is not contiguous gets other noise once it is split, but the same under either kind of split.
+      const auto masters_under = [&](std::optional<Split> split) {
+        RankRun run({shapes_, make, /*channels_last=*/true}, ranks, split);
+        for (int turn = 0; turn < 2 * count; ++turn) {
+          if (!split || turn % count == ranks->rank()) run.train(turn / count, turn % count);
+        }
+        expect_same_on_all(*ranks, run.model.whole());
+        return run.optimizer->master_weights();
+      };
+      const NamedTensors alone = masters_under(std::nullopt);
+      const NamedTensors sharded = masters_under(Split::kState);
+      EXPECT_TENSORS(masters_under(Split::kNothing), alone);
+      EXPECT_TENSORS(masters_under(Split::kModulesToo), sharded);
+      EXPECT_TENSORS(sharded, alone, kRoundedMoments);
     });
   }
 }

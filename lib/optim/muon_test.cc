@@ -347,7 +347,8 @@ TEST_P(MuonSteps, RanksAndSplitsGiveTheBitsOfOneProcess) {
               AdamW(model.some(4, 5), {.compact = compact}));
         };
         // One matrix has fewer elements than there are ranks.
-        expect_the_bits_of_one_process(ranks, {{11, 5}, {1, 2}, {5, 3, 2, 2}, {4, 7}, {11}}, make,
+        const Shapes shapes = {{11, 5}, {1, 2}, {5, 3, 2, 2}, {4, 7}, {11}};
+        expect_the_bits_of_one_process(ranks, {.shapes = shapes, .make_optimizer = make, .channels_last = !compact},
                                        scratch / c10::str("run", count, compact));
       }
     });

@@ -106,39 +106,47 @@ inline std::vector<int> rank_counts(BackendName backend) {
 
 using MakeOptimizer = std::function<std::shared_ptr<Optimizer>(GivenGradients&)>;
 
-// Each split has to give the bits of one process that accumulates the ranks' batches, also across a checkpoint that
-// the next split loads. The counts add up to a power of two, so that the mean gradients are exact.
-inline void expect_the_bits_of_one_process(const SharedRanks& ranks, const Shapes& shapes, const MakeOptimizer& make,
-                                           const std::filesystem::path& file) {
-  struct Run {
-    Run(const Shapes& all, const MakeOptimizer& maker, const SharedRanks& on, std::optional<Split> split)
-        : model(all, on->device(), at::kBFloat16) {
-      model.use_channels_last();
-      optimizer = maker(model);
-      optimizer->enable_ema(0.5);
-      trainer.emplace(model, *optimizer, model.loss_function(),
-                      split ? with_ranks({}, on, *split, model.parts) : TrainerOptions{.accumulate = on->size()});
-    }
-    void train(int64_t step, int64_t rank) { trainer->train_batch(model.batch((step * 3) + rank, rank == 2 ? 2 : 1)); }
+struct RankJob {
+  Shapes shapes;
+  MakeOptimizer make_optimizer;
+  bool channels_last = false;
+};
 
-    GivenGradients model;
-    std::shared_ptr<Optimizer> optimizer;
-    std::optional<Trainer> trainer;
-  };
-  Run alone(shapes, make, ranks, std::nullopt);
+// With no split, the run is that of one process, which accumulates the batches of all ranks.
+struct RankRun {
+  RankRun(const RankJob& job, const SharedRanks& ranks, std::optional<Split> split)
+      : model(job.shapes, ranks->device(), at::kBFloat16) {
+    if (job.channels_last) model.use_channels_last();
+    optimizer = job.make_optimizer(model);
+    optimizer->enable_ema(0.5);
+    trainer.emplace(model, *optimizer, model.loss_function(),
+                    split ? with_ranks({}, ranks, *split, model.parts) : TrainerOptions{.accumulate = ranks->size()});
+  }
+  // The counts of 2 or 3 ranks add up to a power of two, so that the mean gradients are exact.
+  void train(int64_t step, int64_t rank) { trainer->train_batch(model.batch((step * 3) + rank, rank == 2 ? 2 : 1)); }
+
+  GivenGradients model;
+  std::shared_ptr<Optimizer> optimizer;
+  std::optional<Trainer> trainer;
+};
+
+// Each split has to give the bits of one process, also across a checkpoint that the next split loads.
+inline void expect_the_bits_of_one_process(const SharedRanks& ranks, const RankJob& job,
+                                           const std::filesystem::path& file) {
+  RankRun alone(job, ranks, std::nullopt);
   for (int64_t step = 0; step < 3; ++step) {
     for (int64_t rank = 0; rank < ranks->size(); ++rank) alone.train(step, rank);
   }
   EXPECT_EQ(alone.trainer->applied_steps(), 3);
   for (size_t index = 0; index < kAllSplits.size(); ++index) {
     SCOPED_TRACE(c10::str("split ", index));
-    Run run(shapes, make, ranks, kAllSplits.at(index));
+    RankRun run(job, ranks, kAllSplits.at(index));
     for (const int64_t step : {0, 1}) run.train(step, ranks->rank());
     const std::filesystem::path path = file.string() + std::to_string(index);
     run.trainer->save(path);
-    Run resumed(shapes, make, ranks, kAllSplits.at((index + 1) % kAllSplits.size()));
+    RankRun resumed(job, ranks, kAllSplits.at((index + 1) % kAllSplits.size()));
     resumed.trainer->load(path);
-    for (Run* each : {&run, &resumed}) {
+    for (RankRun* each : {&run, &resumed}) {
       SCOPED_TRACE(each == &run ? "unbroken" : "resumed under the next split");
       each->train(2, ranks->rank());
       EXPECT_TENSORS(each->optimizer->state_dict(), alone.optimizer->state_dict());
