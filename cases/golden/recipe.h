@@ -28,24 +28,22 @@ inline void initialise(nn::Module& model) {
 inline constexpr int64_t kGoldenSteps = 40;
 inline constexpr int64_t kGoldenWindow = 3;
 
-// A Model has loss(batch) and a static batch(index). The scale starts too high and grows quickly, and a
-// window that overflows is tried again, so that the run loses no data. The run is stopped inside its middle window.
-template <class Model, class OptimizerType, class Options>
-void train_and_resume(Run& run, const Options& options) {
+// A Model has loss(batch) and a static batch(index). The run is stopped inside its middle window.
+template <class Model, class MakeOptimizer>
+void train_and_resume(Run& run, const MakeOptimizer& optimizer_for, TrainerOptions options,
+                      at::ScalarType weights = at::kFloat) {
   constexpr int64_t kKilledAt = (kGoldenSteps / 2 * kGoldenWindow) + 1;
   for (const bool resumed : {false, true}) {
     Model model;
     if (!resumed) initialise(model);
     model.to(run.device());
-    OptimizerType optimizer(model.named_parameters(), options);
+    auto optimizer = optimizer_for(model);
+    cast_weights(model, weights);
     WarmupCosine schedule(optimizer, {.warmup = 4, .steps = kGoldenSteps});
-    const GradScalerOptions scaler = {.init_scale = 0x1p20, .growth_interval = 8};
-    Trainer trainer = trainer_for(run, model, optimizer, [&](const Batch& batch) { return model.loss(batch); },
-                                  {.precision = at::kHalf,
-                                   .accumulate = kGoldenWindow,
-                                   .scaler = scaler,
-                                   .scheduler = &schedule,
-                                   .retry_overflow = true});
+    options.accumulate = kGoldenWindow;
+    options.scheduler = &schedule;
+    Trainer trainer =
+        trainer_for(run, model, optimizer, [&](const Batch& batch) { return model.loss(batch); }, options);
     if (resumed) trainer.load(run.path("checkpoint"));
     for (int64_t index = resumed ? kKilledAt : 0; index < (resumed ? kGoldenSteps * kGoldenWindow : kKilledAt);
          ++index) {
@@ -55,6 +53,15 @@ void train_and_resume(Run& run, const Options& options) {
     }
     if (!resumed) trainer.save(run.path("checkpoint"));
   }
+}
+
+// Under fp16 the scale starts too high and grows quickly, and a window that overflows is tried again, so that the run
+// loses no data.
+template <class Model, class OptimizerType, class Options>
+void train_and_resume(Run& run, const Options& options) {
+  const GradScalerOptions scaler = {.init_scale = 0x1p20, .growth_interval = 8};
+  train_and_resume<Model>(run, [&](Model& model) { return OptimizerType(model.named_parameters(), options); },
+                          {.precision = at::kHalf, .scaler = scaler, .retry_overflow = true});
 }
 
 // Batches differ in size, so that their weights in a window matter.

@@ -72,24 +72,31 @@ def rate_factor(step: int) -> float:
     return (step + 1) / WARMUP if step < WARMUP else (1 + math.cos(math.pi * (step - WARMUP) / (STEPS - WARMUP))) / 2
 
 
-def train(model: nn.Module, optimizer: torch.optim.Optimizer, max_norm: float = math.inf) -> list[Step]:
+def train(model: nn.Module, *optimizers: torch.optim.Optimizer, max_norm: float = math.inf) -> list[Step]:
     for salt, (name, parameter) in enumerate(model.named_parameters(), start=1):
         values = scattered(parameter.shape, salt)
         parameter.data = (
             values / math.sqrt(values[0].numel()) if values.dim() > 1 else values * 0.1 + name.endswith("weight")
         )
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, rate_factor)
+    schedules = [torch.optim.lr_scheduler.LambdaLR(optimizer, rate_factor) for optimizer in optimizers]
     curve = []
     for step in range(STEPS):
         rows = {index: 4 + index % 4 for index in range(step * WINDOW, (step + 1) * WINDOW)}
         loss = torch.stack([model(index, count) * count for index, count in rows.items()]).sum() / sum(rows.values())
-        optimizer.zero_grad()
+        model.zero_grad()
         loss.backward()
         norm = nn.utils.clip_grad_norm_(model.parameters(), max_norm)
-        optimizer.step()
-        schedule.step()
+        for optimizer, schedule in zip(optimizers, schedules, strict=True):
+            optimizer.step()
+            schedule.step()
         curve.append((loss.item(), 1.0, True, norm.item()))
     return curve
+
+
+def train_with_muon(model: Counter) -> list[Step]:
+    matrices = [layer.weight for layer in (model.attend, model.project, model.widen, model.narrow)]
+    rest = [parameter for parameter in model.parameters() if parameter not in set(matrices)]
+    return train(model, torch.optim.Muon(matrices, 0.02), torch.optim.AdamW(rest, 0.005, weight_decay=0.1), max_norm=0.5)
 
 
 def main(arguments: list[str]) -> None:
@@ -99,17 +106,22 @@ def main(arguments: list[str]) -> None:
     lstm, transformer, resnet = RunningMean(), Counter(), Brightest()
     curves = {
         "lstm": train(lstm, torch.optim.Adam(lstm.parameters(), 0.02, weight_decay=1e-4, amsgrad=True)),
-        "transformer": train(transformer, torch.optim.AdamW(transformer.parameters(), 0.005, weight_decay=0.1), 0.5),
+        "transformer": train(
+            transformer, torch.optim.AdamW(transformer.parameters(), 0.005, weight_decay=0.1), max_norm=0.5
+        ),
         "resnet": train(resnet, torch.optim.SGD(resnet.parameters(), 0.05, momentum=0.9, weight_decay=5e-4, nesterov=True)),
+        "muon": train_with_muon(Counter()),
     }
     for name, curve in curves.items():
         file = Path(__file__).resolve().parents[3] / f"cases/golden/{name}.reference.json"
+        # PyTorch's Muon orthogonalizes in bf16 even for fp32 weights, so its curve depends more on the processor.
+        precision, tolerance = ("bf16", 3e-3) if name == "muon" else ("fp16", 1e-3)
         if arguments:
-            recorded = json.loads(file.read_text())["runs"]["fp16"]["steps"]
-            torch.testing.assert_close(torch.tensor(curve), torch.tensor(recorded), rtol=1e-3, atol=0)
+            recorded = json.loads(file.read_text())["runs"][precision]["steps"]
+            torch.testing.assert_close(torch.tensor(curve), torch.tensor(recorded), rtol=tolerance, atol=0)
         else:
             run = {"environment": f"PyTorch {torch.__version__} in fp32", "steps": curve}
-            file.write_text(json.dumps({"format": 1, "runs": {"fp16": run}}).replace("], [", "],\n[") + "\n")
+            file.write_text(json.dumps({"format": 1, "runs": {precision: run}}).replace("], [", "],\n[") + "\n")
 
 
 if __name__ == "__main__":
