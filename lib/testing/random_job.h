@@ -21,8 +21,11 @@ struct Recipe {
   Dice dice;
   bool on_ranks;
   int optimizer = dice.below(6);  // The first three are ours.
-  at::ScalarType precision = neutral ? at::kFloat : std::array{at::kFloat, at::kHalf, at::kBFloat16}.at(dice.below(3));
-  bool narrow_weights = precision != at::kFloat && dice.one_in(2);
+  bool muon = dice.one_in(2);     // Muon takes the matrices, and is combined with that optimizer.
+  bool compact = !neutral && optimizer < 3 && dice.one_in(2);
+  bool grouped = optimizer < 3 && dice.one_in(2);
+  at::ScalarType precision = neutral ? at::kFloat : compact ? at::kBFloat16 : std::array{at::kFloat, at::kHalf, at::kBFloat16}.at(dice.below(3));
+  bool narrow_weights = compact || (precision != at::kFloat && dice.one_in(2));
   int64_t accumulate = 1 + dice.below(3);
   int schedule = dice.below(4);
   bool plateau = dice.one_in(3);
@@ -55,6 +58,9 @@ struct Recipe {
   int64_t bucket_bytes = dice.one_in(2) ? 64 : 1 << 20;
   bool skips_spikes = !neutral && dice.one_in(2);
   bool records = dice.one_in(2);
+  bool leaves_out_frozen = dice.one_in(2);
+  int64_t keep_last = dice.below(3);
+  bool stops_by_signal = dice.one_in(2);
 };
 
 struct RandomNet : torch::nn::Module {
@@ -244,17 +250,36 @@ class RandomJob {
       item->set_requires_grad(false);
       if (recipe_.late_layer == 2) trained.erase("late." + item.key());
     }
-    const std::array<std::function<std::unique_ptr<optim::Optimizer>()>, 6> makers = {
-        [&] { return std::make_unique<SGD>(trained, SGDOptions{.lr = 0.05, .momentum = 0.9}); },
-        [&] { return std::make_unique<AdamW>(trained, AdamWOptions{.lr = 0.02, .eps = 1e-2}); },
-        [&] { return std::make_unique<Adam>(trained, AdamOptions{.lr = 0.02, .eps = 1e-2, .amsgrad = true}); },
-        [&] { return std::make_unique<optim::SGD>(trained.values(), optim::SGDOptions(0.05).momentum(0.9)); },
-        [&] { return std::make_unique<optim::AdamW>(trained.values(), optim::AdamWOptions(0.02).eps(1e-2)); },
-        [&] {
-          return std::make_unique<optim::RMSprop>(trained.values(),
-                                                  optim::RMSpropOptions(0.005).eps(1e-2).momentum(0.5));
-        }};
-    optimizer_ = makers.at(recipe_.optimizer)();
+    NamedTensors matrices;
+    for (const auto& item : recipe_.muon ? split_for_muon(net_).matrices : NamedTensors()) {
+      if (!trained.contains(item.key())) continue;
+      matrices.insert(item.key(), *item);
+      trained.erase(item.key());
+    }
+    const bool compact = recipe_.compact;
+    const auto groups_of = [&](const NamedTensors& parameters) {
+      return recipe_.grouped ? group_parameters(parameters, {.layers = {"first", "head"}, .layer_decay = 0.5})
+                             : ParameterGroups{{.parameters = parameters}};
+    };
+    // One flipped bf16 rounding moves Muon's step by a percent, so a job that sums in any order needs a low rate.
+    const MuonOptions muon = {.lr = recipe_.neutral ? 1e-3 : 0.02, .compact = compact};
+    const auto build = [&]<class Kind>(std::type_identity<Kind> /*kind*/, const auto& parameters, const auto& options) {
+      if (!recipe_.muon) {
+        optimizer_ = std::make_unique<Kind>(parameters, options);
+        return;
+      }
+      using Combined = decltype(combine(Muon(matrices), Kind(parameters, options)));
+      optimizer_ = std::make_unique<Combined>(Muon(groups_of(matrices), muon), Kind(parameters, options));
+    };
+    using std::type_identity;
+    const int kind = recipe_.optimizer;
+    const ParameterGroups groups = groups_of(trained);
+    if (kind == 0) build(type_identity<SGD>(), groups, SGDOptions{.lr = 0.05, .momentum = 0.9, .compact = compact});
+    if (kind == 1) build(type_identity<AdamW>(), groups, AdamWOptions{.lr = 0.02, .eps = 1e-2, .compact = compact});
+    if (kind == 2) build(type_identity<Adam>(), groups, AdamOptions{.lr = 0.02, .eps = 1e-2, .amsgrad = true, .compact = compact});
+    if (kind == 3) build(type_identity<optim::SGD>(), trained.values(), optim::SGDOptions(0.05).momentum(0.9));
+    if (kind == 4) build(type_identity<optim::AdamW>(), trained.values(), optim::AdamWOptions(0.02).eps(1e-2));
+    if (kind == 5) build(type_identity<optim::RMSprop>(), trained.values(), optim::RMSpropOptions(0.005).eps(1e-2).momentum(0.5));
     if (recipe_.ema) dynamic_cast<Optimizer&>(*optimizer_).enable_ema(0.7);
   }
 
@@ -319,6 +344,7 @@ class RandomJob {
                      .anneal_epochs = 2};
     if (recipe_.skips_spikes) options.skip_spikes = {.deviations = 2, .history = 4};
     if (recipe_.records) options.record_failures_to = story_.failures;
+    options.leave_out_frozen = recipe_.leaves_out_frozen;
     options.recording = {.max_files = 3, .shrink_seconds = 0.02};
     if (recipe_.clipping == 1) options.max_grad_norm = 0.5;
     if (recipe_.clipping == 2) options.max_grad_value = 0.1;

@@ -1,6 +1,8 @@
 // Bugs lie where two features meet. So a job with options drawn at random is stopped, paused, broken off, killed and
 // resumed at random points, also on other ranks. The job has to end as the unbroken one does, and to have had each row
 // once. Only the broken job records its failures, which must make no difference either.
+#include <csignal>
+
 #include "ampguard/distributed/internal/control_plane.h"
 #include "ampguard/testing/random_job.h"
 #include "ampguard/testing/scratch.h"
@@ -35,6 +37,14 @@ struct Leg {
   int rank_count;
 };
 
+std::vector<fs::path> kept_beside(const fs::path& file) {
+  std::vector<fs::path> kept;
+  for (const fs::path& path : fs::directory_iterator(file.parent_path())) {
+    if (path.filename().string().starts_with(file.filename().string() + ".step-")) kept.push_back(path);
+  }
+  return kept;
+}
+
 // Leaves the run in `file`, and returns whether the job was killed.
 bool run_leg(RandomJob& job, Leg leg, const SharedRanks& ranks, const fs::path& file, const Recipe& recipe) {
   Trainer& trainer = *job.trainer;
@@ -44,7 +54,8 @@ bool run_leg(RandomJob& job, Leg leg, const SharedRanks& ranks, const fs::path& 
   if (pauses) plan.max_steps = pause_at;
   // A killed job's file is the one that its callback wrote.
   if (leg.end != Leg::kKill)
-    std::tie(plan.save_to, plan.save_every, plan.resume) = std::tuple(file, recipe.save_every, true);
+    std::tie(plan.save_to, plan.save_every, plan.resume, plan.keep_last) = std::tuple(file, recipe.save_every, true, recipe.keep_last);
+  if (recipe.stops_by_signal) plan.stop_on_signals = {SIGTERM};
   bool was_saved = false;
   job.reach = [&](Place place) {
     if (leg.end == Leg::kPause || place != leg.place || leg.countdown-- != 0) return;
@@ -54,12 +65,14 @@ bool run_leg(RandomJob& job, Leg leg, const SharedRanks& ranks, const fs::path& 
     } else if (ranks && leg.culprit % ranks->size() != ranks->rank()) {
       return;
     }
-    leg.end == Leg::kStop ? trainer.stop() : throw std::runtime_error("planted");
+    if (leg.end != Leg::kStop) throw std::runtime_error("planted");
+    recipe.stops_by_signal ? static_cast<void>(std::raise(SIGTERM)) : trainer.stop();
   };
   const std::string error = error_from([&] { trainer.fit(job.data(), plan); });
   EXPECT_THAT(error, ::testing::ContainsRegex("planted|no error|has applied no step|nothing to do"));
   job.reach = [](Place /*place*/) {};
   if (!was_saved) trainer.save(file);
+  EXPECT_LE(std::ssize(kept_beside(file)), recipe.keep_last);
   return was_saved;
 }
 
@@ -83,7 +96,10 @@ void expect_each_row_once(const Story& story, const Recipe& recipe, const Shared
 
 void clear(const fs::path& file, const SharedRanks& ranks) {
   if (ranks) ranks->barrier();
-  if (!ranks || ranks->rank() == 0) fs::remove(file);
+  if (!ranks || ranks->rank() == 0) {
+    fs::remove(file);
+    for (const fs::path& path : kept_beside(file)) fs::remove(path);
+  }
   if (ranks) ranks->barrier();
 }
 
