@@ -166,6 +166,9 @@ TEST_P(Adapters, AParameterInTwoGroupsIsRefusedUntilItLeavesOne) {
   }
   Slope model(device());
   EXPECT_ERROR("is already in a group", model.optimizer.add_param_group(model.parameters()));
+  EXPECT_ERROR(
+      "holds another optimizer's options",
+      model.optimizer.add_param_group({{at::ones({1}, device())}, std::make_unique<torch::optim::AdagradOptions>(1)}));
   EXPECT_EQ(model.optimizer.param_groups().size(), 1);
 }
 

@@ -45,10 +45,8 @@ Optimizer::Optimizer(const ParameterGroups& groups, std::unique_ptr<torch::optim
   TORCH_CHECK_VALUE(!groups.empty(),
                     "ampguard: an optimizer needs at least one parameter group, and the list is empty");
   for (const ParameterGroup& group : groups) {
-    internal::check_non_negative("lr_factor", group.lr_factor);
-    GroupOptions options = group.options;
-    options.lr = options.lr.value_or(this->defaults().get_lr()) * group.lr_factor;
-    add_group(group.parameters, options);
+    const GroupSettings settings = GroupSettings::of(*this, this->defaults()).overridden(group.options);
+    fused_->add_group(group.parameters, settings.with_lr_factor(group.lr_factor), "");
   }
 }
 
@@ -74,10 +72,15 @@ void Optimizer::add_param_group(const torch::optim::OptimizerParamGroup& group) 
                       internal::positional_name(param_groups().size(), index),
                       "' is already in a group; take it out of that one first");
   }
+  // Newer LibTorch would replace options of another class with the defaults, so those are refused or put back here.
+  const GroupSettings given = GroupSettings::of(*this, group.has_options() ? group.options() : defaults());
+  const bool is_ours =
+      group.has_options() && dynamic_cast<const internal::ExtraGroupOptions*>(&group.options()) != nullptr;
   // LibTorch refuses a parameter that has state, but here the state follows a parameter from one group to another.
   auto entries = std::exchange(state(), {});
   const internal::ScopeGuard put_back([&] { state() = std::move(entries); });
   torch::optim::Optimizer::add_param_group(group);
+  if (is_ours) param_groups().back().set_options(given.to_stock());
 }
 
 void Optimizer::set_group_options(size_t group, const GroupOptions& options) {

@@ -149,6 +149,15 @@ TEST(Grouping, MuonGetsTheHiddenMatrices) {
   EXPECT_THAT(split_for_muon(model, {"again"}).matrices.keys(), ElementsAre("plane.weight", "out.weight"));
 }
 
+TEST(Grouping, OneCyclesPeakKeepsTheFactors) {
+  const auto weight = [](const char* name) { return NamedTensors({{name, torch::ones({1}, torch::requires_grad())}}); };
+  SGD optimizer(ParameterGroups{{.parameters = weight("a")}, {.parameters = weight("b"), .lr_factor = 0.25}});
+  optimizer.set_group_options(1, {.momentum = 0.5});
+  const OneCycle schedule(optimizer, {.steps = 10, .max_lr = 25});
+  EXPECT_DOUBLE_EQ(optimizer.param_groups()[0].options().get_lr(), 1);
+  EXPECT_DOUBLE_EQ(optimizer.param_groups()[1].options().get_lr(), 0.25);
+}
+
 class GroupedRun : public LibraryTest {};
 AMPGUARD_RUN_ON_EACH_BACKEND(GroupedRun);
 
@@ -176,6 +185,22 @@ TEST_P(GroupedRun, KeepsItsFactorsUnderAScheduleAndResumesOnRanks) {
       train(split, 2, "broken");
       EXPECT_TENSORS(train(split, 4, "broken"), unbroken);
     }
+  });
+}
+
+// A new parameter is compared with its neighbour in memory, and here that is a weight which has given its memory up.
+TEST_P(GroupedRun, GainsAGroupBesideAWrappedModule) {
+  on_ranks(2, device(), [&](const SharedRanks& ranks) {
+    Tagger model(ranks->device());
+    Tensors late;
+    for (int index = 0; index < 200; ++index)
+      late.push_back(torch::ones({1 + index}, ranks->device()).requires_grad_());
+    AdamW optimizer(model.named_parameters());
+    EXPECT_EQ(optimizer.master_weights().size(), model.parameters().size());
+    Trainer trainer(model, optimizer, model.loss_function(),
+                    with_ranks({}, ranks, Split::kModulesToo, model.wrappable()));
+    optimizer.add_group(late);
+    EXPECT_TRUE(trainer.train_batch({Tagger::rows(2)}).step.value().applied());
   });
 }
 

@@ -24,7 +24,9 @@ struct Recipe {
   bool muon = dice.one_in(2);     // Muon takes the matrices, and is combined with that optimizer.
   bool compact = !neutral && optimizer < 3 && dice.one_in(2);
   bool grouped = optimizer < 3 && dice.one_in(2);
-  at::ScalarType precision = neutral ? at::kFloat : compact ? at::kBFloat16 : std::array{at::kFloat, at::kHalf, at::kBFloat16}.at(dice.below(3));
+  at::ScalarType precision = neutral   ? at::kFloat
+                             : compact ? at::kBFloat16
+                                       : std::array{at::kFloat, at::kHalf, at::kBFloat16}.at(dice.below(3));
   bool narrow_weights = compact || (precision != at::kFloat && dice.one_in(2));
   int64_t accumulate = 1 + dice.below(3);
   int schedule = dice.below(4);
@@ -276,10 +278,12 @@ class RandomJob {
     const ParameterGroups groups = groups_of(trained);
     if (kind == 0) build(type_identity<SGD>(), groups, SGDOptions{.lr = 0.05, .momentum = 0.9, .compact = compact});
     if (kind == 1) build(type_identity<AdamW>(), groups, AdamWOptions{.lr = 0.02, .eps = 1e-2, .compact = compact});
-    if (kind == 2) build(type_identity<Adam>(), groups, AdamOptions{.lr = 0.02, .eps = 1e-2, .amsgrad = true, .compact = compact});
+    if (kind == 2)
+      build(type_identity<Adam>(), groups, AdamOptions{.lr = 0.02, .eps = 1e-2, .amsgrad = true, .compact = compact});
     if (kind == 3) build(type_identity<optim::SGD>(), trained.values(), optim::SGDOptions(0.05).momentum(0.9));
     if (kind == 4) build(type_identity<optim::AdamW>(), trained.values(), optim::AdamWOptions(0.02).eps(1e-2));
-    if (kind == 5) build(type_identity<optim::RMSprop>(), trained.values(), optim::RMSpropOptions(0.005).eps(1e-2).momentum(0.5));
+    if (kind == 5)
+      build(type_identity<optim::RMSprop>(), trained.values(), optim::RMSpropOptions(0.005).eps(1e-2).momentum(0.5));
     if (recipe_.ema) dynamic_cast<Optimizer&>(*optimizer_).enable_ema(0.7);
   }
 

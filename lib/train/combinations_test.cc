@@ -54,7 +54,8 @@ bool run_leg(RandomJob& job, Leg leg, const SharedRanks& ranks, const fs::path& 
   if (pauses) plan.max_steps = pause_at;
   // A killed job's file is the one that its callback wrote.
   if (leg.end != Leg::kKill)
-    std::tie(plan.save_to, plan.save_every, plan.resume, plan.keep_last) = std::tuple(file, recipe.save_every, true, recipe.keep_last);
+    std::tie(plan.save_to, plan.save_every, plan.resume, plan.keep_last) =
+        std::tuple(file, recipe.save_every, true, recipe.keep_last);
   if (recipe.stops_by_signal) plan.stop_on_signals = {SIGTERM};
   bool was_saved = false;
   job.reach = [&](Place place) {

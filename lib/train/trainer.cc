@@ -248,6 +248,7 @@ Diagnoser Trainer::diagnoser() const {
 
 int64_t Trainer::applied_steps() const { return impl_->loop.progress.applied_steps; }
 int64_t Trainer::epochs_done() const { return impl_->loop.epoch.number(); }
+bool Trainer::was_stopped() const { return impl_->fit.was_stopped; }
 const GradScaler& Trainer::scaler() const { return impl_->context.scaler; }
 const WeightAverage& Trainer::average() const { return impl_->loop.swa.average(); }
 NamedTensors Trainer::weights(Weights kind) const { return internal::Evaluator(impl_->loop).weights_of(kind); }

@@ -249,6 +249,8 @@ class Trainer {
 
   int64_t applied_steps() const;
   int64_t epochs_done() const;
+  // Says whether stop() or a signal ended the last fit(), and not a limit or the patience.
+  bool was_stopped() const;
   const GradScaler& scaler() const;
   // The SWA average leaves out parameters that have been frozen all along. If the optimizer is sharded, it has this
   // rank's shards, flattened.

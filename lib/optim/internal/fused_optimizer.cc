@@ -11,7 +11,6 @@
 #include "ampguard/core/internal/graph_capture.h"
 #include "ampguard/core/internal/precision.h"
 #include "ampguard/io/internal/parameter_registry.h"
-#include "ampguard/optim/internal/unspent_gradients.h"
 
 namespace ampguard::internal {
 namespace {
@@ -223,10 +222,12 @@ void FusedOptimizer::shard(Sharding sharding) {
   // memory.
   for (ParameterState& parameter : parameters_) parameter.shard(*sharding.shards);
   OptimizerAdapter::shard(std::move(sharding));
+  has_new_groups_ = true;  // The index still points to the memory of the whole parameters.
   follow_groups();
 }
 
 at::Tensor FusedOptimizer::exchange_decisions(const at::Tensor& local) const {
+  const at::Tensor all = shards().are_split() ? local.new_empty({local.numel() * ranks_->size()}) : at::Tensor();
   // A rank that has failed on its way here says so now, while nothing has been written.
   ranks_->control_plane().exchange(SyncPoint::kStep);
   if (!shards().are_split()) {
@@ -234,7 +235,6 @@ at::Tensor FusedOptimizer::exchange_decisions(const at::Tensor& local) const {
     ranks_->collectives().broadcast(local, 0).wait_on_stream();
     return local;
   }
-  at::Tensor all = local.new_empty({local.numel() * ranks_->size()});
   ranks_->collectives().all_gather(all, local).wait_on_stream();
   return all;
 }
@@ -294,18 +294,6 @@ SharedDecision FusedOptimizer::step(const ScaleInputs& inputs) {
   if (!directions.empty()) update.orthogonalize = [&] { orthogonalize(directions, shards(), ranks_); };
   add_state_entries();
   return transaction_.run(inputs, update);
-}
-
-void FusedOptimizer::step_by_itself() {
-  UnspentGradients gradients(optimizer(), /*allows_unscaled_fp16=*/false);
-  const at::Device device = parameters_.empty() ? at::kCPU : resolve_device(parameters_.front().weight().device());
-  std::shared_ptr<LossScale> scale = gradients.scale();
-  if (!scale || scale->device() != device) {
-    if (!no_scaler_ || no_scaler_->device() != device)
-      no_scaler_ = std::make_shared<LossScale>(device, GradScalerOptions{.enabled = false});
-    scale = no_scaler_;
-  }
-  scale->step_and_update([&](const ScaleInputs& inputs) { return gradients.step(inputs); });
 }
 
 void FusedOptimizer::watch_rate_of(size_t group) {

@@ -53,8 +53,6 @@ class FusedOptimizer final : public OptimizerAdapter {
   void add_group(const NamedTensors& parameters, const GroupSettings& options, const std::string& prefix);
   // Moves the groups and the state of `members` into this optimizer, which has none. If it throws, they keep theirs.
   void take_over(const std::vector<Optimizer*>& members);
-  // Takes the step of Optimizer::step(), and moves the scale of the scaler that made the gradients, if there is one.
-  void step_by_itself();
   void refuse_while_in_graphs(const char* change) const { transaction_.refuse_while_in_graphs(change); }
   std::vector<ParameterState>& parameters();
   void change_settings(const Settings& settings);
@@ -101,12 +99,11 @@ class FusedOptimizer final : public OptimizerAdapter {
   std::vector<const void*> group_layout_;
   ParameterIndex index_;
   size_t group_count_ = 0;
-  bool has_new_groups_ = false;   // add_group() sets this, and leaves the rest to follow_groups().
+  bool has_new_groups_ = false;   // With this set, follow_groups() rebuilds the index and the lists.
   at::Tensor progress_;           // Each parameter has a row, which is a kernels::Progress.
   size_t state_entry_count_ = 0;  // This many parameters, from the first on, have an entry in state().
   std::unordered_set<const void*> averaged_while_frozen_;
   Transaction transaction_;
-  std::shared_ptr<LossScale> no_scaler_;
   Ranks* ranks_ = nullptr;
   std::vector<std::shared_ptr<void>> master_hooks_;
   std::vector<GroupPlan> plans_in_graphs_;

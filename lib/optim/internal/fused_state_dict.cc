@@ -204,8 +204,8 @@ Part::Restore FusedOptimizer::check_state(const StateReader& in) {
     parameters_ = parameters;
     for (size_t index = 0; index < arrays.size(); ++index) {
       for (uint8_t which = 0; const at::Tensor& whole : arrays[index]) {
-        parameters_[index].set_array(static_cast<ParameterState::Array>(which++),
-                                     whole.defined() ? shards().make_shard(whole) : whole);
+        parameters_[index].restore(static_cast<ParameterState::Array>(which++),
+                                   whole.defined() ? shards().make_shard(whole) : whole);
       }
     }
     add_state_entries();

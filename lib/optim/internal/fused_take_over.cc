@@ -52,11 +52,7 @@ void FusedOptimizer::take_over(const std::vector<Optimizer*>& members) {
   if (!progress.empty()) progress_ = at::cat(progress);
   follow_groups();
   for (Optimizer* each : members) {
-    for (const ParameterState& parameter : behind(*each).parameters_) {
-      const at::Tensor& gradient = parameter.parameter().grad();
-      if (gradient.defined() && !parameter.gradient_state()->is_unspent(gradient, behind(*each).id()))
-        parameter.gradient_state()->spend(gradient, id());
-    }
+    inherit_spent_gradients(behind(*each));
     each->param_groups().clear();
     behind(*each).follow_groups();
   }

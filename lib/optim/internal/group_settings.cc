@@ -66,6 +66,19 @@ GroupSettings::GroupSettings(const UpdateRule& rule, const GroupOptions& options
   check_combination();
 }
 
+GroupSettings GroupSettings::with_options(const GroupOptions& options) const {
+  GroupSettings changed(*rule_, options);
+  changed.lr_factor_ = lr_factor_;
+  return changed;
+}
+
+GroupSettings GroupSettings::with_lr_factor(double factor) const {
+  check_non_negative("lr_factor", factor);
+  GroupSettings scaled = overridden({.lr = options_.lr.value_or(0) * factor});
+  scaled.lr_factor_ = factor;
+  return scaled;
+}
+
 GroupSettings GroupSettings::of(const torch::optim::Optimizer& optimizer,
                                 const torch::optim::OptimizerOptions& options_in_group) {
   const auto* own = dynamic_cast<const ExtraGroupOptions*>(&options_in_group);
@@ -74,7 +87,7 @@ GroupSettings GroupSettings::of(const torch::optim::Optimizer& optimizer,
   GroupOptions options = known.options_;
   TORCH_CHECK(known.rule_->stock.read_options(options_in_group, options), "ampguard: a parameter group of ",
               known.rule_->name, " holds another optimizer's options; use add_group() or set_group_options()");
-  return {*known.rule_, options};
+  return known.with_options(options);
 }
 
 GroupSettings GroupSettings::overridden(const GroupOptions& changes) const {
@@ -87,7 +100,7 @@ GroupSettings GroupSettings::overridden(const GroupOptions& changes) const {
   for_each_option(take);
   for_each_option_of_muon(take);
   if (changes.compact) options.compact = changes.compact;
-  return {*rule_, options};
+  return with_options(options);
 }
 
 GroupPlan GroupSettings::plan() const {
@@ -120,7 +133,7 @@ GroupSettings GroupSettings::with_numbers(const at::Tensor& saved) const {
   for_each_number(options, [&]<class Value>(const char* /*name*/, Value& value) {
     value = static_cast<Value>(saved[++index].item<double>());
   });
-  return {*rule_, options};
+  return with_options(options);
 }
 
 }  // namespace ampguard::internal

@@ -62,6 +62,9 @@ class GroupSettings {
   const GroupOptions& options() const { return options_; }
   GroupSettings overridden(const GroupOptions& changes) const;
   GroupPlan plan() const;
+  // The factor is already part of the rate. It is kept for a schedule that gives all groups a new base rate.
+  double lr_factor() const { return lr_factor_; }
+  GroupSettings with_lr_factor(double factor) const;
 
   // Returns the rule's number and all options, as doubles. Their order is part of the saved format. `compact` is not
   // among them, so that state loads with or without it.
@@ -73,8 +76,11 @@ class GroupSettings {
   // A rule's plan() throws for options that do not go together.
   void check_combination() const { rule_->plan(options_); }
 
+  GroupSettings with_options(const GroupOptions& options) const;
+
   const UpdateRule* rule_;
   GroupOptions options_;
+  double lr_factor_ = 1;
 };
 
 // This base holds the options that LibTorch's class lacks.

@@ -71,6 +71,8 @@ class OptimizerAdapter {
   virtual bool is_fused() const = 0;
   virtual bool is_compact(size_t /*group*/) const { return false; }
   virtual SharedDecision step(const ScaleInputs& inputs) = 0;
+  // Takes the step of the optimizer's own step(), and moves the scale that made the gradients, if there is one.
+  void step_by_itself();
   // The decision is null before the first step.
   virtual const SharedDecision& last_decision() const = 0;
   // These lists have an entry for each of names(). The adapter keeps them so that a step does not allocate them anew.
@@ -136,6 +138,8 @@ class OptimizerAdapter {
   virtual void share_decisions_with(Ranks* /*ranks*/) {}
 
  protected:
+  // The gradients that `earlier` has stepped on count as spent by this adapter too.
+  void inherit_spent_gradients(const OptimizerAdapter& earlier) const;
   void follow_move_to(torch::optim::Optimizer& optimizer) { optimizer_ = &optimizer; }
   void save_base_rates(const StateWriter& out) const {
     const std::vector<double> bases = rates_.bases(optimizer());
@@ -178,6 +182,7 @@ class OptimizerAdapter {
   std::weak_ptr<StepObserver> step_observer_;
   bool step_failed_midway_ = false;
   Sharding sharding_;
+  std::shared_ptr<LossScale> no_scaler_;
 };
 
 // Returns the optimizer's adapter, which must not be used once the optimizer is gone.

@@ -23,8 +23,8 @@ at::Tensor newton_schulz(const at::Tensor& direction, const Orthogonalization& h
   at::Tensor x = direction.contiguous().flatten(1);
   const bool is_tall = x.size(0) > x.size(1);
   if (is_tall) x = x.t();
-  // The Frobenius norm bounds the spectral one, which has to be at most 1.
-  x = x.div(x.norm().clamp_min(how.eps)).to(type);
+  // The Frobenius norm bounds the spectral one, which has to be at most 1. Its squares could overflow fp32.
+  x = x.div(x.norm(2, at::kDouble).clamp_min(how.eps).to(at::kBFloat16)).to(type);
   for (int64_t step = 0; step < how.steps; ++step) {
     const at::Tensor gram = rounded(x.mm(x.t()));
     x = rounded(at::addmm(x, rounded(at::addmm(gram, gram, gram, b, c)), x, a));

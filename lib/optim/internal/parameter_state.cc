@@ -101,6 +101,19 @@ void ParameterState::set_array(Array which, const at::Tensor& values) {
   copy_values(unversioned(arrays_[which]), stored);
 }
 
+void ParameterState::restore(Array which, const at::Tensor& values) {
+  if (which != kMaster || !is_compact() || !values.defined()) return set_array(which, values);
+  const at::Tensor master = fetched(values).detach();
+  bool is_of_this_weight = true;
+  for_each_slice({master, weight_.detach()}, [&](const Tensors& slices) {
+    is_of_this_weight = is_of_this_weight && precise_values(slices[0], slices[1]).equal(slices[0].to(weight_.device()));
+  });
+  if (is_of_this_weight) return set_array(kMaster, master);
+  // Low bits mean nothing without their weight, so the master stays whole until the next step.
+  arrays_[kMaster] = laid_out_like_weight(master, at::kFloat);
+  seen_type_ = at::ScalarType::Undefined;
+}
+
 void ParameterState::load(const at::Tensor& whole, Shards& shards) {
   const at::Tensor values = whole.detach().to(at::kFloat);
   const at::ScalarType type = parameter_.scalar_type();

@@ -45,6 +45,8 @@ class ParameterState {
   const at::Tensor& array(Array which) const { return arrays_[which]; }
   // Takes a copy of `values`, in place if it can, or drops the array if they are undefined. A master is given in fp32.
   void set_array(Array which, const at::Tensor& values);
+  // Sets an array from a saved state, whose weights may be loaded before or after it.
+  void restore(Array which, const at::Tensor& values);
   // Allocates the array, so that set_array() will need no memory. A new array is uninitialised.
   void allocate(Array which);
 

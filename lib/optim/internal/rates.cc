@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "ampguard/optim/internal/group_settings.h"
+
 namespace ampguard::internal {
 namespace {
 
@@ -18,6 +20,11 @@ double& momentum_in(torch::optim::OptimizerOptions& options) {
   if (auto* its = dynamic_cast<optim::AdamOptions*>(&options)) return std::get<0>(its->betas());
   if (auto* its = dynamic_cast<optim::AdamWOptions*>(&options)) return std::get<0>(its->betas());
   TORCH_CHECK_VALUE(false, "ampguard: this optimizer has no momentum to cycle; set cycle_momentum = false");
+}
+
+double lr_factor_in(const torch::optim::OptimizerOptions& options) {
+  const auto* ours = dynamic_cast<const ExtraGroupOptions*>(&options);
+  return ours != nullptr ? ours->settings.lr_factor() : 1;
 }
 
 void check_has_momentum(torch::optim::Optimizer& optimizer) {
@@ -56,7 +63,7 @@ void Rates::apply(torch::optim::Optimizer& optimizer, size_t first) {
     double base = options.get_lr();
     double product = 1;
     for (const auto& factor : factors) {
-      base = factor->base.value_or(base);
+      if (factor->base) base = *factor->base * lr_factor_in(options);
       product *= factor->value;
       if (factor->momentum) momentum_in(options) = *factor->momentum;
     }

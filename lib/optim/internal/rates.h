@@ -16,7 +16,7 @@ namespace ampguard::internal {
 struct RateFactor {
   double value = 1;
   std::optional<double> momentum = std::nullopt;
-  std::optional<double> base = std::nullopt;  // If this is set, it replaces the base rate of every group.
+  std::optional<double> base = std::nullopt;  // If set, this times a group's lr_factor replaces its base rate.
   std::weak_ptr<RateFactor> replaced_by = {};
 };
 

@@ -2,10 +2,8 @@
 
 #include <torch/optim/lbfgs.h>
 
-#include "ampguard/core/internal/device_access.h"
 #include "ampguard/core/internal/libtorch_private.h"
 #include "ampguard/optim/internal/fused_optimizer.h"
-#include "ampguard/optim/internal/unspent_gradients.h"
 
 namespace ampguard::internal {
 namespace {
@@ -69,11 +67,13 @@ std::shared_ptr<CombinedAdapter> CombinedAdapter::behind(const CombinedStockOpti
 
 void CombinedAdapter::take_over(const CombinedStockOptimizer::Given& given) {
   const auto add = [this](Member member) {
+    inherit_spent_gradients(*member.adapter);
     member.first_group = optimizer().param_groups().size();
     take_from(members_.emplace_back(std::move(member)), 0);
   };
   if (auto* inner = dynamic_cast<CombinedStockOptimizer*>(given.optimizer)) {
     const std::shared_ptr<CombinedAdapter> theirs = std::move(inner->adapter_);
+    inherit_spent_gradients(*theirs);
     for (Member& member : theirs->members_) theirs->lend_to(member).release();
     for (Member& member : theirs->members_) add(std::move(member));
     inner->param_groups().clear();
@@ -160,19 +160,6 @@ void CombinedAdapter::follow(torch::optim::Optimizer& moved) {
   }
   for (size_t group = moved.param_groups().size(); group-- > 0 && !start_options().knows_built(group);)
     start_options().record_built(group, options_of(group));
-}
-
-void CombinedAdapter::step_by_itself() {
-  UnspentGradients gradients(optimizer(), /*allows_unscaled_fp16=*/false);
-  const Tensors& parameters = step_lists().parameters;
-  const at::Device device = parameters.empty() ? at::kCPU : resolve_device(parameters.front().device());
-  std::shared_ptr<LossScale> scale = gradients.scale();
-  if (!scale || scale->device() != device) {
-    if (!no_scaler_ || no_scaler_->device() != device)
-      no_scaler_ = std::make_shared<LossScale>(device, GradScalerOptions{.enabled = false});
-    scale = no_scaler_;
-  }
-  scale->step_and_update([&](const ScaleInputs& inputs) { return gradients.step(inputs); });
 }
 
 // Our own members go first, because they refuse a step that they cannot take before they write anything.

@@ -20,9 +20,6 @@ class CombinedAdapter final : public StockAdapter {
   CombinedAdapter(torch::optim::Optimizer& combination, const std::vector<CombinedStockOptimizer::Given>& members);
   static std::shared_ptr<CombinedAdapter> behind(const CombinedStockOptimizer& combination);
 
-  // Takes the step of CombinedStockOptimizer::step(), and moves the scale that made the gradients, if there is one.
-  void step_by_itself();
-
   void follow(torch::optim::Optimizer& moved) override;
   void apply(const ScaleInputs& inputs) override;
   NamedTensors borrowed_state() override;
@@ -53,7 +50,6 @@ class CombinedAdapter final : public StockAdapter {
   std::string members_layout() const;
 
   std::vector<Member> members_;
-  std::shared_ptr<LossScale> no_scaler_;
 };
 
 }  // namespace ampguard::internal

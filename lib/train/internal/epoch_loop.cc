@@ -313,6 +313,7 @@ void EpochLoop::finish() {
   if (has_stopped_ && signals_) signals_->mute();
   // A stop that comes later than this is for the next fit().
   state_.stop_requested = false;
+  state_.was_stopped = has_stopped_;
   save();
   if (loop_.swa.average().count() > 0) put_average_into_model(state_.data.whole_epoch(batches_));
   if (has_stopped_) return;

@@ -16,6 +16,7 @@ struct FitState {
   // change when the patience runs out.
   BestSoFar patience = BestSoFar();
   std::atomic<bool> stop_requested = false;
+  bool was_stopped = false;
 };
 
 class EpochLoop {
