@@ -37,6 +37,7 @@ cc_library(
     copts = KERNEL_COPTS,
     implementation_deps = ["@ampguard_libraries//:highway"],
     textual_hdrs = [
+        "cpu/vector_lanes.inc",
         "cpu/vector_loops.cc",
         "cuda/cuda_backend.cu",
     ],

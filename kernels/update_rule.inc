@@ -42,16 +42,17 @@ AMPGUARD_ANYWHERE typename Lanes::Value load_master(const TensorSlot& slot, int6
 
 // A compact weight rounds its ties away from zero. With ties to even, 65,537 masters would share some weights.
 template <class Lanes>
+AMPGUARD_ANYWHERE void store_compact_weight(const TensorSlot& slot, int64_t at, const typename Lanes::Value& master) {
+  Lanes::store_low_half(static_cast<uint16_t*>(slot.master) + at, Lanes::to_bits(master));
+  Lanes::store_high_half(static_cast<uint16_t*>(slot.narrow) + at, Lanes::to_bits(master) + Lanes::splat_bits(0x8000));
+}
+
+template <class Lanes>
 AMPGUARD_ANYWHERE void store_weight(const TensorSlot& slot, int64_t at, const typename Lanes::Value& master,
                                     const typename Lanes::Value& visible) {
-  auto* const narrow = static_cast<uint16_t*>(slot.narrow);
-  if (slot.is_compact != 0) {
-    Lanes::store_low_half(static_cast<uint16_t*>(slot.master) + at, Lanes::to_bits(visible));
-    Lanes::store_high_half(narrow + at, Lanes::to_bits(visible) + Lanes::splat_bits(0x8000));
-    return;
-  }
+  if (slot.is_compact != 0) return store_compact_weight<Lanes>(slot, at, master);
   Lanes::store(static_cast<float*>(slot.master) + at, master);
-  if (narrow != nullptr) Lanes::store_narrow(narrow + at, slot.narrow_type, visible);
+  if (slot.narrow != nullptr) Lanes::store_narrow(static_cast<uint16_t*>(slot.narrow) + at, slot.narrow_type, visible);
 }
 
 // A narrow weight that no longer matches its master was loaded, clamped or pruned from outside, and wins.
@@ -111,18 +112,19 @@ AMPGUARD_ANYWHERE Update<Lanes> apply_rule(const CommitWork& work, int64_t at, c
   auto gradient = load_clipped_gradient<Lanes>(work, at);
   if (group.weight_decay != 0) gradient = gradient + Lanes::splat(group.weight_decay) * weight;
 
+  const float largest_moment = slot.is_compact != 0 ? kLargestBFloat16 : kLargestFloat;
   auto direction = gradient;
   if (slot.first_moment != nullptr) {
     // m = beta1 * m + (1 - beta1) * g
     first = Lanes::splat(group.beta1) * first + Lanes::splat(work.coefficients.one_minus_beta1) * gradient;
-    if (kLimited) first = clamp_abs<Lanes>(first);
+    if (kLimited) first = clamp_abs<Lanes>(first, largest_moment);
     direction = group.nesterov != 0 ? gradient + Lanes::splat(group.beta1) * first : first;
   }
   auto largest_second = second;
   if (slot.second_moment != nullptr) {
     // v = beta2 * v + (1 - beta2) * g^2
     second = Lanes::splat(group.beta2) * second + Lanes::splat(group.one_minus_beta2) * gradient * gradient;
-    largest_second = second = Lanes::min(second, Lanes::splat(kLargestFloat));
+    largest_second = second = Lanes::min(second, Lanes::splat(largest_moment));
     if (slot.max_second_moment != nullptr)
       largest_second = Lanes::max(second, load_moment<Lanes>(slot, slot.max_second_moment, at));
     const auto denom = Lanes::sqrt(largest_second) * Lanes::splat(work.coefficients.second_correction);
@@ -151,8 +153,7 @@ AMPGUARD_ANYWHERE void store_moment(const TensorSlot& slot, void* moment, int64_
                                     const typename Lanes::Value& value, const typename Lanes::Bits& noise) {
   if (moment == nullptr) return;
   if (slot.is_compact == 0) return Lanes::store(static_cast<float*>(moment) + at, value);
-  Lanes::store_high_half(static_cast<uint16_t*>(moment) + at,
-                         Lanes::to_bits(clamp_abs<Lanes>(value, kLargestBFloat16)) + noise);
+  Lanes::store_high_half(static_cast<uint16_t*>(moment) + at, Lanes::to_bits(value) + noise);
 }
 
 template <class Lanes>

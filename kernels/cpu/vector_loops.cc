@@ -22,58 +22,7 @@ namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-struct VectorLanes {
-  using Tag = hn::ScalableTag<float>;
-  using Value = hn::Vec<Tag>;
-  using Fp16 = hn::Rebind<hwy::float16_t, Tag>;
-  using Bf16 = hn::Rebind<hwy::bfloat16_t, Tag>;
-  using Halves = hn::Rebind<uint16_t, Tag>;
-  using Words = hn::RebindToUnsigned<Tag>;
-  using Bits = hn::Vec<Words>;
-  static constexpr int64_t kWidth = hn::MaxLanes(Tag());
-
-  static HWY_INLINE Value widen(hn::Vec<Halves> bits, DType type) {
-    return type == DType::kFloat16 ? hn::PromoteTo(Tag(), hn::BitCast(Fp16(), bits))
-                                   : hn::PromoteTo(Tag(), hn::BitCast(Bf16(), bits));
-  }
-  static HWY_INLINE hn::Vec<Halves> narrow(Value value, DType type) {
-    return type == DType::kFloat16 ? hn::BitCast(Halves(), hn::DemoteTo(Fp16(), value))
-                                   : hn::BitCast(Halves(), hn::DemoteTo(Bf16(), value));
-  }
-
-  static HWY_INLINE Value splat(float value) { return hn::Set(Tag(), value); }
-  static HWY_INLINE Value load(const float* from) { return hn::LoadU(Tag(), from); }
-  static HWY_INLINE void store(float* to, Value value) { hn::StoreU(value, Tag(), to); }
-  static HWY_INLINE Value load_narrow(const uint16_t* from, DType type) {
-    return widen(hn::LoadU(Halves(), from), type);
-  }
-  static HWY_INLINE void store_narrow(uint16_t* to, DType type, Value value) {
-    hn::StoreU(narrow(value, type), Halves(), to);
-  }
-  static HWY_INLINE Value round_to(DType type, Value value) { return widen(narrow(value, type), type); }
-
-  static HWY_INLINE Value sqrt(Value value) { return hn::Sqrt(value); }
-  static HWY_INLINE Value max(Value a, Value b) { return hn::Max(a, b); }
-  static HWY_INLINE Value min(Value a, Value b) { return hn::Min(a, b); }
-  static HWY_INLINE Value if_equal(Value a, Value b, Value then, Value otherwise) {
-    return hn::IfThenElse(hn::Eq(a, b), then, otherwise);
-  }
-
-  static HWY_INLINE Bits splat_bits(uint32_t bits) { return hn::Set(Words(), bits); }
-  static HWY_INLINE Bits count_from(uint32_t first) { return hn::Iota(Words(), 0) + splat_bits(first); }
-  static HWY_INLINE Bits to_bits(Value value) { return hn::BitCast(Words(), value); }
-  static HWY_INLINE Value from_bits(Bits bits) { return hn::BitCast(Tag(), bits); }
-  static HWY_INLINE Bits high_half(Bits bits) { return hn::ShiftRight<16>(bits); }
-  static HWY_INLINE Bits load_signed_half(const uint16_t* from) {
-    const auto halves = hn::BitCast(hn::RebindToSigned<Halves>(), hn::LoadU(Halves(), from));
-    return hn::BitCast(Words(), hn::PromoteTo(hn::RebindToSigned<Tag>(), halves));
-  }
-  static HWY_INLINE void store_low_half(uint16_t* to, Bits bits) {
-    hn::StoreU(hn::TruncateTo(Halves(), bits), Halves(), to);
-  }
-  static HWY_INLINE void store_high_half(uint16_t* to, Bits bits) { store_low_half(to, high_half(bits)); }
-};
-
+#include "kernels/cpu/vector_lanes.inc"
 #include "kernels/update_rule.inc"
 
 constexpr int64_t kWidth = VectorLanes::kWidth;
@@ -174,9 +123,7 @@ HWY_INLINE bool commit_if_ordinary(const CommitWork& work, int64_t at) {
   const auto master = load_master<VectorLanes>(slot, at);
   const auto update = apply_rule<VectorLanes, false>(work, at, master);
   auto is_ordinary = hn::Le(hn::Abs(update.weight), VectorLanes::splat(work.largest_weight));
-  if (slot.is_compact != 0) {
-    is_ordinary = hn::And(is_ordinary, hn::Le(hn::Abs(master), VectorLanes::splat(work.largest_weight)));
-  } else if (narrow != nullptr) {
+  if (narrow != nullptr) {
     const auto visible = VectorLanes::load_narrow(narrow + at, slot.narrow_type);
     const auto rounded = VectorLanes::round_to(slot.narrow_type, master);
     // The weights are compared by their difference, so that two infinities do not match.
@@ -189,13 +136,31 @@ HWY_INLINE bool commit_if_ordinary(const CommitWork& work, int64_t at) {
   return true;
 }
 
+// This is the same for compact state, whose old master and new first moment have to be in bf16's range too.
+HWY_INLINE bool commit_if_ordinary_and_compact(const CommitWork& work, int64_t at) {
+  using One = VectorLanes;
+  const auto master = load_master<PairedLanes>(work.slot, at);
+  const auto update = apply_rule<PairedLanes, false>(work, at, master);
+  // Without their signs, the bits of floats are ordered as the floats are, with infinity and then NaN on top.
+  const auto size_of = [](const PairedLanes::Value& value) HWY_ATTR {
+    return hn::Max(One::to_bits(hn::Abs(value.even)), One::to_bits(hn::Abs(value.odd)));
+  };
+  const auto largest = hn::Max(hn::Max(size_of(master), size_of(update.first)), size_of(update.weight));
+  if (HWY_UNLIKELY(!hn::AllTrue(One::Tag(), hn::Le(One::from_bits(largest), One::splat(kLargestBFloat16)))))
+    return false;
+  store_moments<PairedLanes>(work, at, update);
+  store_compact_weight<PairedLanes>(work.slot, at, update.weight);
+  update_average<PairedLanes>(work, at, update.weight);
+  return true;
+}
+
 HWY_INLINE bool commit_with_limits(const CommitWork& work, int64_t at) {
   commit_elements<VectorLanes>(work, at);
   return true;
 }
 
 // Goes through the whole vectors from `at` for as long as `kCommit` returns true, and says where it stopped.
-template <auto kCommit>
+template <auto kCommit, int64_t kStride = kWidth>
 HWY_INLINE int64_t commit_vectors(const CommitWork& work, int64_t at, const TensorSlot& next) {
   const TensorSlot& slot = work.slot;
   const int64_t distance = std::min<int64_t>(512, slot.size);
@@ -206,11 +171,11 @@ HWY_INLINE int64_t commit_vectors(const CommitWork& work, int64_t at, const Tens
       prefetch_arrays(next, at + distance - slot.size);
     }
     HWY_UNROLL(4)
-    for (int64_t offset = 0; offset < kElementsPerIteration; offset += kWidth) {
+    for (int64_t offset = 0; offset < kElementsPerIteration; offset += kStride) {
       if (!kCommit(work, at + offset)) return at + offset;
     }
   }
-  while (at + kWidth <= work.span.end && kCommit(work, at)) at += kWidth;
+  while (at + kStride <= work.span.end && kCommit(work, at)) at += kStride;
   return at;
 }
 
@@ -265,6 +230,8 @@ HWY_NOINLINE HWY_FLATTEN int64_t commit_as(const CommitWork& given, const Tensor
     work.max_value = work.group.weight_decay = 0;
     work.group.nesterov = 0;
   }
+  if (kVariant.is_compact)
+    return commit_vectors<commit_if_ordinary_and_compact, PairedLanes::kWidth>(work, work.span.begin, next);
   return commit_vectors<commit_if_ordinary>(work, work.span.begin, next);
 }
 
