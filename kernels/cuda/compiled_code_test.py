@@ -14,12 +14,13 @@ WIDE_ACCESSES = {
     # The commit kernel also reads and writes the masters, three moments, the average and the narrow weights.
     # Compact state adds one access each for the low bits and the moments, and Muon's direction adds a load.
     "commit": (3 + 11 + 4 + 1, 11 + 4),
+    # The direct kernel reads a gradient and a momentum of either kind, and writes the direction.
+    "direct": (3 + 3, 1),
     # The unscale kernel reads a gradient of either kind and the sum so far, and writes that sum.
     "unscale": (3 + 2, 2),
     # The apply kernel reads bytes, an fp32 or a narrow array, and the sum so far.
     "apply": (1 + 3 + 2, 0),
     "decide": (0, 0),
-    "direct": (0, 0),
     "reduce": (0, 0),
 }
 

@@ -26,32 +26,32 @@ AMPGUARD_ANYWHERE int64_t end_of_packs(Span span, uintptr_t addresses, int64_t p
 }
 
 // The loops over a pack have a fixed length, so the compiler unrolls them and the pack lives in registers.
-template <class Make>
-AMPGUARD_ANYWHERE auto make_pack(const Make& make) {
-  PackOf<decltype(make(0))> pack;
+template <class T = float, class Make>
+AMPGUARD_ANYWHERE PackOf<T> make_pack(const Make& make) {
+  PackOf<T> pack;
   for (int i = 0; i < kPackSize; ++i) pack.items[i] = make(i);
   return pack;
 }
 
 template <class T>
 AMPGUARD_ANYWHERE PackOf<T> operator+(const PackOf<T>& a, const PackOf<T>& b) {
-  return make_pack([&](int i) { return a.items[i] + b.items[i]; });
+  return make_pack<T>([&](int i) { return a.items[i] + b.items[i]; });
 }
 AMPGUARD_ANYWHERE Pack operator-(const Pack& a, const Pack& b) {
   return make_pack([&](int i) { return a.items[i] - b.items[i]; });
 }
 template <class T>
 AMPGUARD_ANYWHERE PackOf<T> operator*(const PackOf<T>& a, const PackOf<T>& b) {
-  return make_pack([&](int i) { return a.items[i] * b.items[i]; });
+  return make_pack<T>([&](int i) { return a.items[i] * b.items[i]; });
 }
 AMPGUARD_ANYWHERE Pack operator/(const Pack& a, const Pack& b) {
   return make_pack([&](int i) { return a.items[i] / b.items[i]; });
 }
 AMPGUARD_ANYWHERE PackOf<uint32_t> operator^(const PackOf<uint32_t>& a, const PackOf<uint32_t>& b) {
-  return make_pack([&](int i) { return a.items[i] ^ b.items[i]; });
+  return make_pack<uint32_t>([&](int i) { return a.items[i] ^ b.items[i]; });
 }
 AMPGUARD_ANYWHERE PackOf<uint32_t> operator&(const PackOf<uint32_t>& a, const PackOf<uint32_t>& b) {
-  return make_pack([&](int i) { return a.items[i] & b.items[i]; });
+  return make_pack<uint32_t>([&](int i) { return a.items[i] & b.items[i]; });
 }
 
 struct PackedLanes {
@@ -98,23 +98,23 @@ struct PackedLanes {
   }
 
   static AMPGUARD_ANYWHERE Bits splat_bits(uint32_t bits) {
-    return make_pack([&](int /*i*/) { return bits; });
+    return make_pack<uint32_t>([&](int /*i*/) { return bits; });
   }
   static AMPGUARD_ANYWHERE Bits count_from(uint32_t first) {
-    return make_pack([&](int i) { return first + static_cast<uint32_t>(i); });
+    return make_pack<uint32_t>([&](int i) { return first + static_cast<uint32_t>(i); });
   }
   static AMPGUARD_ANYWHERE Bits to_bits(const Pack& pack) {
-    return make_pack([&](int i) { return bits_of(pack.items[i]); });
+    return make_pack<uint32_t>([&](int i) { return bits_of(pack.items[i]); });
   }
   static AMPGUARD_ANYWHERE Pack from_bits(const Bits& bits) {
     return make_pack([&](int i) { return float_of(bits.items[i]); });
   }
   static AMPGUARD_ANYWHERE Bits high_half(const Bits& bits) {
-    return make_pack([&](int i) { return ScalarLanes::high_half(bits.items[i]); });
+    return make_pack<uint32_t>([&](int i) { return ScalarLanes::high_half(bits.items[i]); });
   }
   static AMPGUARD_ANYWHERE Bits load_signed_half(const uint16_t* from) {
     const Packet<uint16_t> halves = device::load_packet(from);
-    return make_pack([&](int i) { return ScalarLanes::load_signed_half(&halves.items[i]); });
+    return make_pack<uint32_t>([&](int i) { return ScalarLanes::load_signed_half(&halves.items[i]); });
   }
   static AMPGUARD_ANYWHERE void store_low_half(uint16_t* to, const Bits& bits) {
     Packet<uint16_t> halves;

@@ -120,13 +120,20 @@ AMPGUARD_ONE_BLOCK_KERNEL(kDecideThreads) decide_kernel(const Step step) {
   for (int64_t tensor = thread; tensor < step.tensor_count; tensor += kDecideThreads) advance_tensor(step, tensor);
 }
 
-// This kernel goes element by element, because the matrix products that follow it take far longer.
 AMPGUARD_KERNEL(kChunkThreads) direct_kernel(const Step step) {
   const Chunk chunk = step.chunks[device::block_index()];
   if (step.tensors[chunk.tensor].direction == nullptr) return;
   const CommitWork work = gradient_work(step, chunk);
   const bool is_applied = step.decision->outcome == Outcome::kApplied;
-  for (int64_t at = work.span.begin + device::thread_index(); at < work.span.end; at += kChunkThreads) {
+  const int64_t thread = device::thread_index();
+  const auto& [begin, end] = work.span;
+  const int64_t packed_end = end_of_packs(
+      work.span, address_of(work.slot.gradient) | address_of(work.slot.first_moment) | address_of(work.slot.direction));
+
+  for (int64_t at = begin + (thread * kPackSize); at < packed_end; at += int64_t{kChunkThreads} * kPackSize) {
+    direct_elements<PackedLanes>(work, is_applied, at);
+  }
+  for (int64_t at = packed_end + thread; at < end; at += kChunkThreads) {
     direct_elements<ScalarLanes>(work, is_applied, at);
   }
 }
