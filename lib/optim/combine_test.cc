@@ -327,5 +327,42 @@ TEST_P(Combinations, TrainAndResumeOnRanksButAreNotSharded) {
   });
 }
 
+TEST_P(Combinations, RefuseOneRateForMembersThatDiffer) {
+  const Model model = make_model();
+  const auto expect_refusals = [&](torch::optim::Optimizer&& optimizer) {
+    EXPECT_ERROR("max_lr is one rate for all groups", OneCycle(optimizer, {.steps = 10, .max_lr = 1}));
+    EXPECT_ERROR("swa.lr is one rate for all groups",
+                 Trainer(model, optimizer, loss_of(model), {.swa = SwaOptions{.lr = 1}}));
+  };
+  expect_refusals(three_kinds(model));
+  expect_refusals(combine(SGD(model->only(0), {.lr = 0.1}), AdamW(model->only(1), {.lr = 0.2})));
+}
+
+TEST_P(Combinations, StepNoMemberIfALaterOneRefuses) {
+  const Model model = make_model();
+  const at::Tensor before = model->values();
+  auto optimizer = combine(SGD(model->only(0)), AdamW(model->only(1), {.compact = true}), Fading(model->only(2), 0.2));
+  model->loss(batch(0)).backward();
+  EXPECT_ERROR("compact state is for BFloat16 weights", optimizer.step());
+  EXPECT_TRUE(model->values().equal(before));
+}
+
+TEST_P(Combinations, LeaveAFrozenWeightOutOnlyIfNoMemberHasStepped) {
+  for (const bool has_stepped : {false, true}) {
+    const Scratch scratch;
+    const Model model = make_model();
+    SGD earlier(model->only(0));
+    if (has_stepped) {
+      model->loss(batch(0)).backward();
+      earlier.step();
+      model->zero_grad();
+    }
+    model->all[0].requires_grad_(false);
+    auto optimizer = combine(std::move(earlier), torch::optim::Adagrad(model->only(1)));
+    Trainer(model, optimizer, loss_of(model), {.leave_out_frozen = true}).save(scratch / "run");
+    EXPECT_EQ(read_checkpoint(scratch / "run").contains("model/a"), has_stepped);
+  }
+}
+
 }  // namespace
 }  // namespace ampguard::testing

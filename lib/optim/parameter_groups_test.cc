@@ -204,5 +204,25 @@ TEST_P(GroupedRun, GainsAGroupBesideAWrappedModule) {
   });
 }
 
+TEST(Grouping, SwasRateKeepsTheFactorsAndALateGroupStaysCompact) {
+  const Scratch scratch;
+  const auto run = [&](bool resumes) {
+    torch::nn::Linear model(1, 1);
+    cast_weights(*model, at::kBFloat16);
+    SGD optimizer(ParameterGroups{{.parameters = {{"weight", model->weight}}, .lr_factor = 0.25}}, {.momentum = 0.5});
+    if (!resumes) optimizer.add_group({{"bias", model->bias}}, {.compact = true});
+    Trainer trainer(model, optimizer, [&](const Batch& batch) { return model(batch[0]).sum(); },
+                    {.swa = SwaOptions{.start_epoch = 0, .lr = 0.5, .anneal_epochs = 0}});
+    if (resumes) trainer.load(scratch / "run", {.other_groups = true});
+    trainer.train_batch({torch::ones({1, 1}, at::kBFloat16)});
+    trainer.save(scratch / "run");
+    EXPECT_EQ(optimizer.param_groups()[0].options().get_lr(), 0.125);
+    EXPECT_EQ(optimizer.param_groups()[1].options().get_lr(), 0.5);
+    EXPECT_EQ(optimizer.state_dict()["parameter/bias/first_moment"].scalar_type(), at::kBFloat16);
+  };
+  run(/*resumes=*/false);
+  run(/*resumes=*/true);
+}
+
 }  // namespace
 }  // namespace ampguard::testing

@@ -76,6 +76,7 @@ Schedule::Schedule(Shape shape, torch::optim::Optimizer& optimizer)
       factor_(std::make_shared<internal::RateFactor>(internal::RateFactor{.base = shape_.base})),
       steps_seen_(steps_and_applied_steps()) {
   TORCH_CHECK_VALUE(shape_.factor, "ampguard: the schedule's function is empty");
+  if (shape_.base) adapter_->check_takes_one_rate("max_lr");
   set_factors(0);
   adapter_->rates().add(optimizer, factor_, shape_.starts_afresh);
 }

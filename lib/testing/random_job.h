@@ -32,8 +32,8 @@ struct Recipe {
   int schedule = dice.below(4);
   bool plateau = dice.one_in(3);
   bool by_epoch = dice.one_in(3);
-  int swa = dice.below(4);  // Weight averaging is off below 2.
-  bool swa_has_a_rate = dice.one_in(2);
+  int swa = dice.below(4);                        // Weight averaging is off below 2.
+  bool swa_has_a_rate = dice.one_in(2) && !muon;  // One rate for both members is refused.
   bool ema = optimizer < 3 && dice.one_in(2);
   int clipping = dice.below(3);
   Source source = static_cast<Source>(dice.below(neutral ? 3 : on_ranks ? 4 : 5));

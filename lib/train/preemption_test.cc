@@ -132,6 +132,18 @@ TEST_P(Preemption, ASecondSignalInTheSaveDoesNothing) {
   EXPECT_EQ(run.fit(up_to(9)), 2);
 }
 
+TEST_P(Preemption, ASignalInTheLastSaveIsNotLost) {
+  FitOptions options = up_to(2);
+  options.save_every = 100;
+  Descent run(device());
+  EXPECT_EQ(run.fit(options), 2);
+  EXPECT_FALSE(run.trainer.was_stopped());
+  before_link() = [] { return raise(SIGTERM) == 0; };
+  options.max_steps = 3;
+  EXPECT_EQ(run.fit(options), 3);
+  EXPECT_TRUE(run.trainer.was_stopped());
+}
+
 TEST_P(Preemption, RefusesBadOptions) {
   for (const int signal : {0, -1, NSIG, SIGKILL, SIGSTOP, SIGSEGV, SIGABRT})
     EXPECT_ERROR(c10::str("stop_on_signals has ", signal),

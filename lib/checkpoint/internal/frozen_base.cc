@@ -17,13 +17,7 @@ FrozenBase::FrozenBase(const torch::nn::Module& model) : model_(model) {
   }
 }
 
-bool FrozenBase::has_begun(torch::optim::Optimizer& optimizer) {
-  const std::shared_ptr<OptimizerAdapter> adapter = adapter_of(optimizer);
-  if (!adapter->start_options().frozen().empty()) return true;
-  // A torch::optim optimizer may have stepped unseen. Ours and Adagrad have state before their first step.
-  return !adapter->is_fused() && dynamic_cast<torch::optim::Adagrad*>(&optimizer) == nullptr &&
-         !optimizer.state().empty();
-}
+bool FrozenBase::has_begun(torch::optim::Optimizer& optimizer) { return adapter_of(optimizer)->may_have_begun(); }
 
 FrozenBase::Hashes FrozenBase::unchanged(ControlPlane& control_plane) {
   Hashes left_out;

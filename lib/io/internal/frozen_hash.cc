@@ -38,7 +38,7 @@ HashMatch match_frozen_hashes(const at::Tensor& weight, const at::Tensor& saved)
   return one_is_rounded ? HashMatch::kOtherPrecision : HashMatch::kNone;
 }
 
-const at::Tensor& WholeWeights::of(const at::Tensor& weight) {
+at::Tensor WholeWeights::of(const at::Tensor& weight) {
   // A guard on the weight's own module would gather all of its submodules too, which may be the whole model.
   torch::nn::Module only_this;
   only_this.register_parameter("weight", weight, weight.requires_grad());

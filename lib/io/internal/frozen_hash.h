@@ -27,7 +27,7 @@ HashMatch match_frozen_hashes(const at::Tensor& weight, const at::Tensor& saved)
 class WholeWeights {
  public:
   // The weight can be read until the next call.
-  const at::Tensor& of(const at::Tensor& weight);
+  at::Tensor of(const at::Tensor& weight);
 
  private:
   std::unique_ptr<Gathered> gathered_;

@@ -41,7 +41,7 @@ void FusedOptimizer::ParameterIndex::check_is_new(const ParameterState& paramete
   TORCH_CHECK_VALUE(same == by_identity.end(), "ampguard: parameter '", name, "' is already in a group, as '",
                     listed[same->second].name(), "'; take it out of one of the two");
   TORCH_CHECK_VALUE(!by_name.contains(name), "ampguard: two parameters are named '", name,
-                    "'; give add_group() a prefix");
+                    "'; give add_group() a prefix, or give combine() the names of one model");
   by_memory.check_apart(parameter.weight(), name);
 }
 
@@ -227,7 +227,7 @@ void FusedOptimizer::shard(Sharding sharding) {
 }
 
 at::Tensor FusedOptimizer::exchange_decisions(const at::Tensor& local) const {
-  const at::Tensor all = shards().are_split() ? local.new_empty({local.numel() * ranks_->size()}) : at::Tensor();
+  at::Tensor all = shards().are_split() ? local.new_empty({local.numel() * ranks_->size()}) : at::Tensor();
   // A rank that has failed on its way here says so now, while nothing has been written.
   ranks_->control_plane().exchange(SyncPoint::kStep);
   if (!shards().are_split()) {
@@ -239,10 +239,21 @@ at::Tensor FusedOptimizer::exchange_decisions(const at::Tensor& local) const {
   return all;
 }
 
-void FusedOptimizer::check_compact_has_an_effect(const std::vector<GroupPlan>& groups) const {
-  const auto is_bf16 = [](const ParameterState& each) { return each.parameter().scalar_type() == at::kBFloat16; };
-  TORCH_CHECK_VALUE(std::ranges::none_of(groups, &GroupPlan::compact) || parameters_.empty() ||
-                        std::ranges::any_of(parameters_, is_bf16),
+void FusedOptimizer::check_fits_compact_state() {
+  follow_groups();
+  std::vector<bool> compact(optimizer().param_groups().size());
+  for (size_t group = 0; group < compact.size(); ++group) compact[group] = is_compact(group);
+  if (std::ranges::count(compact, true) == 0 || parameters_.empty()) return;
+  bool has_bf16 = false;
+  for (size_t index = 0; index < parameters_.size(); ++index) {
+    const at::Tensor& parameter = parameters_[index].parameter();
+    TORCH_CHECK_VALUE(
+        !compact[group_of_[index]] || parameter.scalar_type() != at::kHalf || !parameter.requires_grad(),
+        "ampguard: parameter '", parameters_[index].name(),
+        "' is Half, but compact state is for BFloat16 weights. Cast it, or do not set compact for its group.");
+    has_bf16 = has_bf16 || parameter.scalar_type() == at::kBFloat16;
+  }
+  TORCH_CHECK_VALUE(has_bf16,
                     "ampguard: compact state is for BFloat16 weights, and this optimizer has none. Call "
                     "cast_weights(model, torch::kBFloat16), or do not set compact.");
 }
@@ -258,7 +269,7 @@ SharedDecision FusedOptimizer::step(const ScaleInputs& inputs) {
   for (size_t group = 0; group < optimizer().param_groups().size(); ++group) {
     transaction_.groups.push_back(groups.emplace_back(settings_of(group).plan()).arithmetic);
   }
-  check_compact_has_an_effect(groups);
+  if (std::ranges::any_of(groups, &GroupPlan::compact)) check_fits_compact_state();
 
   std::vector<MuonDirection> directions;
   ParameterState::FillContext context{.stream = current_stream(inputs.device),

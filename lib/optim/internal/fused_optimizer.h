@@ -53,6 +53,8 @@ class FusedOptimizer final : public OptimizerAdapter {
   void add_group(const NamedTensors& parameters, const GroupSettings& options, const std::string& prefix);
   // Moves the groups and the state of `members` into this optimizer, which has none. If it throws, they keep theirs.
   void take_over(const std::vector<Optimizer*>& members);
+  // Throws if `compact` is set where it could save nothing.
+  void check_fits_compact_state();
   void refuse_while_in_graphs(const char* change) const { transaction_.refuse_while_in_graphs(change); }
   std::vector<ParameterState>& parameters();
   void change_settings(const Settings& settings);
@@ -89,7 +91,6 @@ class FusedOptimizer final : public OptimizerAdapter {
   // Puts an entry for each parameter into the base class's state(), so that erasing it can be noticed.
   void add_state_entries();
   void reset_erased_state();
-  void check_compact_has_an_effect(const std::vector<GroupPlan>& groups) const;
   at::Tensor exchange_decisions(const at::Tensor& local) const;
 
   Settings settings_;

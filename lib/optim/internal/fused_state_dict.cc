@@ -204,8 +204,7 @@ Part::Restore FusedOptimizer::check_state(const StateReader& in) {
     parameters_ = parameters;
     for (size_t index = 0; index < arrays.size(); ++index) {
       for (uint8_t which = 0; const at::Tensor& whole : arrays[index]) {
-        parameters_[index].restore(static_cast<ParameterState::Array>(which++),
-                                   whole.defined() ? shards().make_shard(whole) : whole);
+        parameters_[index].restore(static_cast<ParameterState::Array>(which++), whole, shards());
       }
     }
     add_state_entries();
@@ -220,6 +219,8 @@ void FusedOptimizer::save_group(size_t group, const StateWriter& out) {
   for (const at::Tensor& parameter : optimizer().param_groups()[group].params())
     listed.push_back(parameters_[index_.by_identity.at(identity_of(parameter))].name());
   out.add_names("names", listed);
+  if (is_compact(group) != GroupSettings::of(optimizer(), optimizer().defaults()).plan().compact)
+    out.add("compact", is_compact(group) ? 1.0 : 0.0);
 }
 
 void FusedOptimizer::add_saved_group(const Tensors& parameters, const StateReader& in) {
@@ -229,7 +230,9 @@ void FusedOptimizer::add_saved_group(const Tensors& parameters, const StateReade
   for (size_t index = 0; index < names.size(); ++index) {
     if (!named.contains(names[index])) named.insert(names[index], parameters[index]);
   }
-  add_group(named, GroupSettings::of(optimizer(), optimizer().defaults()), "");
+  GroupOptions own;
+  if (in.has("compact")) own.compact = in.number("compact") != 0;
+  add_group(named, GroupSettings::of(optimizer(), optimizer().defaults()).overridden(own), "");
 }
 
 }  // namespace ampguard::internal

@@ -52,7 +52,7 @@ void FusedOptimizer::take_over(const std::vector<Optimizer*>& members) {
   if (!progress.empty()) progress_ = at::cat(progress);
   follow_groups();
   for (Optimizer* each : members) {
-    inherit_spent_gradients(behind(*each));
+    inherit_from(behind(*each));
     each->param_groups().clear();
     behind(*each).follow_groups();
   }

@@ -73,6 +73,10 @@ class OptimizerAdapter {
   virtual SharedDecision step(const ScaleInputs& inputs) = 0;
   // Takes the step of the optimizer's own step(), and moves the scale that made the gradients, if there is one.
   void step_by_itself();
+  // Returns whether the optimizer has taken a step or been loaded, or might have.
+  virtual bool may_have_begun() const { return has_inherited_steps_ || !start_options_.frozen().empty(); }
+  // Throws if `option`, which is one rate for all groups, would erase the difference between a combination's members.
+  void check_takes_one_rate(const char* option) const;
   // The decision is null before the first step.
   virtual const SharedDecision& last_decision() const = 0;
   // These lists have an entry for each of names(). The adapter keeps them so that a step does not allocate them anew.
@@ -138,8 +142,8 @@ class OptimizerAdapter {
   virtual void share_decisions_with(Ranks* /*ranks*/) {}
 
  protected:
-  // The gradients that `earlier` has stepped on count as spent by this adapter too.
-  void inherit_spent_gradients(const OptimizerAdapter& earlier) const;
+  // The steps of `earlier` count as this adapter's, and so the gradients that they used are spent.
+  void inherit_from(const OptimizerAdapter& earlier);
   void follow_move_to(torch::optim::Optimizer& optimizer) { optimizer_ = &optimizer; }
   void save_base_rates(const StateWriter& out) const {
     const std::vector<double> bases = rates_.bases(optimizer());
@@ -181,6 +185,7 @@ class OptimizerAdapter {
   StepLists step_lists_;
   std::weak_ptr<StepObserver> step_observer_;
   bool step_failed_midway_ = false;
+  bool has_inherited_steps_ = false;
   Sharding sharding_;
   std::shared_ptr<LossScale> no_scaler_;
 };

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "ampguard/core/internal/libtorch_private.h"
+#include "ampguard/distributed/internal/rank_sync.h"
 #include "ampguard/distributed/internal/shards.h"
 
 namespace ampguard::internal {
@@ -56,6 +57,8 @@ void orthogonalize_on_ranks(std::span<const MuonDirection> directions, Shards& s
       if (owners[index] == ranks.rank()) owned[index] = whole;
     }
   });
+  // The host may wait for the device in a matrix product, if only for room in its queue.
+  before_waiting_for_device(ranks);
   for (size_t index = 0; index < directions.size(); ++index) {
     if (owned[index].defined()) owned[index].copy_(newton_schulz(owned[index], directions[index].how));
   }
@@ -70,6 +73,7 @@ void orthogonalize_on_ranks(std::span<const MuonDirection> directions, Shards& s
       direction.local.copy_(shards.make_shard(whole));
     }
   });
+  before_waiting_for_device(ranks);
 }
 
 }  // namespace

@@ -45,15 +45,14 @@ at::ScalarType ParameterState::type_of(Array which) const {
   return which == kMaster ? at::kShort : at::kBFloat16;
 }
 
-at::Tensor ParameterState::in_stored_form(Array which, const at::Tensor& values) const {
-  const at::ScalarType type = type_of(which);
-  if (type == at::kFloat || type == values.scalar_type()) return values;
-  const at::Tensor stored = at::empty_strided(weight_.sizes(), weight_.strides(), weight_.options().dtype(type));
-  for_each_slice({stored, fetched(values).detach(), weight_.detach()}, [&](const Tensors& slices) {
+// The conversion goes slice by slice, so that a load needs no room on the device for a second array.
+void ParameterState::write_to(const at::Tensor& array, const at::Tensor& values) const {
+  const at::ScalarType type = array.scalar_type();
+  if (type == at::kFloat || type == values.scalar_type()) return copy_values(array, values);
+  for_each_slice({array, fetched(values).detach(), weight_.detach()}, [&](const Tensors& slices) {
     const at::Tensor wide = slices[1].to(weight_.device(), at::kFloat);
-    slices[0].copy_(which == kMaster ? low_bits_of(wide, slices[2]) : narrowed(wide, type));
+    slices[0].copy_(type == at::kShort ? low_bits_of(wide, slices[2]) : narrowed(wide, type));
   });
-  return stored;
 }
 
 void ParameterState::shard(Shards& shards) {
@@ -95,14 +94,15 @@ void ParameterState::set_array(Array which, const at::Tensor& values) {
     addresses_[which] = nullptr;
     return;
   }
-  const at::Tensor stored = in_stored_form(which, values);
   allocate(which);
   record_stream(arrays_[which], current_stream(weight_.device()));
-  copy_values(unversioned(arrays_[which]), stored);
+  write_to(unversioned(arrays_[which]), values);
 }
 
-void ParameterState::restore(Array which, const at::Tensor& values) {
+void ParameterState::restore(Array which, const at::Tensor& whole, Shards& shards) {
+  const at::Tensor values = whole.defined() ? shards.make_shard(whole) : whole;
   if (which != kMaster || !is_compact() || !values.defined()) return set_array(which, values);
+  refresh_shard(shards);
   const at::Tensor master = fetched(values).detach();
   bool is_of_this_weight = true;
   for_each_slice({master, weight_.detach()}, [&](const Tensors& slices) {
@@ -184,7 +184,10 @@ void ParameterState::follow_weight() {
     if (changes_type || array.device() != weight_.device() || !same_order(array, weight_)) {
       refuse_capture(weight_.device(), kFirstStep, kWarmUp);
       const at::Tensor values = which == kMaster && changes_type ? weight_in_fp32() : array;
-      array = laid_out_like_weight(in_stored_form(which, values), type_of(which));
+      at::Tensor converted =
+          at::empty_strided(weight_.sizes(), weight_.strides(), weight_.options().dtype(type_of(which)));
+      write_to(converted, values);
+      array = std::move(converted);
     }
   }
   seen_data_ = weight_.const_data_ptr();
@@ -235,9 +238,6 @@ void ParameterState::fill(kernels::TensorSlot& slot, const GroupPlan& group, Fil
   if (!gradient.defined() && !is_averaged) return;
   TORCH_CHECK(weight_.device() == stream.device(), "ampguard: parameter '", name_, "' is on ", weight_.device(),
               ", but this step runs on ", stream.device(), ". An optimizer and its scaler work on one device.");
-  TORCH_CHECK_VALUE(
-      !group.compact || weight_.scalar_type() != at::kHalf, "ampguard: parameter '", name_,
-      "' is Half, but compact state is for BFloat16 weights. Cast it, or do not set compact for its group.");
   set_compact(group.compact);
   follow_weight();
 

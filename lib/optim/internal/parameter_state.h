@@ -46,8 +46,8 @@ class ParameterState {
   // Takes a copy of `values`, in place if it can, or drops the array if they are undefined. A master is given in fp32.
   void set_array(Array which, const at::Tensor& values);
   // Sets an array from a saved state, whose weights may be loaded before or after it.
-  void restore(Array which, const at::Tensor& values);
-  // Allocates the array, so that set_array() will need no memory. A new array is uninitialised.
+  void restore(Array which, const at::Tensor& whole, Shards& shards);
+  // Allocates the array, so that set_array() will need next to no memory on the device. A new array is uninitialised.
   void allocate(Array which);
 
   // Returns an fp32 copy of the weight, with the master's low bits.
@@ -78,7 +78,7 @@ class ParameterState {
  private:
   bool is_compact() const { return wants_compact_ && parameter_.scalar_type() == at::kBFloat16; }
   at::ScalarType type_of(Array which) const;
-  at::Tensor in_stored_form(Array which, const at::Tensor& values) const;
+  void write_to(const at::Tensor& array, const at::Tensor& values) const;
   bool has_master() const;
   at::Tensor weight_in_fp32() const;
   void refresh_shard(Shards& shards) const;

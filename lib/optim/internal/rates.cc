@@ -22,16 +22,16 @@ double& momentum_in(torch::optim::OptimizerOptions& options) {
   TORCH_CHECK_VALUE(false, "ampguard: this optimizer has no momentum to cycle; set cycle_momentum = false");
 }
 
-double lr_factor_in(const torch::optim::OptimizerOptions& options) {
-  const auto* ours = dynamic_cast<const ExtraGroupOptions*>(&options);
-  return ours != nullptr ? ours->settings.lr_factor() : 1;
-}
-
 void check_has_momentum(torch::optim::Optimizer& optimizer) {
   for (auto& group : optimizer.param_groups()) momentum_in(group.options());
 }
 
 }  // namespace
+
+double lr_factor_in(const torch::optim::OptimizerOptions& options) {
+  const auto* ours = dynamic_cast<const ExtraGroupOptions*>(&options);
+  return ours != nullptr ? ours->settings.lr_factor() : 1;
+}
 
 std::vector<std::shared_ptr<RateFactor>> Rates::live_factors() const {
   std::vector<std::shared_ptr<RateFactor>> live;

@@ -20,6 +20,9 @@ struct RateFactor {
   std::weak_ptr<RateFactor> replaced_by = {};
 };
 
+// Returns the ParameterGroup::lr_factor that is part of a group's rate, which is 1 unless the group is one of ours.
+double lr_factor_in(const torch::optim::OptimizerOptions& options);
+
 class Rates {
  public:
   // The factor counts for as long as it lives. If it `starts_afresh`, it replaces the earlier factors.

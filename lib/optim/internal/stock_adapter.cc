@@ -193,6 +193,12 @@ void StockAdapter::refuse_overlapping_masters(const Tensors& parameters) {
   }
 }
 
+// The program may have stepped the optimizer unseen. Only Adagrad has state before its first step.
+bool StockAdapter::may_have_begun() const {
+  return OptimizerAdapter::may_have_begun() ||
+         (dynamic_cast<torch::optim::Adagrad*>(&optimizer()) == nullptr && !optimizer().state().empty());
+}
+
 SharedNames StockAdapter::names() {
   std::vector<std::string> names;
   std::unordered_map<const void*, std::pair<size_t, size_t>> first_places;
@@ -214,7 +220,7 @@ SharedNames StockAdapter::names() {
 SharedDecision StockAdapter::step(const ScaleInputs& inputs) {
   const auto is_fp64 = [](const at::Tensor& parameter) { return parameter.scalar_type() == at::kDouble; };
   refuse_capture(inputs.device, "the step of a torch::optim optimizer",
-                 "The host decides whether to call it. Use ampguard's SGD, Adam or AdamW.");
+                 "The host decides whether to call it. Use one of ampguard's optimizers.");
   const Tensors parameters = parameters_of(optimizer());
   refuse_overlapping_masters(parameters);
   start_options().record_first_step();

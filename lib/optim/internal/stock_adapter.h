@@ -21,6 +21,7 @@ class StockAdapter : public OptimizerAdapter {
 
   SharedNames names() override;
   bool is_fused() const override { return false; }
+  bool may_have_begun() const override;
   SharedDecision step(const ScaleInputs& inputs) override;
   const SharedDecision& last_decision() const override { return gradient_check_.latest(); }
   void fill_step_lists() override;

@@ -67,13 +67,13 @@ std::shared_ptr<CombinedAdapter> CombinedAdapter::behind(const CombinedStockOpti
 
 void CombinedAdapter::take_over(const CombinedStockOptimizer::Given& given) {
   const auto add = [this](Member member) {
-    inherit_spent_gradients(*member.adapter);
+    inherit_from(*member.adapter);
     member.first_group = optimizer().param_groups().size();
     take_from(members_.emplace_back(std::move(member)), 0);
   };
   if (auto* inner = dynamic_cast<CombinedStockOptimizer*>(given.optimizer)) {
     const std::shared_ptr<CombinedAdapter> theirs = std::move(inner->adapter_);
-    inherit_spent_gradients(*theirs);
+    inherit_from(*theirs);
     for (Member& member : theirs->members_) theirs->lend_to(member).release();
     for (Member& member : theirs->members_) add(std::move(member));
     inner->param_groups().clear();
@@ -158,13 +158,21 @@ void CombinedAdapter::follow(torch::optim::Optimizer& moved) {
     const ScopeGuard lent = lend_to(member);
     if (auto* stock = dynamic_cast<StockAdapter*>(member.adapter.get())) stock->follow(*member.optimizer);
   }
-  for (size_t group = moved.param_groups().size(); group-- > 0 && !start_options().knows_built(group);)
-    start_options().record_built(group, options_of(group));
+  for (size_t end = moved.param_groups().size(); end > 0 && !start_options().knows_built(end - 1); --end)
+    start_options().record_built(end - 1, options_of(end - 1));
 }
 
-// Our own members go first, because they refuse a step that they cannot take before they write anything.
+void CombinedAdapter::share_decisions_with(Ranks* ranks) {
+  for (const Member& member : members_) member.adapter->share_decisions_with(ranks);
+}
+
+// Our own members go first, because one that fails has written nothing.
 void CombinedAdapter::apply(const ScaleInputs& inputs) {
   check_classes_of_options();
+  for (Member& member : members_) {
+    const ScopeGuard lent = lend_to(member);
+    if (auto* ours = dynamic_cast<FusedOptimizer*>(member.adapter.get())) ours->check_fits_compact_state();
+  }
   bool has_written = false;
   for (const bool is_fused : {true, false}) {
     for (Member& member : members_) {

@@ -21,6 +21,9 @@ class CombinedAdapter final : public StockAdapter {
   static std::shared_ptr<CombinedAdapter> behind(const CombinedStockOptimizer& combination);
 
   void follow(torch::optim::Optimizer& moved) override;
+  // NOLINTNEXTLINE(bugprone-parent-virtual-call): no step of a combination goes unseen.
+  bool may_have_begun() const override { return OptimizerAdapter::may_have_begun(); }
+  void share_decisions_with(Ranks* ranks) override;
   void apply(const ScaleInputs& inputs) override;
   NamedTensors borrowed_state() override;
   Part::Restore check_state(const StateReader& outer) override;

@@ -315,6 +315,11 @@ void EpochLoop::finish() {
   state_.stop_requested = false;
   state_.was_stopped = has_stopped_;
   save();
+  if (signals_) {
+    // The program has to learn of a signal during that save, and its own handlers serve for what follows.
+    signals_.reset();
+    state_.was_stopped = context_.control_plane.on_any_rank(SyncPoint::kSave, has_stopped_ || state_.stop_requested);
+  }
   if (loop_.swa.average().count() > 0) put_average_into_model(state_.data.whole_epoch(batches_));
   if (has_stopped_) return;
   progress_.has_reached_a_limit = true;

@@ -27,7 +27,9 @@ void SwaState::before_step(int64_t epoch) {
   auto& groups = adapter_.optimizer().param_groups();
   for (size_t group = 0; options_ && sets_the_rates_of(epoch) && group < groups.size(); ++group) {
     if (group == initial_rates_.size()) initial_rates_.push_back(groups[group].options().get_lr());
-    groups[group].options().set_lr(swa_learning_rate(*options_, initial_rates_[group], epoch - options_->start_epoch));
+    SwaOptions own = *options_;
+    if (own.lr) *own.lr *= lr_factor_in(groups[group].options());
+    groups[group].options().set_lr(swa_learning_rate(own, initial_rates_[group], epoch - options_->start_epoch));
   }
   if (average_.count() == 0) return;
   std::vector<const void*> trained;

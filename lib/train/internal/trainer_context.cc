@@ -82,6 +82,7 @@ TrainerContext::TrainerContext(torch::nn::Module& trained, torch::optim::Optimiz
       buffer_rules(trained, rules_for(trained, given.buffers)),
       control_plane(given.ranks ? given.ranks->control_plane() : alone) {
   TORCH_CHECK_VALUE(loss_function, "ampguard: the Trainer's loss function is empty");
+  if (options.swa && options.swa->lr) adapter->check_takes_one_rate("swa.lr");
   adapter->step_failed_midway() = false;
   for (const torch::optim::LRScheduler* each :
        {options.scheduler, static_cast<torch::optim::LRScheduler*>(options.plateau)}) {
