@@ -130,7 +130,7 @@ void train(const Flags& flags) {
                                                                    .stop_on_signals = {SIGTERM, SIGINT}});
 
   const std::string outcome =
-      trainer.applied_steps() < flags.steps
+      trainer.was_stopped()
           ? c10::str("stopped after step ", trainer.applied_steps(), "; the same command goes on from there")
           : c10::str("validation loss ", trainer.validate(text.validation(ranks)).metrics.at("loss"));
   if (ranks->rank() == 0) std::cout << outcome << '\n';
