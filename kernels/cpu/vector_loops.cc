@@ -163,7 +163,8 @@ HWY_INLINE bool commit_with_limits(const CommitWork& work, int64_t at) {
 template <auto kCommit, int64_t kStride = kWidth>
 HWY_INLINE int64_t commit_vectors(const CommitWork& work, int64_t at, const TensorSlot& next) {
   const TensorSlot& slot = work.slot;
-  const int64_t distance = std::min<int64_t>(512, slot.size);
+  // Either distance is 2 KiB of each array of state.
+  const int64_t distance = std::min<int64_t>(slot.is_compact != 0 ? 1024 : 512, slot.size);
   for (; at + kElementsPerIteration <= work.span.end; at += kElementsPerIteration) {
     if (at + distance < slot.size) {
       prefetch_arrays(slot, at + distance);
