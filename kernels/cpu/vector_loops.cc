@@ -100,17 +100,18 @@ int64_t unscale(const UnscaleSlot& given, Span span, float factor) {
   return non_finite + unscale_portably(slot, {.begin = at, .end = span.end}, factor);
 }
 
+template <class T>
+HWY_INLINE void prefetch_state(const TensorSlot& slot, int64_t at) {
+  if (slot.master != nullptr) prefetch_iteration<T>(slot.master, at);
+  if (slot.first_moment != nullptr) prefetch_iteration<T>(slot.first_moment, at);
+  if (slot.second_moment != nullptr) prefetch_iteration<T>(slot.second_moment, at);
+  if (slot.max_second_moment != nullptr) prefetch_iteration<T>(slot.max_second_moment, at);
+}
+
 HWY_INLINE void prefetch_arrays(const TensorSlot& slot, int64_t at) {
-  const auto prefetch_state = [&](const void* array) HWY_ATTR {
-    if (array == nullptr) return;
-    slot.is_compact != 0 ? prefetch_iteration<uint16_t>(array, at) : prefetch_iteration<float>(array, at);
-  };
-  prefetch_state(slot.master);
+  slot.is_compact != 0 ? prefetch_state<uint16_t>(slot, at) : prefetch_state<float>(slot, at);
   if (slot.gradient != nullptr) prefetch_gradient(slot, at);
   if (slot.narrow != nullptr) prefetch_iteration<uint16_t>(slot.narrow, at);
-  prefetch_state(slot.first_moment);
-  prefetch_state(slot.second_moment);
-  prefetch_state(slot.max_second_moment);
   if (slot.average != nullptr) prefetch_iteration<float>(slot.average, at);
 }
 
