@@ -362,15 +362,20 @@ TEST_P(Compact, HoldsEightBytesAParameterForAdamW) {
     optimizer->set_group_options(0, {.compact = true});
     return optimizer;
   };
-  const Use muon = [](GivenGradients& model) {
-    return std::make_shared<Muon>(model.named_parameters(), MuonOptions{.ns_steps = 1, .compact = true});
-  };
   EXPECT_NEAR(bytes_a_parameter(at::kBFloat16, adamw({})), 14, 0.1);
   EXPECT_NEAR(bytes_a_parameter(at::kBFloat16, adamw({.compact = true})), 8, 0.1);
   EXPECT_NEAR(bytes_a_parameter(at::kFloat, adamw({.compact = true})), 8, 0.1);
   EXPECT_NEAR(bytes_a_parameter(at::kBFloat16, switched), 8, 0.1);
   EXPECT_NEAR(bytes_a_parameter(at::kBFloat16, adamw({.amsgrad = true, .compact = true})), 10, 0.1);
-  EXPECT_NEAR(bytes_a_parameter(at::kBFloat16, muon), 6, 0.1);
+  for (const bool compact : {false, true}) {
+    const Use muon = [=](GivenGradients& model) {
+      return std::make_shared<Muon>(model.named_parameters(), MuonOptions{.ns_steps = 1, .compact = compact});
+    };
+    const Use sgd = [=](GivenGradients& model) {
+      return std::make_shared<SGD>(model.named_parameters(), SGDOptions{.momentum = 0.9, .compact = compact});
+    };
+    for (const Use& use : {muon, sgd}) EXPECT_NEAR(bytes_a_parameter(at::kBFloat16, use), compact ? 6 : 10, 0.1);
+  }
 }
 
 TEST_P(Compact, ACheckpointLoadsWithOrWithoutIt) {
